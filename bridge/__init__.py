@@ -1,0 +1,1 @@
+"""Typed messages, the links that carry them, membership and the draft protocol."""

@@ -1,0 +1,93 @@
+"""The draft protocol, as two state machines without I/O.
+
+    verifier                         drafter
+    DraftOpen(prompt)          ->    reads the prompt
+    Verdict(committed tokens)  ->    rewinds to them, and drafts
+                               <-    Draft(chain)
+    DraftClose                 ->    forgets
+
+A draft names the position that it starts from, and the verifier uses only the part that follows
+on from what the target has really committed. So late, repeated and reordered messages can cost
+speed, and nothing else.
+"""
+
+from dataclasses import dataclass, field
+
+from .ended import Ended
+from .messages import Attempt, Draft, DraftClose, DraftOpen, Verdict
+
+# Messages kept for one sequence before they are of use; more than an honest peer ever has ahead.
+_KEPT = 64
+
+
+class VerifierSide:
+    def __init__(self, attempt: Attempt) -> None:
+        self._id = attempt.id
+        self._told = len(attempt.tokens)
+        self._drafts: list[Draft] = []
+
+    def verdict(self, committed: list[int], most: int, floor: float) -> Verdict:
+        position, self._told = self._told, len(committed)
+        self._drafts = [draft for draft in self._drafts if _follows(draft, committed)]
+        return Verdict(self._id, position, committed[position:], most, floor)
+
+    def hear(self, draft: Draft) -> None:
+        if len(draft.tokens) == len(draft.chances):
+            self._drafts = [*self._drafts[-_KEPT:], draft]
+
+    def draft(self, committed: list[int]) -> Draft | None:
+        """The longest draft of what follows `committed`. Empty if the drafter has none to give."""
+        usable = [draft for draft in self._drafts if _follows(draft, committed)]
+        if not usable:
+            return None
+        best = max(usable, key=lambda draft: draft.position + len(draft.tokens))
+        passed = len(committed) - best.position
+        return Draft(self._id, len(committed), best.tokens[passed:], best.chances[passed:])
+
+
+def _follows(draft: Draft, committed: list[int]) -> bool:
+    passed = len(committed) - draft.position
+    return passed == 0 or (
+        0 < passed < len(draft.tokens) and draft.tokens[:passed] == committed[draft.position :]
+    )
+
+
+@dataclass
+class Order:
+    """What the verifier of one sequence has said so far."""
+
+    verifier: str
+    attempt: Attempt
+    committed: list[int]
+    most: int = 0
+    floor: float = 1.0
+
+
+@dataclass
+class DrafterSide:
+    orders: dict[str, Order] = field(default_factory=dict)
+    _early: dict[tuple[str, int], Verdict] = field(default_factory=dict)
+    _closed: Ended = field(default_factory=Ended)
+
+    def hear(self, verifier: str, message: DraftOpen | Verdict | DraftClose) -> None:
+        id = message.attempt.id if isinstance(message, DraftOpen) else message.id
+        if id in self._closed:
+            return
+        match message:
+            case DraftOpen(attempt):
+                self.orders.setdefault(id, Order(verifier, attempt, list(attempt.tokens)))
+            case Verdict(position=position):
+                if id not in self.orders or position >= len(self.orders[id].committed):
+                    self._early[id, position] = message
+                if len(self._early) > _KEPT * (len(self.orders) + 1):
+                    del self._early[next(iter(self._early))]
+            case DraftClose():
+                self.close(id)
+        if order := self.orders.get(id):
+            while verdict := self._early.pop((id, len(order.committed)), None):
+                order.committed += verdict.tokens
+                order.most, order.floor = verdict.most, verdict.floor
+
+    def close(self, id: str) -> None:
+        self._closed.add(id)
+        self.orders.pop(id, None)

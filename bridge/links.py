@@ -1,0 +1,174 @@
+"""The thin layer that owns a process's sockets. One thread uses it, and nothing here blocks."""
+
+import secrets
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import zmq
+
+from .channel import MAX_FRAME_BYTES, RESET, Broken, Channel
+from .messages import DRAFT_MESSAGES, KV_MESSAGES, Message, Peer
+
+# Frames taken from one socket in a call, so that a busy peer cannot keep us from other work.
+_BURST = 64
+
+
+class LinkError(Exception):
+    """An address cannot be used. The message is one line that says what to change."""
+
+
+class Post(Protocol):
+    """What the state machines need of the links."""
+
+    def dial(self, peer: Peer) -> None: ...
+    def send(self, peer: str, message: Message, now: float) -> None: ...
+    def has_room(self, peer: str) -> bool: ...
+    def drop(self, peer: str) -> None: ...
+
+
+@dataclass
+class _Link:
+    socket: zmq.Socket[bytes]
+    route: bytes | None  # The peer's routing id, if it dialled us.
+    channel: Channel = field(default_factory=Channel)
+
+
+class Links:
+    """Sending to a peer that was dropped or lost does nothing: its loss is reported once."""
+
+    def __init__(self, identity: str) -> None:
+        self.identity = identity
+        self.sent_bytes: Counter[str] = Counter()
+        self.poller = zmq.Poller()
+        self._context = zmq.Context()
+        self._listener: zmq.Socket[bytes] | None = None
+        self._links: dict[str, _Link] = {}
+        self._losses: list[tuple[str, Broken]] = []
+
+    def listen(self, address: str) -> str:
+        """Returns the address as bound, with its port if that was left to the system."""
+        self._listener = self._socket(zmq.ROUTER)
+        try:
+            self._listener.bind(address)
+        except zmq.ZMQError as error:
+            reason = zmq.strerror(error.errno or 0)
+            raise LinkError(f"cannot listen on {address} ({reason}); choose another") from None
+        return self._listener.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def dial(self, peer: Peer) -> None:
+        if peer.id in self._links:
+            return
+        socket = self._socket(zmq.DEALER)
+        # New for each call, because a listener ignores a routing id that it still knows.
+        socket.setsockopt_string(zmq.ROUTING_ID, f"{self.identity}/{secrets.token_hex(4)}")
+        self._links[peer.id] = _Link(socket, None)
+        try:
+            socket.connect(peer.address)
+        except zmq.ZMQError:
+            self._lose(peer.id, Broken(f"{peer.address} is not an address"))
+
+    def send(self, peer: str, message: Message, now: float) -> None:
+        if not (link := self._links.get(peer)):
+            return
+        try:
+            frame = link.channel.seal(message, now)
+        except Broken as reason:
+            self._lose(peer, reason)
+            return
+        self._write(link, frame)
+        if isinstance(message, KV_MESSAGES):
+            self.sent_bytes["kv"] += len(frame)
+        elif isinstance(message, DRAFT_MESSAGES):
+            self.sent_bytes["draft"] += len(frame)
+
+    def has_room(self, peer: str) -> bool:
+        return peer in self._links and self._links[peer].channel.has_room
+
+    def drop(self, peer: str) -> None:
+        link = self._links.pop(peer, None)
+        if link and link.route is None:
+            self.poller.unregister(link.socket)
+            link.socket.close()
+
+    def receive(self, now: float) -> Iterator[tuple[str, Message | Broken]]:
+        """What has arrived, and the peers that were lost. Call it at least twice a second."""
+        if listener := self._listener:
+            for route, *frames in _arrived(listener):
+                if peer := self._caller(listener, route.bytes):
+                    yield from self._open(peer, frames, now)
+        for peer, link in list(self._links.items()):
+            if link.route is None:
+                for frames in _arrived(link.socket):
+                    yield from self._open(peer, frames, now)
+        for peer, link in list(self._links.items()):
+            if frame := link.channel.acknowledgement(now):
+                self._write(link, frame)
+            try:
+                link.channel.check_alive(now)
+            except Broken as reason:
+                self._lose(peer, reason)
+        while self._losses:
+            yield self._losses.pop(0)
+
+    def close(self) -> None:
+        self._context.destroy(linger=100)  # Milliseconds, for a last message to leave.
+
+    def _socket(self, kind: int) -> zmq.Socket[bytes]:
+        socket = self._context.socket(kind)
+        socket.setsockopt(zmq.LINGER, 0)
+        socket.setsockopt(zmq.SNDHWM, 0)  # Channels bound this in bytes.
+        socket.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
+        self.poller.register(socket, zmq.POLLIN)
+        return socket
+
+    def _caller(self, listener: zmq.Socket[bytes], route: bytes) -> str | None:
+        """The peer behind a routing id; none if a live link already goes by its name."""
+        peer = route.partition(b"/")[0].decode(errors="replace")
+        link = self._links.setdefault(peer, _Link(listener, route))
+        if link.route == route:
+            return peer
+        self._write(_Link(listener, route), RESET)
+        if link.route is not None:  # It dialled again, so it has given the old link up.
+            self._lose(peer, Broken("the connection was interrupted"))
+        return None
+
+    def _open(
+        self, peer: str, frames: list[zmq.Frame], now: float
+    ) -> Iterator[tuple[str, Message]]:
+        if not (link := self._links.get(peer)):
+            return
+        try:
+            if len(frames) != 1:
+                raise Broken("it sent a malformed frame")
+            message = link.channel.open(frames[0].buffer, now)
+        except Broken as reason:
+            self._lose(peer, reason)
+            return
+        if message is not None:
+            yield peer, message
+
+    def _lose(self, peer: str, reason: Broken) -> None:
+        self._write(self._links[peer], RESET)
+        self.drop(peer)
+        self._losses.append((peer, reason))
+
+    def _write(self, link: _Link, frame: bytes | bytearray) -> None:
+        # A frame that cannot leave is never confirmed, and the channel reports that.
+        with suppress(zmq.Again):
+            if link.route is not None:
+                link.socket.send(link.route, zmq.SNDMORE | zmq.DONTWAIT)
+            link.socket.send(frame, zmq.DONTWAIT, copy=False)
+
+
+def is_readable(socket: zmq.Socket[bytes]) -> bool:
+    return bool(int(socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN.value)
+
+
+def _arrived(socket: zmq.Socket[bytes]) -> Iterator[list[zmq.Frame]]:
+    for _ in range(_BURST):
+        if socket.closed or not is_readable(socket):
+            return
+        yield socket.recv_multipart(zmq.DONTWAIT, copy=False)

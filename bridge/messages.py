@@ -1,0 +1,210 @@
+"""Everything that crosses the bridge. Positions count from a sequence's first prompt token."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+# Raise on any change to a message. Peers of different versions refuse each other.
+PROTOCOL_VERSION = 1
+
+PoolName = Literal["prefill", "decode"]
+Precision = Literal["int8", "bfloat16", "float32"]
+Finish = Literal["stop", "length"]
+
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Chance = Annotated[float, Meta(ge=0, le=1)]
+Id = Annotated[str, Meta(max_length=128)]
+Prompt = Annotated[list[Count], Meta(min_length=1)]
+
+
+class Message(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+# Membership, between a worker and the router.
+
+
+class ModelName(Struct, frozen=True):
+    name: str
+    revision: str | None
+
+
+class Deployment(Struct, frozen=True):
+    """What a worker learns from the router."""
+
+    target: ModelName
+    drafter: ModelName | Literal["ngram", "none"]
+    precision: Precision
+    max_context: int | None
+
+
+class Offer(Struct, frozen=True):
+    """What a worker holds, once it has loaded."""
+
+    pool: PoolName
+    pid: int
+    address: str
+    device: str
+    kernels: str
+    cores: Count
+    memory: int
+    kv_blocks: Count
+    context: Count
+    precision: Precision
+    # The identity of each model that it holds.
+    target: dict[str, str] | None
+    drafter: dict[str, str] | None
+
+
+class Hello(Message, frozen=True):
+    pass
+
+
+class Welcome(Message, frozen=True):
+    deployment: Deployment
+
+
+class Join(Message, frozen=True):
+    offer: Offer
+
+
+class Joined(Message, frozen=True):
+    pass
+
+
+class Refused(Message, frozen=True):
+    reason: str
+
+
+class Heartbeat(Message, frozen=True):
+    progress: int  # Operations finished; it must move while `stepping`.
+    stepping: bool
+    kv_blocks_in_use: Count
+    counts: dict[str, Annotated[float, Meta(ge=0)]]  # What each counter gained since the last.
+
+
+class Left(Message, frozen=True):
+    """The router tells the others that a worker is gone; a worker that stops tells the router."""
+
+    worker: Id
+
+
+# Attempts, between the router and a worker.
+
+
+class Sampling(Struct, frozen=True):
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 0.0
+    top_k: Count = 0  # Zero keeps all.
+    top_p: Chance = 1.0
+    seed: Annotated[int, Meta(ge=0)] = 0
+    sample: Count = 0
+
+
+class Attempt(Struct, frozen=True):
+    """All that is needed to go on with a sequence, anywhere."""
+
+    id: Id
+    tokens: Prompt  # The prompt, and any output that earlier attempts committed.
+    limit: Count  # The length at which the sequence ends.
+    sampling: Sampling
+
+
+class Peer(Struct, frozen=True):
+    id: Id
+    address: str
+
+
+class Generate(Message, frozen=True):
+    attempt: Attempt
+    decoder: Peer | None = None  # Takes the sequence over after its first token.
+    drafter: Peer | None = None
+
+
+class Tokens(Message, frozen=True):
+    id: Id
+    position: Count
+    tokens: Prompt
+    finish: Finish | None = None
+    drafted: Count = 0
+    accepted: Count = 0
+
+
+class Preempted(Message, frozen=True):
+    """The worker ran out of blocks and let the sequence go."""
+
+    id: Id
+
+
+class Failed(Message, frozen=True):
+    id: Id
+    reason: str
+
+
+class Abort(Message, frozen=True):
+    id: Id
+
+
+# Handing a sequence over, from a prefill worker to a decode worker.
+
+
+class Reserve(Message, frozen=True):
+    attempt: Attempt
+
+
+class Reserved(Message, frozen=True):
+    id: Id
+
+
+class KvChunk(Message, frozen=True):
+    """A region of KV in the portable layout. Ranges are [first, end)."""
+
+    id: Id
+    dtype: str
+    layers: tuple[Count, Count]
+    heads: tuple[Count, Count]
+    tokens: tuple[Count, Count]
+    checksum: int
+    data: memoryview
+
+
+class Handover(Message, frozen=True):
+    id: Id
+    first_token: Count
+
+
+class Received(Message, frozen=True):
+    id: Id
+
+
+# Drafting, between a verifier and a drafter. draft.py has the rules.
+
+
+class DraftOpen(Message, frozen=True):
+    attempt: Attempt
+
+
+class Verdict(Message, frozen=True):
+    """The target committed these tokens, and wants a draft of what follows them."""
+
+    id: Id
+    position: Count
+    tokens: Prompt
+    most: Count  # The longest draft that is of use.
+    floor: Chance  # A draft ends once the chance that all of it is accepted falls below this.
+
+
+class Draft(Message, frozen=True):
+    """A chain of guesses from `position` on, each with its chance if those before it hold."""
+
+    id: Id
+    position: Count
+    tokens: list[Count]
+    chances: list[Chance]
+
+
+class DraftClose(Message, frozen=True):
+    id: Id
+
+
+KV_MESSAGES = Reserve, Reserved, KvChunk, Handover, Received
+DRAFT_MESSAGES = DraftOpen, Verdict, Draft, DraftClose

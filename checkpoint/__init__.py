@@ -1,0 +1,1 @@
+"""Finding a model's files; its configuration, identity and tokenizer."""

@@ -1,0 +1,136 @@
+"""Finding a model, in a folder or on the hub, and telling it from every other model."""
+
+import hashlib
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+
+import xxhash
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError
+from tokenizers import Tokenizer
+
+from .config import CheckpointError, ModelConfig, read_config, read_json
+from .store import stored
+
+_DESCRIPTIONS = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "model.safetensors.index.json",
+]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    revision: str | None  # The hub's commit; a folder has none.
+    folder: Path
+    config: ModelConfig
+
+    def weight_files(self) -> list[Path]:
+        """Downloads them if need be."""
+        index = read_json(self.folder / "model.safetensors.index.json").get("weight_map")
+        names = sorted(set(map(str, index.values()))) if isinstance(index, dict) else []
+        paths = [self.folder / Path(name).name for name in names or ["model.safetensors"]]
+        if self.revision and not all(path.exists() for path in paths):
+            _download(self.name, self.revision, [path.name for path in paths])
+        for path in paths:
+            if not path.exists():
+                raise CheckpointError(
+                    f"{self.name} has no {path.name}; choose a checkpoint in safetensors format"
+                )
+        return paths
+
+    def tokenizer(self) -> Tokenizer:
+        """A new instance, since callers change its settings."""
+        path = self.folder / "tokenizer.json"
+        try:
+            tokenizer = Tokenizer.from_str(read_text(path))
+        except Exception as error:  # The library raises nothing narrower.
+            raise CheckpointError(
+                f"{self.name} has no usable tokenizer.json ({error}); add one to the checkpoint"
+            ) from None
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        """Digests that are equal wherever the same model is loaded."""
+        config = asdict(self.config) | {"end_tokens": sorted(self.config.end_tokens)}
+        return {
+            "weights": self.revision or _digest([_file_digest(p) for p in self.weight_files()]),
+            "configuration": _digest(config),
+            "tokenizer": _digest(sorted(self.tokenizer().get_vocab().items())),
+        }
+
+
+def find(name: str, revision: str | None = None) -> Checkpoint:
+    """Open a folder or a hub model. Its weights are not downloaded yet."""
+    folder = Path(name).expanduser()
+    if revision is None and folder.is_dir():
+        return Checkpoint(name, None, folder.resolve(), read_config(name, folder))
+    if folder.is_file():
+        raise CheckpointError(f"{name} is a file; name the folder that holds config.json")
+    if name.startswith(("/", ".", "~")):
+        raise CheckpointError(f"there is no folder {name}; name a folder or a hub model")
+    folder = _download(name, revision, _DESCRIPTIONS)
+    return Checkpoint(name, folder.name, folder, read_config(name, folder))
+
+
+def check_drafter(target: Checkpoint, drafter: Checkpoint) -> None:
+    if (
+        drafter.config.vocabulary != target.config.vocabulary
+        or drafter.identity["tokenizer"] != target.identity["tokenizer"]
+    ):
+        raise CheckpointError(
+            f"{drafter.name} has another vocabulary than {target.name}; "
+            "give --draft-model a model of the same family, or ngram"
+        )
+
+
+def read_text(path: Path) -> str:
+    """A text file as editors save it: UTF-8 or UTF-16, with or without a mark, any line ends."""
+    marked_wide = path.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff")
+    return path.read_text("utf-16" if marked_wide else "utf-8-sig")
+
+
+def _download(name: str, revision: str | None, files: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+    except GatedRepoError:
+        raise CheckpointError(
+            f"{name} is gated; accept its terms on huggingface.co, then set HF_TOKEN"
+        ) from None
+    except Exception as error:  # The hub's, its HTTP client's, or the disk's.
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0].split(". ")[0]
+        raise CheckpointError(
+            f"{name} is not a folder, and the hub did not give it ({cause}); "
+            "check the name and the network"
+        ) from None
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
+
+
+def _file_digest(path: Path) -> str:
+    """A hash of the whole file, remembered until the file changes."""
+
+    def hash_content() -> bytes:
+        with path.open("rb") as file:
+            hashed = xxhash.xxh3_128()
+            while piece := file.read(1 << 22):
+                hashed.update(piece)
+        return hashed.hexdigest().encode()
+
+    stat = path.stat()
+    version = _digest((str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    return stored(
+        f"{version}.digest-v1",
+        is_sound=lambda memo: memo.stat().st_size == 32,
+        write=lambda memo: memo.write(hash_content()),
+    ).read_text()

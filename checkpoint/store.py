@@ -1,0 +1,49 @@
+"""The folder of files that we derive from checkpoints and can always make again."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock
+
+from .config import CheckpointError
+
+
+def store_folder() -> Path:
+    if chosen := os.environ.get("TWINPOOL_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "twinpool"
+
+
+def stored(
+    name: str, is_sound: Callable[[Path], bool], write: Callable[[BinaryIO], object]
+) -> Path:
+    """The named file, written first unless a sound one is there.
+
+    Of several processes that want it, one writes and the others wait. It appears whole or not at
+    all, and a process that has mapped an older one keeps that.
+    """
+    path = store_folder() / name
+    partial = path.with_name(f"{name}.partial")
+    try:
+        if path.exists() and is_sound(path):
+            return path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(f"{name}.lock")):
+            if path.exists() and is_sound(path):
+                return path
+            try:
+                with partial.open("wb") as file:
+                    write(file)
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise CheckpointError(
+            f"cannot write to {path.parent} ({error.strerror}); "
+            "make room there, or set TWINPOOL_CACHE to another folder"
+        ) from None
+    return path

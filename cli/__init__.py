@@ -1,0 +1,1 @@
+"""Arguments, and starting and stopping processes."""

@@ -1,0 +1,25 @@
+"""What stops start-up is told in one line, with no traceback."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from ..bridge.links import LinkError
+from ..checkpoint.config import CheckpointError
+from ..worker.budget import BudgetError
+
+PREFIX = "twinpool: "
+
+
+class StartError(Exception):
+    """The message is one line that says what to change."""
+
+
+@contextmanager
+def one_line_failures(stream: TextIO | None = None) -> Iterator[None]:
+    try:
+        yield
+    except (StartError, CheckpointError, BudgetError, LinkError) as error:
+        print(PREFIX + " ".join(str(error).split()), file=stream or sys.stderr, flush=True)
+        raise SystemExit(1) from None

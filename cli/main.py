@@ -1,0 +1,122 @@
+"""The `twinpool` command. Each subcommand imports only what it runs, to start quickly."""
+
+import logging
+import signal
+import sys
+from typing import TYPE_CHECKING
+
+import typer
+
+from . import options as o
+from .failure import one_line_failures
+
+if TYPE_CHECKING:
+    from ..bridge.messages import PoolName
+    from ..server.router import RouterSettings
+
+app = typer.Typer(
+    help="An OpenAI-compatible server that reads prompts in one pool and writes tokens in another.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # They would show local variables, and so prompts.
+)
+
+
+@app.command()
+def serve(
+    model: o.Model = None,
+    draft_model: o.DraftModel = None,
+    path: o.Path = "auto",
+    host: o.Host = "127.0.0.1",
+    port: o.Port = 8000,
+    api_key: o.ApiKey = None,
+    precision: o.Precision = "int8",
+    max_context: o.MaxContext = None,
+    prefill_workers: o.PrefillWorkers = 1,
+    prefill_device: o.PrefillDevice = "auto",
+    prefill_memory: o.PrefillMemory = None,
+    decode_workers: o.DecodeWorkers = 1,
+    decode_device: o.DecodeDevice = "auto",
+    decode_memory: o.DecodeMemory = None,
+) -> None:
+    """Run the router and both pools on this machine."""
+    from .children import PoolSettings
+    from .running import run_all
+
+    pools = [
+        PoolSettings("prefill", prefill_workers, prefill_device, prefill_memory),
+        PoolSettings("decode", decode_workers, decode_device, decode_memory),
+    ]
+    with one_line_failures():
+        settings = _router_settings(model, draft_model, path, precision, max_context, api_key)
+        run_all(settings, host, port, pools)
+
+
+@app.command()
+def router(
+    model: o.Model = None,
+    bridge: o.Bridge = o.DEFAULT_BRIDGE,
+    draft_model: o.DraftModel = None,
+    path: o.Path = "auto",
+    host: o.Host = "127.0.0.1",
+    port: o.Port = 8000,
+    api_key: o.ApiKey = None,
+    precision: o.Precision = "int8",
+    max_context: o.MaxContext = None,
+) -> None:
+    """Run the router alone. Workers join it at --bridge."""
+    from .running import run_router
+
+    with one_line_failures():
+        settings = _router_settings(model, draft_model, path, precision, max_context, api_key)
+        run_router(settings, host, port, bridge)
+
+
+def _add_worker_command(pool: "PoolName") -> None:
+    @app.command(pool, help=f"Run one {pool} worker. It learns the models from the router.")
+    def command(
+        router: o.Router = o.DEFAULT_BRIDGE,
+        device: o.Device = "auto",
+        memory: o.Memory = None,
+        threads: o.Threads = None,
+        bridge_port: o.BridgePort = None,
+        advertise: o.Advertise = None,
+        share: o.Share = None,
+    ) -> None:
+        from ..worker.addresses import Addresses
+        from .workers import run_one
+
+        run_one(pool, Addresses(router, bridge_port, advertise), memory, threads, share)
+
+
+_add_worker_command("prefill")
+_add_worker_command("decode")
+
+
+def _router_settings(
+    model: str | None,
+    draft_model: str | None,
+    path: o.PathChoice,
+    precision: o.PrecisionChoice,
+    max_context: int | None,
+    api_key: str | None,
+) -> "RouterSettings":
+    from ..server.router import RouterSettings
+
+    model = model or o.DEFAULT_MODEL
+    return RouterSettings(
+        model=model,
+        draft_model=draft_model or (o.DEFAULT_DRAFTER if model == o.DEFAULT_MODEL else "ngram"),
+        path=None if path == "auto" else path,
+        precision=precision,
+        max_context=max_context,
+        api_key=api_key,
+    )
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("twinpool").setLevel(logging.INFO)
+    # Leave by the way of `finally`, as Ctrl-C does.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    app(prog_name="twinpool")

@@ -1,0 +1,139 @@
+"""Running the router process, with or without workers of its own."""
+
+import asyncio
+import json
+import logging
+import os
+import shlex
+import socket
+import tempfile
+from collections.abc import Coroutine
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+
+from ..server.app import create_app
+from ..server.router import Router, RouterSettings
+from ..server.routing import NEEDS, PATHS, place, serves
+from ..worker.budget import size_text
+from .children import Child, PoolSettings, started
+from .failure import StartError
+
+log = logging.getLogger(__name__)
+
+_WATCH_SECONDS = 0.1
+_LONGEST_SOCKET_FOLDER = 60  # A Unix socket's whole path must fit about a hundred bytes.
+
+
+def run_router(settings: RouterSettings, host: str, port: int, bridge: str) -> None:
+    http = _listen(host, port)
+    router = Router(settings, bridge)
+    print(f"Waiting for workers: twinpool prefill --router {router.bridge}, and decode alike.")
+    _serve(router, http, _announce_when_healthy(router, http))
+
+
+def run_all(settings: RouterSettings, host: str, port: int, pools: list[PoolSettings]) -> None:
+    http = _listen(host, port)
+    parent = "/tmp" if len(tempfile.gettempdir()) > _LONGEST_SOCKET_FOLDER else None
+    with tempfile.TemporaryDirectory(prefix="twinpool-", dir=parent) as folder:
+        workers = sum(pool.workers for pool in pools)
+        router = Router(settings, f"ipc://{folder}/router", workers)
+        busy_file = Path(folder, "busy")
+        with started(pools, router.bridge, busy_file) as children:
+            _serve(router, http, _watch(router, http, children, busy_file))
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Before anything slow, so that a busy port is reported at once."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
+        raise StartError(
+            f"cannot listen on {host}:{port} ({reason}); choose another --port or --host"
+        ) from None
+
+
+def _serve(router: Router, http: socket.socket, beside: Coroutine[Any, Any, None]) -> None:
+    class Server(uvicorn.Server):
+        async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+            tasks = asyncio.gather(router.run(), beside)
+            tasks.add_done_callback(lambda _: setattr(self, "should_exit", True))
+            try:
+                await super().serve(sockets)
+            finally:
+                tasks.cancel()
+                with suppress(asyncio.CancelledError):
+                    await tasks
+
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            router.turn_all_away()
+            await super().shutdown(sockets)
+
+    config = uvicorn.Config(
+        create_app(router), log_level="warning", lifespan="off", timeout_graceful_shutdown=2
+    )
+    Server(config).run([http])
+
+
+async def _announce_when_healthy(router: Router, http: socket.socket) -> None:
+    while not router.healthy:
+        await asyncio.sleep(_WATCH_SECONDS)
+    print(_announcement(router, http), flush=True)
+
+
+async def _watch(router: Router, http: socket.socket, children: list[Child], busy: Path) -> None:
+    while not router.started:
+        for child in children:
+            if child.process.poll() is not None:
+                raise StartError(child.last_words())
+        await asyncio.sleep(_WATCH_SECONDS)
+    if not router.healthy and (path := router.settings.path):
+        raise StartError(
+            f"the {path} path needs {NEEDS[path]}; "
+            "change --path, --draft-model, --decode-workers or --decode-memory"
+        )
+    await _announce_when_healthy(router, http)
+
+    living = list(children)
+    while any(child.pool == "prefill" for child in living):
+        await asyncio.sleep(_WATCH_SECONDS * 5)
+        for child in [child for child in living if child.process.poll() is not None]:
+            living.remove(child)
+            with busy.open("r+b") as flags:  # Its cores are free for the others.
+                os.pwrite(flags.fileno(), b"\0", child.index)
+            for member in list(router.roster.members.values()):
+                if member.offer.pid == child.process.pid:
+                    router.lose(member.id, child.last_words())
+    log.error("No prefill worker is left, so no request can be served. Start twinpool again.")
+
+
+def _announcement(router: Router, http: socket.socket) -> str:
+    host, port = http.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host) or str(host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    settings = router.settings
+    placement = place(router.roster, settings.path, {})
+    lines = [
+        f"twinpool is serving {settings.model} at {url}",
+        f"  {settings.precision}, context {router.context}, drafts from {settings.draft_model}, "
+        f"path {placement and placement.path}",
+    ]
+    for member in router.roster.pool("prefill") + router.roster.pool("decode"):
+        offer = member.offer
+        paths = [p for p in PATHS if serves(member, p) and place(router.roster, p, {})]
+        lines.append(
+            f"  {offer.pool:8} {offer.device} ({offer.kernels}), "
+            f"{offer.cores} {'core' if offer.cores == 1 else 'cores'}, "
+            f"{size_text(offer.memory)}, paths: {', '.join(paths)}"
+        )
+    body = {"model": settings.model, "messages": [{"role": "user", "content": "Hello!"}]}
+    key = ' -H "Authorization: Bearer $TWINPOOL_API_KEY"' if settings.api_key else ""
+    lines.append(
+        f"Try:\n  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} "
+        f"-d {shlex.quote(json.dumps(body))}"
+    )
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""The step loop that both pools run: plan, run, commit."""

@@ -1,0 +1,36 @@
+"""Reading weights from safetensors files."""
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from ...checkpoint.config import CheckpointError
+from ...checkpoint.files import Checkpoint
+from ..model import Weight
+
+
+class Tensors:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._name = checkpoint.name
+        self._files = {}
+        for path in checkpoint.weight_files():
+            try:
+                file = safe_open(path, framework="pt")
+            except (SafetensorError, OSError) as error:
+                raise CheckpointError(f"{path} is damaged ({error}); fetch it again") from None
+            self._files |= dict.fromkeys(file.keys(), file)
+
+    def read(self, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+        """[rows][width]"""
+        parts = [self._part(name, rows, weight.width).to(dtype) for name, rows in weight.parts]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def _part(self, name: str, rows: int, width: int) -> torch.Tensor:
+        if name not in self._files:
+            raise CheckpointError(f"{self._name} lacks the tensor {name}; check its config.json")
+        tensor = torch.atleast_2d(self._files[name].get_tensor(name))
+        if tensor.shape != (rows, width) or tensor.dtype.itemsize < 2:
+            raise CheckpointError(
+                f"{self._name}: {name} is {tensor.dtype} {list(tensor.shape)}, and config.json "
+                f"implies floats {[rows, width]}; use the files of one unquantised checkpoint"
+            )
+        return tensor

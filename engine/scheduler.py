@@ -1,0 +1,116 @@
+"""Which sequences run in the next step, and with how many tokens. No torch and no clock."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ..kvcache.blocks import BLOCK_TOKENS, Blocks, blocks_for
+from .sequence import Sequence
+
+
+@dataclass(frozen=True)
+class Limits:
+    """A pool's batching policy."""
+
+    sequences: int  # Admitted at once.
+    decode_rows: int  # In one step, drafts included. At least one for each sequence.
+    chunk: int  # Prompt tokens in one step.
+    shared_chunk: int  # The same, while other sequences are decoding.
+
+
+@dataclass(frozen=True)
+class Work:
+    """One sequence's part in a step: `count` known tokens, then a draft to verify."""
+
+    sequence: Sequence
+    count: int
+    draft: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Plan:
+    work: list[Work] = field(default_factory=list)
+    preempted: list[Sequence] = field(default_factory=list)
+
+
+class Scheduler:
+    def __init__(self, blocks: Blocks, limits: Limits) -> None:
+        self.blocks = blocks
+        self.limits = limits
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # Oldest first.
+
+    def admit(self) -> list[Sequence]:
+        """Give blocks to waiting sequences, in order: none overtakes a long one forever."""
+        admitted: list[Sequence] = []
+        while self.waiting and len(self.running) < self.limits.sequences:
+            sequence = self.waiting[0]
+            needed = blocks_for(len(sequence.tokens))
+            # A block in hand for each running sequence, or a newcomer is preempted at once.
+            if needed + len(self.running) > self.blocks.free:
+                break
+            sequence.blocks = self.blocks.take(needed)
+            self.running.append(self.waiting.popleft())
+            admitted.append(sequence)
+        return admitted
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            self.running.remove(sequence)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+        self.blocks.release(sequence.blocks)
+        sequence.blocks = []
+
+    def decoding(self) -> list[Sequence]:
+        return [s for s in self.running if not s.paused and s.pending == 1]
+
+    def plan(self, drafts: Mapping[Sequence, list[int]]) -> Plan:
+        """`drafts` has an entry, perhaps empty, for each decoding sequence that is ready."""
+        plan = Plan()
+        for sequence in list(self.running):
+            if not sequence.paused and sequence not in plan.preempted:
+                self._make_room(sequence, plan.preempted)
+
+        decoding = self.decoding()
+        ready = [sequence for sequence in decoding if sequence in drafts]
+        spare_rows = self.limits.decode_rows - len(ready)
+        for sequence in ready:
+            draft = self._fit(sequence, drafts[sequence][: min(spare_rows, sequence.room)])
+            spare_rows -= len(draft)
+            plan.work.append(Work(sequence, 1, draft))
+        plan.work += self._chunks(self.limits.shared_chunk if decoding else self.limits.chunk)
+        return plan
+
+    def _make_room(self, sequence: Sequence, preempted: list[Sequence]) -> None:
+        """Find blocks for its known tokens, at the cost of the youngest sequences."""
+        needed = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
+        while needed > self.blocks.free:
+            victim = next(s for s in reversed(self.running) if not s.paused)
+            self.remove(victim)
+            preempted.append(victim)
+            if victim is sequence:
+                return
+        sequence.blocks += self.blocks.take(max(0, needed))
+
+    def _fit(self, sequence: Sequence, draft: list[int]) -> list[int]:
+        """As much of a draft as free blocks can hold. A guess is not worth a preemption."""
+        reach = (len(sequence.blocks) + self.blocks.free) * BLOCK_TOKENS
+        draft = draft[: reach - len(sequence.tokens)]
+        needed = blocks_for(len(sequence.tokens) + len(draft)) - len(sequence.blocks)
+        sequence.blocks += self.blocks.take(max(0, needed))
+        return draft
+
+    def _chunks(self, budget: int) -> list[Work]:
+        """The shortest prompts go first, but a quarter of each chunk is the oldest one's."""
+        prompts = [s for s in self.running if not s.paused and s.pending > 1]
+        if not prompts:
+            return []
+        counts = dict.fromkeys(prompts, 0)
+        counts[prompts[0]] = min(prompts[0].pending, -(-budget // 4))
+        budget -= counts[prompts[0]]
+        for sequence in sorted(prompts, key=lambda s: s.pending):
+            more = min(budget, sequence.pending - counts[sequence])
+            counts[sequence] += more
+            budget -= more
+        return [Work(sequence, count) for sequence, count in counts.items() if count]

@@ -1,0 +1,34 @@
+"""Tuned kernels. The C++ is in cpu/, and `_cpu.pyi` is its Python face."""
+
+import mmap
+from contextlib import suppress
+from math import prod
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _cpu as cpu
+
+__all__ = ["PORTABLE", "best_isa", "cpu", "prefer_huge_pages", "zeros"]
+
+PORTABLE = "portable"
+
+T = TypeVar("T", bound=np.generic)
+
+
+def best_isa() -> str:
+    return cpu.instruction_sets()[0]
+
+
+def prefer_huge_pages(memory: mmap.mmap) -> None:
+    with suppress(AttributeError, OSError):  # Only Linux has them, and not every Linux.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+
+
+def zeros(shape: tuple[int, ...], dtype: type[T]) -> NDArray[T]:
+    """A page-aligned array. The system gives it memory as it is first written."""
+    # Private, because shared anonymous memory gets no huge pages.
+    memory = mmap.mmap(-1, prod(shape) * np.dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE)
+    prefer_huge_pages(memory)
+    return np.frombuffer(memory, dtype).reshape(shape)

@@ -1,0 +1,66 @@
+"""The C++ kernels. Arrays are C-contiguous; kernels/cpu/format.h gives their layouts."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Floats = NDArray[np.float32]
+_Bytes = NDArray[np.uint8]
+_Halves = NDArray[np.uint16]
+
+WEIGHT_FORMAT: int
+GROUP: int
+PANEL: int
+BLOCK: int
+WEIGHT_GROUP_BYTES: int
+INPUT_GROUP_BYTES: int
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU can run, fastest first."""
+
+def pack(isa: str, weights: _Floats, out: _Bytes) -> None:
+    """Quantise [outputs, inputs] into [panels, groups * WEIGHT_GROUP_BYTES]."""
+
+class Team:
+    def __init__(self, seats: Sequence[tuple[int, int]], busy: _Bytes | None = None) -> None:
+        """One thread for each (cpu, owner), the caller first.
+
+        A cpu of -1 is unpinned. A seat with an owner other than -1 is used only while
+        `busy[owner]` is zero.
+        """
+
+    @property
+    def progress(self) -> int: ...
+
+class Program:
+    """Each method but `run` records one operation on the given buffers."""
+
+    def __init__(
+        self,
+        isa: str,
+        team: Team,
+        rows: int,
+        outputs: int,
+        context: int,
+        blocks: int,
+        vocabulary: int,
+    ) -> None: ...
+    def embed(self, table: _Halves, out: _Floats) -> None: ...
+    def norm(self, x: _Floats, gain: _Floats, epsilon: float, out: _Bytes) -> None: ...
+    def quantize(self, x: _Floats, out: _Bytes) -> None: ...
+    def swiglu(self, gate_up: _Floats, out: _Bytes) -> None: ...
+    def multiply(self, x: _Bytes, weights: _Bytes, out: _Floats, add: bool) -> None: ...
+    def attend(
+        self, qkv: _Floats, turns: _Floats, keys: _Halves, values: _Halves, out: _Floats
+    ) -> None: ...
+    def keep_outputs(self, x: _Floats) -> None: ...
+    def run(self, tokens: Sequence[int], slices: Sequence[int], tables: Sequence[int]) -> None:
+        """Replay, without the GIL. `slices` holds (start, count, outputs, table) for each."""
+
+class Ranker:
+    def __init__(self, isa: str, vocabulary: int) -> None: ...
+    def rank(
+        self, logits: _Floats, temperature: float, top_k: int, top_p: float, key: int, count: int
+    ) -> list[tuple[int, float]]:
+        """The best (token, score) pairs, best first."""

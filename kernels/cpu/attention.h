@@ -1,0 +1,148 @@
+// Paged attention. It reads KV only as it is stored, the current token's too.
+#pragma once
+
+#include "simd.h"
+
+namespace twinpool {
+namespace {
+
+// Clamped, because one infinity in the cache would turn a masked zero into NaN.
+ALWAYS_INLINE Halves to_cache(const float* from) {
+    return narrow(least(most(load(from), splat(-65504)), splat(65504)));
+}
+
+void remember(float* qkv, const float* turn, Heads heads, const LayerCache& cache, int block,
+              int slot) {
+    const int dim = cache.dim, half = dim / 2;
+    for (int head = 0; head < heads.queries + heads.kv; head++) {
+        float* x = qkv + head * dim;
+        for (int i = 0; i < half; i++) {
+            float a = x[i], b = x[half + i], cosine = turn[i], sine = turn[half + i];
+            x[i] = a * cosine - b * sine;
+            x[half + i] = b * cosine + a * sine;
+        }
+    }
+    for (int head = 0; head < heads.kv; head++) {
+        const float* key = qkv + (heads.queries + head) * dim;
+        const float* value = key + heads.kv * dim;
+        Half* keys = cache.keys + cache.offset(head, block) + slot;
+        Half* values = cache.values + cache.offset(head, block) + slot * dim;
+        for (int i = 0; i < dim; i += kLanes) {
+            Halves column = to_cache(key + i);
+            for (int lane = 0; lane < kLanes; lane++) keys[(i + lane) * kBlock] = column[lane];
+            store(values + i, to_cache(value + i));
+        }
+    }
+}
+
+// Both halves of attention are this product: out[q] += factors[q] x matrix, summed from the
+// matrix's first row to its last, for the columns from `column` on.
+struct Mix {
+    const float* factors[kMaxQueries];
+    float* out[kMaxQueries];
+    const Half* matrix;
+    const Half* next;  // The matrix after this one, to prefetch.
+    int rows, columns;
+    bool fresh;  // `out` holds nothing yet.
+};
+
+constexpr int widest_mix(int queries) {
+    int vectors = 8;
+    while (vectors * queries > kRegisters * 3 / 4) vectors /= 2;
+    return vectors;
+}
+
+template <int Count, int Vectors = widest_mix(Count)>
+ALWAYS_INLINE void mix(const Mix& m, int column = 0) {
+    constexpr int kColumns = Vectors * kLanes;
+    for (; column + kColumns <= m.columns; column += kColumns) {
+        Floats sums[Count][Vectors];
+        UNROLLED for (int q = 0; q < Count; q++) {
+            UNROLLED for (int v = 0; v < Vectors; v++) {
+                sums[q][v] = m.fresh ? Floats{} : load(m.out[q] + column + v * kLanes);
+            }
+        }
+        for (int row = 0; row < m.rows; row++) {
+            int at = row * m.columns + column;
+            UNROLLED for (int i = 0; i < kColumns; i += 32) __builtin_prefetch(m.next + at + i);
+            Floats entries[Vectors];
+            UNROLLED for (int v = 0; v < Vectors; v++) {
+                entries[v] = widen(load<Halves>(m.matrix + at + v * kLanes));
+            }
+            UNROLLED for (int q = 0; q < Count; q++) {
+                Floats factor = splat(m.factors[q][row]);
+                UNROLLED for (int v = 0; v < Vectors; v++) {
+                    sums[q][v] = fused(factor, entries[v], sums[q][v]);
+                }
+            }
+        }
+        UNROLLED for (int q = 0; q < Count; q++) {
+            UNROLLED for (int v = 0; v < Vectors; v++) {
+                store(m.out[q] + column + v * kLanes, sums[q][v]);
+            }
+        }
+    }
+    if constexpr (Vectors > 1) mix<Count, Vectors / 2>(m, column);
+}
+
+// Scores become unnormalised weights, zero from `visible` to `padded`. Returns their sum.
+ALWAYS_INLINE float soften(float* scores, int visible, int padded, float scale) {
+    for (int i = visible; i < padded; i++) scores[i] = -INFINITY;
+    Floats tops = splat(-INFINITY), sums{};
+    for (int i = 0; i < padded; i += kLanes) tops = most(tops, load(scores + i));
+    float top = peak(tops);
+    for (int i = 0; i < padded; i += kLanes) {
+        Floats weights = exponential((load(scores + i) - top) * scale);
+        store(scores + i, weights);
+        sums += weights;
+    }
+    return total(sums);
+}
+
+template <int Count = kMaxQueries>
+void attend(const Queries& queries, const LayerCache& cache, float* scores, int stride) {
+    if constexpr (Count > 1) {
+        if (queries.count < Count) return attend<Count - 1>(queries, cache, scores, stride);
+    }
+    const int dim = cache.dim, tokens = queries.position[Count - 1] + 1;
+    const int blocks = pieces(tokens, kBlock);
+    auto offset = [&](int block) { return cache.offset(queries.head, queries.blocks[block]); };
+
+    Mix m;
+    m.rows = dim, m.columns = kBlock, m.fresh = true;
+    for (int block = 0; block < blocks; block++) {
+        for (int q = 0; q < Count; q++) {
+            m.factors[q] = queries.in[q];
+            m.out[q] = scores + q * stride + block * kBlock;
+        }
+        m.matrix = cache.keys + offset(block);
+        m.next = block + 1 < blocks ? cache.keys + offset(block + 1) : cache.values + offset(0);
+        mix<Count>(m);
+    }
+
+    float sums[Count];
+    for (int q = 0; q < Count; q++) {
+        sums[q] = soften(scores + q * stride, queries.position[q] + 1, blocks * kBlock,
+                         1 / sqrtf(dim));
+    }
+
+    m.columns = dim;
+    for (int block = 0; block < blocks; block++) {
+        for (int q = 0; q < Count; q++) {
+            m.factors[q] = scores + q * stride + block * kBlock;
+            m.out[q] = queries.out[q];
+        }
+        m.matrix = cache.values + offset(block);
+        m.next = cache.values + offset(least(block + 1, blocks - 1));
+        m.rows = least(kBlock, tokens - block * kBlock), m.fresh = block == 0;
+        mix<Count>(m);
+    }
+    for (int q = 0; q < Count; q++) {
+        for (int i = 0; i < dim; i += kLanes) {
+            store(queries.out[q] + i, load(queries.out[q] + i) / sums[q]);
+        }
+    }
+}
+
+}  // namespace
+}  // namespace twinpool

@@ -1,0 +1,78 @@
+// The kernels as a table of functions. isa.cpp fills one table for each instruction set.
+//
+// Every float sum runs in an order fixed by position alone, and integer sums are exact, so a row's
+// result depends neither on its neighbours nor on how the work is divided among threads.
+#pragma once
+
+#include "format.h"
+
+namespace twinpool {
+
+struct Product {
+    const WeightGroup* weights;
+    const InputGroup* inputs;
+    float* out;  // [rows][columns]
+    int rows, groups, columns;
+    bool add;  // To what `out` holds.
+};
+
+constexpr int kMaxQueries = 6;
+
+// Queries of one sequence that read the same KV head, in rising order of position.
+struct Queries {
+    const float* in[kMaxQueries];
+    float* out[kMaxQueries];
+    int position[kMaxQueries];
+    int count, head;
+    const int32_t* blocks;
+};
+
+struct Heads {
+    int queries, kv;
+};
+
+struct Draw {
+    float temperature;  // Zero is greedy.
+    int top_k;          // Zero keeps all.
+    float top_p;
+    uint64_t key;  // With a token's id, all that its noise depends on.
+};
+
+struct Choice {
+    int token;
+    double score;
+};
+
+// Scratch rows are padded to this many floats, which is a whole number of any vector.
+constexpr int kScratchPadding = 16;
+
+struct Kernels {
+    const char* name;
+
+    // Up to kPanel rows of a float matrix become one panel.
+    void (*pack)(const float* weights, int rows, int width, WeightGroup* panel);
+
+    // These three turn one row into InputGroups that lie `stride` apart.
+    void (*quantize)(const float* row, int width, InputGroup* out, int stride);
+    void (*norm)(const float* row, const float* gain, float epsilon, int width, InputGroup* out,
+                 int stride);
+    void (*swiglu)(const float* gate_up, int width, InputGroup* out, int stride);
+
+    void (*multiply)(const Product&, int first_panel, int end_panel);
+
+    // Rotates a row's queries in place, and caches its rotated keys and its values.
+    // `turn` holds the position's cosines, then its sines.
+    void (*remember)(float* qkv, const float* turn, Heads, const LayerCache&, int block, int slot);
+
+    // `scores` has kMaxQueries rows of `stride` floats, a whole number of blocks.
+    void (*attend)(const Queries&, const LayerCache&, float* scores, int stride);
+
+    // The `count` best tokens by logit plus noise, best first; returns how many there are.
+    int (*rank)(const float* logits, int vocabulary, const Draw&, float* scratch, Choice* best,
+                int count);
+};
+
+// The tables that this CPU can run, fastest first, ending with a null.
+const Kernels* const* usable_kernels();
+
+}  // namespace twinpool

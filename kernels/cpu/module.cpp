@@ -1,0 +1,204 @@
+// The Python face of the kernels. _cpu.pyi documents it.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "program.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace twinpool;
+
+namespace {
+
+template <class T, int Dimensions>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+
+const Kernels& kernels_named(const std::string& name) {
+    for (auto kernels = usable_kernels(); *kernels; kernels++) {
+        if (name == (*kernels)->name) return **kernels;
+    }
+    throw std::invalid_argument("this CPU cannot run the " + name + " kernels");
+}
+
+template <class T>
+Matrix<T> matrix(const Array<T, 2>& array) {
+    return {array.data(), int(array.shape(0)), int(array.shape(1))};
+}
+
+// Bytes, as the structs that they hold.
+template <class T, class Bytes>
+std::span<T> structs(const Bytes& bytes) {
+    require(uintptr_t(bytes.data()) % alignof(T) == 0 && bytes.size() % sizeof(T) == 0,
+            "a buffer is misaligned");
+    return {reinterpret_cast<T*>(bytes.data()), bytes.size() / sizeof(T)};
+}
+
+// A program, and the arrays that its operations point into.
+struct Recording {
+    Program program;
+    std::vector<nb::ndarray<nb::ro>> held;
+
+    Recording(const Kernels& kernels, Team& team, Shape shape) : program(kernels, team, shape) {}
+
+    template <class A>
+    const A& hold(const A& array) {
+        held.emplace_back(array);
+        return array;
+    }
+
+    Matrix<float> floats(const Array<float, 2>& array) { return matrix(hold(array)); }
+
+    std::span<InputGroup> inputs(const Array<uint8_t, 1>& array) {
+        return structs<InputGroup>(hold(array));
+    }
+};
+
+struct Ranker {
+    const Kernels& kernels;
+    int vocabulary;
+    std::vector<float> scratch = std::vector<float>(vocabulary + kScratchPadding);
+
+    std::vector<std::pair<int, double>> rank(Array<const float, 1> logits, float temperature,
+                                             int top_k, float top_p, uint64_t key, int count) {
+        constexpr int kMostChoices = 32;
+        require(logits.size() == size_t(vocabulary), "wrong number of logits");
+        require(0 < count && count <= kMostChoices, "too many choices");
+        Choice best[kMostChoices];
+        int found = kernels.rank(logits.data(), vocabulary, {temperature, top_k, top_p, key},
+                                 scratch.data(), best, count);
+        std::vector<std::pair<int, double>> choices;
+        for (int i = 0; i < found; i++) choices.emplace_back(best[i].token, best[i].score);
+        return choices;
+    }
+};
+
+void pack(const std::string& isa, Array<const float, 2> weights, Array<uint8_t, 2> out) {
+    const Kernels& kernels = kernels_named(isa);
+    auto plain = matrix(weights);
+    auto packed = structs<WeightGroup>(out);
+    const size_t groups = pieces(plain.width, kGroup);
+    require(packed.size() == pieces(plain.rows, kPanel) * groups, "wrong packed size");
+    nb::gil_scoped_release released;
+    for (int row = 0; row < plain.rows; row += kPanel) {
+        kernels.pack(plain[row], std::min(kPanel, plain.rows - row), plain.width,
+                     &packed[row / kPanel * groups]);
+    }
+}
+
+void make_team(Team* team, const std::vector<std::pair<int, int>>& places,
+               std::optional<Array<const uint8_t, 1>> busy) {
+    std::vector<Seat> seats;
+    for (auto [cpu, owner] : places) {
+        require(owner < 0 || (busy && size_t(owner) < busy->size()), "a seat's owner is unknown");
+        seats.push_back({cpu, owner < 0 ? nullptr : busy->data() + owner});
+    }
+    require(!seats.empty(), "a team needs a seat");
+    new (team) Team(seats);
+}
+
+void bind_program(nb::module_& module) {
+    using Rows = Array<float, 2>;
+    using Inputs = Array<uint8_t, 1>;
+    // A converted array would be a copy, and the program would never see the original.
+    auto exact = [](const char* name) { return nb::arg(name).noconvert(); };
+
+    nb::class_<Recording>(module, "Program")
+        .def(
+            "__init__",
+            [](Recording* self, const std::string& isa, Team& team, int rows, int outputs,
+               int context, int blocks, int vocabulary) {
+                new (self)
+                    Recording(kernels_named(isa), team, {rows, outputs, context, blocks, vocabulary});
+            },
+            "isa"_a, "team"_a, "rows"_a, "outputs"_a, "context"_a, "blocks"_a, "vocabulary"_a,
+            nb::keep_alive<1, 3>())
+        .def(
+            "embed",
+            [](Recording& r, Array<const uint16_t, 2> table, Rows out) {
+                r.program.embed(matrix(r.hold(table)), r.floats(out));
+            },
+            exact("table"), exact("out"))
+        .def(
+            "norm",
+            [](Recording& r, Rows x, Array<const float, 1> gain, float epsilon, Inputs out) {
+                r.program.norm(r.floats(x), {r.hold(gain).data(), gain.size()}, epsilon,
+                               r.inputs(out));
+            },
+            exact("x"), exact("gain"), "epsilon"_a, exact("out"))
+        .def(
+            "quantize",
+            [](Recording& r, Rows x, Inputs out) { r.program.quantize(r.floats(x), r.inputs(out)); },
+            exact("x"), exact("out"))
+        .def(
+            "swiglu",
+            [](Recording& r, Rows x, Inputs out) { r.program.swiglu(r.floats(x), r.inputs(out)); },
+            exact("gate_up"), exact("out"))
+        .def(
+            "multiply",
+            [](Recording& r, Inputs x, Array<const uint8_t, 2> weights, Rows out, bool add) {
+                auto packed = structs<const WeightGroup>(r.hold(weights));
+                int panels = int(weights.shape(0));
+                int groups = int(weights.shape(1) / sizeof(WeightGroup));
+                r.program.multiply(r.inputs(x), {packed.data(), panels, groups}, r.floats(out), add);
+            },
+            exact("x"), exact("weights"), exact("out"), "add"_a)
+        .def(
+            "attend",
+            [](Recording& r, Rows qkv, Array<const float, 2> turns, Array<Half, 4> keys,
+               Array<Half, 4> values, Rows out) {
+                int dim = int(values.shape(3));
+                require(dim > 0 && keys.size() == values.size() && values.shape(2) == kBlock,
+                        "wrong cache shape");
+                LayerCache cache{r.hold(keys).data(), r.hold(values).data(), int(values.shape(1)),
+                                 dim};
+                Heads heads{int(out.shape(1)) / dim, int(values.shape(0))};
+                r.program.attend(r.floats(qkv), matrix(r.hold(turns)), heads, cache, r.floats(out));
+            },
+            exact("qkv"), exact("turns"), exact("keys"), exact("values"), exact("out"))
+        .def(
+            "keep_outputs", [](Recording& r, Rows x) { r.program.keep_outputs(r.floats(x)); },
+            exact("x"))
+        .def("run", [](Recording& r, const std::vector<int32_t>& tokens,
+                       const std::vector<int32_t>& slices, const std::vector<int32_t>& tables) {
+            nb::gil_scoped_release released;
+            r.program.run(tokens, {reinterpret_cast<const Slice*>(slices.data()), slices.size() / 4},
+                          tables);
+        });
+}
+
+}  // namespace
+
+NB_MODULE(_cpu, module) {
+    module.attr("WEIGHT_FORMAT") = kWeightFormat;
+    module.attr("GROUP") = kGroup;
+    module.attr("PANEL") = kPanel;
+    module.attr("BLOCK") = kBlock;
+    module.attr("WEIGHT_GROUP_BYTES") = sizeof(WeightGroup);
+    module.attr("INPUT_GROUP_BYTES") = sizeof(InputGroup);
+
+    module.def("instruction_sets", [] {
+        std::vector<std::string> names;
+        for (auto kernels = usable_kernels(); *kernels; kernels++) names.push_back((*kernels)->name);
+        return names;
+    });
+    module.def("pack", pack, "isa"_a, "weights"_a, "out"_a.noconvert());
+
+    nb::class_<Team>(module, "Team")
+        .def("__init__", make_team, "seats"_a, "busy"_a.noconvert() = nb::none(),
+             nb::keep_alive<1, 3>())
+        .def_prop_ro("progress", &Team::progress);
+
+    nb::class_<Ranker>(module, "Ranker")
+        .def("__init__",
+             [](Ranker* self, const std::string& isa, int vocabulary) {
+                 require(vocabulary > 0, "the vocabulary is empty");
+                 new (self) Ranker{kernels_named(isa), vocabulary};
+             })
+        .def("rank", &Ranker::rank);
+
+    bind_program(module);
+}

@@ -1,0 +1,188 @@
+#include "program.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+namespace twinpool {
+namespace {
+
+// The most that a thread claims at once, in weight groups times rows: about a quarter of a
+// millisecond. Fewer than kFreeRows rows take as long as that many, because memory sets the pace.
+constexpr int kClaim = 10'000, kFreeRows = 4;
+
+int padded_context(const Shape& shape) { return pieces(shape.context, kBlock) * kBlock; }
+
+}  // namespace
+
+Program::Program(const Kernels& kernels, Team& team, Shape shape)
+    : kernels_(kernels), team_(team), shape_(shape), recorded_rows_(shape.rows) {
+    require(std::min({shape.rows, shape.outputs, shape.context, shape.blocks}) > 0,
+            "a program needs rows, outputs, context and blocks");
+    rows_.reserve(shape.rows);
+    slices_.reserve(shape.rows);
+    tables_.resize(size_t(shape.rows) * pieces(shape.context, kBlock));
+    scores_.resize(size_t(team.size()) * kMaxQueries * padded_context(shape));
+}
+
+void Program::check(Matrix<float> buffer) const {
+    require(buffer.rows >= recorded_rows_, "a buffer has too few rows");
+}
+
+void Program::check(std::span<InputGroup> buffer, int width) const {
+    require(buffer.size() >= size_t(recorded_rows_) * pieces(width, kGroup),
+            "an int8 buffer is too small");
+}
+
+template <class Work>
+void Program::record_for_each_row(Work work) {
+    operations_.push_back([this, work] {
+        team_.share(live_, 8, [&](int first, int end, int) {
+            for (int row = first; row < end; row++) work(row);
+        });
+    });
+}
+
+void Program::embed(Matrix<const uint16_t> table, Matrix<float> out) {
+    check(out);
+    require(table.rows >= shape_.vocabulary && table.width == out.width, "wrong embedding shape");
+    record_for_each_row([=, this](int row) {
+        const uint16_t* bfloat16 = table[rows_[row].token];
+        for (int i = 0; i < out.width; i++) {
+            out[row][i] = std::bit_cast<float>(uint32_t(bfloat16[i]) << 16);
+        }
+    });
+}
+
+void Program::norm(Matrix<float> x, std::span<const float> gain, float epsilon,
+                   std::span<InputGroup> out) {
+    check(x), check(out, x.width);
+    require(gain.size() == size_t(x.width), "wrong gain shape");
+    record_for_each_row([=, this](int row) {
+        kernels_.norm(x[row], gain.data(), epsilon, x.width, &out[row], live_);
+    });
+}
+
+void Program::quantize(Matrix<float> x, std::span<InputGroup> out) {
+    check(x), check(out, x.width);
+    record_for_each_row([=, this](int row) { kernels_.quantize(x[row], x.width, &out[row], live_); });
+}
+
+void Program::swiglu(Matrix<float> gate_up, std::span<InputGroup> out) {
+    int width = gate_up.width / 2;
+    check(gate_up), check(out, width);
+    record_for_each_row(
+        [=, this](int row) { kernels_.swiglu(gate_up[row], width, &out[row], live_); });
+}
+
+void Program::multiply(std::span<InputGroup> x, Matrix<const WeightGroup> weights,
+                       Matrix<float> out, bool add) {
+    check(x, weights.width * kGroup), check(out);
+    require(weights.rows == pieces(out.width, kPanel) && weights.width > 0, "wrong weight shape");
+    operations_.push_back([=, this] {
+        Product product{weights.data, x.data(), out.data, live_, weights.width, out.width, add};
+        team_.share(weights.rows, kClaim / (weights.width * std::max(live_, kFreeRows)),
+                    [&](int first, int end, int) { kernels_.multiply(product, first, end); });
+    });
+}
+
+void Program::attend(Matrix<float> qkv, Matrix<const float> turns, Heads heads, LayerCache cache,
+                     Matrix<float> out) {
+    check(qkv), check(out);
+    require(cache.dim % kScratchPadding == 0, "the head size must be a multiple of 16");
+    require(heads.kv > 0 && heads.queries % heads.kv == 0 && cache.blocks == shape_.blocks &&
+                qkv.width == (heads.queries + 2 * heads.kv) * cache.dim &&
+                out.width == heads.queries * cache.dim && turns.rows >= shape_.context &&
+                turns.width == cache.dim,
+            "wrong attention shape");
+    record_for_each_row([=, this](int row) {
+        auto [token, position, blocks, output] = rows_[row];
+        kernels_.remember(qkv[row], turns[position], heads, cache, blocks[position / kBlock],
+                          position % kBlock);
+    });
+    operations_.push_back([=, this] { attend_tiles(qkv, heads, cache, out); });
+}
+
+// A tile is one KV head of one slice, so a thread fetches that head's KV from memory once.
+void Program::attend_tiles(Matrix<float> qkv, Heads heads, const LayerCache& cache,
+                           Matrix<float> out) {
+    const int sharing = heads.queries / heads.kv, stride = padded_context(shape_);
+    // With few heads and many threads, a head's queries are divided as well.
+    const int parts = pieces(4 * team_.size(), heads.kv * int(slices_.size()));
+
+    auto attend_part = [&](const Slice& slice, int first_row, int head, int part, float* scores) {
+        const int count = slice.count * sharing, batches = pieces(count, kMaxQueries);
+        for (int batch = part; batch < batches; batch += parts) {
+            Queries queries;
+            queries.count = 0, queries.head = head, queries.blocks = &tables_[slice.table];
+            for (int i = count * batch / batches; i < count * (batch + 1) / batches; i++) {
+                int row = first_row + i / sharing;
+                int column = (head * sharing + i % sharing) * cache.dim;
+                queries.in[queries.count] = qkv[row] + column;
+                queries.out[queries.count] = out[row] + column;
+                queries.position[queries.count++] = rows_[row].position;
+            }
+            kernels_.attend(queries, cache, scores, stride);
+        }
+    };
+    const int per_slice = heads.kv * parts;
+    team_.share(per_slice * int(slices_.size()), 1, [&](int tile, int, int thread) {
+        int first_row = 0;
+        for (int i = 0; i < tile / per_slice; i++) first_row += slices_[i].count;
+        attend_part(slices_[tile / per_slice], first_row, tile % per_slice / parts, tile % parts,
+                    &scores_[size_t(thread) * kMaxQueries * stride]);
+    });
+}
+
+void Program::keep_outputs(Matrix<float> x) {
+    check(x);
+    recorded_rows_ = std::min(shape_.rows, shape_.outputs);
+    operations_.push_back([=, this] {
+        live_ = 0;
+        for (int row = 0; row < int(rows_.size()); row++) {
+            if (rows_[row].output) memmove(x[live_++], x[row], x.width * sizeof(float));
+        }
+    });
+}
+
+void Program::begin(std::span<const int32_t> tokens, std::span<const Slice> slices,
+                    std::span<const int32_t> tables) {
+    require(tokens.size() <= size_t(shape_.rows), "the step has too many rows");
+    require(tables.size() <= tables_.size(), "the step has too many blocks");
+    require(std::ranges::all_of(tables, [&](int b) { return 0 <= b && b < shape_.blocks; }),
+            "a block is outside the cache");
+    std::ranges::copy(tables, tables_.begin());
+    rows_.clear(), slices_.clear();
+    int outputs = 0;
+    for (const Slice& slice : slices) {
+        auto [start, count, wanted, table] = slice;
+        require(count > 0 && size_t(count) <= tokens.size() - rows_.size() && 0 <= wanted &&
+                    wanted <= count,
+                "a slice does not match the tokens");
+        require(0 <= start && start <= shape_.context - count, "a slice is outside the context");
+        require(table >= 0 && size_t(table) + pieces(start + count, kBlock) <= tables.size(),
+                "a slice has too few blocks");
+        for (int i = 0; i < count; i++) {
+            int token = tokens[rows_.size()];
+            require(0 <= token && token < shape_.vocabulary, "a token is outside the vocabulary");
+            rows_.push_back({token, start + i, &tables_[table], i >= count - wanted});
+        }
+        slices_.push_back(slice);
+        outputs += wanted;
+    }
+    require(rows_.size() == tokens.size(), "a slice does not match the tokens");
+    require(outputs <= shape_.outputs, "the step has too many outputs");
+    live_ = int(rows_.size());
+}
+
+void Program::run(std::span<const int32_t> tokens, std::span<const Slice> slices,
+                  std::span<const int32_t> tables) {
+    begin(tokens, slices, tables);
+    team_.lead();
+    for (const auto& operation : operations_) {
+        if (live_ == 0) break;
+        operation();
+    }
+}
+
+}  // namespace twinpool

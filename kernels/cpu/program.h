@@ -1,0 +1,87 @@
+// A model's step, recorded once as a list of operations on fixed buffers and replayed in one call.
+//
+// Shapes are checked as they are recorded and indices as a step begins, so the kernels trust both.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <stdexcept>
+#include <vector>
+
+#include "kernels.h"
+#include "team.h"
+
+namespace twinpool {
+
+inline void require(bool condition, const char* complaint) {
+    if (!condition) throw std::invalid_argument(complaint);
+}
+
+template <class T>
+struct Matrix {
+    T* data;
+    int rows, width;
+
+    T* operator[](int row) const { return data + size_t(row) * width; }
+};
+
+// Consecutive tokens of one sequence. The last `outputs` of them want logits.
+struct Slice {
+    int32_t start, count, outputs;
+    int32_t table;  // Where the sequence's blocks begin in the step's list.
+};
+
+struct Shape {
+    int rows, outputs, context, blocks, vocabulary;
+};
+
+class Program {
+  public:
+    Program(const Kernels& kernels, Team& team, Shape shape);
+
+    void embed(Matrix<const uint16_t> table, Matrix<float> out);
+    void norm(Matrix<float> x, std::span<const float> gain, float epsilon,
+              std::span<InputGroup> out);
+    void quantize(Matrix<float> x, std::span<InputGroup> out);
+    void swiglu(Matrix<float> gate_up, std::span<InputGroup> out);
+    void multiply(std::span<InputGroup> x, Matrix<const WeightGroup> weights, Matrix<float> out,
+                  bool add);
+    void attend(Matrix<float> qkv, Matrix<const float> turns, Heads heads, LayerCache cache,
+                Matrix<float> out);
+    // From here on, only the rows that want logits.
+    void keep_outputs(Matrix<float> x);
+
+    // Allocates nothing.
+    void run(std::span<const int32_t> tokens, std::span<const Slice> slices,
+             std::span<const int32_t> tables);
+
+  private:
+    struct Row {
+        int token, position;
+        const int32_t* blocks;
+        bool output;
+    };
+
+    void begin(std::span<const int32_t> tokens, std::span<const Slice> slices,
+               std::span<const int32_t> tables);
+    void attend_tiles(Matrix<float> qkv, Heads heads, const LayerCache& cache, Matrix<float> out);
+    void check(Matrix<float> buffer) const;
+    void check(std::span<InputGroup> buffer, int width) const;
+    template <class Work>
+    void record_for_each_row(Work work);
+
+    const Kernels& kernels_;
+    Team& team_;
+    const Shape shape_;
+    int recorded_rows_;  // The most rows that the next recorded operation can meet.
+    std::vector<std::function<void()>> operations_;
+
+    // The step being run.
+    int live_ = 0;
+    std::vector<Row> rows_;
+    std::vector<Slice> slices_;
+    std::vector<int32_t> tables_;
+    std::vector<float> scores_;  // [thread][kMaxQueries][padded context]
+};
+
+}  // namespace twinpool

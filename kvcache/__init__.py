@@ -1,0 +1,1 @@
+"""Paged blocks, and the portable layout in which KV moves between caches."""

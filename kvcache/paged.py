@@ -1,0 +1,52 @@
+"""A worker's KV, in blocks, in host memory."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .blocks import BLOCK_TOKENS, blocks_for
+from .portable import STORAGE, KvFormat, Region
+
+Allocate = Callable[[tuple[int, ...], Any], NDArray[Any]]
+
+
+class PagedCache:
+    def __init__(self, kv_format: KvFormat, blocks: int, zeros: Allocate = np.zeros) -> None:
+        self.format = kv_format
+        outer = kv_format.layers, kv_format.heads, blocks
+        # Keys are transposed within a block, as the attention kernel reads them.
+        self.keys = zeros((*outer, kv_format.head_size, BLOCK_TOKENS), STORAGE[kv_format.dtype])
+        self.values = zeros((*outer, BLOCK_TOKENS, kv_format.head_size), STORAGE[kv_format.dtype])
+
+    def claim(self) -> None:
+        """Make the system hand over every page now, not while a chat waits."""
+        for half in self.keys, self.values:
+            half.reshape(-1)[:: 4096 // half.itemsize] = 0
+
+    def read(self, blocks: Sequence[int], region: Region) -> NDArray[Any]:
+        """A copy of a sequence's KV, in the portable layout."""
+        portable = np.empty(self.format.shape(region), self.format.storage)
+        for cached, part in self._pair(blocks, region, portable):
+            part[...] = cached
+        return portable
+
+    def write(self, blocks: Sequence[int], region: Region, portable: NDArray[Any]) -> None:
+        for cached, part in self._pair(blocks, region, portable):
+            cached[...] = part
+
+    def _pair(
+        self, blocks: Sequence[int], region: Region, portable: NDArray[Any]
+    ) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+        """Views of the same KV in the cache and in `portable`, a block at a time."""
+        layers = slice(region.layers.start, region.layers.stop)
+        heads = slice(region.heads.start, region.heads.stop)
+        first, end = region.tokens.start, region.tokens.stop
+        for index in range(first // BLOCK_TOKENS, blocks_for(end)):
+            base = index * BLOCK_TOKENS
+            low, high = max(first, base), min(end, base + BLOCK_TOKENS)
+            slots = slice(low - base, high - base)
+            keys, values = portable[..., low - first : high - first, :]
+            yield self.keys[layers, heads, blocks[index], :, slots].swapaxes(-1, -2), keys
+            yield self.values[layers, heads, blocks[index], slots], values

@@ -1,0 +1,1 @@
+"""The throughput pool: it reads prompts, verifies drafts and hands sequences over."""

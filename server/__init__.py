@@ -1,0 +1,1 @@
+"""The router: HTTP, text in and out, placing requests, and their metrics."""

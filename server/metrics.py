@@ -1,0 +1,67 @@
+"""What /metrics shows. Latency is measured here, in the router, where the client sees it."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from ..bridge.membership import Roster
+from ..bridge.messages import PoolName
+from .routing import PATHS
+
+_SECONDS = (
+    *(0.001, 0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08),
+    *(0.1, 0.125, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 5, 7.5, 10, 15, 20, 30, 60, 120, 300),
+)
+_POOLS: tuple[PoolName, ...] = "prefill", "decode"
+_BRIDGE_KINDS = "kv", "draft", "activations"
+_FINISH_REASONS = "stop", "length", "abort", "error"
+
+
+class Metrics:
+    def __init__(self, roster: Roster) -> None:
+        self._registry = CollectorRegistry()
+        common = {"namespace": "twinpool", "registry": self._registry}
+        latency = partial(Histogram, labelnames=["path"], buckets=_SECONDS, **common)
+        counter = partial(Counter, **common)
+
+        self.time_to_first_token = latency(
+            "time_to_first_token_seconds", "From a request's arrival to its first token."
+        )
+        self.time_between_tokens = latency(
+            "time_between_tokens_seconds", "Between arrivals of tokens; drafts arrive in bursts."
+        )
+        self.time_per_output_token = latency(
+            "time_per_output_token_seconds", "A request's mean time for each token after its first."
+        )
+        self.requests = counter("requests", "Requests that ended.", ["path", "finish_reason"])
+        self.drafted = counter("draft_tokens", "Draft tokens that were verified.", ["path"])
+        self.accepted = counter("draft_tokens_accepted", "Draft tokens accepted.", ["path"])
+        self._bridge_bytes = counter("bridge_bytes", "Bytes sent between workers.", ["kind"])
+        self._busy = counter("worker_busy_seconds", "Time spent running steps.", ["pool"])
+        blocks = Gauge("kv_blocks_in_use", "KV blocks held by sequences.", ["pool"], **common)
+
+        # Every series exists from the start, so that a rate sees its first event.
+        for path in PATHS:
+            self.time_to_first_token.labels(path)
+            self.time_between_tokens.labels(path)
+            self.time_per_output_token.labels(path)
+            self.drafted.labels(path)
+            self.accepted.labels(path)
+            for reason in _FINISH_REASONS:
+                self.requests.labels(path, reason)
+        for pool in _POOLS:
+            self.count_work(pool, {})
+            blocks.labels(pool).set_function(partial(_blocks_in_use, roster, pool))
+
+    def count_work(self, pool: PoolName, counts: Mapping[str, float]) -> None:
+        self._busy.labels(pool).inc(counts.get("busy_seconds", 0))
+        for kind in _BRIDGE_KINDS:
+            self._bridge_bytes.labels(kind).inc(counts.get(kind, 0))
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+
+def _blocks_in_use(roster: Roster, pool: PoolName) -> int:
+    return sum(member.kv_blocks_in_use for member in roster.pool(pool))

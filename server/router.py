@@ -1,0 +1,132 @@
+"""The router's parts, wired together and run on the event loop."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import zmq
+
+from ..bridge.channel import Broken
+from ..bridge.links import Links, is_readable
+from ..bridge.membership import Roster
+from ..bridge.messages import Deployment, Message, ModelName, Precision
+from ..checkpoint.config import CheckpointError
+from ..checkpoint.files import Checkpoint, check_drafter, find
+from .dispatch import Dispatcher
+from .errors import ApiError
+from .metrics import Metrics
+from .prompts import Prompts
+from .routing import Path, context_of, place
+
+_TICK_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class RouterSettings:
+    model: str
+    draft_model: str  # Or "ngram", or "none".
+    path: Path | None  # None is `auto`.
+    precision: Precision
+    max_context: int | None
+    api_key: str | None
+
+
+class Router:
+    def __init__(self, settings: RouterSettings, bridge: str, awaited_workers: int = 0) -> None:
+        self.settings = settings
+        self.target = find(settings.model)
+        deployment, drafter = _deploy(settings, self.target)
+        self.prompts = Prompts(self.target)
+        self.roster = Roster(settings.precision, self.target.identity, drafter and drafter.identity)
+        self.metrics = Metrics(self.roster)
+        self._links = _LoopLinks("router")
+        self.bridge = self._links.listen(bridge)
+        self.dispatcher = Dispatcher(deployment, self.roster, self._links, self.metrics)
+        self._awaited_workers = awaited_workers
+
+    @property
+    def started(self) -> bool:
+        """Whether the workers that were started with us have all joined, now or earlier."""
+        if len(self.roster.members) >= self._awaited_workers:
+            self._awaited_workers = 0
+        return self._awaited_workers == 0
+
+    @property
+    def healthy(self) -> bool:
+        return self.started and place(self.roster, self.settings.path, {}) is not None
+
+    @property
+    def context(self) -> int:
+        return context_of(self.roster) or self.settings.max_context or self.target.config.context
+
+    def lose(self, worker: str, reason: str) -> None:
+        self.dispatcher.lose(worker, reason, time.monotonic())
+
+    def turn_all_away(self) -> None:
+        error = ApiError(503, "The server is shutting down.", code="shutting_down")
+        self.dispatcher.fail_all(error, time.monotonic())
+
+    async def run(self) -> None:
+        """Move messages and enforce deadlines, until cancelled."""
+        with self._links.watched() as woken:
+            ticked_at = 0.0
+            while True:
+                woken.clear()
+                now = time.monotonic()
+                for peer, news in self._links.receive(now):
+                    if isinstance(news, Broken):
+                        self.dispatcher.lose(peer, str(news), now)
+                    else:
+                        self.dispatcher.hear(peer, news, now)
+                if now - ticked_at >= _TICK_SECONDS:
+                    ticked_at = now
+                    self.dispatcher.tick(now)
+                    asyncio.get_running_loop().call_later(1.1 * _TICK_SECONDS, woken.set)
+                await (asyncio.sleep(0) if self._links.has_mail() else woken.wait())
+
+
+class _LoopLinks(Links):
+    """Links that wake an event loop. ZeroMQ's descriptor signals edges, and a send can eat one."""
+
+    def __init__(self, identity: str) -> None:
+        super().__init__(identity)
+        self._woken = asyncio.Event()
+
+    def send(self, peer: str, message: Message, now: float) -> None:
+        super().send(peer, message, now)
+        self._woken.set()
+
+    def has_mail(self) -> bool:
+        return self._listener is not None and is_readable(self._listener)
+
+    @contextmanager
+    def watched(self) -> Iterator[asyncio.Event]:
+        assert self._listener, "listen first"
+        loop, descriptor = asyncio.get_running_loop(), int(self._listener.getsockopt(zmq.FD))
+        loop.add_reader(descriptor, self._woken.set)
+        try:
+            yield self._woken
+        finally:
+            loop.remove_reader(descriptor)
+            self.close()
+
+
+def _deploy(settings: RouterSettings, target: Checkpoint) -> tuple[Deployment, Checkpoint | None]:
+    if settings.max_context and settings.max_context > target.config.context:
+        raise CheckpointError(
+            f"{target.name} was trained for {target.config.context} tokens; lower --max-context"
+        )
+    drafter = None
+    if (drafts := settings.draft_model) not in ("ngram", "none"):
+        drafter = find(drafts)
+        check_drafter(target, drafter)
+        drafts = _name_of(drafter)
+    return Deployment(_name_of(target), drafts, settings.precision, settings.max_context), drafter
+
+
+def _name_of(checkpoint: Checkpoint) -> ModelName:
+    """A name that means the same files to a worker, whatever its working folder."""
+    name = checkpoint.name if checkpoint.revision else str(checkpoint.folder)
+    return ModelName(name, checkpoint.revision)

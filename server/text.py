@@ -1,0 +1,62 @@
+"""Tokens become text as they arrive, in whole characters, up to the first stop string."""
+
+from tokenizers import Tokenizer
+
+_CONTEXT_TOKENS = 4
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+
+
+class Detokenizer:
+    """Decodes each token after those before it, since a token's text can depend on them."""
+
+    def __init__(self, tokenizer: Tokenizer, before: list[int]) -> None:
+        self._tokenizer = tokenizer
+        self._tokens = before[-_CONTEXT_TOKENS:]
+        self._shown = len(self._tokens)  # Tokens whose text is out.
+        self._shown_text = tokenizer.decode(self._tokens)
+
+    def push(self, token: int) -> str:
+        self._tokens.append(token)
+        text = self._unshown()
+        if not text or text.endswith(_INCOMPLETE):
+            return ""
+        del self._tokens[: self._shown]
+        self._shown, self._shown_text = len(self._tokens), self._tokenizer.decode(self._tokens)
+        return text
+
+    def flush(self) -> str:
+        """What is left at the end: a character that was cut short."""
+        return self._unshown()
+
+    def _unshown(self) -> str:
+        return self._tokenizer.decode(self._tokens)[len(self._shown_text) :]
+
+
+class StopStrings:
+    """Holds back text that may be the beginning of a stop string."""
+
+    def __init__(self, stops: list[str]) -> None:
+        self.stopped = False
+        self._stops = stops
+        self._held = ""
+
+    def push(self, text: str) -> str:
+        text = self._held + text
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        safe = min((_possible_start(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        return self._held
+
+
+def _possible_start(text: str, stop: str) -> int:
+    at = max(0, len(text) - len(stop) + 1)
+    while (at := text.find(stop[0], at)) >= 0:
+        if stop.startswith(text[at:]):
+            return at
+        at += 1
+    return len(text)

@@ -1,0 +1,1 @@
+"""What the workers of both pools share: joining, stepping, and moving KV."""

@@ -1,0 +1,240 @@
+"""A worker as a state machine: messages and finished steps in, messages and new steps out.
+
+It has no socket, thread or clock; shell.py gives it those. Each pool adds its side of the paths.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+
+from ..bridge.ended import Ended
+from ..bridge.links import Post
+from ..bridge.messages import (
+    Abort,
+    Attempt,
+    Draft,
+    DraftClose,
+    DraftOpen,
+    Failed,
+    Left,
+    Message,
+    Preempted,
+    Tokens,
+    Verdict,
+)
+from ..engine.backends.base import Logits
+from ..engine.loop import Advance, Engine, Step
+from ..engine.proposers import NgramProposer, NoProposer, Proposer
+from ..engine.sequence import Sequence
+from .drafter import Drafter
+from .proposer import ModelProposer
+
+ROUTER = "router"
+
+# Steps that the drafter may take in a row while the target has work too.
+_LONGEST_DRAFT_TURN = 16
+
+
+@dataclass(frozen=True)
+class Models:
+    target: Engine | None
+    drafter: Engine | None
+    ngram: bool = False
+
+    @property
+    def engines(self) -> list[Engine]:
+        return [engine for engine in (self.target, self.drafter) if engine]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A step, and the engine whose step it is."""
+
+    engine: Engine
+    step: Step
+
+    def run(self) -> Logits:
+        return self.engine.run(self.step)
+
+
+class Worker:
+    def __init__(self, id: str, post: Post, models: Models) -> None:
+        self.id = id
+        self.post = post
+        self.models = models
+        self.sequences: dict[str, Sequence] = {}  # The target's.
+        self._ended = Ended()
+        self._drafter = models.drafter and Drafter(models.drafter, self.send)
+        self._own_mail: deque[Message] = deque()  # Between our target and our own drafter.
+        self._draft_turn = 0
+
+    @property
+    def kv_blocks_in_use(self) -> int:
+        return sum(engine.scheduler.blocks.in_use for engine in self.models.engines)
+
+    # What the shell calls. `plan` and `commit` alternate; the others may come at any time.
+
+    def hear(self, peer: str, message: Message, now: float) -> None:
+        match message:
+            case Abort(id):
+                self.end(id, now)
+            case Left(worker) if peer == ROUTER:
+                self.post.drop(worker)
+                self.lose(worker, "it left", now)
+            case DraftOpen() | Verdict() | DraftClose() if self._drafter:
+                self._drafter.hear(peer, message)
+            case Draft(id) if proposer := self._model_proposer(id):
+                if self.target.knows(message.tokens):
+                    proposer.hear(message)
+            case _:
+                pass  # For an attempt that has ended.
+
+    def lose(self, peer: str, reason: str, now: float) -> None:
+        if self._drafter:
+            self._drafter.lose(peer)
+        for id, sequence in self.sequences.items():
+            if (proposer := self._model_proposer(id)) and proposer.drafter == peer:
+                sequence.proposer = NoProposer()
+
+    def plan(self, now: float) -> Turn | None:
+        self._admit(now)
+        self._settle_drafts(now)
+        drafter_first = self._draft_turn == 0 or (
+            self._drafter and self._drafter.awaited and self._draft_turn < _LONGEST_DRAFT_TURN
+        )
+        planners = [self._plan_drafter, self._plan_target]
+        first, second = planners if drafter_first else reversed(planners)
+        turn = first(now) or second(now)
+        self._settle_drafts(now)  # Planning can preempt, and so end a wait or free a line.
+        return turn
+
+    def commit(self, turn: Turn, logits: Logits, now: float) -> None:
+        if self._drafter and turn.engine is self._drafter.engine:
+            self._drafter.commit(turn.step, logits)
+            return
+        for advance in turn.engine.commit(turn.step, logits):
+            self._report(advance, now)
+
+    def pump(self, now: float) -> bool:
+        """Do a little of the work that overlaps a step. True if there is more to do at once."""
+        return False
+
+    def clear(self, now: float) -> None:
+        """Forget every sequence. No step may be running."""
+        for id in list(self.sequences):
+            self.end(id, now)
+        if self._drafter:
+            self._drafter.clear()
+
+    # What the pools build on.
+
+    @property
+    def target(self) -> Engine:
+        assert self.models.target, "only a worker that holds the target has sequences"
+        return self.models.target
+
+    def send(self, peer: str, message: Message, now: float) -> None:
+        if peer == self.id:
+            self._own_mail.append(message)
+        else:
+            self.post.send(peer, message, now)
+
+    def begin(self, attempt: Attempt, proposer: Proposer, now: float) -> Sequence | None:
+        if attempt.id in self._ended or attempt.id in self.sequences:
+            return None
+        engine = self.models.target
+        if not (
+            engine
+            and len(attempt.tokens) < attempt.limit <= engine.context
+            and engine.knows(attempt.tokens)
+        ):
+            self.fail(attempt.id, "it does not fit this worker's model", now)
+            return None
+        sequence = Sequence(
+            attempt.id, list(attempt.tokens), attempt.limit, attempt.sampling, proposer
+        )
+        self.sequences[attempt.id] = sequence
+        engine.add(sequence)
+        return sequence
+
+    def proposer_for(self, attempt: Attempt, drafter: str | None = None) -> Proposer:
+        """One that asks the named worker, or else the best that this worker has."""
+        if attempt.limit - len(attempt.tokens) < 3:  # The first and last tokens are never drafts.
+            return NoProposer()
+        if drafter or self._drafter:
+            return ModelProposer(attempt, drafter or self.id, self.send)
+        return NgramProposer() if self.models.ngram else NoProposer()
+
+    def admitted(self, sequence: Sequence, now: float) -> None:
+        """It has its blocks."""
+        if proposer := self._model_proposer(sequence.id):
+            proposer.open(now)
+
+    def advanced(self, sequence: Sequence, now: float) -> None:
+        """It has new tokens, and goes on."""
+        sequence.proposer.committed(sequence.tokens, now)
+
+    def end(self, id: str, now: float) -> None:
+        """Let go of all that an attempt holds here. Idempotent."""
+        self._ended.add(id)
+        if proposer := self._model_proposer(id):
+            proposer.close(now)
+        if sequence := self.sequences.pop(id, None):
+            self.target.remove(sequence)
+        if self._drafter:
+            self._drafter.close(id)
+
+    def fail(self, id: str, reason: str, now: float) -> None:
+        self.send(ROUTER, Failed(id, reason), now)
+        self.end(id, now)
+
+    def _model_proposer(self, id: str) -> ModelProposer | None:
+        proposer = self.sequences[id].proposer if id in self.sequences else None
+        return proposer if isinstance(proposer, ModelProposer) else None
+
+    def _admit(self, now: float) -> None:
+        if self.models.target:
+            for sequence in self.target.scheduler.admit():
+                self.admitted(sequence, now)
+
+    def _settle_drafts(self, now: float) -> None:
+        if self._drafter:
+            self._read_own_mail(now)
+            self._drafter.settle(now)
+            self._read_own_mail(now)
+
+    def _read_own_mail(self, now: float) -> None:
+        while self._own_mail:
+            self.hear(self.id, self._own_mail.popleft(), now)
+
+    def _plan_drafter(self, now: float) -> Turn | None:
+        if not self._drafter or not (step := self._drafter.plan(now)):
+            return None
+        self._draft_turn += 1
+        return Turn(self._drafter.engine, step)
+
+    def _plan_target(self, now: float) -> Turn | None:
+        if not self.models.target:
+            return None
+        step, preempted = self.target.plan(now)
+        for sequence in preempted:
+            self.send(ROUTER, Preempted(sequence.id), now)
+            self.end(sequence.id, now)
+        if not step:
+            return None
+        self._draft_turn = 0
+        return Turn(self.target, step)
+
+    def _report(self, advance: Advance, now: float) -> None:
+        sequence, tokens = advance.sequence, advance.tokens
+        if advance.broken:
+            self.fail(sequence.id, "the model's logits are not numbers", now)
+            return
+        position = len(sequence.tokens) - len(tokens)
+        report = Tokens(
+            sequence.id, position, tokens, advance.finish, advance.drafted, advance.accepted
+        )
+        self.send(ROUTER, report, now)
+        if advance.finish:
+            self.end(sequence.id, now)
+        else:
+            self.advanced(sequence, now)

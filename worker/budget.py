@@ -1,0 +1,92 @@
+"""What fits in a worker's memory: which models, how many blocks, and how long a context."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from ..bridge.messages import Precision
+from ..checkpoint.config import ModelConfig
+from ..engine.backends.choose import footprint
+from ..engine.loop import capacity_for
+from ..engine.scheduler import Limits
+from ..kvcache.blocks import BLOCK_TOKENS, blocks_for
+from .drafter import DRAFTER_LIMITS
+from .pool import Pool, Role
+
+_SMALLEST_CONTEXT = 1024  # Unless --max-context asks for less, a smaller one is of no use.
+_DEFAULT_TOKENS = 16_384  # Of KV, when no budget is given: a few dozen ordinary chats.
+_USABLE = 0.8  # Of free memory.
+
+
+class BudgetError(Exception):
+    """Nothing fits. The message is one line that says what to change."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    chosen: int | None  # Bytes, if the user said.
+    free: int  # Bytes free on the machine before its workers started.
+    workers: int  # On the machine.
+
+
+@dataclass(frozen=True)
+class Holding:
+    roles: tuple[Role, ...]
+    blocks: int  # For each model.
+    context: int
+    memory: int
+
+
+def limits_of(pool: Pool, role: Role) -> Limits:
+    return pool.limits if role == "target" else DRAFTER_LIMITS
+
+
+def fit(
+    pool: Pool,
+    configs: Mapping[Role, ModelConfig],
+    precision: Precision,
+    max_context: int | None,
+    budget: Budget,
+) -> Holding:
+    longest = max_context or configs["target"].context
+    shortest = max_context or min(longest, _SMALLEST_CONTEXT)
+    shortfall = None
+    for roles in _possible(pool, configs):
+        parts = [
+            footprint(configs[role], precision, capacity_for(limits_of(pool, role), longest))
+            for role in roles
+        ]
+        weights = sum(part.weights for part in parts)
+        fixed = weights + sum(part.workspace for part in parts)
+        block = sum(part.block for part in parts)
+        memory = budget.chosen
+        if memory is None:
+            shared = weights if precision == "int8" else 0  # Packed weights are mapped once.
+            share = shared + int(_USABLE * budget.free - shared) // budget.workers
+            memory = min(share, fixed + block * blocks_for(max(longest, _DEFAULT_TOKENS)))
+        blocks = (memory - fixed) // block
+        if blocks >= blocks_for(shortest):
+            context = min(longest, blocks * BLOCK_TOKENS)
+            return Holding(roles, blocks, context, fixed + blocks * block)
+        shortfall = roles, max(0, memory), fixed + block * blocks_for(shortest)
+
+    assert shortfall, "every pool can hold the target alone"
+    roles, memory, needed = shortfall
+    model = "model" if "target" in roles else "draft model"
+    cure = (
+        f"raise --{pool.name}-memory" if budget.chosen else "free some, or choose a smaller model"
+    )
+    raise BudgetError(
+        f"the {pool.name} pool has {size_text(memory)} of memory and needs {size_text(needed)} "
+        f"for the {model} and {shortest} tokens; {cure}, or lower --max-context"
+    )
+
+
+def size_text(size: int) -> str:
+    """Rounded up, so that a figure which an error asks for is enough."""
+    if size < 2**30:
+        return f"{-(-size // 2**20)}MiB"
+    return f"{-(-10 * size // 2**30) / 10:g}GiB"
+
+
+def _possible(pool: Pool, configs: Mapping[Role, ModelConfig]) -> Iterator[tuple[Role, ...]]:
+    return (roles for roles in pool.holdings if all(role in configs for role in roles))

@@ -1,0 +1,41 @@
+"""The thread that computes, so that the one with the sockets never waits for a step."""
+
+import os
+import time
+from queue import SimpleQueue
+from threading import Thread
+
+from ..engine.backends.base import Logits
+from .base import Turn
+
+
+class Compute:
+    def __init__(self) -> None:
+        self.turn: Turn | None = None  # Launched and not yet collected.
+        self.finished, self._signal = os.pipe()  # Readable when `collect` would not wait.
+        self._turns: SimpleQueue[Turn] = SimpleQueue()
+        self._results: SimpleQueue[tuple[Logits, float] | Exception] = SimpleQueue()
+        Thread(target=self._work, name="compute", daemon=True).start()
+
+    def launch(self, turn: Turn) -> None:
+        self.turn = turn
+        self._turns.put(turn)
+
+    def collect(self) -> tuple[Turn, Logits, float]:
+        """The launched turn, its logits, and the seconds that it took."""
+        assert self.turn, "nothing was launched"
+        os.read(self.finished, 1)
+        turn, self.turn = self.turn, None
+        result = self._results.get()
+        if isinstance(result, Exception):
+            raise result
+        return turn, *result
+
+    def _work(self) -> None:
+        while turn := self._turns.get():
+            started = time.monotonic()
+            try:
+                self._results.put((turn.run(), time.monotonic() - started))
+            except Exception as error:
+                self._results.put(error)
+            os.write(self._signal, b".")

@@ -1,0 +1,166 @@
+"""The process around a worker: it finds the router, loads, joins, and then moves messages.
+
+This thread owns the sockets and all state. The compute thread only runs steps.
+"""
+
+import logging
+import secrets
+import time
+from contextlib import closing
+from typing import NoReturn
+
+import zmq
+from msgspec.structs import replace
+
+from ..bridge.channel import Broken, WrongVersion
+from ..bridge.links import LinkError, Links
+from ..bridge.membership import HEARTBEAT_SECONDS
+from ..bridge.messages import (
+    Deployment,
+    Heartbeat,
+    Hello,
+    Join,
+    Joined,
+    Left,
+    Message,
+    Peer,
+    Refused,
+    Welcome,
+)
+from ..engine.backends.choose import Processor
+from ..kernels import PORTABLE, best_isa, cpu
+from .addresses import Addresses
+from .base import ROUTER, Worker
+from .budget import Budget
+from .compute import Compute
+from .host import Share
+from .loading import load
+from .pool import Pool
+
+log = logging.getLogger(__name__)
+
+_DRAFT_POLL_SECONDS = 0.005
+
+
+def run_worker(pool: Pool, addresses: Addresses, memory: int | None, share: Share) -> NoReturn:
+    share.move_in()
+    busy = share.map_busy_flags()
+    processor = Processor(best_isa(), cpu.Team(share.seats, busy), len(share.own))
+    deployment = _ask_deployment(pool, addresses.router)
+    if deployment.precision == "int8" and processor.isa == PORTABLE:
+        log.warning("This CPU has no tuned kernels; the %s pool will be slow.", pool.name)
+    loaded = load(pool, deployment, Budget(memory, share.free_memory, share.workers), processor)
+    compute = Compute()
+
+    while True:  # Once for each time that we lose the router.
+        with closing(Links(_new_identity(pool))) as links:
+            offer = replace(loaded.offer, address=addresses.listen(links))
+            links.dial(Peer(ROUTER, addresses.router))
+            links.send(ROUTER, Join(offer), time.monotonic())
+            worker = pool.worker(links.identity, links, loaded.models)
+            reason = _Shell(worker, links, compute, busy[share.index :].data).run()
+        log.warning("Lost the router (%s); joining again.", reason)
+
+
+def _new_identity(pool: Pool) -> str:
+    return f"{pool.name}-{secrets.token_hex(4)}"
+
+
+def _ask_deployment(pool: Pool, router: str) -> Deployment:
+    while True:
+        with closing(Links(_new_identity(pool))) as links:
+            links.dial(Peer(ROUTER, router))
+            links.send(ROUTER, Hello(), time.monotonic())
+            while not (replies := list(links.receive(time.monotonic()))):
+                links.poller.poll(int(1000 * HEARTBEAT_SECONDS))
+        _, reply = replies[0]
+        if isinstance(reply, Welcome):
+            return reply.deployment
+        _stop_if_refused(reply)
+        log.warning("Waiting for the router at %s (%s).", router, reply)
+        time.sleep(HEARTBEAT_SECONDS)
+
+
+def _stop_if_refused(reply: Message | Broken) -> None:
+    if isinstance(reply, WrongVersion):
+        raise LinkError(f"cannot join the router: {reply}; install the same twinpool on both")
+    if isinstance(reply, Refused):
+        raise LinkError(
+            f"the router turned this worker away: {reply.reason}; "
+            "give both the same model files, and start this worker again"
+        )
+
+
+class _Shell:
+    def __init__(self, worker: Worker, links: Links, compute: Compute, busy: memoryview) -> None:
+        self._worker = worker
+        self._links = links
+        self._compute = compute
+        self._busy = busy  # Its first byte keeps borrowers off our cores.
+        self._busy_seconds = 0.0
+        self._beat_at = 0.0
+        self._reported_blocks = 0
+        links.poller.register(compute.finished, zmq.POLLIN)
+
+    def run(self) -> Broken:
+        """Serve until the router is lost, and say why it was."""
+        try:
+            lost = self._serve()
+        except BaseException:
+            self._links.send(ROUTER, Left(self._worker.id), time.monotonic())
+            raise
+        finally:
+            self._busy[0] = False
+        if self._compute.turn:
+            self._commit()
+        self._worker.clear(time.monotonic())
+        return lost
+
+    def _serve(self) -> Broken:
+        worker, links, compute = self._worker, self._links, self._compute
+        wait = 0.0
+        while True:
+            ready = dict(links.poller.poll(int(1000 * wait)))
+            if compute.finished in ready:
+                self._commit()
+            now = time.monotonic()
+            for peer, news in links.receive(now):
+                if peer == ROUTER:
+                    _stop_if_refused(news)
+                if isinstance(news, Joined):
+                    log.info("Joined the router as %s.", worker.id)
+                elif isinstance(news, Message):
+                    worker.hear(peer, news, now)
+                elif peer == ROUTER:
+                    return news
+                else:
+                    worker.lose(peer, str(news), now)
+            if not compute.turn:
+                if turn := worker.plan(now):
+                    compute.launch(turn)
+                self._busy[0] = turn is not None
+            self._beat(now)
+            if worker.pump(now):
+                wait = 0.0
+            elif worker.sequences and not compute.turn:
+                wait = _DRAFT_POLL_SECONDS
+            else:
+                wait = HEARTBEAT_SECONDS
+
+    def _commit(self) -> None:
+        turn, logits, seconds = self._compute.collect()
+        self._busy_seconds += seconds
+        self._worker.commit(turn, logits, time.monotonic())
+
+    def _beat(self, now: float) -> None:
+        blocks = self._worker.kv_blocks_in_use
+        turned_idle_or_busy = bool(blocks) != bool(self._reported_blocks)
+        if now < self._beat_at and not turned_idle_or_busy:
+            return
+        counts = {"busy_seconds": self._busy_seconds, **self._links.sent_bytes}
+        progress = sum(engine.backend.progress for engine in self._worker.models.engines)
+        heartbeat = Heartbeat(progress, self._compute.turn is not None, blocks, counts)
+        self._links.send(ROUTER, heartbeat, now)
+        self._links.sent_bytes.clear()
+        self._busy_seconds, self._reported_blocks = 0.0, blocks
+        self._beat_at = now + HEARTBEAT_SECONDS
