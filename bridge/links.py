@@ -1,10 +1,10 @@
 """The thin layer that owns a process's sockets. One thread uses it, and nothing here blocks."""
 
-import secrets
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Protocol
 
 import zmq
@@ -44,6 +44,7 @@ class Links:
         self.sent_bytes: Counter[str] = Counter()
         self.poller = zmq.Poller()
         self._context = zmq.Context()
+        self._calls = count()
         self._listener: zmq.Socket[bytes] | None = None
         self._links: dict[str, _Link] = {}
         self._losses: list[tuple[str, Broken]] = []
@@ -62,8 +63,8 @@ class Links:
         if peer.id in self._links:
             return
         socket = self._socket(zmq.DEALER)
-        # New for each call, because a listener ignores a routing id that it still knows.
-        socket.setsockopt_string(zmq.ROUTING_ID, f"{self.identity}/{secrets.token_hex(4)}")
+        # A listener ignores a routing id that it still knows, so each call has a later one.
+        socket.setsockopt_string(zmq.ROUTING_ID, f"{self.identity}/{next(self._calls):012}")
         self._links[peer.id] = _Link(socket, None)
         try:
             socket.connect(peer.address)
@@ -97,7 +98,8 @@ class Links:
         """What has arrived, and the peers that were lost. Call it at least twice a second."""
         if listener := self._listener:
             for route, *frames in _arrived(listener):
-                if peer := self._caller(listener, route.bytes):
+                if (peer := self._caller(listener, route.bytes)) is not None:
+                    yield from self._lost()  # An old call's end, before a new one's messages.
                     yield from self._open(peer, frames, now)
         for peer, link in list(self._links.items()):
             if link.route is None:
@@ -110,8 +112,7 @@ class Links:
                 link.channel.check_alive(now)
             except Broken as reason:
                 self._lose(peer, reason)
-        while self._losses:
-            yield self._losses.pop(0)
+        yield from self._lost()
 
     def close(self) -> None:
         self._context.destroy(linger=100)  # Milliseconds, for a last message to leave.
@@ -125,15 +126,17 @@ class Links:
         return socket
 
     def _caller(self, listener: zmq.Socket[bytes], route: bytes) -> str | None:
-        """The peer behind a routing id; none if a live link already goes by its name."""
-        peer = route.partition(b"/")[0].decode(errors="replace")
-        link = self._links.setdefault(peer, _Link(listener, route))
-        if link.route == route:
-            return peer
-        self._write(_Link(listener, route), RESET)
-        if link.route is not None:  # It dialled again, so it has given the old link up.
+        """The peer behind a routing id; none if that is a call which the peer has given up."""
+        peer = route.rpartition(b"/")[0].decode(errors="replace")
+        link = self._links.get(peer)
+        if link and link.route is not None and link.route < route:
             self._lose(peer, Broken("the connection was interrupted"))
-        return None
+        link = self._links.setdefault(peer, _Link(listener, route))
+        return peer if link.route == route else None
+
+    def _lost(self) -> Iterator[tuple[str, Broken]]:
+        while self._losses:
+            yield self._losses.pop(0)
 
     def _open(
         self, peer: str, frames: list[zmq.Frame], now: float

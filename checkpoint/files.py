@@ -8,6 +8,7 @@ from pathlib import Path
 import xxhash
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError
+from huggingface_hub.utils.tqdm import disable_progress_bars
 from tokenizers import Tokenizer
 
 from .config import CheckpointError, ModelConfig, read_config, read_json
@@ -77,7 +78,8 @@ def find(name: str, revision: str | None = None) -> Checkpoint:
         raise CheckpointError(f"{name} is a file; name the folder that holds config.json")
     if name.startswith(("/", ".", "~")):
         raise CheckpointError(f"there is no folder {name}; name a folder or a hub model")
-    folder = _download(name, revision, _DESCRIPTIONS)
+    with disable_progress_bars():  # These are small.
+        folder = _download(name, revision, _DESCRIPTIONS)
     return Checkpoint(name, folder.name, folder, read_config(name, folder))
 
 

@@ -69,6 +69,9 @@ def _serve(router: Router, http: socket.socket, beside: Coroutine[Any, Any, None
                 with suppress(asyncio.CancelledError):
                     await tasks
 
+        def handle_exit(self, sig: int, frame: object) -> None:
+            self.should_exit = True  # uvicorn's own would raise the signal again, mid-cleanup.
+
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             router.turn_all_away()
             await super().shutdown(sockets)

@@ -67,5 +67,4 @@ DECODE = Pool(
     worker=DecodeWorker,
     limits=Limits(sequences=32, decode_rows=48, chunk=0, shared_chunk=0),
     holdings=(("target", "drafter"), ("target",), ("drafter",)),
-    claims_memory=True,
 )

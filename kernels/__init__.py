@@ -10,9 +10,7 @@ from numpy.typing import NDArray
 
 from . import _cpu as cpu
 
-__all__ = ["PORTABLE", "best_isa", "cpu", "prefer_huge_pages", "zeros"]
-
-PORTABLE = "portable"
+__all__ = ["best_isa", "cpu", "prefer_huge_pages", "zeros"]
 
 T = TypeVar("T", bound=np.generic)
 
@@ -27,8 +25,9 @@ def prefer_huge_pages(memory: mmap.mmap) -> None:
 
 
 def zeros(shape: tuple[int, ...], dtype: type[T]) -> NDArray[T]:
-    """A page-aligned array. The system gives it memory as it is first written."""
+    """A page-aligned array whose every page is claimed now, not while a chat waits."""
     # Private, because shared anonymous memory gets no huge pages.
     memory = mmap.mmap(-1, prod(shape) * np.dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE)
     prefer_huge_pages(memory)
+    np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE] = 0
     return np.frombuffer(memory, dtype).reshape(shape)

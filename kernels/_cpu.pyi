@@ -11,16 +11,15 @@ _Halves = NDArray[np.uint16]
 
 WEIGHT_FORMAT: int
 GROUP: int
-PANEL: int
 BLOCK: int
-WEIGHT_GROUP_BYTES: int
 INPUT_GROUP_BYTES: int
 
 def instruction_sets() -> list[str]:
     """Those that this CPU can run, fastest first."""
 
+def packed_bytes(rows: int, width: int) -> int: ...
 def pack(isa: str, weights: _Floats, out: _Bytes) -> None:
-    """Quantise [outputs, inputs] into [panels, groups * WEIGHT_GROUP_BYTES]."""
+    """Quantise [outputs, inputs] into `packed_bytes`, in the order that `isa` reads."""
 
 class Team:
     def __init__(self, seats: Sequence[tuple[int, int]], busy: _Bytes | None = None) -> None:
@@ -50,7 +49,7 @@ class Program:
     def norm(self, x: _Floats, gain: _Floats, epsilon: float, out: _Bytes) -> None: ...
     def quantize(self, x: _Floats, out: _Bytes) -> None: ...
     def swiglu(self, gate_up: _Floats, out: _Bytes) -> None: ...
-    def multiply(self, x: _Bytes, weights: _Bytes, out: _Floats, add: bool) -> None: ...
+    def multiply(self, x: _Bytes, width: int, weights: _Bytes, out: _Floats, add: bool) -> None: ...
     def attend(
         self, qkv: _Floats, turns: _Floats, keys: _Halves, values: _Halves, out: _Floats
     ) -> None: ...

@@ -20,11 +20,6 @@ class PagedCache:
         self.keys = zeros((*outer, kv_format.head_size, BLOCK_TOKENS), STORAGE[kv_format.dtype])
         self.values = zeros((*outer, BLOCK_TOKENS, kv_format.head_size), STORAGE[kv_format.dtype])
 
-    def claim(self) -> None:
-        """Make the system hand over every page now, not while a chat waits."""
-        for half in self.keys, self.values:
-            half.reshape(-1)[:: 4096 // half.itemsize] = 0
-
     def read(self, blocks: Sequence[int], region: Region) -> NDArray[Any]:
         """A copy of a sequence's KV, in the portable layout."""
         portable = np.empty(self.format.shape(region), self.format.storage)

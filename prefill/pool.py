@@ -79,5 +79,4 @@ PREFILL = Pool(
     # short prompt waits for the chunk that is running.
     limits=Limits(sequences=64, decode_rows=64, chunk=48, shared_chunk=12),
     holdings=(("target", "drafter"), ("target",)),
-    claims_memory=False,
 )

@@ -13,7 +13,7 @@ from .drafter import DRAFTER_LIMITS
 from .pool import Pool, Role
 
 _SMALLEST_CONTEXT = 1024  # Unless --max-context asks for less, a smaller one is of no use.
-_DEFAULT_TOKENS = 16_384  # Of KV, when no budget is given: a few dozen ordinary chats.
+_SPARE_TOKENS = 4096  # With no budget given, KV for one whole context and some chats beside it.
 _USABLE = 0.8  # Of free memory.
 
 
@@ -62,7 +62,7 @@ def fit(
         if memory is None:
             shared = weights if precision == "int8" else 0  # Packed weights are mapped once.
             share = shared + int(_USABLE * budget.free - shared) // budget.workers
-            memory = min(share, fixed + block * blocks_for(max(longest, _DEFAULT_TOKENS)))
+            memory = min(share, fixed + block * blocks_for(longest + _SPARE_TOKENS))
         blocks = (memory - fixed) // block
         if blocks >= blocks_for(shortest):
             context = min(longest, blocks * BLOCK_TOKENS)

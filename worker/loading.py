@@ -34,8 +34,6 @@ def load(pool: Pool, deployment: Deployment, budget: Budget, processor: Processo
         backend = load_backend(
             checkpoints[role], deployment.precision, capacity, holding.blocks, processor
         )
-        if pool.claims_memory:
-            backend.cache.claim()
         engines[role] = Engine(configs[role], backend, holding.blocks, limits, context)
 
     identities = {role: checkpoints[role].identity for role in holding.roles}

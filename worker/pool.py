@@ -17,4 +17,3 @@ class Pool:
     limits: Limits
     # The models that a worker would hold, best first. It takes the first set that fits.
     holdings: tuple[tuple[Role, ...], ...]
-    claims_memory: bool  # All of its budget at start-up, instead of as sequences need it.

@@ -28,7 +28,6 @@ from ..bridge.messages import (
     Welcome,
 )
 from ..engine.backends.choose import Processor
-from ..kernels import PORTABLE, best_isa, cpu
 from .addresses import Addresses
 from .base import ROUTER, Worker
 from .budget import Budget
@@ -45,9 +44,9 @@ _DRAFT_POLL_SECONDS = 0.005
 def run_worker(pool: Pool, addresses: Addresses, memory: int | None, share: Share) -> NoReturn:
     share.move_in()
     busy = share.map_busy_flags()
-    processor = Processor(best_isa(), cpu.Team(share.seats, busy), len(share.own))
+    processor = Processor.seated(share.seats, busy)
     deployment = _ask_deployment(pool, addresses.router)
-    if deployment.precision == "int8" and processor.isa == PORTABLE:
+    if deployment.precision == "int8" and not processor.tuned:
         log.warning("This CPU has no tuned kernels; the %s pool will be slow.", pool.name)
     loaded = load(pool, deployment, Budget(memory, share.free_memory, share.workers), processor)
     compute = Compute()

@@ -1,11 +1,15 @@
 """The back end that a precision implies: what it costs in memory, and loading it."""
 
 from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ...bridge.messages import Precision
 from ...checkpoint.config import CheckpointError, ModelConfig
 from ...checkpoint.files import Checkpoint
-from ...kernels import cpu, zeros
+from ...kernels import best_isa, cpu, zeros
 from ...kvcache.blocks import BLOCK_TOKENS
 from ...kvcache.paged import PagedCache
 from ...kvcache.portable import KvFormat
@@ -22,6 +26,15 @@ class Processor:
     isa: str
     team: cpu.Team
     own_cores: int
+
+    @classmethod
+    def seated(cls, seats: list[tuple[int, int]], busy: NDArray[np.uint8] | None = None) -> Self:
+        """With this CPU's best kernels. See `cpu.Team` for the arguments."""
+        return cls(best_isa(), cpu.Team(seats, busy), sum(owner < 0 for _, owner in seats))
+
+    @property
+    def tuned(self) -> bool:
+        return self.isa != "portable"
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class CpuBackend:
             blocks=cache.keys.shape[2],
             vocabulary=config.vocabulary,
         )
-        recorder = _Recorder(self._program, config, map_packed(checkpoint), cache, capacity)
+        recorder = _Recorder(self._program, config, map_packed(checkpoint, isa), cache, capacity)
         self._logits = llama(recorder, config)
 
     @property
@@ -93,7 +93,7 @@ class _Recorder:
             self._program.quantize(floats, x)
             self._used_up(floats)
         out = self._floats(matrix.rows) if add_to is None else add_to
-        self._program.multiply(x, self._weights[matrix], out, add=add_to is not None)
+        self._program.multiply(x, matrix.width, self._weights[matrix], out, add=add_to is not None)
         self._used_up(x)
         return out
 
@@ -123,11 +123,7 @@ class _Recorder:
         return self._buffer((groups * cpu.INPUT_GROUP_BYTES,), np.uint8)
 
     def _buffer(self, shape: tuple[int, ...], dtype: type[np.generic]) -> Buffer:
-        if self._spare[shape]:
-            return self._spare[shape].pop()
-        buffer = zeros(shape, dtype)
-        buffer.fill(0)  # Claims its pages.
-        return buffer
+        return self._spare[shape].pop() if self._spare[shape] else zeros(shape, dtype)
 
     def _used_up(self, buffer: Buffer) -> None:
         self._spare[buffer.shape].append(buffer)

@@ -1,12 +1,13 @@
 """A model's weights as the kernels read them, cached in one file that workers map and share.
 
-The file is a page that names the format and the model, then each weight in the order of
-`weights_of`, on a cache line: gains in float32, the embedding table in bfloat16, and matrices as
-kernels/cpu/format.h lays them out.
+The file is a page that names the format, the instruction set and the model, then each weight in the
+order of `weights_of`, on a cache line: gains in float32, the embedding table in bfloat16, and
+matrices as kernels/cpu/weights.h lays them out.
 """
 
 import hashlib
 import mmap
+from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,7 +19,7 @@ from rich.progress import track
 from ...checkpoint.config import ModelConfig
 from ...checkpoint.files import Checkpoint
 from ...checkpoint.store import stored
-from ...kernels import best_isa, cpu, prefer_huge_pages, zeros
+from ...kernels import cpu, prefer_huge_pages, zeros
 from ..model import Weight, weights_of
 
 _HEADER_BYTES = 4096
@@ -30,10 +31,11 @@ def packed_bytes(config: ModelConfig) -> int:
     return _HEADER_BYTES + sum(map(_stored_bytes, weights_of(config)))
 
 
-def map_packed(checkpoint: Checkpoint) -> dict[Weight, NDArray[Any]]:
+def map_packed(checkpoint: Checkpoint, isa: str) -> dict[Weight, NDArray[Any]]:
     """Packs them first, if no process has."""
     identity = checkpoint.identity
-    title = f"twinpool int8 v{cpu.WEIGHT_FORMAT} {identity['weights']} {identity['configuration']}"
+    model = f"{identity['weights']} {identity['configuration']}"
+    title = f"twinpool int8 v{cpu.WEIGHT_FORMAT} {isa} {model}"
     header = title.encode().ljust(_HEADER_BYTES, b"\0")
 
     def is_sound(path: Path) -> bool:
@@ -42,7 +44,9 @@ def map_packed(checkpoint: Checkpoint) -> dict[Weight, NDArray[Any]]:
             return whole and file.read(_HEADER_BYTES) == header
 
     name = f"{hashlib.sha256(header).hexdigest()[:32]}.int8-v{cpu.WEIGHT_FORMAT}"
-    with stored(name, is_sound, lambda file: _write(checkpoint, header, file)).open("rb") as file:
+    with stored(name, is_sound, lambda file: _write(checkpoint, isa, header, file)).open(
+        "rb"
+    ) as file:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     prefer_huge_pages(memory)
     np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE].sum()  # Fault it in before any chat waits.
@@ -50,24 +54,23 @@ def map_packed(checkpoint: Checkpoint) -> dict[Weight, NDArray[Any]]:
     arrays, offset = {}, _HEADER_BYTES
     for weight in weights_of(checkpoint.config):
         shape, dtype = _layout(weight)
-        arrays[weight] = np.frombuffer(memory, dtype, shape[0] * shape[1], offset).reshape(shape)
+        arrays[weight] = np.frombuffer(memory, dtype, prod(shape), offset).reshape(shape)
         offset += _stored_bytes(weight)
     return arrays
 
 
-def _layout(weight: Weight) -> tuple[tuple[int, int], type[np.generic]]:
+def _layout(weight: Weight) -> tuple[tuple[int, ...], type[np.generic]]:
     if weight.use == "matrix":
-        panels, groups = -(-weight.rows // cpu.PANEL), -(-weight.width // cpu.GROUP)
-        return (panels, groups * cpu.WEIGHT_GROUP_BYTES), np.uint8
+        return (cpu.packed_bytes(weight.rows, weight.width),), np.uint8
     return (weight.rows, weight.width), np.float32 if weight.use == "gain" else np.uint16
 
 
 def _stored_bytes(weight: Weight) -> int:
-    (rows, width), dtype = _layout(weight)
-    return -(-rows * width * np.dtype(dtype).itemsize // _LINE_BYTES) * _LINE_BYTES
+    shape, dtype = _layout(weight)
+    return -(-prod(shape) * np.dtype(dtype).itemsize // _LINE_BYTES) * _LINE_BYTES
 
 
-def _write(checkpoint: Checkpoint, header: bytes, file: BinaryIO) -> None:
+def _write(checkpoint: Checkpoint, isa: str, header: bytes, file: BinaryIO) -> None:
     import torch  # Slow to import, and a start that finds the file does without it.
 
     from .tensors import Tensors
@@ -81,7 +84,7 @@ def _write(checkpoint: Checkpoint, header: bytes, file: BinaryIO) -> None:
         if weight.use == "gain":
             return plain
         packed = zeros(_layout(weight)[0], np.uint8)
-        cpu.pack(best_isa(), plain, packed)
+        cpu.pack(isa, plain, packed)
         return packed
 
     pending = bytearray(header)

@@ -122,8 +122,8 @@ void attend(const Queries& queries, const LayerCache& cache, float* scores, int 
 
     float sums[Count];
     for (int q = 0; q < Count; q++) {
-        sums[q] = soften(scores + q * stride, queries.position[q] + 1, blocks * kBlock,
-                         1 / sqrtf(dim));
+        sums[q] =
+            soften(scores + q * stride, queries.position[q] + 1, blocks * kBlock, 1 / sqrtf(dim));
     }
 
     m.columns = dim;

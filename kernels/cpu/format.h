@@ -6,11 +6,12 @@
 
 namespace twinpool {
 
-// Raise when WeightGroup or the quantisation changes: it names the packed files on disk.
+// Raise when the layout of weights or their quantisation changes: it names the packed files on
+// disk.
 constexpr int kWeightFormat = 1;
 
 constexpr int kGroup = 64;  // Inputs that are rotated together and share a scale.
-constexpr int kPanel = 32;  // Outputs whose weights lie together, read as one straight stream.
+constexpr int kPanel = 32;  // Outputs whose weights lie together.
 constexpr int kBlock = 32;  // Tokens in a block of the KV cache.
 constexpr int kQuads = kGroup / 4;
 
@@ -25,11 +26,14 @@ constexpr float kLaneNorm = 179.5f;
 // x86 wants one operand unsigned, so weights are stored plus this offset.
 constexpr int kWeightOffset = 128;
 
-// One group of inputs to one panel of outputs. A matrix is [panel][group].
-struct alignas(64) WeightGroup {
-    uint8_t values[kQuads][kPanel][4];
-    uint16_t scales[kPanel];  // bfloat16
-};
+// A cell is the weights from one group of inputs to one panel of outputs: kRuns runs, then a
+// bfloat16 scale for each output. Cells are numbered [panel][group]; weights.h places them.
+using Run = uint8_t[kRunQuads][kPanel][4];
+constexpr int kLine = 64;
+constexpr int kCellBytes = kRuns * sizeof(Run) + kPanel * sizeof(uint16_t);
+constexpr int kPlaneGap = 83 * kLine;
+
+constexpr size_t matrix_bytes(size_t cells) { return cells * kCellBytes + kRuns * kPlaneGap; }
 
 // One group of one row. A batch is [group][row].
 struct InputGroup {

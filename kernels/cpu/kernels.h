@@ -9,7 +9,7 @@
 namespace twinpool {
 
 struct Product {
-    const WeightGroup* weights;
+    const uint8_t* weights;
     const InputGroup* inputs;
     float* out;  // [rows][columns]
     int rows, groups, columns;
@@ -49,8 +49,8 @@ constexpr int kScratchPadding = 16;
 struct Kernels {
     const char* name;
 
-    // Up to kPanel rows of a float matrix become one panel.
-    void (*pack)(const float* weights, int rows, int width, WeightGroup* panel);
+    // The result suits only this table's `multiply`.
+    void (*pack)(const float* weights, int rows, int width, uint8_t* matrix);
 
     // These three turn one row into InputGroups that lie `stride` apart.
     void (*quantize)(const float* row, int width, InputGroup* out, int stride);

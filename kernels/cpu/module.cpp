@@ -29,14 +29,6 @@ Matrix<T> matrix(const Array<T, 2>& array) {
     return {array.data(), int(array.shape(0)), int(array.shape(1))};
 }
 
-// Bytes, as the structs that they hold.
-template <class T, class Bytes>
-std::span<T> structs(const Bytes& bytes) {
-    require(uintptr_t(bytes.data()) % alignof(T) == 0 && bytes.size() % sizeof(T) == 0,
-            "a buffer is misaligned");
-    return {reinterpret_cast<T*>(bytes.data()), bytes.size() / sizeof(T)};
-}
-
 // A program, and the arrays that its operations point into.
 struct Recording {
     Program program;
@@ -53,7 +45,9 @@ struct Recording {
     Matrix<float> floats(const Array<float, 2>& array) { return matrix(hold(array)); }
 
     std::span<InputGroup> inputs(const Array<uint8_t, 1>& array) {
-        return structs<InputGroup>(hold(array));
+        require(uintptr_t(array.data()) % alignof(InputGroup) == 0, "a buffer is misaligned");
+        return {reinterpret_cast<InputGroup*>(hold(array).data()),
+                array.size() / sizeof(InputGroup)};
     }
 };
 
@@ -76,17 +70,16 @@ struct Ranker {
     }
 };
 
-void pack(const std::string& isa, Array<const float, 2> weights, Array<uint8_t, 2> out) {
+size_t packed_bytes(int rows, int width) {
+    return matrix_bytes(size_t(pieces(rows, kPanel)) * pieces(width, kGroup));
+}
+
+void pack(const std::string& isa, Array<const float, 2> weights, Array<uint8_t, 1> out) {
     const Kernels& kernels = kernels_named(isa);
     auto plain = matrix(weights);
-    auto packed = structs<WeightGroup>(out);
-    const size_t groups = pieces(plain.width, kGroup);
-    require(packed.size() == pieces(plain.rows, kPanel) * groups, "wrong packed size");
+    require(out.size() == packed_bytes(plain.rows, plain.width), "wrong packed size");
     nb::gil_scoped_release released;
-    for (int row = 0; row < plain.rows; row += kPanel) {
-        kernels.pack(plain[row], std::min(kPanel, plain.rows - row), plain.width,
-                     &packed[row / kPanel * groups]);
-    }
+    kernels.pack(plain.data, plain.rows, plain.width, out.data());
 }
 
 void make_team(Team* team, const std::vector<std::pair<int, int>>& places,
@@ -111,8 +104,8 @@ void bind_program(nb::module_& module) {
             "__init__",
             [](Recording* self, const std::string& isa, Team& team, int rows, int outputs,
                int context, int blocks, int vocabulary) {
-                new (self)
-                    Recording(kernels_named(isa), team, {rows, outputs, context, blocks, vocabulary});
+                new (self) Recording(kernels_named(isa), team,
+                                     {rows, outputs, context, blocks, vocabulary});
             },
             "isa"_a, "team"_a, "rows"_a, "outputs"_a, "context"_a, "blocks"_a, "vocabulary"_a,
             nb::keep_alive<1, 3>())
@@ -131,7 +124,9 @@ void bind_program(nb::module_& module) {
             exact("x"), exact("gain"), "epsilon"_a, exact("out"))
         .def(
             "quantize",
-            [](Recording& r, Rows x, Inputs out) { r.program.quantize(r.floats(x), r.inputs(out)); },
+            [](Recording& r, Rows x, Inputs out) {
+                r.program.quantize(r.floats(x), r.inputs(out));
+            },
             exact("x"), exact("out"))
         .def(
             "swiglu",
@@ -139,13 +134,12 @@ void bind_program(nb::module_& module) {
             exact("gate_up"), exact("out"))
         .def(
             "multiply",
-            [](Recording& r, Inputs x, Array<const uint8_t, 2> weights, Rows out, bool add) {
-                auto packed = structs<const WeightGroup>(r.hold(weights));
-                int panels = int(weights.shape(0));
-                int groups = int(weights.shape(1) / sizeof(WeightGroup));
-                r.program.multiply(r.inputs(x), {packed.data(), panels, groups}, r.floats(out), add);
+            [](Recording& r, Inputs x, int width, Array<const uint8_t, 1> weights, Rows out,
+               bool add) {
+                r.program.multiply(r.inputs(x), width, {r.hold(weights).data(), weights.size()},
+                                   r.floats(out), add);
             },
-            exact("x"), exact("weights"), exact("out"), "add"_a)
+            exact("x"), "width"_a, exact("weights"), exact("out"), "add"_a)
         .def(
             "attend",
             [](Recording& r, Rows qkv, Array<const float, 2> turns, Array<Half, 4> keys,
@@ -165,8 +159,8 @@ void bind_program(nb::module_& module) {
         .def("run", [](Recording& r, const std::vector<int32_t>& tokens,
                        const std::vector<int32_t>& slices, const std::vector<int32_t>& tables) {
             nb::gil_scoped_release released;
-            r.program.run(tokens, {reinterpret_cast<const Slice*>(slices.data()), slices.size() / 4},
-                          tables);
+            r.program.run(
+                tokens, {reinterpret_cast<const Slice*>(slices.data()), slices.size() / 4}, tables);
         });
 }
 
@@ -175,16 +169,16 @@ void bind_program(nb::module_& module) {
 NB_MODULE(_cpu, module) {
     module.attr("WEIGHT_FORMAT") = kWeightFormat;
     module.attr("GROUP") = kGroup;
-    module.attr("PANEL") = kPanel;
     module.attr("BLOCK") = kBlock;
-    module.attr("WEIGHT_GROUP_BYTES") = sizeof(WeightGroup);
     module.attr("INPUT_GROUP_BYTES") = sizeof(InputGroup);
 
     module.def("instruction_sets", [] {
         std::vector<std::string> names;
-        for (auto kernels = usable_kernels(); *kernels; kernels++) names.push_back((*kernels)->name);
+        for (auto kernels = usable_kernels(); *kernels; kernels++)
+            names.push_back((*kernels)->name);
         return names;
     });
+    module.def("packed_bytes", packed_bytes);
     module.def("pack", pack, "isa"_a, "weights"_a, "out"_a.noconvert());
 
     nb::class_<Team>(module, "Team")

@@ -1,30 +1,40 @@
-// The int8 matrix product, from one row to hundreds. Weights pass through once, in memory order.
+// The int8 matrix product, from one row to hundreds. Weights pass through once.
 #pragma once
 
-#include "simd.h"
+#include "weights.h"
 
 namespace twinpool {
 namespace {
 
+constexpr int kCellsAhead = 1;
+
+// Past the matrix's end this names the next matrix, or an address that a prefetch is free to name.
+template <int Vectors>
+ALWAYS_INLINE void prefetch(const uint8_t* weights) {
+    UNROLLED for (int byte = 0; byte < Vectors * kLanes * 4; byte += kLine) {
+        __builtin_prefetch(weights + byte + kCellsAhead * kRunStep);
+    }
+}
+
 // Each instruction set gives one function, `dot`: the exact products of one group, for `Rows` rows
-// and the `Vectors` vectors of outputs that begin at `column`. It calls `each_quad` as it goes.
+// and the `Vectors` vectors of outputs that begin at `column`.
 
 #if defined(ISA_AVX512_VNNI)
 constexpr int kTileRows = 8;
 constexpr int tile_vectors(int) { return 2; }
 
 template <int Rows, int Vectors>
-ALWAYS_INLINE void dot(const WeightGroup& weights, int column, const InputGroup* in,
-                       Ints (&sums)[Rows][Vectors], auto each_quad) {
+ALWAYS_INLINE void dot(const Weights& weights, int column, const InputGroup* in,
+                       Ints (&sums)[Rows][Vectors]) {
     UNROLLED for (int r = 0; r < Rows; r++) {
         UNROLLED for (int v = 0; v < Vectors; v++) sums[r][v] = Ints{} + in[r].bias;
     }
     UNROLLED for (int quad = 0; quad < kQuads; quad++) {
-        each_quad(quad);
+        prefetch<Vectors>(weights.at(quad, column));
         UNROLLED for (int r = 0; r < Rows; r++) {
             __m512i x = _mm512_set1_epi32(load<int32_t>(in[r].values[quad]));
             UNROLLED for (int v = 0; v < Vectors; v++) {
-                __m512i w = load<__m512i>(weights.values[quad][column + v * kLanes]);
+                __m512i w = load<__m512i>(weights.at(quad, column + v * kLanes));
                 sums[r][v] = Ints(_mm512_dpbusd_epi32(__m512i(sums[r][v]), w, x));
             }
         }
@@ -39,8 +49,8 @@ constexpr int tile_vectors(int rows) { return rows < 3 ? 4 : 2; }
 ALWAYS_INLINE void settle(auto& vector) { asm("" : "+x"(vector)); }
 
 template <int Rows, int Vectors>
-ALWAYS_INLINE void dot(const WeightGroup& weights, int column, const InputGroup* in,
-                       Ints (&sums)[Rows][Vectors], auto each_quad) {
+ALWAYS_INLINE void dot(const Weights& weights, int column, const InputGroup* in,
+                       Ints (&sums)[Rows][Vectors]) {
     UNROLLED for (int run = 0; run < kRuns; run++) {
         __m256i lanes[Rows][Vectors];
         UNROLLED for (int r = 0; r < Rows; r++) {
@@ -48,10 +58,10 @@ ALWAYS_INLINE void dot(const WeightGroup& weights, int column, const InputGroup*
             UNROLLED for (int v = 0; v < Vectors; v++) lanes[r][v] = bias;
         }
         UNROLLED for (int quad = run * kRunQuads; quad < (run + 1) * kRunQuads; quad++) {
-            each_quad(quad);
+            prefetch<Vectors>(weights.at(quad, column));
             __m256i w[Vectors];
             UNROLLED for (int v = 0; v < Vectors; v++) {
-                w[v] = load<__m256i>(weights.values[quad][column + v * kLanes]);
+                w[v] = load<__m256i>(weights.at(quad, column + v * kLanes));
             }
             UNROLLED for (int r = 0; r < Rows; r++) {
                 __m256i x = _mm256_set1_epi32(load<int32_t>(in[r].values[quad]));
@@ -76,13 +86,13 @@ constexpr int kTileRows = 4;
 constexpr int tile_vectors(int rows) { return rows < 3 ? 8 : 4; }
 
 template <int Rows, int Vectors>
-ALWAYS_INLINE void dot(const WeightGroup& weights, int column, const InputGroup* in,
-                       Ints (&sums)[Rows][Vectors], auto each_quad) {
+ALWAYS_INLINE void dot(const Weights& weights, int column, const InputGroup* in,
+                       Ints (&sums)[Rows][Vectors]) {
     memset(sums, 0, sizeof sums);
     UNROLLED for (int quad = 0; quad < kQuads; quad++) {
-        each_quad(quad);
+        prefetch<Vectors>(weights.at(quad, column));
         UNROLLED for (int v = 0; v < Vectors; v++) {
-            uint8x16_t stored = vld1q_u8(weights.values[quad][column + v * kLanes]);
+            uint8x16_t stored = vld1q_u8(weights.at(quad, column + v * kLanes));
             int8x16_t w = vreinterpretq_s8_u8(veorq_u8(stored, vdupq_n_u8(kWeightOffset)));
             UNROLLED for (int r = 0; r < Rows; r++) {
                 int8x16_t x = load<int8x16_t>(in[r].values[quad / 4 * 4]);
@@ -104,8 +114,8 @@ constexpr int tile_vectors(int) { return 2; }
 
 // The same 16-bit lanes as AVX2, in the operations that every vector unit has.
 template <int Rows, int Vectors>
-ALWAYS_INLINE void dot(const WeightGroup& weights, int column, const InputGroup* in,
-                       Ints (&sums)[Rows][Vectors], auto each_quad) {
+ALWAYS_INLINE void dot(const Weights& weights, int column, const InputGroup* in,
+                       Ints (&sums)[Rows][Vectors]) {
     using Lanes = uint16_t __attribute__((vector_size(4 * kLanes)));
     using SignedLanes = int16_t __attribute__((vector_size(4 * kLanes)));
     auto everywhere = [](const void* word) { return Lanes(Ints{} + load<int32_t>(word)); };
@@ -114,15 +124,16 @@ ALWAYS_INLINE void dot(const WeightGroup& weights, int column, const InputGroup*
     for (int run = 0; run < kRuns; run++) {
         Lanes lanes[Rows][Vectors];
         UNROLLED for (int r = 0; r < Rows; r++) {
-            UNROLLED for (int v = 0; v < Vectors; v++) lanes[r][v] = everywhere(in[r].lane_bias[run]);
+            UNROLLED for (int v = 0; v < Vectors; v++) lanes[r][v] =
+                everywhere(in[r].lane_bias[run]);
         }
         UNROLLED for (int quad = run * kRunQuads; quad < (run + 1) * kRunQuads; quad++) {
-            each_quad(quad);
+            prefetch<Vectors>(weights.at(quad, column));
             UNROLLED for (int r = 0; r < Rows; r++) {
                 Lanes x = everywhere(in[r].values[quad]);
                 Lanes even = Lanes(SignedLanes(x << 8) >> 8), odd = Lanes(SignedLanes(x) >> 8);
                 UNROLLED for (int v = 0; v < Vectors; v++) {
-                    Lanes w = load<Lanes>(weights.values[quad][column + v * kLanes]);
+                    Lanes w = load<Lanes>(weights.at(quad, column + v * kLanes));
                     lanes[r][v] += (w & 0xff) * even + (w >> 8) * odd;
                 }
             }
@@ -137,24 +148,18 @@ ALWAYS_INLINE void dot(const WeightGroup& weights, int column, const InputGroup*
 #endif
 
 constexpr int kBandRows = 96;  // Rows whose running totals stay in the first-level cache.
-constexpr int kLine = 64;
-constexpr int kGroupsAhead = 2;
 
-// Adds one group's share to the totals of `Rows` rows, and prefetches the weights at `ahead`.
+// Adds one group's share to the totals of `Rows` rows. Inlined, some row counts ran a third slower.
 template <int Rows>
-ALWAYS_INLINE void tile(const WeightGroup& weights, const InputGroup* in, float (*totals)[kPanel],
-                        const char* ahead) {
+__attribute__((noinline)) void tile(const Weights& weights, const InputGroup* in,
+                                    float (*totals)[kPanel]) {
     constexpr int kVectors = tile_vectors(Rows), kColumns = kVectors * kLanes;
     _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += kColumns) {
         asm("" ::: "memory");  // Or the inputs are hoisted out of the loop, onto the stack.
         Ints sums[Rows][kVectors];
-        dot(weights, column, in, sums, [&](int quad) __attribute__((always_inline)) {
-            UNROLLED for (int byte = 0; byte < 4 * kColumns; byte += kLine) {
-                __builtin_prefetch(ahead + column * kGroup + quad * 4 * kColumns + byte);
-            }
-        });
+        dot(weights, column, in, sums);
         UNROLLED for (int v = 0; v < kVectors; v++) {
-            Floats scales = load_bfloat16(weights.scales + column + v * kLanes);
+            Floats scales = load_bfloat16(weights.scales + 2 * (column + v * kLanes));
             UNROLLED for (int r = 0; r < Rows; r++) {
                 float* sum = totals[r] + column + v * kLanes;
                 Floats products = __builtin_convertvector(sums[r][v], Floats) * scales;
@@ -165,34 +170,35 @@ ALWAYS_INLINE void tile(const WeightGroup& weights, const InputGroup* in, float 
 }
 
 template <int Rows = kTileRows>
-ALWAYS_INLINE void tiles(int rows, const WeightGroup& weights, const InputGroup* in,
-                         float (*totals)[kPanel], const char* ahead) {
+ALWAYS_INLINE void tiles(int rows, const Weights& weights, const InputGroup* in,
+                         float (*totals)[kPanel]) {
     for (; rows >= Rows; rows -= Rows, in += Rows, totals += Rows) {
-        tile<Rows>(weights, in, totals, ahead);
+        tile<Rows>(weights, in, totals);
     }
     if constexpr (Rows > 1) {
-        if (rows) tiles<Rows - 1>(rows, weights, in, totals, ahead);
+        if (rows) tiles<Rows - 1>(rows, weights, in, totals);
     }
 }
 
 void multiply(const Product& product, int first_panel, int end_panel) {
+    const size_t cells = size_t(pieces(product.columns, kPanel)) * product.groups;
     alignas(kLine) float totals[kBandRows][kPanel];
     for (int panel = first_panel; panel < end_panel; panel++) {
-        const WeightGroup* weights = product.weights + size_t(panel) * product.groups;
         int columns = least(kPanel, product.columns - panel * kPanel);
         for (int first = 0; first < product.rows; first += kBandRows) {
             int rows = least(kBandRows, product.rows - first);
             memset(totals, 0, rows * sizeof totals[0]);
+            Weights weights(product.weights, cells, size_t(panel) * product.groups);
+            const InputGroup* in = product.inputs + first;
             for (int group = 0; group < product.groups; group++) {
-                // Past the matrix's end this is the next matrix, or an address that a prefetch
-                // is free to name.
-                auto ahead = uintptr_t(weights + group) + kGroupsAhead * sizeof(WeightGroup);
-                tiles(rows, weights[group], product.inputs + size_t(group) * product.rows + first,
-                      totals, reinterpret_cast<const char*>(ahead));
+                __builtin_prefetch(weights.scales + 2 * kCellsAhead * kScaleStep);
+                tiles(rows, weights, in, totals);
+                weights.advance(), in += product.rows;
             }
             for (int r = 0; r < rows; r++) {
                 float* out = product.out + size_t(first + r) * product.columns + panel * kPanel;
-                for (int c = 0; c < columns; c++) out[c] = totals[r][c] + (product.add ? out[c] : 0);
+                for (int c = 0; c < columns; c++)
+                    out[c] = totals[r][c] + (product.add ? out[c] : 0);
             }
         }
     }

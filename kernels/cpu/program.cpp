@@ -7,7 +7,7 @@
 namespace twinpool {
 namespace {
 
-// The most that a thread claims at once, in weight groups times rows: about a quarter of a
+// The most that a thread claims at once, in cells times rows: about a quarter of a
 // millisecond. Fewer than kFreeRows rows take as long as that many, because memory sets the pace.
 constexpr int kClaim = 10'000, kFreeRows = 4;
 
@@ -65,7 +65,8 @@ void Program::norm(Matrix<float> x, std::span<const float> gain, float epsilon,
 
 void Program::quantize(Matrix<float> x, std::span<InputGroup> out) {
     check(x), check(out, x.width);
-    record_for_each_row([=, this](int row) { kernels_.quantize(x[row], x.width, &out[row], live_); });
+    record_for_each_row(
+        [=, this](int row) { kernels_.quantize(x[row], x.width, &out[row], live_); });
 }
 
 void Program::swiglu(Matrix<float> gate_up, std::span<InputGroup> out) {
@@ -75,13 +76,15 @@ void Program::swiglu(Matrix<float> gate_up, std::span<InputGroup> out) {
         [=, this](int row) { kernels_.swiglu(gate_up[row], width, &out[row], live_); });
 }
 
-void Program::multiply(std::span<InputGroup> x, Matrix<const WeightGroup> weights,
+void Program::multiply(std::span<InputGroup> x, int width, std::span<const uint8_t> weights,
                        Matrix<float> out, bool add) {
-    check(x, weights.width * kGroup), check(out);
-    require(weights.rows == pieces(out.width, kPanel) && weights.width > 0, "wrong weight shape");
+    const int groups = pieces(width, kGroup), panels = pieces(out.width, kPanel);
+    require(width > 0 && weights.size() == matrix_bytes(size_t(panels) * groups),
+            "wrong weight shape");
+    check(x, width), check(out);
     operations_.push_back([=, this] {
-        Product product{weights.data, x.data(), out.data, live_, weights.width, out.width, add};
-        team_.share(weights.rows, kClaim / (weights.width * std::max(live_, kFreeRows)),
+        Product product{weights.data(), x.data(), out.data, live_, groups, out.width, add};
+        team_.share(panels, kClaim / (groups * std::max(live_, kFreeRows)),
                     [&](int first, int end, int) { kernels_.multiply(product, first, end); });
     });
 }

@@ -44,8 +44,8 @@ class Program {
               std::span<InputGroup> out);
     void quantize(Matrix<float> x, std::span<InputGroup> out);
     void swiglu(Matrix<float> gate_up, std::span<InputGroup> out);
-    void multiply(std::span<InputGroup> x, Matrix<const WeightGroup> weights, Matrix<float> out,
-                  bool add);
+    void multiply(std::span<InputGroup> x, int width, std::span<const uint8_t> weights,
+                  Matrix<float> out, bool add);
     void attend(Matrix<float> qkv, Matrix<const float> turns, Heads heads, LayerCache cache,
                 Matrix<float> out);
     // From here on, only the rows that want logits.

@@ -5,7 +5,7 @@
 // channel over its group and leaves their product unchanged.
 #pragma once
 
-#include "simd.h"
+#include "weights.h"
 
 namespace twinpool {
 namespace {
@@ -65,9 +65,11 @@ ALWAYS_INLINE void round_to_bytes(const Group& group, float scale, int8_t* bytes
     }
 }
 
-void pack(const float* weights, int rows, int width, WeightGroup* panel) {
-    for (int row = 0; row < kPanel; row++) {
-        for (int first = 0; first < width; first += kGroup) {
+void pack(const float* weights, int rows, int width, uint8_t* matrix) {
+    const int groups = pieces(width, kGroup), panels = pieces(rows, kPanel);
+    for (int row = 0; row < panels * kPanel; row++) {
+        Cell cell(matrix, size_t(panels) * groups, size_t(row / kPanel) * groups);
+        for (int first = 0; first < width; first += kGroup, cell.advance()) {
             Group group{};
             if (row < rows) group = rotated(group_of(weights + size_t(row) * width, first, width));
             uint32_t scale_bits = __builtin_bit_cast(uint32_t, smallest_scale(group));
@@ -75,10 +77,12 @@ void pack(const float* weights, int rows, int width, WeightGroup* panel) {
             int8_t bytes[kGroup];
             round_to_bytes(group, scale, bytes);
 
-            WeightGroup& out = panel[first / kGroup];
-            out.scales[row] = __builtin_bit_cast(uint32_t, scale / kGroup) >> 16;
-            for (int i = 0; i < kGroup; i++) {
-                out.values[i / 4][row][i % 4] = uint8_t(bytes[i] + kWeightOffset);
+            const int column = row % kPanel;
+            store(cell.scales + 2 * column,
+                  uint16_t(__builtin_bit_cast(uint32_t, scale / kGroup) >> 16));
+            for (int quad = 0; quad < kQuads; quad++) {
+                store(cell.at(quad, column),
+                      load<uint32_t>(bytes + 4 * quad) ^ kWeightOffset * 0x01010101u);
             }
         }
     }

@@ -107,7 +107,7 @@ ALWAYS_INLINE Halves narrow(Floats f) {
 }
 #endif
 
-ALWAYS_INLINE Floats load_bfloat16(const uint16_t* from) {
+ALWAYS_INLINE Floats load_bfloat16(const void* from) {
     return Floats(__builtin_convertvector(load<Halves>(from), Words) << 16);
 }
 

@@ -39,7 +39,8 @@ bool is_free(const Seat& seat) {
 
 }  // namespace
 
-Team::Team(const std::vector<Seat>& seats) : threads_(int(seats.size())), leader_cpu_(seats.at(0).cpu) {
+Team::Team(const std::vector<Seat>& seats)
+    : threads_(int(seats.size())), leader_cpu_(seats.at(0).cpu) {
     for (int thread = 1; thread < threads_; thread++) {
         Helper& helper = helpers_.emplace_back();
         helper.seat = seats[thread];
@@ -75,7 +76,8 @@ void Team::run(Job job, int longest) {
                 helper.state.notify_one();
             }
         }
-        while (claim(0)) {}
+        while (claim(0)) {
+        }
         for (int spins = 0; unfinished_.load(std::memory_order_acquire); spins++) {
             // A long wait means that a helper lost its core, and may need ours.
             spins < 4096 ? relax() : std::this_thread::yield();

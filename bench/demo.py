@@ -1,0 +1,98 @@
+"""The system in a minute: one chat on each path, and what each cost."""
+
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import pairwise
+from statistics import median
+
+import httpx
+from rich import box
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+
+from .client import metric, stream_chat
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "Why is the sky blue? Answer in two sentences."
+PATHS = "split", "draft", "local"
+FIGURES = "TTFT", "TBT, median", "tokens/s", "drafts accepted", "KV sent", "drafts sent"
+
+_POLL_SECONDS = 0.1
+
+
+@contextmanager
+def serving(*arguments: str) -> Iterator[httpx.Client]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-P", "-m", "twinpool.cli", "serve", *arguments]
+    command += "--host", "127.0.0.1", "--port", str(port), "--api-key", ""
+    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False)
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server, client:
+        try:
+            while not _is_healthy(client):
+                if server.poll() is not None:
+                    raise SystemExit(server.returncode)
+                time.sleep(_POLL_SECONDS)
+            yield client
+        finally:
+            server.terminate()
+
+
+def _is_healthy(client: httpx.Client) -> bool:
+    with suppress(httpx.TransportError):
+        return client.get("/health", timeout=1).is_success
+    return False
+
+
+def _idle_metrics(client: httpx.Client) -> str:
+    """A worker reports its counts when it lets its last block go."""
+    while metric(page := client.get("/metrics").text, "twinpool_kv_blocks_in_use"):
+        time.sleep(_POLL_SECONDS)
+    return page
+
+
+def _chat(client: httpx.Client, path: str) -> list[str]:
+    """Streams the answer to the terminal, and returns the FIGURES."""
+    messages = [{"role": "user", "content": QUESTION}]
+    body = {"model": MODEL, "messages": messages, "temperature": 0, "max_tokens": 96}
+    before, arrivals = _idle_metrics(client), []
+    print(f"\n{path}: ", end="")
+    for seconds, text in stream_chat(client, body, {"X-Twinpool-Path": path}):
+        arrivals.append(seconds)
+        print(text, end="", flush=True)
+    print()
+    after = _idle_metrics(client)
+
+    def gained(name: str, **labels: str) -> float:
+        name = f"twinpool_{name}"
+        return metric(after, name, **labels) - metric(before, name, **labels)
+
+    return [
+        f"{1000 * arrivals[0]:.0f} ms",
+        f"{1000 * median(b - a for a, b in pairwise(arrivals)):.0f} ms",
+        f"{1 / gained('time_per_output_token_seconds_sum'):.0f}",
+        f"{gained('draft_tokens_accepted_total'):.0f} of {gained('draft_tokens_total'):.0f}",
+        decimal(int(gained("bridge_bytes_total", kind="kv"))),
+        decimal(int(gained("bridge_bytes_total", kind="draft"))),
+    ]
+
+
+def main() -> None:
+    print(f"Starting {MODEL}, with {DRAFTER} drafting.", flush=True)
+    with serving(MODEL, "--draft-model", DRAFTER, "--max-context", "1024") as client:
+        print(f"\n> {QUESTION}")
+        columns = [_chat(client, path) for path in PATHS]
+    table = Table("", *PATHS, box=box.SIMPLE)
+    for row in zip(FIGURES, *columns, strict=True):
+        table.add_row(*row)
+    Console().print(table)
+
+
+if __name__ == "__main__":
+    main()

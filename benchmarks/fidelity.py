@@ -1,0 +1,61 @@
+"""How far a precision strays from transformers' float32, as mean KL divergence over a text.
+
+python benchmarks/fidelity.py MODEL [--text FILE]      (needs transformers)
+"""
+
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Annotated
+
+import numpy as np
+import torch
+import typer
+
+from twinpool.checkpoint.files import Checkpoint, find, read_text
+from twinpool.engine.backends.base import Capacity, Slice
+from twinpool.engine.backends.choose import Processor, load_backend
+from twinpool.kernels import best_isa
+from twinpool.kvcache.blocks import blocks_for
+from twinpool.worker.host import usable_cores
+
+TOKENS = 2000
+_CHUNK = 100
+
+
+def ordinary_text() -> str:
+    """Prose that every Python has: two chapters of its language reference."""
+    return " ".join(f"{topics['execmodel']} {topics['objects']}".split())
+
+
+def mean_divergence(checkpoint: Checkpoint, text: str) -> float:
+    """KL(float32 || int8), in nats for each token."""
+    from transformers import AutoModelForCausalLM
+
+    tokens = checkpoint.tokenizer().encode(text).ids[:TOKENS]
+    if len(tokens) < TOKENS:
+        raise typer.BadParameter(f"the text has {len(tokens)} tokens, and {TOKENS} are needed")
+    checkpoint.weight_files()
+    model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
+    with torch.no_grad():
+        expected = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+    del model
+
+    cores, blocks = len(usable_cores()), blocks_for(TOKENS)
+    processor = Processor.seated([(-1, -1)] * cores)
+    backend = load_backend(checkpoint, "int8", Capacity(_CHUNK, _CHUNK, TOKENS), blocks, processor)
+    divergences = []
+    for start in range(0, TOKENS, _CHUNK):
+        part = Slice(start, tokens[start : start + _CHUNK], _CHUNK, list(range(blocks)))
+        ours = torch.from_numpy(backend.run([part])).log_softmax(-1)
+        theirs = expected[start : start + _CHUNK]
+        divergences.append((theirs.exp() * (theirs - ours)).sum(-1).mean().item())
+    return float(np.mean(divergences))
+
+
+def main(model: str, text: Annotated[Path | None, typer.Option(exists=True)] = None) -> None:
+    divergence = mean_divergence(find(model), read_text(text) if text else ordinary_text())
+    print(f"{model}: mean KL {divergence:.4f} over {TOKENS} tokens, {best_isa()} kernels")
+
+
+if __name__ == "__main__":
+    typer.run(main)

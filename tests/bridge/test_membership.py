@@ -1,0 +1,34 @@
+import pytest
+from msgspec.structs import replace
+
+from twinpool.bridge.membership import Roster
+from twinpool.bridge.messages import Heartbeat, Offer
+
+IDENTITY = {"weights": "w", "tokenizer": "t"}
+OFFER = Offer("prefill", 1, "memory", "cpu", "avx2", 1, 1, 1, 1, "int8", IDENTITY, None)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"target": IDENTITY | {"weights": "other"}}, "model differs from the router's in weights"),
+        ({"target": IDENTITY | {"tokenizer": "other"}}, "in tokenizer"),
+        ({"drafter": IDENTITY}, "draft model"),
+        ({"precision": "float32"}, "precision"),
+    ],
+)
+def test_a_worker_that_differs_is_turned_away_with_the_field_named(change, named):
+    roster = Roster("int8", IDENTITY, None)
+    assert roster.objection(OFFER) is None
+    assert named in roster.objection(replace(OFFER, **change))
+
+
+def test_heartbeats_must_come_and_must_show_that_a_step_moves():
+    roster = Roster("int8", IDENTITY, None)
+    for name in "idle", "slow", "stuck", "silent":
+        roster.join(name, OFFER, 0)
+    for now in range(1, 10):
+        roster.beat("idle", Heartbeat(0, False, 0, {}), now)
+        roster.beat("slow", Heartbeat(now, True, 0, {}), now)
+        roster.beat("stuck", Heartbeat(0, True, 0, {}), now)
+    assert roster.overdue(9).keys() == {"stuck", "silent"}

@@ -1,0 +1,75 @@
+import json
+import shutil
+
+import pytest
+
+import tiny
+from twinpool.checkpoint.config import CheckpointError
+from twinpool.checkpoint.files import check_drafter, find
+from twinpool.server.prompts import Prompts
+
+
+@pytest.fixture
+def folder(target, tmp_path):
+    return shutil.copytree(target.folder, tmp_path / "my model")
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "mamba"}, "architecture 'mamba'"),
+        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "rotary scaling 'yarn'"),
+        ({"attention_bias": True}, "biases"),
+        ({"hidden_size": "wide"}, "hidden_size is 'wide'"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        ({"num_key_value_heads": 3}, "does not divide"),
+        ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
+        ({"intermediate_size": 151}, "gate_proj"),
+    ],
+)
+def test_what_cannot_be_served_is_named(folder, change, named):
+    edit(folder / "config.json", **change)
+    with pytest.raises(CheckpointError, match=named):
+        tiny.backend(find(str(folder)))
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])
+@pytest.mark.parametrize("content", [None, b"", b"{ oops"])
+def test_a_missing_or_damaged_file_is_named(folder, file, content):
+    (folder / file).unlink() if content is None else (folder / file).write_bytes(content)
+    with pytest.raises(CheckpointError, match=file):
+        tiny.backend(find(str(folder)))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows_read_like_clean_ones(target, folder, encoding):
+    (folder / "chat_template.jinja").write_text(tiny.TEMPLATE)
+    for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    saved, chat = find(str(folder)), [{"role": "user", "content": "Hi"}]
+    assert saved.identity == target.identity
+    assert Prompts(saved).chat(chat) == Prompts(target).chat(chat)
+
+
+def test_end_tokens_come_from_both_configurations(folder):
+    edit(folder / "config.json", eos_token_id=1)
+    edit(folder / "generation_config.json", eos_token_id=[2, 3])
+    assert find(str(folder)).config.end_tokens == {1, 2, 3}
+
+
+def test_identity_tells_weights_apart(target, drafter):
+    differing = [key for key, value in target.identity.items() if drafter.identity[key] != value]
+    assert differing == ["weights"]
+
+
+def test_a_drafter_with_another_vocabulary_is_refused(target, drafter, folder):
+    check_drafter(target, drafter)
+    tokenizer = folder / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace("<|start|>", "<|begin|>"))
+    with pytest.raises(CheckpointError, match="another vocabulary"):
+        check_drafter(target, find(str(folder)))

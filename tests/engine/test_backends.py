@@ -1,0 +1,110 @@
+import tracemalloc
+
+import numpy as np
+import psutil
+import pytest
+
+import tiny
+from twinpool.checkpoint.config import CheckpointError
+from twinpool.checkpoint.files import find
+from twinpool.engine.backends import native
+from twinpool.engine.backends.base import Capacity, Slice
+from twinpool.engine.backends.choose import footprint
+from twinpool.kernels import cpu, zeros
+from twinpool.kvcache.blocks import BLOCK_TOKENS
+
+TOKENS = tiny.random_tokens(150)
+
+
+def test_the_kernels_and_the_cache_agree_on_the_size_of_a_block():
+    assert cpu.BLOCK == BLOCK_TOKENS
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"tie_word_embeddings": True, "num_key_value_heads": 4},
+        {"shard": "100KB", "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+    ],
+)
+def test_float32_gives_the_logits_of_transformers(tmp_path, settings):
+    checkpoint = find(str(tiny.save_model(tmp_path, **settings)))
+    ours = tiny.logits_in_chunks(tiny.backend(checkpoint, "float32"), TOKENS, 37, [5, 1, 9, 0, 3])
+    np.testing.assert_allclose(ours, tiny.expected_logits(checkpoint, TOKENS), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("precision", "isa"), [("bfloat16", None), *(("int8", isa) for isa in cpu.instruction_sets())]
+)
+def test_narrow_precisions_are_close_to_transformers(target, precision, isa):
+    backend = tiny.backend(target, precision, isa=isa)
+    ours = tiny.logits_in_chunks(backend, TOKENS, 37, [5, 1, 9, 0, 3])
+    expected = tiny.expected_logits(target, TOKENS)
+    assert np.linalg.norm(ours - expected) < 0.06 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("isa", cpu.instruction_sets())
+def test_int8_logits_are_the_same_bits_at_any_chunk_size_and_thread_count(target, isa):
+    expected = tiny.logits_in_chunks(tiny.backend(target, isa=isa), TOKENS, 1)
+    for threads, chunk in (1, 150), (2, 2), (3, 5), (4, 33), (7, 100):
+        backend = tiny.backend(target, threads=threads, isa=isa)
+        assert np.array_equal(tiny.logits_in_chunks(backend, TOKENS, chunk), expected)
+
+
+def test_int8_logits_are_the_same_bits_in_any_batch_and_over_stale_blocks(target):
+    backend = tiny.backend(target, threads=2)
+    alone = backend.run([Slice(0, TOKENS[:40], 3, [0, 1])]).copy()
+    backend.cache.keys[...] = backend.cache.values[...] = np.float16(-6e4).view(np.uint16)
+    batch = [
+        Slice(0, TOKENS[50:57], 1, [2]),
+        Slice(0, TOKENS[60:99], 0, [3, 4]),
+        Slice(0, TOKENS[:40], 3, [6, 5]),
+    ]
+    assert np.array_equal(backend.run(batch)[1:], alone)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        Slice(0, [tiny.VOCABULARY], 1, [0]),
+        Slice(0, [-1], 1, [0]),
+        Slice(0, [1], 1, [32]),
+        Slice(0, [1], 1, [-1]),
+        Slice(32, [1], 1, [0]),
+        Slice(256, [1], 1, list(range(9))),
+        Slice(-1, [1], 1, [0]),
+        Slice(0, [1], 2, [0]),
+        Slice(0, [], 0, [0]),
+        Slice(0, [1] * 257, 1, list(range(9))),
+    ],
+)
+def test_no_index_reaches_the_kernels_unchecked(target, part):
+    with pytest.raises(ValueError, match=r"slice|token|block|rows"):
+        tiny.backend(target).run([part])
+
+
+def test_an_int8_step_allocates_nothing_for_kv_or_activations(target):
+    backend, step = tiny.backend(target), [Slice(0, TOKENS, 150, list(range(5)))]
+    backend.run([Slice(0, [1], 1, [7])])
+    resident = psutil.Process().memory_info().rss
+    tracemalloc.start()
+    backend.run(step)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8192
+    assert psutil.Process().memory_info().rss - resident < 65536
+
+
+def test_the_footprint_covers_what_is_allocated(target, monkeypatch):
+    made = []
+    monkeypatch.setattr(native, "zeros", lambda *shape: made.append(zeros(*shape)) or made[-1])
+    cache = tiny.backend(target).cache
+    planned = footprint(target.config, "int8", Capacity(256, 256, 256))
+    assert 0 < sum(buffer.nbytes for buffer in made) <= planned.workspace
+    assert cache.keys.nbytes + cache.values.nbytes == 32 * planned.block
+
+
+def test_a_head_size_that_int8_cannot_serve_is_named(tmp_path):
+    with pytest.raises(CheckpointError, match="--precision bfloat16"):
+        tiny.backend(find(str(tiny.save_model(tmp_path, head_dim=24))))

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+import tiny
+from twinpool.checkpoint.config import CheckpointError
+from twinpool.checkpoint.files import find
+from twinpool.kernels import cpu
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TWINPOOL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def logits(checkpoint):
+    return tiny.logits_in_chunks(tiny.backend(checkpoint), [1, 2, 3], 3)
+
+
+def test_a_second_load_packs_nothing(target, cache, monkeypatch):
+    first = logits(target)
+    monkeypatch.delattr(cpu, "pack")
+    assert np.array_equal(logits(target), first)
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:-100], lambda b: b"", lambda b: b"x" + b[1:]])
+def test_a_torn_or_foreign_file_is_packed_again(target, cache, damage):
+    first = logits(target)
+    (file,) = cache.glob(f"*.int8-v{cpu.WEIGHT_FORMAT}")
+    file.write_bytes(damage(file.read_bytes()))
+    assert np.array_equal(logits(target), first)
+
+
+def test_an_interrupted_pack_leaves_no_file(target, cache, monkeypatch):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(cpu, "pack", full_disk)
+    with pytest.raises(CheckpointError, match=r"No space left.*TWINPOOL_CACHE"):
+        logits(target)
+    assert [file for file in cache.glob("*.int8*") if file.suffix != ".lock"] == []
+
+
+def test_new_weights_in_the_same_folder_are_packed_anew(tmp_path, cache):
+    first = logits(find(str(tiny.save_model(tmp_path / "model", seed=1))))
+    second = logits(find(str(tiny.save_model(tmp_path / "model", seed=2))))
+    assert not np.allclose(first, second, atol=0.1)

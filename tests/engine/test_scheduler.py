@@ -1,0 +1,75 @@
+from twinpool.bridge.messages import Sampling
+from twinpool.engine.proposers import NgramProposer
+from twinpool.engine.scheduler import Limits, Scheduler
+from twinpool.engine.sequence import Sequence
+from twinpool.kvcache.blocks import Blocks
+
+LIMITS = Limits(sequences=8, decode_rows=8, chunk=40, shared_chunk=8)
+
+
+def add(scheduler, length, computed=0):
+    sequence = Sequence(str(length), [0] * length, 10_000, Sampling(), computed=computed)
+    scheduler.waiting.append(sequence)
+    scheduler.admit()
+    return sequence
+
+
+def counts(plan):
+    return {work.sequence: work.count + len(work.draft) for work in plan.work}
+
+
+def test_a_short_prompt_joins_the_next_chunk_of_a_long_one():
+    scheduler = Scheduler(Blocks(100), LIMITS)
+    long, short = add(scheduler, 1000, computed=80), add(scheduler, 12)
+    assert counts(scheduler.plan({})) == {long: 28, short: 12}
+
+
+def test_a_long_prompt_advances_however_many_short_ones_wait():
+    scheduler = Scheduler(Blocks(100), LIMITS)
+    long = add(scheduler, 1000)
+    for _ in range(7):
+        add(scheduler, 20)
+    planned = counts(scheduler.plan({}))
+    assert planned[long] == 10
+    assert sum(planned.values()) == 40
+
+
+def test_chunks_shrink_beside_a_sequence_that_is_decoding():
+    scheduler = Scheduler(Blocks(100), LIMITS)
+    chat, long = add(scheduler, 10, computed=9), add(scheduler, 1000)
+    assert counts(scheduler.plan({chat: [1, 2]})) == {chat: 3, long: 8}
+    assert counts(scheduler.plan({})) == {long: 8}  # It is waiting for its draft.
+
+
+def test_no_prompt_overtakes_one_that_waits_for_blocks():
+    scheduler = Scheduler(Blocks(10), LIMITS)
+    first, large, small = add(scheduler, 100), add(scheduler, 250), add(scheduler, 5)
+    assert list(scheduler.waiting) == [large, small]
+    scheduler.remove(first)
+    assert scheduler.admit() == [large, small]
+
+
+def test_the_youngest_sequence_is_preempted_when_blocks_run_out():
+    scheduler = Scheduler(Blocks(3), LIMITS)
+    old, young = add(scheduler, 32), add(scheduler, 32)
+    for sequence in old, young:
+        sequence.computed = 32
+        sequence.tokens.append(0)
+    plan = scheduler.plan({old: [], young: []})
+    assert (counts(plan), plan.preempted, scheduler.blocks.in_use) == ({old: 1}, [young], 2)
+
+
+def test_a_draft_is_cut_to_the_blocks_the_rows_and_the_limit():
+    def planned(blocks, limit):
+        scheduler = Scheduler(Blocks(blocks), LIMITS)
+        chat = add(scheduler, 30, computed=29)
+        chat.limit = limit
+        return len(scheduler.plan({chat: [1] * 20}).work[0].draft)
+
+    assert (planned(1, 99), planned(2, 99), planned(2, 34)) == (2, 7, 3)
+
+
+def test_ngrams_propose_what_followed_the_longest_match():
+    tokens = [1, 2, 3, 4, 5, 6, 9, 2, 3, 7, 8, 1, 2, 3]
+    assert NgramProposer().propose(tokens, 0).tokens[:3] == [4, 5, 6]
+    assert NgramProposer().propose([1, 2, 3], 0).tokens == []

@@ -1,0 +1,73 @@
+"""The kernels of CPUs that this machine may not have, under emulation."""
+
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+SOURCE = HERE.parents[1] / "kernels" / "cpu"
+
+pytestmark = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="emulates from x86-64 Linux"
+)
+
+
+def compare(folder, compiler, isa, flags, emulator=()):
+    common = [compiler, "-std=c++20", "-O1", "-ffp-contract=off", f"-I{SOURCE}", "-Wno-psabi"]
+    builds = [
+        subprocess.Popen(
+            [
+                *common,
+                f"-DISA={name}",
+                f"-DISA_{name.upper()}",
+                *more,
+                "-c",
+                SOURCE / "isa.cpp",
+                "-o",
+                folder / f"{name}.o",
+            ],
+        )
+        for name, more in (("portable", []), (isa, flags))
+    ]
+    assert [build.wait() for build in builds] == [0, 0]
+    link = [*common, "-static", f"-DTUNED={isa}", HERE / "compare.cpp", *folder.glob("*.o")]
+    subprocess.run([*link, "-o", folder / "compare"], check=True)
+    result = subprocess.run([*emulator, folder / "compare"], capture_output=True, text=True)
+    assert result.stdout.startswith(f"{isa} agrees"), result.stdout + result.stderr
+
+
+def test_neon_agrees_with_the_portable_kernels(tmp_path, need):
+    need(shutil.which("aarch64-linux-gnu-g++"), "g++-aarch64-linux-gnu")
+    need(shutil.which("qemu-aarch64"), "qemu-user")
+    flags = ["-march=armv8.2-a+dotprod"]
+    compare(tmp_path, "aarch64-linux-gnu-g++", "neon_dot", flags, ["qemu-aarch64", "-cpu", "max"])
+
+
+def test_avx512_agrees_with_the_portable_kernels(tmp_path, need):
+    """QEMU has no AVX-512, so the same source is compiled against SIMDe's narrower intrinsics."""
+    need(Path("/usr/include/simde").exists(), "libsimde-dev")
+    compare(tmp_path, "g++", "avx512_vnni", [f"-I{HERE / 'narrow'}"])
+
+
+@pytest.mark.parametrize(("model", "expected"), [("Nehalem", "portable"), ("Haswell", "avx2")])
+def test_the_built_extension_runs_on_older_cpus(need, model, expected):
+    need(shutil.which("qemu-x86_64"), "qemu-user")
+    code = """
+import numpy as np
+from twinpool.kernels import best_isa, cpu, zeros
+isa, packed = best_isa(), zeros((cpu.packed_bytes(1, 64),), np.uint8)
+cpu.pack(isa, np.ones((1, 64), np.float32), packed)
+program = cpu.Program(isa, cpu.Team([(-1, -1)] * 2), 1, 1, 1, 1, 1)
+inputs, out = zeros((cpu.INPUT_GROUP_BYTES,), np.uint8), zeros((1, 1), np.float32)
+program.quantize(np.ones((1, 64), np.float32), inputs)
+program.multiply(inputs, 64, packed, out, False)
+program.run([0], [0, 1, 1, 0], [0])
+print(isa, round(out[0, 0]), cpu.Ranker(isa, 1).rank(out[0], 1, 0, 1, 0, 1)[0][0])
+"""
+    command = ["qemu-x86_64", "-cpu", model, sys.executable, "-P", "-c", code]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stdout.split() == [expected, "64", "0"], result.stderr

@@ -1,0 +1,68 @@
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from twinpool.kvcache.blocks import Blocks
+from twinpool.kvcache.paged import PagedCache
+from twinpool.kvcache.portable import (
+    MAX_REGION_BYTES,
+    Arrivals,
+    BadKv,
+    KvFormat,
+    Region,
+    checksum,
+)
+
+FORMAT = KvFormat("float16", layers=3, heads=2, head_size=16)
+
+
+def test_the_portable_layout_is_layer_head_token_dim_whatever_the_blocks():
+    portable = np.arange(2 * 2 * 1 * 50 * 16, dtype=np.uint16).reshape(2, 2, 1, 50, 16)
+    region = Region(range(1, 3), range(1, 2), range(20, 70))
+    cache = PagedCache(FORMAT, 5)
+    cache.write([4, 0, 2], region, portable)
+    assert np.array_equal(cache.keys[2, 1, 0, :, 3], portable[0, 1, 0, 35 - 20])
+    assert np.array_equal(cache.values[1, 1, 2, 5], portable[1, 0, 0, 69 - 20])
+    assert np.array_equal(cache.read([4, 0, 2], region), portable)
+    assert not cache.keys[:, :, [1, 3]].any()
+
+
+@pytest.mark.parametrize("shape", [(24, 32, 64), (3, 128, 128), (30, 3, 64)])
+def test_regions_are_bounded_and_complete_only_together_in_any_order(shape):
+    kv_format = KvFormat("float32", *shape)
+    regions = [*kv_format.regions(range(32)), *kv_format.regions(range(32, 40))]
+    random.Random(0).shuffle(regions)
+    arrivals = Arrivals(kv_format, 40)
+    for region in regions[:-1] * 2 + regions[-1:]:
+        assert not arrivals.complete
+        data = np.zeros(kv_format.shape(region), np.uint32).data.cast("B")
+        assert data.nbytes <= MAX_REGION_BYTES
+        arrivals.check(region, "float32", data, checksum(region, data))
+    assert arrivals.complete
+
+
+def test_damaged_or_misplaced_kv_is_refused_and_does_not_count():
+    region = Region(range(3), range(2), range(4))
+    data = memoryview(bytes(4 * FORMAT.token_bytes))
+    good, arrivals = checksum(region, data), Arrivals(FORMAT, 5)
+    for arguments, complaint in [
+        ((region, "bfloat16", data, good), "holds float16"),
+        ((replace(region, tokens=range(2, 6)), "float16", data, good), "outside"),
+        ((replace(region, tokens=range(1, 5)), "float16", data, good), "checksum"),
+        ((region, "float16", data[1:], good), "length"),
+        ((region, "float16", memoryview(b"\1" + data[1:]), good), "checksum"),
+    ]:
+        with pytest.raises(BadKv, match=complaint):
+            arrivals.check(*arguments)
+    assert not arrivals.complete
+
+
+def test_a_block_cannot_be_freed_twice():
+    blocks = Blocks(2)
+    held = blocks.take(1)
+    blocks.release(held)
+    with pytest.raises(KeyError):
+        blocks.release(held)
+    assert (blocks.free, blocks.in_use) == (2, 0)

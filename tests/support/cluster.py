@@ -1,0 +1,162 @@
+"""The real router and workers, joined in memory, taking turns in a seeded random order."""
+
+import random
+from collections import Counter, defaultdict, deque
+from dataclasses import replace
+
+from msgspec.structs import replace as replace_struct
+
+import tiny
+from twinpool.bridge.channel import Channel
+from twinpool.bridge.membership import Roster
+from twinpool.bridge.messages import Deployment, Join, ModelName, Sampling
+from twinpool.decode.pool import DECODE
+from twinpool.prefill.pool import PREFILL
+from twinpool.server.dispatch import Dispatcher
+from twinpool.server.metrics import Metrics
+from twinpool.worker.budget import Budget
+from twinpool.worker.loading import load
+
+GREEDY = Sampling()
+
+
+class Answer:
+    def __init__(self):
+        self.tokens, self.ends = [], []
+        self.drafted = self.accepted = 0
+
+    def on_tokens(self, tokens, now):
+        assert not self.ends, "tokens after the end"
+        self.tokens += tokens.tokens
+        self.drafted += tokens.drafted
+        self.accepted += tokens.accepted
+        if tokens.finish:
+            self.ends.append(tokens.finish)
+
+    def on_error(self, error):
+        self.ends.append(error)
+
+
+class Mailbox:
+    def __init__(self, cluster, owner):
+        self.cluster, self.owner = cluster, owner
+
+    def dial(self, peer):
+        pass
+
+    def drop(self, peer):
+        pass
+
+    def has_room(self, peer):
+        return len(self.cluster.wires[self.owner, peer]) < 4
+
+    def send(self, peer, message, now):
+        frame = Channel().seal(self.cluster.tamper(message), now)
+        self.cluster.sent[type(message).__name__] += 1
+        self.cluster.sent_bytes[type(message).__name__] += len(frame)
+        self.cluster.wires[self.owner, peer].append(frame)
+
+
+class Cluster:
+    def __init__(
+        self,
+        target,
+        drafter="none",
+        *,
+        precision="int8",
+        seed=0,
+        threads=1,
+        chunk=None,
+        blocks=None,
+    ):
+        self.random = random.Random(seed)
+        self.now = 0.0
+        self.wires = defaultdict(deque)
+        self.sent, self.sent_bytes = Counter(), Counter()
+        self.tamper = lambda message: message
+        self.turns = {}
+        self.answers = []
+
+        named = not isinstance(drafter, str)
+        drafts = ModelName(drafter.name, drafter.revision) if named else drafter
+        name = ModelName(target.name, target.revision)
+        deployment = Deployment(name, drafts, precision, 256)
+        roster = Roster(precision, target.identity, drafter.identity if named else None)
+        self.router = Dispatcher(deployment, roster, Mailbox(self, "router"), Metrics(roster))
+        self.workers = {}
+        for pool in PREFILL, DECODE:
+            if chunk and pool is PREFILL:
+                pool = replace(pool, limits=replace(pool.limits, chunk=chunk, shared_chunk=chunk))
+            loaded = load(pool, deployment, Budget(None, 2**34, 1), tiny.processor(threads))
+            for engine in loaded.models.engines if blocks else ():
+                engine.scheduler.blocks = type(engine.scheduler.blocks)(blocks)
+            self.workers[pool.name] = pool.worker(
+                pool.name, Mailbox(self, pool.name), loaded.models
+            )
+            self.router.hear(pool.name, Join(replace_struct(loaded.offer, address="memory")), 0)
+
+    @property
+    def blocks_in_use(self):
+        return sum(worker.kv_blocks_in_use for worker in self.workers.values())
+
+    def submit(self, prompt, count, path, sampling=GREEDY):
+        answer = Answer()
+        answer.request = self.router.submit(
+            prompt, len(prompt) + count, sampling, path, answer, self.now
+        )
+        self.answers.append(answer)
+        return answer
+
+    def abort(self, answer):
+        self.router.abort(answer.request, self.now)
+        answer.ends = answer.ends or ["abort"]
+
+    def generate(self, prompt, count, path, sampling=GREEDY):
+        answer = self.submit(prompt, count, path, sampling)
+        self.settle()
+        return answer
+
+    def kill(self, name):
+        del self.workers[name]
+        self.turns.pop(name, None)
+        self.router.lose(name, "killed", self.now)
+
+    def run(self, moves):
+        for _ in range(moves):
+            self.move()
+
+    def run_until(self, condition):
+        for _ in range(200_000):
+            if condition():
+                return
+            self.move()
+        raise AssertionError("the cluster is stuck")
+
+    def settle(self):
+        """Until every request has ended, and every block is free."""
+        self.run_until(
+            lambda: (
+                all(answer.ends for answer in self.answers)
+                and not any(self.wires.values())
+                and not self.turns
+                and not self.blocks_in_use
+            )
+        )
+        assert all(len(answer.ends) == 1 for answer in self.answers)
+        self.answers.clear()
+
+    def move(self):
+        self.now += 1e-4
+        choice = self.random.choice([*(k for k, wire in self.wires.items() if wire), *self.workers])
+        if isinstance(choice, tuple):
+            sender, receiver = choice
+            message = Channel().open(memoryview(self.wires[choice].popleft()), self.now)
+            if node := self.router if receiver == "router" else self.workers.get(receiver):
+                node.hear(sender, message, self.now)
+            return
+        worker = self.workers[choice]
+        if turn := self.turns.pop(choice, None):
+            worker.commit(turn, turn.run(), self.now)
+        elif turn := worker.plan(self.now):
+            self.turns[choice] = turn
+        worker.pump(self.now)

@@ -1,0 +1,82 @@
+"""Tiny random checkpoints, saved by transformers, and ways to run them."""
+
+import json
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from twinpool.engine.backends.base import Capacity, Slice
+from twinpool.engine.backends.choose import Processor, load_backend
+from twinpool.kernels import best_isa, cpu
+
+CONTROLS = ["<|start|>", "<|end|>"]
+VOCABULARY = 256 + len(CONTROLS)
+END = VOCABULARY - 1
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({char: id for id, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(CONTROLS)
+    return tokenizer
+
+
+def save_model(folder, seed=0, blur=0.0, shard="1GB", **settings):
+    """No size is a multiple of a kernel's tile. `blur` makes a drafter that is often right."""
+    config = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 100,
+        "intermediate_size": 150,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 48,
+        "max_position_embeddings": 256,
+        "initializer_range": 0.12,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
+    torch.manual_seed(seed)
+    model = LlamaForCausalLM(LlamaConfig(**config | settings))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            spread = 0.2 if "norm" in name else 0
+            parameter += torch.randn_like(parameter) * spread + torch.randn_like(parameter) * blur
+    model.save_pretrained(folder, max_shard_size=shard)
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    tokenizer_settings = {"chat_template": TEMPLATE, "eos_token": "<|end|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_settings))
+    return folder
+
+
+def expected_logits(checkpoint, tokens):
+    model = LlamaForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def processor(threads=1, isa=None):
+    return Processor(isa or best_isa(), cpu.Team([(-1, -1)] * threads), threads)
+
+
+def backend(checkpoint, precision="int8", threads=1, isa=None):
+    return load_backend(checkpoint, precision, Capacity(256, 256, 256), 32, processor(threads, isa))
+
+
+def logits_in_chunks(backend, tokens, chunk, blocks=tuple(range(8))):
+    parts = [(start, tokens[start : start + chunk]) for start in range(0, len(tokens), chunk)]
+    return np.vstack(
+        [backend.run([Slice(start, part, len(part), list(blocks))]).copy() for start, part in parts]
+    )
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(256, size=count).tolist()

@@ -1,0 +1,25 @@
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from fidelity import mean_divergence, ordinary_text
+from processes import SMALL, serving
+from twinpool.checkpoint.files import find
+
+
+def test_float32_gives_the_greedy_text_of_transformers_on_every_path():
+    prompt = "The history of the bicycle begins in 1817, when a German inventor " * 5
+    tokenizer = AutoTokenizer.from_pretrained(SMALL)
+    model = AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32)
+    inputs = tokenizer(prompt + "built", return_tensors="pt")
+    output = model.generate(**inputs, max_new_tokens=32, do_sample=False)
+    expected = tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+
+    options = "--precision", "float32", "--draft-model", SMALL, "--max-context", 256
+    with serving(SMALL, *options) as server:
+        for path in "split", "draft", "local":
+            reply = server.complete(prompt + "built", path, temperature=0, max_tokens=32)
+            assert reply.choices[0].text == expected
+
+
+def test_int8_keeps_to_the_divergence_bar():
+    assert 0 < mean_divergence(find(SMALL), ordinary_text()) <= 0.006

@@ -1,0 +1,140 @@
+"""Starting, stopping and dying."""
+
+import os
+import shutil
+import signal
+import socket
+import sys
+from contextlib import ExitStack
+
+import openai
+import pytest
+
+import tiny
+from processes import SMALL, Server, free_port, is_gone, running, serving, wait_for
+from twinpool.checkpoint.files import find
+
+ENDLESS = {
+    "prompt": "1, 2, 3, 4, 5, 6, 7, 8,",
+    "max_tokens": 4000,
+    "temperature": 0,
+    "stream": True,
+}
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_or_file_outlives_serve(target, tmp_path_factory, stop):
+    scratch = tmp_path_factory.mktemp("t")
+    with serving(target.name, env=os.environ | {"TMPDIR": str(scratch)}) as server:
+        pids = [server.worker(pool)["pid"] for pool in ("prefill", "decode")]
+        server.process.send_signal(stop)
+        wait_for(lambda: all(map(is_gone, [server.process.pid, *pids])), seconds=10)
+        assert "Traceback" not in server.process.output()
+        assert not list(scratch.glob("twinpool-*"))
+
+
+@pytest.mark.parametrize(
+    ("pool", "path", "fate"),
+    [("decode", "split", signal.SIGKILL), ("prefill", "local", signal.SIGSTOP)],
+)
+def test_requests_end_with_an_error_when_their_worker_dies_or_freezes(pool, path, fate):
+    with serving(SMALL) as server:
+        stream = server.complete(path=path, timeout=10, **ENDLESS)
+        next(stream), next(stream)
+        pid = server.worker(pool)["pid"]
+        os.kill(pid, fate)
+        try:
+            with pytest.raises(openai.APIError, match=f"{pool} worker was lost"):
+                list(stream)
+        finally:
+            if fate == signal.SIGSTOP:
+                os.kill(pid, signal.SIGCONT)
+        server.wait_until_healthy()  # By falling back to `local`, or by the worker's rejoining.
+        assert server.complete("Hello", max_tokens=3).usage.completion_tokens == 3
+        server.wait_until_idle()
+
+
+def test_a_small_decode_pool_drafts_and_auto_follows(tmp_path, drafter):
+    target = find(str(tiny.save_model(tmp_path, intermediate_size=8000)))
+    options = "--draft-model", drafter.name, "--max-context", 64, "--decode-memory", "3MiB"
+    with serving(target.name, *options) as server:
+        body = {"model": target.name, "prompt": "Hi"}
+        assert server.http.post("/v1/completions", json=body).headers["X-Twinpool-Path"] == "draft"
+        with pytest.raises(openai.InternalServerError, match="decode worker that holds the model"):
+            server.complete("Hi", "split")
+
+
+def test_workers_may_start_first_and_outlive_their_router(target):
+    bridge, port = f"tcp://127.0.0.1:{free_port()}", free_port()
+    with ExitStack() as stack:
+        for pool in "decode", "prefill":
+            stack.enter_context(running(pool, "--router", bridge, "--threads", 1))
+        for _ in range(2):
+            options = "--bridge", bridge, "--port", port, "--path", "split"
+            with running("router", target.name, *options) as process:
+                server = Server(process, port)
+                server.wait_until_healthy()
+                assert server.complete("Hi" * 40, "split").usage.completion_tokens == 16
+
+
+def test_a_worker_with_other_weights_is_turned_away(target, tmp_path):
+    folder = shutil.copytree(target.folder, tmp_path / "model")
+    bridge, port = f"tcp://127.0.0.1:{free_port()}", free_port()
+    with running("router", folder, "--bridge", bridge, "--port", port) as process:
+        wait_for(lambda: Server(process, port).status() == 503)
+        tiny.save_model(folder, seed=5)
+        with running("prefill", "--router", bridge) as worker:
+            assert worker.wait(60) == 1
+            assert "differs from the router's in weights" in worker.output()
+
+
+def test_options_come_from_the_environment_and_the_key_guards_the_api(target):
+    environment = {"TWINPOOL_API_KEY": "secret", "TWINPOOL_MODEL": target.name}
+    with serving(env=os.environ | environment) as server:
+        assert server.complete("Hi").choices
+        for route in "/v1/models", "/workers":
+            assert server.http.get(route, headers={"Authorization": "Bearer no"}).status_code == 401
+        assert "secret" not in server.process.output()
+
+
+def test_it_serves_without_the_calls_that_only_linux_has(target, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import mmap, os, psutil\n"
+        "for module, name in [(os, 'sched_getaffinity'), (os, 'sched_setaffinity'),"
+        " (mmap, 'MADV_HUGEPAGE')]:\n"
+        "    vars(module).pop(name, None)\n"
+        f"open({str(tmp_path)!r} + f'/{{os.getpid()}}', 'w').close()\n"
+    )
+    with serving(target.name, env=os.environ | {"PYTHONPATH": str(tmp_path)}) as server:
+        assert server.complete("Hi", "split").usage.completion_tokens == 16
+        assert (tmp_path / str(server.worker("decode")["pid"])).exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cure"),
+    [
+        (["./nowhere"], "name a folder or a hub model"),
+        (["not a name"], "check the name"),
+        (["{target}", "--draft-model", SMALL], "another vocabulary"),
+        (["{target}", "--port", "{busy}"], "choose another --port"),
+        (["{target}", "--prefill-memory", "1KiB", "--decode-memory", "1KiB"], "raise --"),
+        (["{target}", "--max-context", "999"], "lower --max-context"),
+        (["{target}", "--path", "draft"], "--draft-model"),
+    ],
+)
+def test_a_start_that_cannot_work_stops_with_one_line(target, arguments, cure):
+    tiny.backend(target)  # Packing would print its progress.
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        values = {"target": target.name, "busy": busy.getsockname()[1]}
+        with running("serve", "--port", 0, *(a.format(**values) for a in arguments)) as process:
+            assert process.wait(60) == 1
+            (line,) = process.output().splitlines()
+    assert line.startswith("twinpool: ")
+    assert cure in line
+
+
+def test_make_says_what_is_missing(request):
+    command = ["make", "-C", request.config.rootpath, "prerequisites", "CXX=no-such-compiler"]
+    with running(f"PYTHON={sys.executable}", command=command) as make:
+        assert make.wait(60) != 0
+        assert "needs a C++20 compiler" in make.output()

@@ -1,0 +1,57 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+WORKER_MAY = ["engine", "bridge", "kvcache"]
+MAY_IMPORT = {
+    "server": ["bridge"],
+    "prefill": ["worker", *WORKER_MAY],
+    "decode": ["worker", *WORKER_MAY],
+    "worker": WORKER_MAY,
+    "bridge": [],
+    "kvcache": [],
+    "engine": ["kvcache", "kernels", "bridge.messages"],
+    "kernels": [],
+    "checkpoint": [],
+    "bench": ["engine.scheduler", "server.routing"],
+}
+
+
+def imports_of(path):
+    """Our modules by their names inside the package, and others' with `^` before them."""
+    package = path.relative_to(ROOT).parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            yield ".".join([*package[: len(package) - node.level + 1], node.module or ""])
+        elif isinstance(node, ast.ImportFrom):
+            yield f"^{node.module}"
+        elif isinstance(node, ast.Import):
+            yield from (f"^{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("room", MAY_IMPORT)
+def test_a_room_imports_only_what_it_may(room):
+    allowed = tuple(f"{name}." for name in [room, "checkpoint", *MAY_IMPORT[room]])
+    files = list((ROOT / room).rglob("*.py"))
+    assert files
+    for path in files:
+        for name in imports_of(path):
+            assert not name.startswith(("^twinpool", "^pickle")), f"{path} imports {name}"
+            assert name[0] == "^" or f"{name}.".startswith(allowed), f"{path} imports {name}"
+
+
+@pytest.mark.parametrize(
+    "file", ["engine/scheduler.py", "server/routing.py", "server/dispatch.py", "worker/base.py"]
+)
+def test_policies_read_no_clock(file):
+    assert not {"^time", "^datetime"} & set(imports_of(ROOT / file))
+
+
+@pytest.mark.parametrize("module", ["cli.running", "cli.workers", "engine.scheduler"])
+def test_torch_is_not_loaded_by(module):
+    code = f"import sys, twinpool.{module}; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-P", "-c", code]).returncode == 0
