@@ -6,11 +6,13 @@
 namespace twinpool {
 namespace {
 
-constexpr int kCellsAhead = 1;
+constexpr int kCellsAhead = 2;
 
+// Only for tiles with enough arithmetic to hide it: with fewer rows, the hardware alone is faster.
 // Past the matrix's end this names the next matrix, or an address that a prefetch is free to name.
-template <int Vectors>
+template <int Rows, int Vectors>
 ALWAYS_INLINE void prefetch(const uint8_t* weights) {
+    if constexpr (Rows < 3) return;
     UNROLLED for (int byte = 0; byte < Vectors * kLanes * 4; byte += kLine) {
         __builtin_prefetch(weights + byte + kCellsAhead * kRunStep);
     }
@@ -30,7 +32,7 @@ ALWAYS_INLINE void dot(const Weights& weights, int column, const InputGroup* in,
         UNROLLED for (int v = 0; v < Vectors; v++) sums[r][v] = Ints{} + in[r].bias;
     }
     UNROLLED for (int quad = 0; quad < kQuads; quad++) {
-        prefetch<Vectors>(weights.at(quad, column));
+        prefetch<Rows, Vectors>(weights.at(quad, column));
         UNROLLED for (int r = 0; r < Rows; r++) {
             __m512i x = _mm512_set1_epi32(load<int32_t>(in[r].values[quad]));
             UNROLLED for (int v = 0; v < Vectors; v++) {
@@ -58,7 +60,7 @@ ALWAYS_INLINE void dot(const Weights& weights, int column, const InputGroup* in,
             UNROLLED for (int v = 0; v < Vectors; v++) lanes[r][v] = bias;
         }
         UNROLLED for (int quad = run * kRunQuads; quad < (run + 1) * kRunQuads; quad++) {
-            prefetch<Vectors>(weights.at(quad, column));
+            prefetch<Rows, Vectors>(weights.at(quad, column));
             __m256i w[Vectors];
             UNROLLED for (int v = 0; v < Vectors; v++) {
                 w[v] = load<__m256i>(weights.at(quad, column + v * kLanes));
@@ -90,7 +92,7 @@ ALWAYS_INLINE void dot(const Weights& weights, int column, const InputGroup* in,
                        Ints (&sums)[Rows][Vectors]) {
     memset(sums, 0, sizeof sums);
     UNROLLED for (int quad = 0; quad < kQuads; quad++) {
-        prefetch<Vectors>(weights.at(quad, column));
+        prefetch<Rows, Vectors>(weights.at(quad, column));
         UNROLLED for (int v = 0; v < Vectors; v++) {
             uint8x16_t stored = vld1q_u8(weights.at(quad, column + v * kLanes));
             int8x16_t w = vreinterpretq_s8_u8(veorq_u8(stored, vdupq_n_u8(kWeightOffset)));
@@ -128,7 +130,7 @@ ALWAYS_INLINE void dot(const Weights& weights, int column, const InputGroup* in,
                 everywhere(in[r].lane_bias[run]);
         }
         UNROLLED for (int quad = run * kRunQuads; quad < (run + 1) * kRunQuads; quad++) {
-            prefetch<Vectors>(weights.at(quad, column));
+            prefetch<Rows, Vectors>(weights.at(quad, column));
             UNROLLED for (int r = 0; r < Rows; r++) {
                 Lanes x = everywhere(in[r].values[quad]);
                 Lanes even = Lanes(SignedLanes(x << 8) >> 8), odd = Lanes(SignedLanes(x) >> 8);
@@ -149,9 +151,9 @@ ALWAYS_INLINE void dot(const Weights& weights, int column, const InputGroup* in,
 
 constexpr int kBandRows = 96;  // Rows whose running totals stay in the first-level cache.
 
-// Adds one group's share to the totals of `Rows` rows. Inlined, some row counts ran a third slower.
+// Adds one group's share to the totals of `Rows` rows.
 template <int Rows>
-__attribute__((noinline)) void tile(const Weights& weights, const InputGroup* in,
+ALWAYS_INLINE void tile(const Weights& weights, const InputGroup* in,
                                     float (*totals)[kPanel]) {
     constexpr int kVectors = tile_vectors(Rows), kColumns = kVectors * kLanes;
     _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += kColumns) {
@@ -169,14 +171,19 @@ __attribute__((noinline)) void tile(const Weights& weights, const InputGroup* in
     }
 }
 
-template <int Rows = kTileRows>
-ALWAYS_INLINE void tiles(int rows, const Weights& weights, const InputGroup* in,
-                         float (*totals)[kPanel]) {
-    for (; rows >= Rows; rows -= Rows, in += Rows, totals += Rows) {
-        tile<Rows>(weights, in, totals);
+// One panel's totals for a band of rows. There is a copy for each count of rows that whole tiles
+// leave over, since choosing among tile shapes inside the loop slowed some counts by a third.
+template <int Over = kTileRows - 1>
+__attribute__((noinline)) void band(const Product& product, Weights weights, const InputGroup* in,
+                                    int rows, float (*totals)[kPanel]) {
+    if constexpr (Over > 0) {
+        if (rows % kTileRows < Over) return band<Over - 1>(product, weights, in, rows, totals);
     }
-    if constexpr (Rows > 1) {
-        if (rows) tiles<Rows - 1>(rows, weights, in, totals);
+    const int whole = rows - Over;
+    for (int group = 0; group < product.groups; group++, weights.advance(), in += product.rows) {
+        __builtin_prefetch(weights.scales + 2 * kCellsAhead * kScaleStep);
+        for (int r = 0; r < whole; r += kTileRows) tile<kTileRows>(weights, in + r, totals + r);
+        if constexpr (Over > 0) tile<Over>(weights, in + whole, totals + whole);
     }
 }
 
@@ -189,12 +196,7 @@ void multiply(const Product& product, int first_panel, int end_panel) {
             int rows = least(kBandRows, product.rows - first);
             memset(totals, 0, rows * sizeof totals[0]);
             Weights weights(product.weights, cells, size_t(panel) * product.groups);
-            const InputGroup* in = product.inputs + first;
-            for (int group = 0; group < product.groups; group++) {
-                __builtin_prefetch(weights.scales + 2 * kCellsAhead * kScaleStep);
-                tiles(rows, weights, in, totals);
-                weights.advance(), in += product.rows;
-            }
+            band(product, weights, product.inputs + first, rows, totals);
             for (int r = 0; r < rows; r++) {
                 float* out = product.out + size_t(first + r) * product.columns + panel * kPanel;
                 for (int c = 0; c < columns; c++)

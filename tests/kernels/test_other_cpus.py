@@ -18,22 +18,10 @@ pytestmark = pytest.mark.skipif(
 
 def compare(folder, compiler, isa, flags, emulator=()):
     common = [compiler, "-std=c++20", "-O1", "-ffp-contract=off", f"-I{SOURCE}", "-Wno-psabi"]
-    builds = [
-        subprocess.Popen(
-            [
-                *common,
-                f"-DISA={name}",
-                f"-DISA_{name.upper()}",
-                *more,
-                "-c",
-                SOURCE / "isa.cpp",
-                "-o",
-                folder / f"{name}.o",
-            ],
-        )
-        for name, more in (("portable", []), (isa, flags))
-    ]
-    assert [build.wait() for build in builds] == [0, 0]
+    for name, more in ("portable", []), (isa, flags):
+        defines = f"-DISA={name}", f"-DISA_{name.upper()}"
+        files = "-c", SOURCE / "isa.cpp", "-o", folder / f"{name}.o"
+        subprocess.run([*common, *defines, *more, *files], check=True)
     link = [*common, "-static", f"-DTUNED={isa}", HERE / "compare.cpp", *folder.glob("*.o")]
     subprocess.run([*link, "-o", folder / "compare"], check=True)
     result = subprocess.run([*emulator, folder / "compare"], capture_output=True, text=True)
