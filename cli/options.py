@@ -29,6 +29,14 @@ def parse_size(text: str) -> int:
     return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
 
 
+def parse_duration(text: str) -> float:
+    """In seconds."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(ms|s|)\s*", str(text).lower())
+    if not match or not float(match[1]):
+        raise typer.BadParameter(f"{text!r} is not a duration, such as 100ms or 2s")
+    return float(match[1]) / (1000 if match[2] == "ms" else 1)
+
+
 def parse_address(text: str) -> str:
     try:
         parts = urlsplit(text)
