@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from . import options as o
+from .bench import bench
 from .failure import one_line_failures
 
 if TYPE_CHECKING:
@@ -91,6 +92,7 @@ def _add_worker_command(pool: "PoolName") -> None:
 
 _add_worker_command("prefill")
 _add_worker_command("decode")
+app.command()(bench)
 
 
 def _router_settings(
