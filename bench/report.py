@@ -1,0 +1,63 @@
+"""Results as JSON, which docs/bench.md describes. It holds no key and no text of a request."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from .errors import BenchError
+from .summary import Level, Limits, Record, Results
+
+VERSION = 1  # Raised when a field goes or changes its meaning, not when one is added.
+
+
+def write(results: Results, file: Path) -> None:
+    target = results.target
+    report = {
+        "version": VERSION,
+        "url": target.url,
+        "model": target.model,
+        "route": target.route,
+        "path": target.path,
+        "temperature": target.temperature,
+        "seed": results.seed,
+        "limits": asdict(results.limits),
+        "levels": [_level(level, results.limits) for level in results.levels],
+    }
+    try:
+        file.write_text(json.dumps(report, indent=1) + "\n")
+    except OSError as error:
+        raise BenchError(f"cannot write {file}: {error.strerror}") from None
+
+
+def _level(level: Level, limits: Limits) -> dict[str, Any]:
+    return {
+        "concurrency": level.load.concurrency,
+        "rate": level.load.rate,
+        "trace": level.load.trace,
+        "seconds": level.seconds,
+        "summary": asdict(level.summary),
+        "labels": {label: asdict(summary) for label, summary in level.labels.items()},
+        "requests": [_record(record, limits) for record in level.records],
+    }
+
+
+def _record(record: Record, limits: Limits) -> dict[str, Any]:
+    answer = record.answer
+    return {
+        "line": record.request.line,
+        "label": record.request.label,
+        "sent": record.sent,
+        "seconds": answer.seconds,
+        "ttft": answer.ttft,
+        "gaps": [round(gap, 6) for gap in answer.gaps],
+        "time_per_output_token": answer.time_per_output_token,
+        "prompt_tokens": answer.prompt_tokens,
+        "output_tokens": answer.output_tokens,
+        "max_tokens": record.request.output_tokens,
+        "usage_reported": answer.completion_tokens is not None,
+        "finish_reason": answer.finish_reason,
+        "path": answer.path,
+        "good": limits.met_by(answer) if limits else None,
+        "error": answer.error,
+    }

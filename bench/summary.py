@@ -1,0 +1,132 @@
+"""What was measured, and the figures that follow from it. Times are in seconds."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from .endpoint import Target
+from .load import Load
+from .stream import Answer
+from .trace import Request
+
+
+@dataclass(frozen=True)
+class Limits:
+    ttft: float | None = None
+    tbt: float | None = None
+
+    def __bool__(self) -> bool:
+        return self.ttft is not None or self.tbt is not None
+
+    def __str__(self) -> str:
+        named = {"TTFT": self.ttft, "every gap": self.tbt}
+        return " and ".join(f"{name} within {1000 * at:g} ms" for name, at in named.items() if at)
+
+    def met_by(self, answer: Answer) -> bool:
+        """Every gap counts: a mean would hide the stall that another's long prompt causes."""
+        if answer.error or answer.ttft is None:
+            return False
+        in_time = self.ttft is None or answer.ttft <= self.ttft
+        return in_time and (self.tbt is None or max(answer.gaps, default=0) <= self.tbt)
+
+
+@dataclass(frozen=True)
+class Record:
+    request: Request
+    sent: float  # Since the level began.
+    answer: Answer
+
+
+@dataclass(frozen=True)
+class Spread:
+    mean: float
+    p50: float
+    p99: float
+    max: float
+
+
+@dataclass(frozen=True)
+class Goodput:
+    requests: int
+    requests_per_second: float
+    tokens_per_second: float
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Latencies and tokens are those of the requests that completed."""
+
+    completed: int
+    failed: int
+    failures: dict[str, int]  # By cause, the commonest first.
+    prompt_tokens: Spread | None
+    output_tokens: Spread | None
+    ttft: Spread | None
+    tbt: Spread | None
+    time_per_output_token: Spread | None
+    tokens_per_second_per_user: float | None
+    tokens_per_second: float
+    requests_per_second: float
+    goodput: Goodput | None
+
+
+@dataclass(frozen=True)
+class Level:
+    load: Load
+    records: list[Record]
+    seconds: float
+    summary: Summary
+    labels: dict[str, Summary]
+
+
+@dataclass(frozen=True)
+class Results:
+    target: Target
+    limits: Limits
+    seed: int
+    levels: list[Level]
+
+
+def summarize(load: Load, records: list[Record], limits: Limits) -> Level:
+    seconds = max(record.sent + record.answer.seconds for record in records)
+    labelled: dict[str, list[Answer]] = {}
+    for record in records:
+        if record.request.label:
+            labelled.setdefault(record.request.label, []).append(record.answer)
+    labels = {label: _summary(answers, seconds, limits) for label, answers in labelled.items()}
+    whole = _summary([record.answer for record in records], seconds, limits)
+    return Level(load, records, seconds, whole, labels)
+
+
+def _summary(answers: list[Answer], seconds: float, limits: Limits) -> Summary:
+    completed = [answer for answer in answers if not answer.error]
+    good = [answer for answer in completed if limits.met_by(answer)]
+    pace = _spread(answer.time_per_output_token for answer in completed)
+
+    def throughput(answers: list[Answer]) -> float:
+        return sum(answer.output_tokens for answer in answers) / seconds
+
+    return Summary(
+        completed=len(completed),
+        failed=len(answers) - len(completed),
+        failures=dict(Counter(answer.error for answer in answers if answer.error).most_common()),
+        prompt_tokens=_spread(answer.prompt_tokens for answer in completed),
+        output_tokens=_spread(answer.output_tokens for answer in completed),
+        ttft=_spread(answer.ttft for answer in completed),
+        tbt=_spread(gap for answer in completed for gap in answer.gaps),
+        time_per_output_token=pace,
+        tokens_per_second_per_user=1 / pace.p50 if pace else None,
+        tokens_per_second=throughput(completed),
+        requests_per_second=len(completed) / seconds,
+        goodput=Goodput(len(good), len(good) / seconds, throughput(good)) if limits else None,
+    )
+
+
+def _spread(values: Iterable[float | None]) -> Spread | None:
+    known = [value for value in values if value is not None]
+    if not known:
+        return None
+    p50, p99 = np.percentile(known, [50, 99])
+    return Spread(float(np.mean(known)), float(p50), float(p99), max(known))

@@ -1,0 +1,56 @@
+import pytest
+
+from twinpool.bench.stream import Answer, StreamError, StreamReader, error_message
+
+
+def read(*pieces):
+    """Piece n arrives after n seconds."""
+    reader = StreamReader(answer := Answer())
+    for seconds, piece in enumerate(pieces):
+        reader.feed(piece.encode(), seconds)
+    reader.end(len(pieces))
+    return answer
+
+
+def test_only_whole_chunks_with_text_are_timed():
+    answer = read(
+        'data: {"choices": [{"delta": {"role": "assistant", "content": ""}}]}\n\n',
+        ': ping\n\ndata: {"choices": [{"delta": {"reasoning_',
+        'content": "Hm"}}]}\r\n\r\n',
+        'data:{"choices": [{"delta": {"content": "a\u2028b"}}], "usage": null}\n\n',
+        ": ping\n\n",
+        'data: {"choices": [{"delta": {"content": " c d e"}}]}\n\n',
+        'data: {"choices": [{"delta": {}, "finish_reason": "stop"}]}\n\n',
+        'data: {"usage": {"prompt_tokens": 9, "completion_tokens": 7}}\n\ndata: [DONE]',
+    )
+    assert (answer.ttft, answer.gaps, answer.time_per_output_token) == (2, [1, 2], 0.5)
+    assert (answer.prompt_tokens, answer.output_tokens, answer.finish_reason) == (9, 7, "stop")
+
+
+def test_an_answer_that_arrives_at_once_has_no_pace():
+    answer = read(3 * 'data: {"choices": [{"text": "a"}]}\n\n', "data: [DONE]\n\n")
+    assert (answer.gaps, answer.time_per_output_token) == ([0, 0], None)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"choices": []}', "not a stream"),
+        ("data: {oops\n\n", "not a chunk"),
+        ("data: [1]\n\n", "not a chunk"),
+        ('data: {"choices": [{"text": "a"}]}\n\n', "ended before"),
+        ('data: {"choices": [{"finish_reason": "abort"}]}\n\n', "abort"),
+        ('error: {"message": "no slot"}\n\n', "no slot"),
+    ],
+)
+def test_a_broken_stream_is_a_failure(text, cause):
+    with pytest.raises(StreamError, match=cause):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b'{"error": {"message": "a b"}}', b'{"error": "a b"}', b'{"detail": "a b"}', b"a\n b\n"],
+)
+def test_the_cause_is_found_in_each_shape_of_error(body):
+    assert error_message(body) == "a b"
