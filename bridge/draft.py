@@ -4,6 +4,8 @@
     DraftOpen(prompt)          ->    reads the prompt
     Verdict(committed tokens)  ->    rewinds to them, and drafts
                                <-    Draft(chain)
+    Verifying(draft)           ->    drafts on, for the likeliest outcomes
+                               <-    Draft(outcome, then a chain) ...
     DraftClose                 ->    forgets
 
 A draft names the position that it starts from, and the verifier uses only the part that follows
@@ -14,7 +16,9 @@ speed, and nothing else.
 from dataclasses import dataclass, field
 
 from .ended import Ended
-from .messages import Attempt, Draft, DraftClose, DraftOpen, Verdict
+from .messages import Attempt, Draft, DraftClose, DraftOpen, Floors, Verdict, Verifying
+
+ToDrafter = DraftOpen | Verdict | Verifying | DraftClose
 
 # Messages kept for one sequence before they are of use; more than an honest peer ever has ahead.
 _KEPT = 64
@@ -26,10 +30,10 @@ class VerifierSide:
         self._told = len(attempt.tokens)
         self._drafts: list[Draft] = []
 
-    def verdict(self, committed: list[int], most: int, floor: float) -> Verdict:
+    def verdict(self, committed: list[int], floors: Floors) -> Verdict:
         position, self._told = self._told, len(committed)
         self._drafts = [draft for draft in self._drafts if _follows(draft, committed)]
-        return Verdict(self._id, position, committed[position:], most, floor)
+        return Verdict(self._id, position, committed[position:], floors)
 
     def hear(self, draft: Draft) -> None:
         if len(draft.tokens) == len(draft.chances):
@@ -42,7 +46,8 @@ class VerifierSide:
             return None
         best = max(usable, key=lambda draft: draft.position + len(draft.tokens))
         passed = len(committed) - best.position
-        return Draft(self._id, len(committed), best.tokens[passed:], best.chances[passed:])
+        rest = best.tokens[passed:], best.chances[passed:]
+        return Draft(self._id, len(committed), *rest, best.step_seconds)
 
 
 def _follows(draft: Draft, committed: list[int]) -> bool:
@@ -59,8 +64,8 @@ class Order:
     verifier: str
     attempt: Attempt
     committed: list[int]
-    most: int = 0
-    floor: float = 1.0
+    floors: Floors
+    verifying: list[int] | None = None  # The draft being checked, until the drafter has seen it.
 
 
 @dataclass
@@ -69,24 +74,27 @@ class DrafterSide:
     _early: dict[tuple[str, int], Verdict] = field(default_factory=dict)
     _closed: Ended = field(default_factory=Ended)
 
-    def hear(self, verifier: str, message: DraftOpen | Verdict | DraftClose) -> None:
+    def hear(self, verifier: str, message: ToDrafter) -> None:
         id = message.attempt.id if isinstance(message, DraftOpen) else message.id
         if id in self._closed:
             return
         match message:
-            case DraftOpen(attempt):
-                self.orders.setdefault(id, Order(verifier, attempt, list(attempt.tokens)))
+            case DraftOpen(attempt, floors):
+                self.orders.setdefault(id, Order(verifier, attempt, list(attempt.tokens), floors))
             case Verdict(position=position):
                 if id not in self.orders or position >= len(self.orders[id].committed):
                     self._early[id, position] = message
                 if len(self._early) > _KEPT * (len(self.orders) + 1):
                     del self._early[next(iter(self._early))]
+            case Verifying(_, position, tokens):
+                if id in self.orders and position == len(self.orders[id].committed):
+                    self.orders[id].verifying = tokens
             case DraftClose():
                 self.close(id)
         if order := self.orders.get(id):
             while verdict := self._early.pop((id, len(order.committed)), None):
                 order.committed += verdict.tokens
-                order.most, order.floor = verdict.most, verdict.floor
+                order.floors, order.verifying = verdict.floors, None
 
     def close(self, id: str) -> None:
         self._closed.add(id)

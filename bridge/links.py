@@ -1,7 +1,7 @@
 """The thin layer that owns a process's sockets. One thread uses it, and nothing here blocks."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
@@ -42,6 +42,8 @@ class Links:
     def __init__(self, identity: str) -> None:
         self.identity = identity
         self.sent_bytes: Counter[str] = Counter()
+        # Told of each message: whether we sent it, and its size in bytes.
+        self.observe: Callable[[Message, bool, int], None] = lambda *_: None
         self.poller = zmq.Poller()
         self._context = zmq.Context()
         self._calls = count()
@@ -80,6 +82,7 @@ class Links:
             self._lose(peer, reason)
             return
         self._write(link, frame)
+        self.observe(message, True, len(frame))
         if isinstance(message, KV_MESSAGES):
             self.sent_bytes["kv"] += len(frame)
         elif isinstance(message, DRAFT_MESSAGES):
@@ -151,6 +154,7 @@ class Links:
             self._lose(peer, reason)
             return
         if message is not None:
+            self.observe(message, False, len(frames[0]))
             yield peer, message
 
     def _lose(self, peer: str, reason: Broken) -> None:

@@ -29,6 +29,16 @@ class ModelName(Struct, frozen=True):
     revision: str | None
 
 
+class Tuning(Struct, frozen=True):
+    """Choices that the user has pinned. None leaves one to the measured costs."""
+
+    tbt_target: float | None = None
+    overlap: bool = True
+    draft_tokens: int | None = None
+    draft_branches: int | None = None
+    micro_batches: int | None = None
+
+
 class Deployment(Struct, frozen=True):
     """What a worker learns from the router."""
 
@@ -36,6 +46,8 @@ class Deployment(Struct, frozen=True):
     drafter: ModelName | Literal["ngram", "none"]
     precision: Precision
     max_context: int | None
+    tuning: Tuning = Tuning()
+    trace: bool = False  # Whether heartbeats carry spans.
 
 
 class Offer(Struct, frozen=True):
@@ -76,11 +88,22 @@ class Refused(Message, frozen=True):
     reason: str
 
 
+class Span(Struct, frozen=True, array_like=True):
+    """Something that a worker did, for the timeline. Times are seconds of its wall clock."""
+
+    track: str
+    name: str
+    start: float
+    seconds: float
+    details: dict[str, int]
+
+
 class Heartbeat(Message, frozen=True):
     progress: int  # Operations finished; it must move while `stepping`.
     stepping: bool
     kv_blocks_in_use: Count
-    counts: dict[str, Annotated[float, Meta(ge=0)]]  # What each counter gained since the last.
+    counts: dict[str, Annotated[int, Meta(ge=0)]]  # What each counter gained since the last.
+    spans: list[Span] = []
 
 
 class Left(Message, frozen=True):
@@ -179,8 +202,13 @@ class Received(Message, frozen=True):
 # Drafting, between a verifier and a drafter. draft.py has the rules.
 
 
+# Token i of a draft is wanted if the chance that all before it hold is at least floor i.
+Floors = list[float]
+
+
 class DraftOpen(Message, frozen=True):
     attempt: Attempt
+    floors: Floors  # With none, reading the prompt can wait.
 
 
 class Verdict(Message, frozen=True):
@@ -189,8 +217,15 @@ class Verdict(Message, frozen=True):
     id: Id
     position: Count
     tokens: Prompt
-    most: Count  # The longest draft that is of use.
-    floor: Chance  # A draft ends once the chance that all of it is accepted falls below this.
+    floors: Floors
+
+
+class Verifying(Message, frozen=True):
+    """A step has begun with this draft, so the drafter can work ahead of its verdict."""
+
+    id: Id
+    position: Count
+    tokens: list[Count]
 
 
 class Draft(Message, frozen=True):
@@ -200,6 +235,7 @@ class Draft(Message, frozen=True):
     position: Count
     tokens: list[Count]
     chances: list[Chance]
+    step_seconds: Annotated[float, Meta(ge=0, le=3600)]  # What each further guess would take.
 
 
 class DraftClose(Message, frozen=True):
@@ -207,4 +243,4 @@ class DraftClose(Message, frozen=True):
 
 
 KV_MESSAGES = Reserve, Reserved, KvChunk, Handover, Received
-DRAFT_MESSAGES = DraftOpen, Verdict, Draft, DraftClose
+DRAFT_MESSAGES = DraftOpen, Verdict, Verifying, Draft, DraftClose

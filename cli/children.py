@@ -10,6 +10,7 @@ from itertools import cycle
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from ..bridge.messages import PoolName
 from ..worker.host import Share, free_memory, usable_cores
@@ -57,10 +58,14 @@ def divide(cores: list[int], pools: list[PoolName], memory: int, busy_file: str)
 
 
 @contextmanager
-def started(pools: list[PoolSettings], router: str, busy_file: Path) -> Iterator[list[Child]]:
+def started(
+    pools: list[PoolSettings], router: str, busy_file: Path, lend: bool
+) -> Iterator[list[Child]]:
     workers = [pool for pool in pools for _ in range(pool.workers)]
     busy_file.write_bytes(bytes(len(workers)))
     shares = divide(usable_cores(), [pool.name for pool in workers], free_memory(), str(busy_file))
+    if not lend:
+        shares = [replace(share, borrowed=[]) for share in shares]
     children: list[Child] = []
     try:
         for pool, share in zip(workers, shares, strict=True):

@@ -7,6 +7,7 @@ from typing import TextIO
 
 from ..bridge.links import LinkError
 from ..checkpoint.config import CheckpointError
+from ..server.trace import TraceError
 from ..worker.budget import BudgetError
 
 PREFIX = "twinpool: "
@@ -20,6 +21,6 @@ class StartError(Exception):
 def one_line_failures(stream: TextIO | None = None) -> Iterator[None]:
     try:
         yield
-    except (StartError, CheckpointError, BudgetError, LinkError) as error:
+    except (StartError, CheckpointError, BudgetError, LinkError, TraceError) as error:
         print(PREFIX + " ".join(str(error).split()), file=stream or sys.stderr, flush=True)
         raise SystemExit(1) from None

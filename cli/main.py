@@ -3,6 +3,7 @@
 import logging
 import signal
 import sys
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import typer
@@ -23,22 +24,60 @@ app = typer.Typer(
 )
 
 
+@dataclass(frozen=True)
+class RouterOptions:
+    """What `serve` and `router` share."""
+
+    model: o.Model = None
+    draft_model: o.DraftModel = None
+    path: o.Path = "auto"
+    host: o.Host = "127.0.0.1"
+    port: o.Port = 8000
+    api_key: o.ApiKey = None
+    precision: o.Precision = "int8"
+    max_context: o.MaxContext = None
+    tbt_target: o.TbtTarget = None
+    no_overlap: o.NoOverlap = False
+    draft_tokens: o.DraftTokens = None
+    draft_branches: o.DraftBranches = None
+    micro_batches: o.MicroBatches = None
+    trace: o.Trace = None
+
+    def settings(self) -> "RouterSettings":
+        from ..bridge.messages import Tuning
+        from ..server.router import RouterSettings
+
+        model = self.model or o.DEFAULT_MODEL
+        usual_drafter = o.DEFAULT_DRAFTER if model == o.DEFAULT_MODEL else "ngram"
+        return RouterSettings(
+            model=model,
+            draft_model=self.draft_model or usual_drafter,
+            path=None if self.path == "auto" else self.path,
+            precision=self.precision,
+            max_context=self.max_context,
+            api_key=self.api_key,
+            tuning=Tuning(
+                tbt_target=self.tbt_target,
+                overlap=not self.no_overlap,
+                draft_tokens=self.draft_tokens,
+                draft_branches=self.draft_branches,
+                micro_batches=self.micro_batches,
+            ),
+            trace=self.trace,
+        )
+
+
 @app.command()
+@o.spread(RouterOptions)
 def serve(
-    model: o.Model = None,
-    draft_model: o.DraftModel = None,
-    path: o.Path = "auto",
-    host: o.Host = "127.0.0.1",
-    port: o.Port = 8000,
-    api_key: o.ApiKey = None,
-    precision: o.Precision = "int8",
-    max_context: o.MaxContext = None,
+    shared: RouterOptions,
     prefill_workers: o.PrefillWorkers = 1,
     prefill_device: o.PrefillDevice = "auto",
     prefill_memory: o.PrefillMemory = None,
     decode_workers: o.DecodeWorkers = 1,
     decode_device: o.DecodeDevice = "auto",
     decode_memory: o.DecodeMemory = None,
+    no_lend: o.NoLend = False,
 ) -> None:
     """Run the router and both pools on this machine."""
     from .children import PoolSettings
@@ -49,28 +88,17 @@ def serve(
         PoolSettings("decode", decode_workers, decode_device, decode_memory),
     ]
     with one_line_failures():
-        settings = _router_settings(model, draft_model, path, precision, max_context, api_key)
-        run_all(settings, host, port, pools)
+        run_all(shared.settings(), shared.host, shared.port, pools, lend=not no_lend)
 
 
 @app.command()
-def router(
-    model: o.Model = None,
-    bridge: o.Bridge = o.DEFAULT_BRIDGE,
-    draft_model: o.DraftModel = None,
-    path: o.Path = "auto",
-    host: o.Host = "127.0.0.1",
-    port: o.Port = 8000,
-    api_key: o.ApiKey = None,
-    precision: o.Precision = "int8",
-    max_context: o.MaxContext = None,
-) -> None:
+@o.spread(RouterOptions)
+def router(shared: RouterOptions, bridge: o.Bridge = o.DEFAULT_BRIDGE) -> None:
     """Run the router alone. Workers join it at --bridge."""
     from .running import run_router
 
     with one_line_failures():
-        settings = _router_settings(model, draft_model, path, precision, max_context, api_key)
-        run_router(settings, host, port, bridge)
+        run_router(shared.settings(), shared.host, shared.port, bridge)
 
 
 def _add_worker_command(pool: "PoolName") -> None:
@@ -93,27 +121,6 @@ def _add_worker_command(pool: "PoolName") -> None:
 _add_worker_command("prefill")
 _add_worker_command("decode")
 app.command()(bench)
-
-
-def _router_settings(
-    model: str | None,
-    draft_model: str | None,
-    path: o.PathChoice,
-    precision: o.PrecisionChoice,
-    max_context: int | None,
-    api_key: str | None,
-) -> "RouterSettings":
-    from ..server.router import RouterSettings
-
-    model = model or o.DEFAULT_MODEL
-    return RouterSettings(
-        model=model,
-        draft_model=draft_model or (o.DEFAULT_DRAFTER if model == o.DEFAULT_MODEL else "ngram"),
-        path=None if path == "auto" else path,
-        precision=precision,
-        max_context=max_context,
-        api_key=api_key,
-    )
 
 
 def main() -> None:

@@ -1,6 +1,8 @@
 """The options that commands share. Each is also an environment variable: TWINPOOL_API_KEY."""
 
+import inspect
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
@@ -21,6 +23,23 @@ def option(name: str, help: str, **settings: Any) -> Any:
     return typer.Option(f"--{name}", envvar=variable, help=help, show_envvar=False, **settings)
 
 
+def spread(group: type) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Show typer a dataclass's fields as options, in place of a command's first parameter."""
+    fields = inspect.signature(group).parameters
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        def run(**values: Any) -> None:
+            command(group(**{name: values.pop(name) for name in fields}), **values)
+
+        parameters = [*fields.values(), *list(inspect.signature(command).parameters.values())[1:]]
+        run.__name__, run.__doc__ = command.__name__, command.__doc__
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        vars(run)["__signature__"] = inspect.Signature(parameters)
+        return run
+
+    return decorate
+
+
 def parse_size(text: str) -> int:
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?)b?|b?)\s*", str(text).lower())
     if not match:
@@ -35,6 +54,12 @@ def parse_duration(text: str) -> float:
     if not match or not float(match[1]):
         raise typer.BadParameter(f"{text!r} is not a duration, such as 100ms or 2s")
     return float(match[1]) / (1000 if match[2] == "ms" else 1)
+
+
+def _parse_step_time(text: str) -> float:
+    if (seconds := parse_duration(text)) > 10:
+        raise typer.BadParameter(f"{text} is {seconds:g} seconds; write milliseconds as 100ms")
+    return seconds
 
 
 def parse_address(text: str) -> str:
@@ -80,6 +105,32 @@ MaxContext = Annotated[
 ]
 Bridge = Annotated[
     str, option("bridge", "Where workers join.", parser=parse_address, metavar="tcp://HOST:PORT")
+]
+
+TbtTarget = Annotated[
+    float | None,
+    option(
+        "tbt-target",
+        "The longest that a decode step is planned to take, such as 80ms. "
+        "Default: half as long again as a plain step.",
+        parser=_parse_step_time,
+        metavar="TIME",
+    ),
+]
+NoOverlap = Annotated[bool, option("no-overlap", "Draft and verify in lock-step.")]
+NoLend = Annotated[bool, option("no-lend", "Keep each pool to its own cores.")]
+DraftTokens = Annotated[
+    int | None, option("draft-tokens", "Pin the length of drafts.", min=0, max=16)
+]
+DraftBranches = Annotated[
+    int | None,
+    option("draft-branches", "Pin the corrections that are drafted ahead for.", min=0, max=16),
+]
+MicroBatches = Annotated[
+    int | None, option("micro-batches", "Pin the groups that take turns.", min=1, max=64)
+]
+Trace = Annotated[
+    str | None, option("trace", "Write a Perfetto timeline of the workers.", metavar="FILE")
 ]
 
 PrefillWorkers = Annotated[int, option("prefill-workers", "Workers in the pool.", min=1, max=64)]

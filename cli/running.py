@@ -34,14 +34,16 @@ def run_router(settings: RouterSettings, host: str, port: int, bridge: str) -> N
     _serve(router, http, _announce_when_healthy(router, http))
 
 
-def run_all(settings: RouterSettings, host: str, port: int, pools: list[PoolSettings]) -> None:
+def run_all(
+    settings: RouterSettings, host: str, port: int, pools: list[PoolSettings], lend: bool
+) -> None:
     http = _listen(host, port)
     parent = "/tmp" if len(tempfile.gettempdir()) > _LONGEST_SOCKET_FOLDER else None
     with tempfile.TemporaryDirectory(prefix="twinpool-", dir=parent) as folder:
         workers = sum(pool.workers for pool in pools)
         router = Router(settings, f"ipc://{folder}/router", workers)
         busy_file = Path(folder, "busy")
-        with started(pools, router.bridge, busy_file) as children:
+        with started(pools, router.bridge, busy_file, lend) as children:
             _serve(router, http, _watch(router, http, children, busy_file))
 
 

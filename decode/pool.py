@@ -21,6 +21,7 @@ class DecodeWorker(Worker):
                 if sequence := self.begin(attempt, self.proposer_for(attempt), now):
                     sequence.paused = True
                     self._incoming[attempt.id] = Incoming(peer, sequence)
+                    self.admit(now)  # Not after the running step: the prompt waits for this.
             case KvChunk(id) | Handover(id) if id in self._incoming:
                 try:
                     self._receive(self._incoming[id], message, now)
@@ -65,6 +66,6 @@ class DecodeWorker(Worker):
 DECODE = Pool(
     name="decode",
     worker=DecodeWorker,
-    limits=Limits(sequences=32, decode_rows=48, chunk=0, shared_chunk=0),
+    limits=Limits(sequences=32, decode_rows=48, chunk=0),
     holdings=(("target", "drafter"), ("target",), ("drafter",)),
 )

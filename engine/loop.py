@@ -6,10 +6,12 @@ computes, and it touches nothing that the other methods do, so it can have a thr
 
 from dataclasses import dataclass, field
 
-from ..bridge.messages import Finish
+from ..bridge.messages import Finish, Tuning
 from ..checkpoint.config import ModelConfig
-from ..kvcache.blocks import Blocks
+from ..kvcache.blocks import BLOCK_TOKENS, Blocks
 from .backends.base import Backend, Capacity, Logits, Slice
+from .costs import Costs, Load
+from .pace import Pace, plain_load
 from .sampling import BadLogits, Sampler
 from .scheduler import Limits, Scheduler, Work
 from .sequence import Sequence
@@ -22,6 +24,14 @@ _CHOICES = 8
 class Step:
     work: list[Work]
     slices: list[Slice]
+    cores: int
+
+    @property
+    def load(self) -> Load:
+        load = Load()
+        for part in self.slices:
+            load = load.with_sequence(len(part.tokens), part.start + len(part.tokens))
+        return load
 
 
 @dataclass
@@ -38,18 +48,26 @@ class Advance:
 
 
 def capacity_for(limits: Limits, context: int) -> Capacity:
-    rows = max(limits.chunk, limits.decode_rows + limits.shared_chunk)
+    rows = limits.decode_rows + limits.chunk
     return Capacity(rows, min(rows, limits.decode_rows + limits.sequences), context)
 
 
 class Engine:
     def __init__(
-        self, config: ModelConfig, backend: Backend, blocks: int, limits: Limits, context: int
+        self,
+        config: ModelConfig,
+        backend: Backend,
+        blocks: int,
+        limits: Limits,
+        context: int,
+        tuning: Tuning,
     ) -> None:
         self.config = config
         self.context = context
         self.backend = backend
         self.scheduler = Scheduler(Blocks(blocks), limits)
+        self.pace = Pace(Costs(config), tuning)
+        self._committed_at = 0.0
         self._sampler = Sampler(config.vocabulary)
         self._in_flight: set[Sequence] = set()
         self._removed_in_flight: set[Sequence] = set()
@@ -60,6 +78,26 @@ class Engine:
     def add(self, sequence: Sequence) -> None:
         self.scheduler.waiting.append(sequence)
 
+    def admit(self) -> list[Sequence]:
+        def has_time_for(sequence: Sequence) -> bool:
+            staying = [s for s in self.scheduler.running if s.decodes_here]
+            return not sequence.decodes_here or self.pace.admits([*staying, sequence])
+
+        return self.scheduler.admit(has_time_for)
+
+    def fork(self, parent: Sequence, length: int, token: int) -> Sequence | None:
+        """A sequence of `parent`'s first `length` tokens, which have KV, and then `token`.
+
+        Until it is removed, `parent` must not be rewound to before `length`.
+        """
+        tokens = [*parent.tokens[:length], token]
+        child = Sequence(parent.id, tokens, parent.limit, parent.sampling, computed=length)
+        if not self.scheduler.fork(parent, child):
+            return None
+        if length % BLOCK_TOKENS:
+            self.backend.cache.copy(parent.blocks[length // BLOCK_TOKENS], child.blocks[-1])
+        return child
+
     def remove(self, sequence: Sequence) -> None:
         """Idempotent. Blocks that a running step writes to are freed when it commits."""
         if sequence in self._in_flight:
@@ -67,26 +105,30 @@ class Engine:
         else:
             self.scheduler.remove(sequence)
 
-    def plan(self, now: float) -> tuple[Step | None, list[Sequence]]:
+    def plan(self, now: float, chunk: int | None = None) -> tuple[Step | None, list[Sequence]]:
         """The next step, if there is work, and the sequences that were preempted for it."""
-        drafts: dict[Sequence, list[int]] = {}
-        for sequence in self.scheduler.decoding():
-            if proposal := sequence.proposer.propose(sequence.tokens, now):
-                drafts[sequence] = proposal.tokens
-        plan = self.scheduler.plan(drafts)
+        cores = self.pace.cores = self.backend.cores
+        drafts = self._next_group(now)
+        plan = self.scheduler.plan(drafts, chunk or self._chunk_beside(drafts))
         self._in_flight = {work.sequence for work in plan.work}
-        step = Step(plan.work, [_slice_of(work) for work in plan.work]) if plan.work else None
-        return step, plan.preempted
+        for work in plan.work:
+            if work.sequence in drafts:
+                work.sequence.proposer.verifying(work.sequence.tokens, work.draft, now)
+        slices = [_slice_of(work) for work in plan.work]
+        return Step(plan.work, slices, cores) if slices else None, plan.preempted
 
     def run(self, step: Step) -> Logits:
         return self.backend.run(step.slices)
 
-    def commit(self, step: Step, logits: Logits) -> list[Advance]:
+    def commit(self, step: Step, logits: Logits, seconds: float, now: float) -> list[Advance]:
         """Sequences that finish keep their blocks until they are removed."""
+        self.pace.costs.learn(step.cores, step.load, seconds)
+        self._committed_at = now
         advances: list[Advance] = []
         row = 0
         for work, part in zip(step.work, step.slices, strict=True):
             work.sequence.computed += work.count
+            work.sequence.stepped_at = now
             if work.sequence in self._removed_in_flight:
                 self.scheduler.remove(work.sequence)
             elif part.outputs:
@@ -94,6 +136,34 @@ class Engine:
             row += part.outputs
         self._in_flight, self._removed_in_flight = set(), set()
         return advances
+
+    def _next_group(self, now: float) -> dict[Sequence, list[int]]:
+        """The micro-batch that goes now, with its drafts; none while too many await theirs."""
+        if not (decoding := self.scheduler.decoding()):
+            return {}
+        size = self.pace.group_size(decoding)
+        if self.scheduler.prompts():  # A chunk runs anyway, and nobody should sit that out.
+            group = decoding
+        else:
+            ready = [s for s in decoding if not s.proposer.awaited(s.tokens, now)]
+            group = sorted(ready, key=lambda sequence: sequence.stepped_at)[:size]
+            if len(group) < size:
+                return {}
+        proposals = {
+            sequence: sequence.proposer.propose(sequence.tokens, now) for sequence in group
+        }
+        share = 0.5 if self.scheduler.prompts() else 1.0  # Of the time that the step has to spare.
+        return self.pace.drafts(proposals, now - self._committed_at, share)
+
+    def _chunk_beside(self, drafts: dict[Sequence, list[int]]) -> int:
+        most, prompts = self.scheduler.limits.chunk, self.scheduler.prompts()
+        if not (drafts and prompts):
+            return most
+        load = plain = plain_load(drafts)
+        for sequence, draft in drafts.items():
+            load = load.with_rows(len(draft), len(sequence.tokens))
+        context = sum(prompt.computed for prompt in prompts)
+        return self.pace.prompt_rows(load, context, self.pace.bound(plain), most)
 
     def _decide(self, work: Work, logits: Logits) -> Advance:
         """Commit the target's own picks, one by one, for as long as the draft foresaw them."""

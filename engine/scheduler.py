@@ -1,7 +1,7 @@
 """Which sequences run in the next step, and with how many tokens. No torch and no clock."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ..kvcache.blocks import BLOCK_TOKENS, Blocks, blocks_for
@@ -14,8 +14,7 @@ class Limits:
 
     sequences: int  # Admitted at once.
     decode_rows: int  # In one step, drafts included. At least one for each sequence.
-    chunk: int  # Prompt tokens in one step.
-    shared_chunk: int  # The same, while other sequences are decoding.
+    chunk: int  # Prompt tokens in one step, at most.
 
 
 @dataclass(frozen=True)
@@ -40,19 +39,28 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # Oldest first.
 
-    def admit(self) -> list[Sequence]:
+    def admit(self, has_time_for: Callable[[Sequence], bool] = lambda _: True) -> list[Sequence]:
         """Give blocks to waiting sequences, in order: none overtakes a long one forever."""
         admitted: list[Sequence] = []
         while self.waiting and len(self.running) < self.limits.sequences:
             sequence = self.waiting[0]
             needed = blocks_for(len(sequence.tokens))
             # A block in hand for each running sequence, or a newcomer is preempted at once.
-            if needed + len(self.running) > self.blocks.free:
+            if needed + len(self.running) > self.blocks.free or not has_time_for(sequence):
                 break
             sequence.blocks = self.blocks.take(needed)
             self.running.append(self.waiting.popleft())
             admitted.append(sequence)
         return admitted
+
+    def fork(self, parent: Sequence, child: Sequence) -> bool:
+        """Run `child` on the whole blocks that it inherits from `parent`, and one of its own."""
+        if len(self.running) >= min(self.limits.sequences, self.blocks.free):
+            return False
+        whole = parent.blocks[: child.computed // BLOCK_TOKENS]
+        child.blocks = self.blocks.share(whole) + self.blocks.take(1)
+        self.running.append(child)
+        return True
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
@@ -65,21 +73,23 @@ class Scheduler:
     def decoding(self) -> list[Sequence]:
         return [s for s in self.running if not s.paused and s.pending == 1]
 
-    def plan(self, drafts: Mapping[Sequence, list[int]]) -> Plan:
-        """`drafts` has an entry, perhaps empty, for each decoding sequence that is ready."""
+    def prompts(self) -> list[Sequence]:
+        return [s for s in self.running if not s.paused and s.pending > 1]
+
+    def plan(self, drafts: Mapping[Sequence, list[int]], chunk: int) -> Plan:
+        """`drafts` has an entry, perhaps empty, for each decoding sequence that is to go now."""
         plan = Plan()
         for sequence in list(self.running):
             if not sequence.paused and sequence not in plan.preempted:
                 self._make_room(sequence, plan.preempted)
 
-        decoding = self.decoding()
-        ready = [sequence for sequence in decoding if sequence in drafts]
+        ready = [sequence for sequence in self.decoding() if sequence in drafts]
         spare_rows = self.limits.decode_rows - len(ready)
         for sequence in ready:
             draft = self._fit(sequence, drafts[sequence][: min(spare_rows, sequence.room)])
             spare_rows -= len(draft)
             plan.work.append(Work(sequence, 1, draft))
-        plan.work += self._chunks(self.limits.shared_chunk if decoding else self.limits.chunk)
+        plan.work += self._chunks(chunk)
         return plan
 
     def _make_room(self, sequence: Sequence, preempted: list[Sequence]) -> None:
@@ -103,8 +113,7 @@ class Scheduler:
 
     def _chunks(self, budget: int) -> list[Work]:
         """The shortest prompts go first, but a quarter of each chunk is the oldest one's."""
-        prompts = [s for s in self.running if not s.paused and s.pending > 1]
-        if not prompts:
+        if not (prompts := self.prompts()):
             return []
         counts = dict.fromkeys(prompts, 0)
         counts[prompts[0]] = min(prompts[0].pending, -(-budget // 4))

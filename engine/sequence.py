@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from ..bridge.messages import Sampling
-from .proposers import NoProposer, Proposer
+from .proposers import Proposer
 
 
 @dataclass(eq=False)
@@ -14,10 +14,12 @@ class Sequence:
     tokens: list[int]
     limit: int  # The length at which it ends.
     sampling: Sampling
-    proposer: Proposer = field(default_factory=NoProposer)
+    proposer: Proposer = field(default_factory=Proposer)
     computed: int = 0
     blocks: list[int] = field(default_factory=list)
     paused: bool = False  # It keeps its blocks, and takes no part in steps.
+    decodes_here: bool = True  # If not, admitting it takes no time from others' steps.
+    stepped_at: float = 0.0
 
     @property
     def pending(self) -> int:

@@ -30,6 +30,8 @@ class Team:
         """
 
     @property
+    def free_seats(self) -> int: ...
+    @property
     def progress(self) -> int: ...
 
 class Program:

@@ -20,6 +20,10 @@ class PagedCache:
         self.keys = zeros((*outer, kv_format.head_size, BLOCK_TOKENS), STORAGE[kv_format.dtype])
         self.values = zeros((*outer, BLOCK_TOKENS, kv_format.head_size), STORAGE[kv_format.dtype])
 
+    def copy(self, source: int, destination: int) -> None:
+        for half in self.keys, self.values:
+            half[:, :, destination] = half[:, :, source]
+
     def read(self, blocks: Sequence[int], region: Region) -> NDArray[Any]:
         """A copy of a sequence's KV, in the portable layout."""
         portable = np.empty(self.format.shape(region), self.format.storage)

@@ -2,7 +2,7 @@
 
 from ..bridge.links import Post
 from ..bridge.messages import Abort, Generate, Handover, Message, Received, Reserve, Reserved
-from ..engine.proposers import NoProposer
+from ..engine.proposers import Proposer
 from ..engine.scheduler import Limits
 from ..engine.sequence import Sequence
 from ..worker.base import ROUTER, Models, Worker
@@ -20,7 +20,8 @@ class PrefillWorker(Worker):
             case Generate() if peer == ROUTER:
                 self._generate(message, now)
             case Reserved(id) if id in self._outgoing:
-                self._outgoing[id].reserved = True
+                outgoing = self._outgoing[id]
+                outgoing.sequence.paused = outgoing.prompt_is_read
             case Received(id) if id in self._outgoing:
                 del self._outgoing[id]
                 self.end(id, now)
@@ -64,7 +65,10 @@ class PrefillWorker(Worker):
         attempt, decoder, drafter = message.attempt, message.decoder, message.drafter
         if decoder and attempt.limit > len(attempt.tokens) + 1:
             self.post.dial(decoder)
-            if sequence := self.begin(attempt, NoProposer(), now):
+            if sequence := self.begin(attempt, Proposer(), now):
+                # Until its place in the decode pool is reserved: a wait before the first token
+                # is better than one after it.
+                sequence.paused, sequence.decodes_here = True, False
                 self._outgoing[attempt.id] = Outgoing(decoder.id, attempt, sequence)
         else:
             if drafter:
@@ -77,6 +81,6 @@ PREFILL = Pool(
     worker=PrefillWorker,
     # A chunk is long enough that arithmetic, not memory, sets its pace, and no longer, because a
     # short prompt waits for the chunk that is running.
-    limits=Limits(sequences=64, decode_rows=64, chunk=48, shared_chunk=12),
+    limits=Limits(sequences=64, decode_rows=64, chunk=48),
     holdings=(("target", "drafter"), ("target",)),
 )

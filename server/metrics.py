@@ -37,6 +37,8 @@ class Metrics:
         self.requests = counter("requests", "Requests that ended.", ["path", "finish_reason"])
         self.drafted = counter("draft_tokens", "Draft tokens that were verified.", ["path"])
         self.accepted = counter("draft_tokens_accepted", "Draft tokens accepted.", ["path"])
+        self._ahead = counter("drafts_ahead", "Drafts that were there when their verdict landed.")
+        self._discarded = counter("drafts_discarded", "Drafts for an outcome that did not come.")
         self._bridge_bytes = counter("bridge_bytes", "Bytes sent between workers.", ["kind"])
         self._busy = counter("worker_busy_seconds", "Time spent running steps.", ["pool"])
         blocks = Gauge("kv_blocks_in_use", "KV blocks held by sequences.", ["pool"], **common)
@@ -54,8 +56,10 @@ class Metrics:
             self.count_work(pool, {})
             blocks.labels(pool).set_function(partial(_blocks_in_use, roster, pool))
 
-    def count_work(self, pool: PoolName, counts: Mapping[str, float]) -> None:
-        self._busy.labels(pool).inc(counts.get("busy_seconds", 0))
+    def count_work(self, pool: PoolName, counts: Mapping[str, int]) -> None:
+        self._busy.labels(pool).inc(counts.get("busy_microseconds", 0) / 1e6)
+        self._ahead.inc(counts.get("drafts_ahead", 0))
+        self._discarded.inc(counts.get("drafts_discarded", 0))
         for kind in _BRIDGE_KINDS:
             self._bridge_bytes.labels(kind).inc(counts.get(kind, 0))
 

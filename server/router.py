@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import zmq
@@ -11,7 +11,7 @@ import zmq
 from ..bridge.channel import Broken
 from ..bridge.links import Links, is_readable
 from ..bridge.membership import Roster
-from ..bridge.messages import Deployment, Message, ModelName, Precision
+from ..bridge.messages import Deployment, Heartbeat, Message, ModelName, Precision, Tuning
 from ..checkpoint.config import CheckpointError
 from ..checkpoint.files import Checkpoint, check_drafter, find
 from .dispatch import Dispatcher
@@ -19,6 +19,7 @@ from .errors import ApiError
 from .metrics import Metrics
 from .prompts import Prompts
 from .routing import Path, context_of, place
+from .trace import Trace
 
 _TICK_SECONDS = 0.25
 
@@ -31,11 +32,14 @@ class RouterSettings:
     precision: Precision
     max_context: int | None
     api_key: str | None
+    tuning: Tuning
+    trace: str | None  # A file.
 
 
 class Router:
     def __init__(self, settings: RouterSettings, bridge: str, awaited_workers: int = 0) -> None:
         self.settings = settings
+        self._trace = Trace(settings.trace)
         self.target = find(settings.model)
         deployment, drafter = _deploy(settings, self.target)
         self.prompts = Prompts(self.target)
@@ -70,7 +74,7 @@ class Router:
 
     async def run(self) -> None:
         """Move messages and enforce deadlines, until cancelled."""
-        with self._links.watched() as woken:
+        with self._links.watched() as woken, closing(self._trace):
             ticked_at = 0.0
             while True:
                 woken.clear()
@@ -80,6 +84,8 @@ class Router:
                         self.dispatcher.lose(peer, str(news), now)
                     else:
                         self.dispatcher.hear(peer, news, now)
+                    if isinstance(news, Heartbeat) and peer in self.roster.members:
+                        self._trace.write(peer, news.spans)
                 if now - ticked_at >= _TICK_SECONDS:
                     ticked_at = now
                     self.dispatcher.tick(now)
@@ -123,7 +129,15 @@ def _deploy(settings: RouterSettings, target: Checkpoint) -> tuple[Deployment, C
         drafter = find(drafts)
         check_drafter(target, drafter)
         drafts = _name_of(drafter)
-    return Deployment(_name_of(target), drafts, settings.precision, settings.max_context), drafter
+    deployment = Deployment(
+        _name_of(target),
+        drafts,
+        settings.precision,
+        settings.max_context,
+        settings.tuning,
+        trace=settings.trace is not None,
+    )
+    return deployment, drafter
 
 
 def _name_of(checkpoint: Checkpoint) -> ModelName:

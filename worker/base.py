@@ -3,7 +3,7 @@
 It has no socket, thread or clock; shell.py gives it those. Each pool adds its side of the paths.
 """
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
 
 from ..bridge.ended import Ended
@@ -20,13 +20,15 @@ from ..bridge.messages import (
     Preempted,
     Tokens,
     Verdict,
+    Verifying,
 )
 from ..engine.backends.base import Logits
 from ..engine.loop import Advance, Engine, Step
-from ..engine.proposers import NgramProposer, NoProposer, Proposer
+from ..engine.pace import plain_load
+from ..engine.proposers import NgramProposer, NgramRecord, Proposer
 from ..engine.sequence import Sequence
 from .drafter import Drafter
-from .proposer import ModelProposer
+from .proposer import DrafterRecord, ModelProposer
 
 ROUTER = "router"
 
@@ -63,13 +65,21 @@ class Worker:
         self.models = models
         self.sequences: dict[str, Sequence] = {}  # The target's.
         self._ended = Ended()
-        self._drafter = models.drafter and Drafter(models.drafter, self.send)
+        self.counts: Counter[str] = Counter()  # The shell takes them for each heartbeat.
+        self._drafter = models.drafter and Drafter(models.drafter, self.send, self.counts)
+        self._drafter_records: dict[str, DrafterRecord] = {}
+        self._ngram_record = NgramRecord()
         self._own_mail: deque[Message] = deque()  # Between our target and our own drafter.
         self._draft_turn = 0
 
     @property
     def kv_blocks_in_use(self) -> int:
         return sum(engine.scheduler.blocks.in_use for engine in self.models.engines)
+
+    @property
+    def awaits_drafts(self) -> bool:
+        """When no step runs: whether one could be due with no message to announce it."""
+        return bool(self.models.target and self.target.scheduler.decoding())
 
     # What the shell calls. `plan` and `commit` alternate; the others may come at any time.
 
@@ -80,11 +90,11 @@ class Worker:
             case Left(worker) if peer == ROUTER:
                 self.post.drop(worker)
                 self.lose(worker, "it left", now)
-            case DraftOpen() | Verdict() | DraftClose() if self._drafter:
+            case DraftOpen() | Verdict() | Verifying() | DraftClose() if self._drafter:
                 self._drafter.hear(peer, message)
             case Draft(id) if proposer := self._model_proposer(id):
                 if self.target.knows(message.tokens):
-                    proposer.hear(message)
+                    proposer.hear(message, now)
             case _:
                 pass  # For an attempt that has ended.
 
@@ -92,11 +102,12 @@ class Worker:
         if self._drafter:
             self._drafter.lose(peer)
         for id, sequence in self.sequences.items():
-            if (proposer := self._model_proposer(id)) and proposer.drafter == peer:
-                sequence.proposer = NoProposer()
+            if (proposer := self._model_proposer(id)) and proposer.record.id == peer:
+                sequence.proposer = NgramProposer(self._ngram_record)
+        self._drafter_records.pop(peer, None)
 
     def plan(self, now: float) -> Turn | None:
-        self._admit(now)
+        self.admit(now)
         self._settle_drafts(now)
         drafter_first = self._draft_turn == 0 or (
             self._drafter and self._drafter.awaited and self._draft_turn < _LONGEST_DRAFT_TURN
@@ -107,11 +118,11 @@ class Worker:
         self._settle_drafts(now)  # Planning can preempt, and so end a wait or free a line.
         return turn
 
-    def commit(self, turn: Turn, logits: Logits, now: float) -> None:
+    def commit(self, turn: Turn, logits: Logits, seconds: float, now: float) -> None:
         if self._drafter and turn.engine is self._drafter.engine:
-            self._drafter.commit(turn.step, logits)
+            self._drafter.commit(turn.step, logits, seconds, now)
             return
-        for advance in turn.engine.commit(turn.step, logits):
+        for advance in turn.engine.commit(turn.step, logits, seconds, now):
             self._report(advance, now)
 
     def pump(self, now: float) -> bool:
@@ -159,10 +170,19 @@ class Worker:
     def proposer_for(self, attempt: Attempt, drafter: str | None = None) -> Proposer:
         """One that asks the named worker, or else the best that this worker has."""
         if attempt.limit - len(attempt.tokens) < 3:  # The first and last tokens are never drafts.
-            return NoProposer()
-        if drafter or self._drafter:
-            return ModelProposer(attempt, drafter or self.id, self.send)
-        return NgramProposer() if self.models.ngram else NoProposer()
+            return Proposer()
+        ngram = NgramProposer(self._ngram_record)
+        if not self.models.target or not (drafter or self._drafter):
+            return ngram if self.models.ngram else Proposer()
+        id, pace = drafter or self.id, self.target.pace
+        record = self._drafter_records.setdefault(id, DrafterRecord(id, remote=id != self.id))
+        beside = ngram if pace.tuning.draft_tokens is None else Proposer()
+        return ModelProposer(attempt, record, beside, pace, self.send, self.counts)
+
+    def admit(self, now: float) -> None:
+        if self.models.target:
+            for sequence in self.target.admit():
+                self.admitted(sequence, now)
 
     def admitted(self, sequence: Sequence, now: float) -> None:
         """It has its blocks."""
@@ -191,11 +211,6 @@ class Worker:
         proposer = self.sequences[id].proposer if id in self.sequences else None
         return proposer if isinstance(proposer, ModelProposer) else None
 
-    def _admit(self, now: float) -> None:
-        if self.models.target:
-            for sequence in self.target.scheduler.admit():
-                self.admitted(sequence, now)
-
     def _settle_drafts(self, now: float) -> None:
         if self._drafter:
             self._read_own_mail(now)
@@ -207,10 +222,17 @@ class Worker:
             self.hear(self.id, self._own_mail.popleft(), now)
 
     def _plan_drafter(self, now: float) -> Turn | None:
-        if not self._drafter or not (step := self._drafter.plan(now)):
+        if not self._drafter or not (step := self._drafter.plan(now, self._spare_seconds())):
             return None
         self._draft_turn += 1
         return Turn(self._drafter.engine, step)
+
+    def _spare_seconds(self) -> float | None:
+        """What the latency target leaves between two of the target's steps, if it is decoding."""
+        if not self.models.target or not (decoding := self.target.scheduler.decoding()):
+            return None
+        pace = self.target.pace
+        return (pace.tuning.tbt_target or 0) - pace.roofline.seconds(plain_load(decoding))
 
     def _plan_target(self, now: float) -> Turn | None:
         if not self.models.target:

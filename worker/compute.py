@@ -14,15 +14,15 @@ class Compute:
         self.turn: Turn | None = None  # Launched and not yet collected.
         self.finished, self._signal = os.pipe()  # Readable when `collect` would not wait.
         self._turns: SimpleQueue[Turn] = SimpleQueue()
-        self._results: SimpleQueue[tuple[Logits, float] | Exception] = SimpleQueue()
+        self._results: SimpleQueue[tuple[Logits, float, float] | Exception] = SimpleQueue()
         Thread(target=self._work, name="compute", daemon=True).start()
 
     def launch(self, turn: Turn) -> None:
         self.turn = turn
         self._turns.put(turn)
 
-    def collect(self) -> tuple[Turn, Logits, float]:
-        """The launched turn, its logits, and the seconds that it took."""
+    def collect(self) -> tuple[Turn, Logits, float, float]:
+        """The launched turn, its logits, when it started, and the seconds that it took."""
         assert self.turn, "nothing was launched"
         os.read(self.finished, 1)
         turn, self.turn = self.turn, None
@@ -35,7 +35,7 @@ class Compute:
         while turn := self._turns.get():
             started = time.monotonic()
             try:
-                self._results.put((turn.run(), time.monotonic() - started))
+                self._results.put((turn.run(), started, time.monotonic() - started))
             except Exception as error:
                 self._results.put(error)
             os.write(self._signal, b".")

@@ -1,69 +1,67 @@
 """Runs the draft model for verifiers, in this worker or in others."""
 
+from collections import Counter
 from dataclasses import dataclass, field
-from math import prod
 
-from ..bridge.draft import DrafterSide, Order
-from ..bridge.messages import Draft, DraftClose, DraftOpen, Verdict
+from ..bridge.draft import DrafterSide, Order, ToDrafter
 from ..engine.backends.base import Logits
+from ..engine.costs import Load
 from ..engine.loop import Engine, Step
+from ..engine.proposers import outcomes
 from ..engine.scheduler import Limits
 from ..engine.sequence import Sequence
+from .guesses import Confidence, Line
 from .proposer import Send
 
-# Chunks are small because someone's next token may be waiting behind one.
-DRAFTER_LIMITS = Limits(sequences=64, decode_rows=64, chunk=16, shared_chunk=16)
+# Chunks are small because someone's next draft may be waiting behind one.
+DRAFTER_LIMITS = Limits(sequences=64, decode_rows=64, chunk=24)
 
 # With more tokens than this to read, a sequence is catching up, and its verifier does not wait.
-_BEHIND = 8
+_BEHIND = 6
 # Catching up yields to drafting, but gets at least one step in this many.
 _CATCH_UP_EVERY = 8
+_UNLIKELY = 0.03  # A correction with less chance than this gets no branch.
 
 
 @dataclass
-class _Line:
-    """A sequence of the draft model: what the target committed, then our guesses."""
+class _Tree:
+    order: Order
+    trunk: Line
+    branches: list[Line] = field(default_factory=list)
+    unbranched: bool = False  # The trunk is ahead of a verdict, and has yet to branch.
 
-    sequence: Sequence
-    committed: int
-    chances: list[float] = field(default_factory=list)  # One for each guess.
-    answered: bool = True
+    @property
+    def lines(self) -> list[Line]:
+        return [self.trunk, *self.branches]
 
     @property
     def behind(self) -> bool:
-        return self.sequence.pending > _BEHIND or not self.sequence.blocks
+        sequence = self.trunk.sequence
+        return sequence.pending > _BEHIND or not sequence.blocks
 
-    def follow(self, committed: list[int]) -> None:
-        """Keep the guesses if they still follow on; else rewind to the last token that held."""
-        sequence, held = self.sequence, self.committed
-        shorter = min(len(committed), len(sequence.tokens))
-        while held < shorter and sequence.tokens[held] == committed[held]:
-            held += 1
-        if held == len(committed):
-            del self.chances[: held - self.committed]
-        else:
-            sequence.tokens[held:] = committed[held:]
-            sequence.computed = min(sequence.computed, held)
-            self.chances.clear()
-        self.committed, self.answered = len(committed), False
+    @property
+    def awaited(self) -> bool:
+        return not self.trunk.sent and self.trunk.root == self.trunk.committed
 
 
 class Drafter:
     """Messages change only the orders; lines follow between steps, when none is being computed."""
 
-    def __init__(self, engine: Engine, send: Send) -> None:
+    def __init__(self, engine: Engine, send: Send, counts: Counter[str]) -> None:
         self.engine = engine
         self._send = send
+        self._counts = counts
         self._side = DrafterSide()
-        self._lines: dict[str, _Line] = {}
+        self._trees: dict[str, _Tree] = {}
+        self._confidence = Confidence()
         self._since_catch_up = 0
 
     @property
     def awaited(self) -> bool:
         """Whether a verifier is waiting for us, as of the last `settle`."""
-        return any(not line.answered for line in self._lines.values())
+        return any(tree.awaited for tree in self._trees.values())
 
-    def hear(self, verifier: str, message: DraftOpen | Verdict | DraftClose) -> None:
+    def hear(self, verifier: str, message: ToDrafter) -> None:
         self._side.hear(verifier, message)
 
     def lose(self, verifier: str) -> None:
@@ -75,58 +73,121 @@ class Drafter:
         self._side.close(id)
 
     def clear(self) -> None:
-        while self._lines:
-            self.engine.remove(self._lines.popitem()[1].sequence)
+        while self._trees:
+            self._give_up(self._trees.popitem()[1])
 
     def settle(self, now: float) -> None:
         """Bring the lines up to date with the orders, and send the drafts that are ready."""
-        for id in self._lines.keys() - self._side.orders.keys():
-            self.engine.remove(self._lines.pop(id).sequence)
+        for id in self._trees.keys() - self._side.orders.keys():
+            self._give_up(self._trees.pop(id))
         for id, order in self._side.orders.items():
-            line = self._lines.get(id) or self._open(order)
-            if len(order.committed) > line.committed:
-                line.follow(order.committed)
-            tokens = line.sequence.tokens
-            if len(tokens) > self.engine.context or not self.engine.knows(
-                tokens[-line.sequence.pending :]
-            ):
-                self._give_up(line)
-            if not line.answered and (line.behind or self._is_enough(line, order)):
-                line.answered = True
-                draft = Draft(id, line.committed, tokens[line.committed :], list(line.chances))
-                self._send(order.verifier, draft, now)
-        self.engine.scheduler.admit()
+            tree = self._trees.get(id) or self._open(order)
+            if len(order.committed) > tree.trunk.committed:
+                self._follow(tree)
+            if order.verifying is not None:
+                self._look_ahead(tree, order.verifying)
+                order.verifying = None
+            if tree.unbranched and tree.trunk.drafted >= 0:
+                self._branch(tree)
+            self._send_ready(tree, now)
+        self.engine.admit()
 
-    def plan(self, now: float) -> Step | None:
-        catch_up = not self.awaited or self._since_catch_up >= _CATCH_UP_EVERY
+    def plan(self, now: float, spare_seconds: float | None) -> Step | None:
+        """`spare_seconds` is how long catching up may keep this worker's own sequences waiting."""
+        trees = self._trees.values()
+        drafting = [line for tree in trees for line in tree.lines if not line.sent]
+        catch_up = not drafting or self._since_catch_up >= _CATCH_UP_EVERY
         self._since_catch_up = 0 if catch_up else self._since_catch_up + 1
-        for line in self._lines.values():
-            line.sequence.paused = line.answered and not (catch_up and line.sequence.pending > 1)
-        step, preempted = self.engine.plan(now)
-        for sequence in preempted:
-            self._give_up(self._lines[sequence.id])
+        for tree in trees:
+            for line in tree.lines:
+                line.sequence.paused = line.sent
+            if catch_up and tree.order.floors and tree.trunk.sequence.pending > 1:
+                tree.trunk.sequence.paused = False
+
+        chunk = DRAFTER_LIMITS.chunk
+        if catch_up and spare_seconds is not None:
+            fitting = self.engine.pace.prompt_rows(Load(), 0, spare_seconds, chunk)
+            chunk = min(chunk, max(fitting, self.engine.pace.roofline.free_rows))
+        step, preempted = self.engine.plan(now, chunk)
+        for tree in [t for t in trees if any(line.sequence in preempted for line in t.lines)]:
+            self._give_up(tree)
         return step
 
-    def commit(self, step: Step, logits: Logits) -> None:
-        for advance in self.engine.commit(step, logits):
-            line = self._lines[advance.sequence.id]
+    def commit(self, step: Step, logits: Logits, seconds: float, now: float) -> None:
+        for advance in self.engine.commit(step, logits, seconds, now):
+            tree = self._trees[advance.sequence.id]
             if advance.broken:
-                self._give_up(line)
-            else:
-                line.chances.append(advance.choices[0][1])
+                self._give_up(tree)
+            for line in tree.lines:
+                if line.sequence is advance.sequence and not advance.broken:
+                    line.guesses.append(advance.choices)
 
-    def _open(self, order: Order) -> _Line:
-        attempt = order.attempt
+    def _open(self, order: Order) -> _Tree:
+        attempt, length = order.attempt, len(order.attempt.tokens)
         sequence = Sequence(attempt.id, list(attempt.tokens), attempt.limit, attempt.sampling)
+        sequence.decodes_here = False  # Its verifier has already admitted it.
         self.engine.add(sequence)
-        line = self._lines[attempt.id] = _Line(sequence, len(attempt.tokens))
-        return line
+        tree = self._trees[attempt.id] = _Tree(order, Line(sequence, length, length, sent=True))
+        if length > self.engine.context or not self.engine.knows(attempt.tokens):
+            self._give_up(tree)
+        return tree
 
-    def _give_up(self, line: _Line) -> None:
-        """From now on, its drafts are empty."""
-        self.engine.remove(line.sequence)
-        line.sequence.computed = len(line.sequence.tokens) - 1
+    def _follow(self, tree: _Tree) -> None:
+        """A verdict has come. The line that foresaw the most of it becomes the trunk."""
+        committed, trunk = tree.order.committed, tree.trunk
+        news = committed[trunk.committed :]
+        for choices, held in zip(trunk.guesses, outcomes(trunk.guessed, news), strict=False):
+            self._confidence.of(choices).add(held)
+        best = max(tree.lines, key=lambda line: line.agreement(news))
+        for line in tree.lines:
+            was_ahead = line.root > line.committed and line.drafted > 0
+            self._counts["drafts_discarded"] += was_ahead and line.agreement(news) < len(news)
+            if line is not best:
+                self.engine.remove(line.sequence)
+        best.follow(committed)
+        tree.trunk, tree.branches, tree.unbranched = best, [], False
+        if len(committed) > self.engine.context or not self.engine.knows(news):
+            self._give_up(tree)
 
-    def _is_enough(self, line: _Line, order: Order) -> bool:
-        ended = line.chances and line.sequence.tokens[-1] in self.engine.config.end_tokens
-        return bool(ended) or len(line.chances) >= order.most or prod(line.chances) < order.floor
+    def _look_ahead(self, tree: _Tree, draft: list[int]) -> None:
+        """The verifier is checking `draft`: go on as if it holds, and the next guess too."""
+        trunk = tree.trunk
+        if tree.order.floors and not tree.behind and trunk.agreement(draft) == len(draft):
+            trunk.root, trunk.sent = trunk.committed + len(draft) + 1, False
+            tree.unbranched = True
+
+    def _branch(self, tree: _Tree) -> None:
+        tree.unbranched = False
+        trunk, pinned = tree.trunk, self.engine.pace.tuning.draft_branches
+        # A branch is another row in each step, and only the first few rows are free.
+        spare = self.engine.pace.roofline.free_rows // len(self._trees) - 1
+        likeliest = trunk.corrections(self._confidence)[
+            : max(0, spare) if pinned is None else pinned
+        ]
+        for chance, kept, token in likeliest:
+            if pinned is None and chance < _UNLIKELY:
+                break
+            if sequence := self.engine.fork(trunk.sequence, trunk.committed + kept, token):
+                guesses = [*trunk.guesses[:kept], [(token, chance)]]
+                tree.branches.append(Line(sequence, trunk.committed, len(sequence.tokens), guesses))
+
+    def _send_ready(self, tree: _Tree, now: float) -> None:
+        order, engine = tree.order, self.engine
+        for line in tree.lines:
+            tokens = line.sequence.tokens
+            ended = line.guesses and tokens[-1] in engine.config.end_tokens
+            stuck = tree.behind or ended or len(tokens) > engine.context
+            if line.sent or not (stuck or line.is_enough(order.floors, self._confidence)):
+                continue
+            line.sent = True
+            if order.floors:
+                seconds = engine.pace.roofline.seconds(Load(len(self._trees)))
+                self._send(
+                    order.verifier, line.draft(order.attempt.id, self._confidence, seconds), now
+                )
+
+    def _give_up(self, tree: _Tree) -> None:
+        """Without blocks it is behind for good, and its drafts are empty."""
+        for line in tree.lines:
+            self.engine.remove(line.sequence)
+        tree.branches, tree.unbranched = [], False

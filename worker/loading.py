@@ -34,7 +34,9 @@ def load(pool: Pool, deployment: Deployment, budget: Budget, processor: Processo
         backend = load_backend(
             checkpoints[role], deployment.precision, capacity, holding.blocks, processor
         )
-        engines[role] = Engine(configs[role], backend, holding.blocks, limits, context)
+        engines[role] = Engine(
+            configs[role], backend, holding.blocks, limits, context, deployment.tuning
+        )
 
     identities = {role: checkpoints[role].identity for role in holding.roles}
     offer = Offer(

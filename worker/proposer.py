@@ -1,46 +1,118 @@
 """The proposer that asks a draft model, whether that runs in this worker or in another."""
 
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from ..bridge.draft import VerifierSide
-from ..bridge.messages import Attempt, Draft, DraftClose, DraftOpen, Message
-from ..engine.proposers import Proposal
+from ..bridge.messages import Attempt, Draft, DraftClose, DraftOpen, Message, Verifying
+from ..engine.pace import Pace, Terms
+from ..engine.proposers import Average, Proposal, Proposer, outcomes
 
 Send = Callable[[str, Message, float], None]
 
-_LONGEST_DRAFT = 5
-_FLOOR = 0.3
-_PATIENCE_SECONDS = 0.25
+_LONGEST_WAIT = 0.25  # Seconds, whatever the costs say.
+# A drafter that has not been worth asking gets another try after this many steps, if it would be
+# worth asking at _HOPEFUL acceptance.
+_PROBE_EVERY = 48
+_HOPEFUL = 0.8
 
 
-class ModelProposer:
-    def __init__(self, attempt: Attempt, drafter: str, send: Send) -> None:
-        self.drafter = drafter
+@dataclass
+class DrafterRecord:
+    """What a verifier has seen of one drafter, over all sequences."""
+
+    id: str
+    remote: bool
+    acceptance: Average = field(default_factory=lambda: Average(0.7, 64))
+    step_seconds: float = 0.0
+    ahead: Average = field(default_factory=lambda: Average(0.0, 32))  # How often a draft was.
+    # From a verdict to its draft, when that was not ready ahead.
+    latency: Average = field(default_factory=lambda: Average(0.0, 8))
+    unasked: int = 0  # Steps.
+
+
+class ModelProposer(Proposer):
+    def __init__(
+        self,
+        attempt: Attempt,
+        record: DrafterRecord,
+        ngram: Proposer,
+        pace: Pace,
+        send: Send,
+        counts: Counter[str],
+    ) -> None:
+        self.record = record
         self._attempt = attempt
+        self._ngram = ngram
+        self._pace = pace
         self._send = send
+        self._counts = counts
         self._side = VerifierSide(attempt)
+        self._acceptance = Average(record.acceptance.value, 24)
+        self._tested: Draft | None = None  # Its first tokens are judged, verified or not.
+        self._asked_at: dict[int, float] = {}  # By position. An answer may come steps later.
         self._deadline = 0.0
-        self._responsive = True
+
+    @property
+    def delay(self) -> float:
+        record = self.record
+        return record.latency.value * (1 - record.ahead.value) if record.remote else 0.0
 
     def open(self, now: float) -> None:
-        self._send(self.drafter, DraftOpen(self._attempt), now)
+        self._send(self.record.id, DraftOpen(self._attempt, self._terms().floors), now)
 
     def close(self, now: float) -> None:
-        self._send(self.drafter, DraftClose(self._attempt.id), now)
+        self._send(self.record.id, DraftClose(self._attempt.id), now)
 
-    def hear(self, draft: Draft) -> None:
+    def hear(self, draft: Draft, now: float) -> None:
         self._side.hear(draft)
-        self._responsive = True
+        self.record.step_seconds = draft.step_seconds
+        if draft.tokens and (asked := self._asked_at.pop(draft.position, None)) is not None:
+            self.record.latency.add(now - asked)
 
     def committed(self, tokens: list[int], now: float) -> None:
-        most = min(_LONGEST_DRAFT, self._attempt.limit - len(tokens) - 1)
-        self._send(self.drafter, self._side.verdict(tokens, most, _FLOOR), now)
-        self._deadline = now + _PATIENCE_SECONDS if self._responsive else now
+        record = self.record
+        if self._tested:
+            for held in outcomes(self._tested.tokens, tokens[self._tested.position :]):
+                self._acceptance.add(held)
+                record.acceptance.add(held)
+                record.unasked = 0
+        terms = self._terms()
+        floors = terms.floors[: self._attempt.limit - len(tokens) - 1]
+        self._send(record.id, self._side.verdict(tokens, floors), now)
 
-    def propose(self, tokens: list[int], now: float) -> Proposal | None:
-        if draft := self._side.draft(tokens):
-            return Proposal(draft.tokens, draft.chances)
-        if now < self._deadline:
-            return None
-        self._responsive = False
-        return Proposal()
+        ahead = self._side.draft(tokens) is not None
+        self._deadline = now
+        if not floors:
+            record.unasked += 1
+        elif record.remote:
+            record.ahead.add(ahead)
+            self._counts["drafts_ahead"] += ahead
+            if not ahead and record.latency.value <= terms.patience:
+                self._deadline += min(terms.patience, _LONGEST_WAIT)
+        else:
+            self._deadline += _LONGEST_WAIT  # It runs on our cores, and its terms allow for that.
+        if floors and not ahead:
+            self._asked_at[len(tokens)] = now
+
+    def awaited(self, tokens: list[int], now: float) -> bool:
+        return now < self._deadline and self._side.draft(tokens) is None
+
+    def propose(self, tokens: list[int], now: float) -> Proposal:
+        self._tested = draft = self._side.draft(tokens)
+        ours = Proposal(draft.tokens, draft.chances) if draft else Proposal()
+        return max(ours, self._ngram.propose(tokens, now), key=lambda proposal: proposal.worth)
+
+    def verifying(self, tokens: list[int], draft: list[int], now: float) -> None:
+        if self.record.remote and self._pace.tuning.overlap:
+            self._send(self.record.id, Verifying(self._attempt.id, len(tokens), draft), now)
+
+    def _terms(self) -> Terms:
+        record = self.record
+        seconds = record.step_seconds * (1 - record.ahead.value)
+        terms = self._pace.terms(self._acceptance.value, seconds)
+        if terms.floors or record.unasked < _PROBE_EVERY:
+            return terms
+        hopeful = self._pace.terms(_HOPEFUL, seconds)
+        return Terms(hopeful.floors[:1], hopeful.patience)

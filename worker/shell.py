@@ -35,10 +35,11 @@ from .compute import Compute
 from .host import Share
 from .loading import load
 from .pool import Pool
+from .timeline import Timeline
 
 log = logging.getLogger(__name__)
 
-_DRAFT_POLL_SECONDS = 0.005
+_DRAFT_POLL_SECONDS = 0.002  # How closely a wait for a draft keeps to its deadline.
 
 
 def run_worker(pool: Pool, addresses: Addresses, memory: int | None, share: Share) -> NoReturn:
@@ -56,8 +57,10 @@ def run_worker(pool: Pool, addresses: Addresses, memory: int | None, share: Shar
             offer = replace(loaded.offer, address=addresses.listen(links))
             links.dial(Peer(ROUTER, addresses.router))
             links.send(ROUTER, Join(offer), time.monotonic())
+            timeline = Timeline(deployment.trace)
+            links.observe = timeline.message
             worker = pool.worker(links.identity, links, loaded.models)
-            reason = _Shell(worker, links, compute, busy[share.index :].data).run()
+            reason = _Shell(worker, links, compute, busy[share.index :].data, timeline).run()
         log.warning("Lost the router (%s); joining again.", reason)
 
 
@@ -91,12 +94,14 @@ def _stop_if_refused(reply: Message | Broken) -> None:
 
 
 class _Shell:
-    def __init__(self, worker: Worker, links: Links, compute: Compute, busy: memoryview) -> None:
+    def __init__(
+        self, worker: Worker, links: Links, compute: Compute, busy: memoryview, timeline: Timeline
+    ) -> None:
         self._worker = worker
         self._links = links
         self._compute = compute
         self._busy = busy  # Its first byte keeps borrowers off our cores.
-        self._busy_seconds = 0.0
+        self._timeline = timeline
         self._beat_at = 0.0
         self._reported_blocks = 0
         links.poller.register(compute.finished, zmq.POLLIN)
@@ -141,25 +146,29 @@ class _Shell:
             self._beat(now)
             if worker.pump(now):
                 wait = 0.0
-            elif worker.sequences and not compute.turn:
+            elif worker.awaits_drafts and not compute.turn:
                 wait = _DRAFT_POLL_SECONDS
             else:
                 wait = HEARTBEAT_SECONDS
 
     def _commit(self) -> None:
-        turn, logits, seconds = self._compute.collect()
-        self._busy_seconds += seconds
-        self._worker.commit(turn, logits, time.monotonic())
+        turn, logits, started, seconds = self._compute.collect()
+        self._worker.counts["busy_microseconds"] += round(1e6 * seconds)
+        self._timeline.step(turn, turn.engine is self._worker.models.target, started, seconds)
+        self._worker.commit(turn, logits, seconds, time.monotonic())
 
     def _beat(self, now: float) -> None:
         blocks = self._worker.kv_blocks_in_use
         turned_idle_or_busy = bool(blocks) != bool(self._reported_blocks)
         if now < self._beat_at and not turned_idle_or_busy:
             return
-        counts = {"busy_seconds": self._busy_seconds, **self._links.sent_bytes}
+        counts = {**self._worker.counts, **self._links.sent_bytes}
         progress = sum(engine.backend.progress for engine in self._worker.models.engines)
-        heartbeat = Heartbeat(progress, self._compute.turn is not None, blocks, counts)
+        heartbeat = Heartbeat(
+            progress, self._compute.turn is not None, blocks, counts, self._timeline.take()
+        )
         self._links.send(ROUTER, heartbeat, now)
         self._links.sent_bytes.clear()
-        self._busy_seconds, self._reported_blocks = 0.0, blocks
+        self._worker.counts.clear()
+        self._reported_blocks = blocks
         self._beat_at = now + HEARTBEAT_SECONDS

@@ -1,7 +1,7 @@
 """The two ends of handing a sequence over with its KV. No I/O.
 
 prefill                          decode
-Reserve(attempt)           ->    takes blocks, when it has them
+Reserve(attempt)           ->    takes blocks, when it has them and the time
                            <-    Reserved
 KvChunk ...                ->    as each block of the prompt is computed
 Handover(first token)      ->
@@ -23,14 +23,15 @@ class Outgoing:
     peer: str
     attempt: Attempt
     sequence: Sequence
-    reserved: bool = False
     _queued_tokens: int = 0
     _regions: deque[Region] = field(default_factory=deque)
 
+    @property
+    def prompt_is_read(self) -> bool:
+        return len(self.sequence.tokens) > len(self.attempt.tokens)
+
     def next_chunk(self, cache: PagedCache) -> KvChunk | None:
         """A copy of some KV that is computed and has not been sent."""
-        if not self.reserved:
-            return None
         if not self._regions:
             first = self._queued_tokens
             end = min(first + BLOCK_TOKENS, len(self.attempt.tokens))

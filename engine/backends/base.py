@@ -39,6 +39,11 @@ class Backend(Protocol):
         """Operations finished. Another thread may read it during a step."""
         ...
 
+    @property
+    def cores(self) -> int:
+        """Those that it could use just now, borrowed ones included."""
+        ...
+
     def run(self, slices: Sequence[Slice]) -> Logits:
         """One forward pass. The logits, [output][token], last until the next."""
         ...

@@ -48,6 +48,10 @@ class CpuBackend:
     def progress(self) -> int:
         return self._team.progress
 
+    @property
+    def cores(self) -> int:
+        return self._team.free_seats
+
     def run(self, slices: Sequence[Slice]) -> Logits:
         tokens: list[int] = []
         described: list[int] = []

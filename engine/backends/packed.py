@@ -19,7 +19,7 @@ from rich.progress import track
 from ...checkpoint.config import ModelConfig
 from ...checkpoint.files import Checkpoint
 from ...checkpoint.store import stored
-from ...kernels import cpu, prefer_huge_pages, zeros
+from ...kernels import claim_pages, cpu, zeros
 from ..model import Weight, weights_of
 
 _HEADER_BYTES = 4096
@@ -48,8 +48,7 @@ def map_packed(checkpoint: Checkpoint, isa: str) -> dict[Weight, NDArray[Any]]:
         "rb"
     ) as file:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    prefer_huge_pages(memory)
-    np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE].sum()  # Fault it in before any chat waits.
+    claim_pages(memory, writable=False)
 
     arrays, offset = {}, _HEADER_BYTES
     for weight in weights_of(checkpoint.config):

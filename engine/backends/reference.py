@@ -21,7 +21,7 @@ class TorchBackend:
         self.cache = cache
         self.progress = 0
         self._config = checkpoint.config
-        self._threads = threads
+        self.cores = threads
         dtype = getattr(torch, cache.format.dtype)
         tensors = Tensors(checkpoint)
         by_parts: dict[object, Tensor] = {}  # A tied head is the embedding table itself.
@@ -36,7 +36,7 @@ class TorchBackend:
         self._slices: Sequence[Slice] = ()
 
     def run(self, slices: Sequence[Slice]) -> Logits:
-        torch.set_num_threads(self._threads)  # A setting of the calling thread.
+        torch.set_num_threads(self.cores)  # A setting of the calling thread.
         self._slices = slices
         with torch.no_grad():
             return llama(self, self._config).float().numpy()

@@ -184,6 +184,7 @@ NB_MODULE(_cpu, module) {
     nb::class_<Team>(module, "Team")
         .def("__init__", make_team, "seats"_a, "busy"_a.noconvert() = nb::none(),
              nb::keep_alive<1, 3>())
+        .def_prop_ro("free_seats", &Team::free_seats)
         .def_prop_ro("progress", &Team::progress);
 
     nb::class_<Ranker>(module, "Ranker")

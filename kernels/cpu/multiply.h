@@ -153,8 +153,7 @@ constexpr int kBandRows = 96;  // Rows whose running totals stay in the first-le
 
 // Adds one group's share to the totals of `Rows` rows.
 template <int Rows>
-ALWAYS_INLINE void tile(const Weights& weights, const InputGroup* in,
-                                    float (*totals)[kPanel]) {
+ALWAYS_INLINE void tile(const Weights& weights, const InputGroup* in, float (*totals)[kPanel]) {
     constexpr int kVectors = tile_vectors(Rows), kColumns = kVectors * kLanes;
     _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += kColumns) {
         asm("" ::: "memory");  // Or the inputs are hoisted out of the loop, onto the stack.

@@ -56,6 +56,11 @@ Team::~Team() {
     }
 }
 
+int Team::free_seats() const {
+    return 1 + int(std::count_if(helpers_.begin(), helpers_.end(),
+                                 [](const Helper& helper) { return is_free(helper.seat); }));
+}
+
 void Team::lead() {
     if (leader_ == std::this_thread::get_id()) return;
     leader_ = std::this_thread::get_id();

@@ -23,6 +23,8 @@ class Team {
 
     int size() const { return threads_; }
 
+    int free_seats() const;
+
     // Operations finished so far.
     uint64_t progress() const { return progress_.load(std::memory_order_relaxed); }
 

@@ -9,29 +9,32 @@ ATTEMPT = Attempt("a", [1, 2, 3], 100, Sampling())
 
 
 def draft(position, *tokens):
-    return Draft("a", position, list(tokens), [0.5] * len(tokens))
+    return Draft("a", position, list(tokens), [0.5] * len(tokens), 0.005)
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_the_drafter_learns_the_committed_tokens_in_any_order_of_delivery(seed):
     chance = random.Random(seed)
     verifier, drafter, committed = VerifierSide(ATTEMPT), DrafterSide(), [1, 2, 3]
-    messages = [DraftOpen(ATTEMPT)]
+    messages = [DraftOpen(ATTEMPT, [])]
     for _ in range(12):
         committed += chance.choices(range(50), k=chance.randint(1, 4))
-        messages.append(verifier.verdict(committed, most=len(committed), floor=0.5))
+        messages.append(verifier.verdict(committed, floors=[len(committed)]))
     messages += chance.choices(messages, k=10)
     chance.shuffle(messages)
     for message in messages:
         drafter.hear("v", message)
         known = drafter.orders["a"].committed if drafter.orders else []
         assert known == committed[: len(known)]
-    assert (drafter.orders["a"].committed, drafter.orders["a"].most) == (committed, len(committed))
+    assert (drafter.orders["a"].committed, drafter.orders["a"].floors) == (
+        committed,
+        [len(committed)],
+    )
 
 
 def test_nothing_reopens_a_closed_sequence():
     drafter = DrafterSide()
-    for message in DraftClose("a"), DraftOpen(ATTEMPT):
+    for message in DraftClose("a"), DraftOpen(ATTEMPT, []):
         drafter.hear("v", message)
     assert not drafter.orders
 

@@ -1,10 +1,10 @@
 from twinpool.bridge.messages import Sampling
-from twinpool.engine.proposers import NgramProposer
+from twinpool.engine.proposers import NgramProposer, NgramRecord
 from twinpool.engine.scheduler import Limits, Scheduler
 from twinpool.engine.sequence import Sequence
 from twinpool.kvcache.blocks import Blocks
 
-LIMITS = Limits(sequences=8, decode_rows=8, chunk=40, shared_chunk=8)
+LIMITS = Limits(sequences=8, decode_rows=8, chunk=40)
 
 
 def add(scheduler, length, computed=0):
@@ -21,7 +21,7 @@ def counts(plan):
 def test_a_short_prompt_joins_the_next_chunk_of_a_long_one():
     scheduler = Scheduler(Blocks(100), LIMITS)
     long, short = add(scheduler, 1000, computed=80), add(scheduler, 12)
-    assert counts(scheduler.plan({})) == {long: 28, short: 12}
+    assert counts(scheduler.plan({}, 40)) == {long: 28, short: 12}
 
 
 def test_a_long_prompt_advances_however_many_short_ones_wait():
@@ -29,16 +29,19 @@ def test_a_long_prompt_advances_however_many_short_ones_wait():
     long = add(scheduler, 1000)
     for _ in range(7):
         add(scheduler, 20)
-    planned = counts(scheduler.plan({}))
+    planned = counts(scheduler.plan({}, 40))
     assert planned[long] == 10
     assert sum(planned.values()) == 40
 
 
-def test_chunks_shrink_beside_a_sequence_that_is_decoding():
-    scheduler = Scheduler(Blocks(100), LIMITS)
-    chat, long = add(scheduler, 10, computed=9), add(scheduler, 1000)
-    assert counts(scheduler.plan({chat: [1, 2]})) == {chat: 3, long: 8}
-    assert counts(scheduler.plan({})) == {long: 8}  # It is waiting for its draft.
+def test_a_fork_shares_whole_blocks_until_both_let_go():
+    scheduler = Scheduler(Blocks(10), LIMITS)
+    parent = add(scheduler, 80, computed=79)
+    child = Sequence("child", [0] * 71, 10_000, Sampling(), computed=70)
+    assert scheduler.fork(parent, child)
+    assert (child.blocks[:2], scheduler.blocks.in_use) == (parent.blocks[:2], 4)
+    scheduler.remove(parent)
+    assert scheduler.blocks.in_use == 3
 
 
 def test_no_prompt_overtakes_one_that_waits_for_blocks():
@@ -55,7 +58,7 @@ def test_the_youngest_sequence_is_preempted_when_blocks_run_out():
     for sequence in old, young:
         sequence.computed = 32
         sequence.tokens.append(0)
-    plan = scheduler.plan({old: [], young: []})
+    plan = scheduler.plan({old: [], young: []}, 40)
     assert (counts(plan), plan.preempted, scheduler.blocks.in_use) == ({old: 1}, [young], 2)
 
 
@@ -64,12 +67,12 @@ def test_a_draft_is_cut_to_the_blocks_the_rows_and_the_limit():
         scheduler = Scheduler(Blocks(blocks), LIMITS)
         chat = add(scheduler, 30, computed=29)
         chat.limit = limit
-        return len(scheduler.plan({chat: [1] * 20}).work[0].draft)
+        return len(scheduler.plan({chat: [1] * 20}, 40).work[0].draft)
 
     assert (planned(1, 99), planned(2, 99), planned(2, 34)) == (2, 7, 3)
 
 
 def test_ngrams_propose_what_followed_the_longest_match():
     tokens = [1, 2, 3, 4, 5, 6, 9, 2, 3, 7, 8, 1, 2, 3]
-    assert NgramProposer().propose(tokens, 0).tokens[:3] == [4, 5, 6]
-    assert NgramProposer().propose([1, 2, 3], 0).tokens == []
+    assert NgramProposer(NgramRecord()).propose(tokens, 0).tokens[:3] == [4, 5, 6]
+    assert NgramProposer(NgramRecord()).propose([1, 2, 3], 0).tokens == []

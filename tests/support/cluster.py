@@ -9,7 +9,7 @@ from msgspec.structs import replace as replace_struct
 import tiny
 from twinpool.bridge.channel import Channel
 from twinpool.bridge.membership import Roster
-from twinpool.bridge.messages import Deployment, Join, ModelName, Sampling
+from twinpool.bridge.messages import Deployment, Join, ModelName, Sampling, Tuning
 from twinpool.decode.pool import DECODE
 from twinpool.prefill.pool import PREFILL
 from twinpool.server.dispatch import Dispatcher
@@ -20,14 +20,21 @@ from twinpool.worker.loading import load
 GREEDY = Sampling()
 
 
+def simulated_seconds(worker, turn):
+    """Four rows ride almost free, and a drafter is ten times as fast as its target."""
+    read = 0.060 if turn.engine is worker.models.target else 0.006
+    return (read**4 + (read * turn.step.load.rows / 4) ** 4) ** 0.25
+
+
 class Answer:
     def __init__(self):
-        self.tokens, self.ends = [], []
+        self.tokens, self.ends, self.arrivals = [], [], []
         self.drafted = self.accepted = 0
 
     def on_tokens(self, tokens, now):
         assert not self.ends, "tokens after the end"
         self.tokens += tokens.tokens
+        self.arrivals.append(now)
         self.drafted += tokens.drafted
         self.accepted += tokens.accepted
         if tokens.finish:
@@ -54,7 +61,7 @@ class Mailbox:
         frame = Channel().seal(self.cluster.tamper(message), now)
         self.cluster.sent[type(message).__name__] += 1
         self.cluster.sent_bytes[type(message).__name__] += len(frame)
-        self.cluster.wires[self.owner, peer].append(frame)
+        self.cluster.wires[self.owner, peer].append((now, frame))
 
 
 class Cluster:
@@ -68,6 +75,7 @@ class Cluster:
         threads=1,
         chunk=None,
         blocks=None,
+        **pinned,
     ):
         self.random = random.Random(seed)
         self.now = 0.0
@@ -80,16 +88,19 @@ class Cluster:
         named = not isinstance(drafter, str)
         drafts = ModelName(drafter.name, drafter.revision) if named else drafter
         name = ModelName(target.name, target.revision)
-        deployment = Deployment(name, drafts, precision, 256)
+        deployment = Deployment(name, drafts, precision, 256, Tuning(**pinned))
         roster = Roster(precision, target.identity, drafter.identity if named else None)
         self.router = Dispatcher(deployment, roster, Mailbox(self, "router"), Metrics(roster))
         self.workers = {}
         for pool in PREFILL, DECODE:
             if chunk and pool is PREFILL:
-                pool = replace(pool, limits=replace(pool.limits, chunk=chunk, shared_chunk=chunk))
+                pool = replace(pool, limits=replace(pool.limits, chunk=chunk))
             loaded = load(pool, deployment, Budget(None, 2**34, 1), tiny.processor(threads))
             for engine in loaded.models.engines if blocks else ():
                 engine.scheduler.blocks = type(engine.scheduler.blocks)(blocks)
+            for engine in loaded.models.engines:  # As for a large model: the weights set the pace.
+                costs = engine.pace.costs
+                costs._latest = replace(costs.on(0), kv_share=1e-9, attention_share=1e-9)
             self.workers[pool.name] = pool.worker(
                 pool.name, Mailbox(self, pool.name), loaded.models
             )
@@ -145,18 +156,51 @@ class Cluster:
         assert all(len(answer.ends) == 1 for answer in self.answers)
         self.answers.clear()
 
+    def deliver(self, sender, receiver):
+        _, frame = self.wires[sender, receiver].popleft()
+        if node := self.router if receiver == "router" else self.workers.get(receiver):
+            node.hear(sender, Channel().open(memoryview(frame), self.now), self.now)
+
     def move(self):
-        self.now += 1e-4
+        self.now += 1e-3
         choice = self.random.choice([*(k for k, wire in self.wires.items() if wire), *self.workers])
         if isinstance(choice, tuple):
-            sender, receiver = choice
-            message = Channel().open(memoryview(self.wires[choice].popleft()), self.now)
-            if node := self.router if receiver == "router" else self.workers.get(receiver):
-                node.hear(sender, message, self.now)
+            self.deliver(*choice)
             return
         worker = self.workers[choice]
         if turn := self.turns.pop(choice, None):
-            worker.commit(turn, turn.run(), self.now)
+            worker.commit(turn, turn.run(), simulated_seconds(worker, turn), self.now)
         elif turn := worker.plan(self.now):
             self.turns[choice] = turn
         worker.pump(self.now)
+
+
+class TimedCluster(Cluster):
+    """Takes turns by a simulated clock instead, with a core for each pool."""
+
+    def __init__(self, *models, round_trip=0.0002, **settings):
+        super().__init__(*models, **settings)
+        self.one_way = round_trip / 2
+        self.due = {}
+        self.steps = []  # The target's, with their seconds.
+
+    def count(self, name):
+        return sum(worker.counts[name] for worker in self.workers.values())
+
+    def move(self):
+        arrivals = [wire[0][0] + self.one_way for wire in self.wires.values() if wire]
+        self.now = max(self.now, min([self.now + 0.002, *arrivals, *self.due.values()]))
+        for pair, wire in list(self.wires.items()):
+            while wire and wire[0][0] + self.one_way <= self.now:
+                self.deliver(*pair)
+        for name, worker in self.workers.items():
+            if name in self.turns and self.due[name] <= self.now:
+                turn = self.turns.pop(name)
+                del self.due[name]
+                worker.commit(turn, turn.run(), simulated_seconds(worker, turn), self.now)
+            if name not in self.turns and (turn := worker.plan(self.now)):
+                seconds = simulated_seconds(worker, turn)
+                self.turns[name], self.due[name] = turn, self.now + seconds
+                if turn.engine is worker.models.target:
+                    self.steps.append((turn.step, seconds))
+            worker.pump(self.now)

@@ -21,7 +21,9 @@ KV_BYTES_PER_TOKEN = 2 * 30 * 3 * 64 * 2
 
 @pytest.fixture(scope="module")
 def module_server():
-    with serving(SMALL, "--draft-model", SMALL, "--max-context", 2048) as server:
+    with serving(
+        SMALL, "--draft-model", SMALL, "--draft-tokens", 3, "--max-context", 2048
+    ) as server:
         yield server
 
 

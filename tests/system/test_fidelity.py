@@ -14,8 +14,8 @@ def test_float32_gives_the_greedy_text_of_transformers_on_every_path():
     output = model.generate(**inputs, max_new_tokens=32, do_sample=False)
     expected = tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
 
-    options = "--precision", "float32", "--draft-model", SMALL, "--max-context", 256
-    with serving(SMALL, *options) as server:
+    options = "--precision", "float32", "--draft-model", SMALL, "--draft-tokens", 3
+    with serving(SMALL, *options, "--max-context", 256) as server:
         for path in "split", "draft", "local":
             reply = server.complete(prompt + "built", path, temperature=0, max_tokens=32)
             assert reply.choices[0].text == expected

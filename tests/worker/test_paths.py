@@ -55,7 +55,15 @@ def test_tokens_are_the_same_on_any_path_batch_drafter_chunk_and_threads(
     named = drafts in ("none", "ngram")
     drafter = drafts if named else request.getfixturevalue(drafts)
     chunk = [1, 3, 7, 32, 48, 200][seed]
-    cluster = Cluster(target, drafter, seed=seed, threads=1 + seed % 3, chunk=chunk)
+    pinned = [
+        {},
+        {"draft_tokens": 3, "draft_branches": 5},
+        {"draft_tokens": 5, "overlap": False},
+        {"draft_tokens": 2, "micro_batches": 2},
+        {"tbt_target": 0.065},
+        {},
+    ][seed]
+    cluster = Cluster(target, drafter, seed=seed, threads=1 + seed % 3, chunk=chunk, **pinned)
     answers = run_together(cluster, ("split", "local") if named else PATHS)
     assert [answer.tokens for answer in answers] == expected
 
@@ -89,7 +97,7 @@ def test_sampling_with_drafts_follows_the_targets_distribution(target, drafter):
     reference, chances = tiny.backend(target), {(): 1.0}
     for _ in range(4):
         chances = {(*k, t): p * q for k, p in chances.items() for t, q in next_chances(k)}
-    cluster = Cluster(target, drafter)
+    cluster = Cluster(target, drafter, draft_tokens=2)
     answers = [
         cluster.generate(prompt, 4, "draft", Sampling(1, top_k=2, seed=seed))
         for seed in range(samples)
@@ -104,7 +112,7 @@ def test_an_end_token_in_mid_draft_cuts_there(tmp_path, expected, path):
     for cut in 0, 5, 6, 7:
         end = expected[0][cut]
         model = find(str(tiny.save_model(tmp_path / str(cut), eos_token_id=end)))
-        answer = Cluster(model, model).generate(PROMPT, 40, path)
+        answer = Cluster(model, model, draft_tokens=4).generate(PROMPT, 40, path)
         assert (answer.tokens, answer.ends) == (expected[0][: expected[0].index(end) + 1], ["stop"])
 
 

@@ -1,0 +1,101 @@
+"""How long a step takes: a roofline whose two speeds are learned from the steps that have run."""
+
+from dataclasses import dataclass
+from math import exp, log
+
+from ..checkpoint.config import ModelConfig
+
+# The higher, the more sharply time turns from memory-bound to compute-bound.
+_KNEE = 4
+# A multiply-add of attention is in floats, and costs about this many of the weights'.
+_ATTENTION_COST = 3.5
+_LEARNING_RATE = 0.2
+_SURPRISE = log(1.5)  # One step that was interrupted moves the estimate no more than this would.
+
+
+@dataclass(frozen=True)
+class Load:
+    rows: int = 0
+    cached: int = 0  # Tokens of KV that are read.
+    attended: int = 0  # Pairs of a row and a token before it.
+
+    def with_sequence(self, rows: int, context: int) -> "Load":
+        return Load(self.rows + rows, self.cached + context, self.attended + rows * context)
+
+    def with_rows(self, rows: int, context: int) -> "Load":
+        """More rows of a sequence that is already in the step."""
+        return Load(self.rows + rows, self.cached, self.attended + rows * context)
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """Seconds to read the weights once, and to multiply one row by them."""
+
+    read: float
+    row: float
+    kv_share: float  # A token's KV, as a share of the weights' bytes.
+    attention_share: float  # A pair's arithmetic, as a share of a row's.
+
+    @property
+    def free_rows(self) -> int:
+        """Rows whose arithmetic hides behind reading the weights."""
+        return max(1, round(self.read / self.row))
+
+    def seconds(self, load: Load) -> float:
+        return sum(_overlapped(*part) for part in self._parts(load))
+
+    def corrected(self, load: Load, seconds: float, rate: float) -> "Roofline":
+        """Each speed takes the blame for an error as far as it set the step's pace."""
+        predicted = self.seconds(load)
+        reading = sum(m**_KNEE / _overlapped(m, c) ** (_KNEE - 1) for m, c in self._parts(load))
+        blame = reading / predicted
+        error = rate * max(-_SURPRISE, min(_SURPRISE, log(seconds / predicted)))
+        return self.scaled(exp(error * blame), exp(error * (1 - blame)))
+
+    def scaled(self, read: float, row: float) -> "Roofline":
+        return Roofline(self.read * read, self.row * row, self.kv_share, self.attention_share)
+
+    def _parts(self, load: Load) -> list[tuple[float, float]]:
+        weights = self.read, self.row * load.rows
+        kv = self.read * self.kv_share * load.cached
+        attention = self.row * self.attention_share * load.attended
+        return [weights, (kv, attention)] if load.cached else [weights]
+
+
+def _overlapped(memory: float, compute: float) -> float:
+    return (memory**_KNEE + compute**_KNEE) ** (1 / _KNEE)
+
+
+class Costs:
+    """A roofline for each number of cores, since borrowed ones come and go."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+        layer = config.width * (2 * queries + 2 * keys + 3 * config.inner_width)
+        weights = config.layers * layer + config.width * config.vocabulary
+        # Only the shape of this guess matters: the first step sets its scale.
+        self._latest = Roofline(
+            read=weights / 25e9,
+            row=weights / 100e9,
+            kv_share=2 * config.layers * keys * 2 / weights,  # float16 beside int8.
+            attention_share=2 * config.layers * queries * _ATTENTION_COST / weights,
+        )
+        self._by_cores: dict[int, Roofline] = {}
+        self._steps: dict[int, int] = {}
+
+    def on(self, cores: int) -> Roofline:
+        return self._by_cores.get(cores, self._latest)
+
+    def assured(self) -> Roofline:
+        """On the cores that nobody can take back."""
+        return self.on(min(self._by_cores, default=0))
+
+    def learn(self, cores: int, load: Load, seconds: float) -> None:
+        roofline, seconds = self.on(cores), max(seconds, 1e-6)
+        steps = self._steps[cores] = self._steps.get(cores, 0) + 1
+        if steps == 1:
+            scale = seconds / roofline.seconds(load)
+            roofline = roofline.scaled(scale, scale)
+        else:
+            roofline = roofline.corrected(load, seconds, max(_LEARNING_RATE, 2 / steps))
+        self._latest = self._by_cores[cores] = roofline

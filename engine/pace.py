@@ -1,0 +1,151 @@
+"""What is worth a step's time: whom to admit, who goes now, which drafts, how much prompt.
+
+Every choice comes from the measured costs. No torch and no clock.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
+
+from ..bridge.messages import Tuning
+from .costs import Costs, Load, Roofline
+from .proposers import Proposal
+from .sequence import Sequence
+
+LONGEST_DRAFT = 8
+
+# With no target given: how far drafts and prompt chunks may lengthen a plain step, and the plain
+# step that admission stops at. By then arithmetic sets the pace, so a larger batch gains nothing.
+_STRETCH = 1.5
+_CROWDED_SECONDS = 0.25
+_MOST_MICRO_BATCHES = 4
+# A drafter also takes memory bandwidth and cores that could be lent, which no cost here counts.
+_LEAST_GAIN = 1.08
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a draft is worth to a verifier."""
+
+    floors: list[float]  # Token i is worth drafting if all before it hold with this chance.
+    patience: float  # Seconds. Waiting longer loses more than the draft gains.
+
+
+def plain_load(sequences: Iterable[Sequence]) -> Load:
+    contexts = [len(sequence.tokens) for sequence in sequences]
+    return Load(len(contexts), sum(contexts), sum(contexts))
+
+
+class Pace:
+    def __init__(self, costs: Costs, tuning: Tuning) -> None:
+        self.costs = costs
+        self.tuning = tuning
+        self.cores = 0  # Those that the next step can expect.
+        self._group = Load(1)  # The plain load of the sequences that step together.
+        self._rows_each = 1.0  # Lately, drafts included.
+
+    @property
+    def roofline(self) -> Roofline:
+        return self.costs.on(self.cores)
+
+    def bound(self, plain: Load) -> float:
+        """The longest that a step may be planned to take while these sequences decode."""
+        return self.tuning.tbt_target or _STRETCH * self.roofline.seconds(plain)
+
+    def admits(self, decoding: list[Sequence]) -> bool:
+        """Whether so many can decode at once, even after borrowed cores are taken back."""
+        roofline = self.costs.assured()
+        alone = roofline.seconds(plain_load(decoding[:1]))
+        limit = self.tuning.tbt_target or max(_CROWDED_SECONDS, _STRETCH * alone)
+        return len(decoding) == 1 or roofline.seconds(plain_load(decoding)) <= limit
+
+    def group_size(self, decoding: list[Sequence]) -> int:
+        """How many to verify at once, so that the others' drafts are made and sent meanwhile.
+
+        Each group reads the weights again, so dividing pays only once a step is compute-bound, or
+        the wait for drafts is long.
+        """
+        count, plain = len(decoding), plain_load(decoding)
+        delay = max(sequence.proposer.delay for sequence in decoding)
+
+        def share(groups: int, rows_each: float = 1) -> Load:
+            rows, cached = count * rows_each / groups, plain.cached / groups
+            return Load(max(1, round(rows)), int(cached), int(cached * rows_each))
+
+        def round_seconds(groups: int) -> float:
+            step = self.roofline.seconds(share(groups, self._rows_each))
+            return max(groups * step, step + delay)
+
+        if not (self.tuning.overlap and delay):
+            groups = 1
+        else:
+            choices = range(1, min(count, _MOST_MICRO_BATCHES) + 1)
+            groups = min(count, self.tuning.micro_batches or min(choices, key=round_seconds))
+        self._group = share(groups)
+        return -(-count // groups)
+
+    def terms(self, acceptance: float, draft_seconds: float) -> Terms:
+        """For a drafter with this acceptance, each of whose steps delays us by `draft_seconds`."""
+        if (pinned := self.tuning.draft_tokens) is not None:
+            return Terms([0.0] * pinned, float("inf"))
+        plain, bound = self._group, self.bound(self._group)
+        steps = [
+            self.roofline.seconds(Load(plain.rows * n, plain.cached, plain.attended * n))
+            for n in range(1, LONGEST_DRAFT + 2)
+        ]
+        # For each length of draft: the time of a round, and the tokens that it gives a sequence.
+        rounds = [step + length * draft_seconds for length, step in enumerate(steps)]
+        tokens = list(accumulate(acceptance**length for length in range(len(steps))))
+        allowed = range(max(1, sum(step <= bound for step in steps)))
+        best = max(allowed, key=lambda length: tokens[length] / rounds[length])
+        rate = tokens[best] / rounds[best]
+        if rate * steps[0] < _LEAST_GAIN:
+            return Terms([], 0.0)
+        floors = [rate * (rounds[i] - rounds[i - 1]) / acceptance for i in allowed[1:]]
+        return Terms([0.0, *floors[1:]], steps[0] * tokens[best] - steps[best])
+
+    def drafts(
+        self, proposals: Mapping[Sequence, Proposal], waited: float, share: float
+    ) -> dict[Sequence, list[int]]:
+        """The likeliest draft tokens, as many as give the most tokens for the time."""
+        if (pinned := self.tuning.draft_tokens) is not None:
+            lengths = {s: min(pinned, len(proposal.tokens)) for s, proposal in proposals.items()}
+        else:
+            lengths = self._lengths_that_pay(proposals, waited, share)
+        self._rows_each += 0.2 * (1 + sum(lengths.values()) / len(lengths) - self._rows_each)
+        return {sequence: proposals[sequence].tokens[:n] for sequence, n in lengths.items()}
+
+    def prompt_rows(self, load: Load, context: int, seconds: float, most: int) -> int:
+        """How many fit beside `load` in a step of `seconds`. At least one, so that none starves."""
+        rows = 1
+        while (
+            rows < most and self.roofline.seconds(load.with_sequence(rows + 1, context)) <= seconds
+        ):
+            rows += 1
+        return rows
+
+    def _lengths_that_pay(
+        self, proposals: Mapping[Sequence, Proposal], waited: float, share: float
+    ) -> dict[Sequence, int]:
+        candidates = [
+            (chance, sequence)
+            for sequence, proposal in proposals.items()
+            for chance in accumulate(proposal.chances[: sequence.room], mul)
+        ]
+        candidates.sort(key=lambda candidate: -candidate[0])
+        load, tokens = plain_load(proposals), float(len(proposals))
+        plain = self.roofline.seconds(load)
+        bound = plain + share * (self.bound(load) - plain)
+        waited = min(waited, plain)
+        best_rate, best = tokens / (plain + waited), 0
+        for count, (chance, sequence) in enumerate(candidates, 1):
+            load, tokens = load.with_rows(1, len(sequence.tokens)), tokens + chance
+            if (seconds := self.roofline.seconds(load)) > bound:
+                break
+            if tokens / (seconds + waited) > best_rate:
+                best_rate, best = tokens / (seconds + waited), count
+        lengths = dict.fromkeys(proposals, 0)
+        for _, sequence in candidates[:best]:
+            lengths[sequence] += 1
+        return lengths

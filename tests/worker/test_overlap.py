@@ -1,0 +1,119 @@
+"""The choices that make it fast, on the real state machines under a simulated clock."""
+
+from itertools import pairwise
+
+import pytest
+
+import tiny
+from cluster import TimedCluster
+from twinpool.bridge.messages import Sampling
+
+PROMPT = tiny.random_tokens(20)
+
+
+def chat(cluster, path="draft", chats=1, tokens=200):
+    """The simulated seconds that it took, and the answers."""
+    started = cluster.now
+    answers = [cluster.submit(PROMPT, tokens, path, Sampling(0.5, seed=i)) for i in range(chats)]
+    cluster.settle()
+    return cluster.now - started, answers
+
+
+def verified(cluster):
+    return [work for step, _ in cluster.steps for work in step.work if work.count == 1]
+
+
+def test_drafting_ahead_beats_lock_step_with_the_same_tokens(target, drafter):
+    lock_step, overlapped = (
+        TimedCluster(target, drafter, overlap=False),
+        TimedCluster(target, drafter),
+    )
+    (slow, (expected,)), (fast, (answer,)) = chat(lock_step), chat(overlapped)
+    assert answer.tokens == expected.tokens
+    assert fast < slow / 1.1
+    assert overlapped.count("drafts_ahead") > len(answer.arrivals) / 2
+    assert overlapped.count("drafts_discarded") > 0
+    assert (lock_step.count("drafts_ahead"), lock_step.sent["Verifying"]) == (0, 0)
+
+
+def test_branches_put_more_drafts_ahead_and_spoil_none(target, drafter):
+    ahead, accepted = [], []
+    for branches in 0, 3:
+        cluster = TimedCluster(target, drafter, draft_tokens=3, draft_branches=branches)
+        accepted.append(chat(cluster)[1][0].accepted)
+        ahead.append(cluster.count("drafts_ahead"))
+    assert ahead[1] > 1.3 * ahead[0]
+    assert accepted[0] == accepted[1]
+
+
+@pytest.mark.parametrize("path", ["split", "draft"])
+def test_a_drafter_that_is_always_wrong_costs_little(target, wrong_drafter, path):
+    cluster = TimedCluster(target, wrong_drafter)
+    assert chat(cluster, path)[0] < 1.05 * chat(TimedCluster(target), "local")[0]
+    assert cluster.sent["Draft"] < 100
+
+
+def test_a_drafter_that_was_given_up_on_is_tried_again(target, drafter):
+    cluster = TimedCluster(target, drafter)
+    chat(cluster, "split", tokens=5)
+    (record,) = cluster.workers["decode"]._drafter_records.values()
+    for _ in range(500):
+        record.acceptance.add(0)
+    *_, (last,) = [chat(cluster, "split")[1] for _ in range(2)]
+    assert last.accepted > 80
+
+
+def test_drafts_shrink_as_the_batch_makes_rows_dear(target, drafter):
+    def drafted_each(chats):
+        cluster = TimedCluster(target, drafter)
+        chat(cluster, "split", chats, tokens=80)
+        return sum(len(work.draft) for work in verified(cluster)) / len(verified(cluster))
+
+    assert drafted_each(1) > 1.5
+    assert drafted_each(8) < 0.3
+
+
+def test_the_verifier_does_not_wait_for_drafts_over_a_slow_link(target, drafter):
+    slow = chat(TimedCluster(target, drafter, round_trip=0.4), tokens=100)[0]
+    assert slow < 0.8 + 1.1 * chat(TimedCluster(target), "local", tokens=100)[0]
+
+
+def test_micro_batches_keep_the_verifier_busy_across_a_link(target, drafter):
+    def run(**pinned):
+        cluster = TimedCluster(target, drafter, round_trip=0.04, draft_tokens=3, **pinned)
+        seconds, _ = chat(cluster, chats=8, tokens=100)
+        size = max(len(step.work) for step, _ in cluster.steps[10:20])
+        return sum(busy for _, busy in cluster.steps) / seconds, size
+
+    (lock_step, whole), (overlapped, part) = run(overlap=False), run()
+    assert lock_step < 0.92 < overlapped
+    assert part < whole == 8
+    assert run(micro_batches=4)[1] == 2
+
+
+@pytest.mark.parametrize("path", ["split", "draft", "local"])
+def test_admission_drafts_and_prompt_chunks_keep_to_the_target(target, drafter, path):
+    cluster = TimedCluster(target, drafter, tbt_target=0.085)
+    chat(cluster, path, chats=3, tokens=30)  # It learns its costs.
+    cluster.steps.clear()
+    answers = [cluster.submit(PROMPT * n, 40, path) for n in (1, 9, 1, 1, 8, 1, 1, 1, 1)]
+    cluster.settle()
+    decoding = [
+        s
+        for step, s in cluster.steps
+        if step.slices[0].start >= len(PROMPT) and step.work[0].count == 1
+    ]
+    assert len(decoding) > 40
+    assert sorted(decoding)[int(0.98 * len(decoding))] < 1.1 * 0.085
+    assert all(len(answer.tokens) == 40 for answer in answers)
+
+
+def test_a_long_prompt_does_not_stall_a_chat_on_split(target, drafter):
+    cluster = TimedCluster(target, drafter)
+    answer = cluster.submit(PROMPT, 200, "split")
+    cluster.run_until(lambda: answer.tokens)
+    long = cluster.submit(PROMPT * 11, 30, "split")
+    cluster.settle()
+    assert long.arrivals[0] < answer.arrivals[-1]
+    assert long.accepted > 0
+    assert max(b - a for a, b in pairwise(answer.arrivals)) < 0.16

@@ -1,0 +1,85 @@
+"""What a drafter has guessed for one sequence: a trunk, and branches for the likeliest corrections.
+
+While the verifier checks a draft, each of its possible outcomes is a place where the next draft
+would begin. The trunk drafts on from "all accepted"; a branch, from one correction.
+"""
+
+from dataclasses import dataclass, field
+from math import prod
+
+from ..bridge.messages import Draft
+from ..engine.proposers import Average, outcomes
+from ..engine.sequence import Sequence
+
+Choices = list[tuple[int, float]]  # The drafter's pick, then its runners-up, with their shares.
+
+_BINS = 10
+
+
+class Confidence:
+    """Turns the drafter's share for its pick into how often such picks have held."""
+
+    def __init__(self) -> None:
+        self._held = [Average(0.2 + 0.75 * (bin + 0.5) / _BINS, 100) for bin in range(_BINS)]
+
+    def of(self, choices: Choices) -> Average:
+        return self._held[min(int(choices[0][1] * _BINS), _BINS - 1)]
+
+
+@dataclass(eq=False)
+class Line:
+    """A sequence of the draft model: what the target has committed, then guesses."""
+
+    sequence: Sequence
+    committed: int
+    root: int  # Where its draft begins. Guesses before that assume an outcome.
+    guesses: list[Choices] = field(default_factory=list)
+    sent: bool = False
+
+    @property
+    def guessed(self) -> list[int]:
+        return self.sequence.tokens[self.committed :]
+
+    @property
+    def drafted(self) -> int:
+        """Negative until it has reached its root."""
+        return len(self.sequence.tokens) - self.root
+
+    def agreement(self, tokens: list[int]) -> int:
+        """How many of these, which follow the committed tokens, it has guessed."""
+        return sum(outcomes(self.guessed, tokens))
+
+    def follow(self, committed: list[int]) -> None:
+        """Keep the guesses that still follow on, or else rewind to the last token that held."""
+        sequence, news = self.sequence, committed[self.committed :]
+        agreed = self.agreement(news)
+        if agreed == len(news):
+            del self.guesses[:agreed]
+        else:
+            held = self.committed + agreed
+            sequence.tokens[held:] = committed[held:]
+            sequence.computed = min(sequence.computed, held)
+            self.guesses.clear()
+        self.sent = self.sent and agreed == len(news) and self.root == len(committed)
+        self.committed = self.root = len(committed)
+
+    def is_enough(self, floors: list[float], confidence: Confidence) -> bool:
+        if self.drafted < 0:
+            return False
+        draft = self.guesses[self.root - self.committed :]
+        survival = prod(confidence.of(choices).value for choices in draft)
+        return len(draft) >= len(floors) or survival < floors[len(draft)]
+
+    def draft(self, id: str, confidence: Confidence, step_seconds: float) -> Draft:
+        chances = [confidence.of(choices).value for choices in self.guesses]
+        return Draft(id, self.committed, self.guessed, chances, step_seconds)
+
+    def corrections(self, confidence: Confidence) -> list[tuple[float, int, int]]:
+        """(chance, guesses kept, the target's token) for each other outcome, likeliest first."""
+        found: list[tuple[float, int, int]] = []
+        survival = 1.0
+        for kept, choices in enumerate(self.guesses[: self.root - self.committed]):
+            held, others = confidence.of(choices).value, max(1 - choices[0][1], 1e-9)
+            found += [(survival * (1 - held) * share / others, kept, t) for t, share in choices[1:]]
+            survival *= held
+        return sorted(found, reverse=True)
