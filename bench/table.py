@@ -18,7 +18,9 @@ def show(results: Results) -> None:
     # A narrow terminal may wrap a row, but no figure is ever cut short.
     console = Console(width=_UNBOUNDED_WIDTH, markup=False, highlight=False, emoji=False)
     console.print(f"{results.target.model} at {results.target.url}")
+    console.print()
     console.print(_table(results))
+    console.print()
     if results.limits:
         console.print(f"Goodput counts the requests with {results.limits}.")
     for level in results.levels:
@@ -29,7 +31,7 @@ def show(results: Results) -> None:
 
 
 def _table(results: Results) -> Table:
-    table = Table("\nload", box=box.SIMPLE, pad_edge=False, collapse_padding=True)
+    table = Table("\nload", box=box.SIMPLE, show_edge=False, pad_edge=False, collapse_padding=True)
     headings = ["\ndone", "TTFT ms\np50/p99", "TBT ms\np50/p99", "ms/token\np50/p99"]
     headings += ["tokens/s\nper user", "tokens/s\nin all"]
     for heading in headings + (["goodput\ntokens/s"] if results.limits else []):

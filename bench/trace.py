@@ -74,7 +74,7 @@ def _request(line: str, number: int) -> Request:
     arrival = _required(fields, "arrival")
     if type(arrival) not in (int, float) or not 0 <= arrival < _MOST_SECONDS:
         raise _wrong(fields, "arrival", "a number of seconds, 0 or more")
-    label = _text(fields, "label") if "label" in fields else None
+    label = _text(fields, "label").strip() if fields.get("label", "") != "" else None
     return Request(float(arrival), _prompt(fields), _count(fields, "output_tokens"), label, number)
 
 

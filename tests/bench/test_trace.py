@@ -25,6 +25,11 @@ def test_a_trace_reads_alike_however_it_was_saved(read, encoding, end):
     ]
 
 
+def test_a_label_is_trimmed_and_may_be_empty(read):
+    lines = [FIRST.replace("chat", label) for label in (" chat ", "")]
+    assert [each.label for each in read("\n".join(lines).encode())] == ["chat", None]
+
+
 def test_files_joined_end_to_end_are_one_trace(read):
     assert len(read(2 * f"{FIRST}\r\n".encode("utf-8-sig"))) == 2
 
