@@ -112,7 +112,7 @@ TbtTarget = Annotated[
     option(
         "tbt-target",
         "The longest that a decode step is planned to take, such as 80ms. "
-        "Default: half as long again as a plain step.",
+        "Default: 100ms, or 1.5 plain steps if longer.",
         parser=_parse_step_time,
         metavar="TIME",
     ),

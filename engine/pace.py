@@ -15,9 +15,10 @@ from .sequence import Sequence
 
 LONGEST_DRAFT = 8
 
-# With no target given: how far drafts and prompt chunks may lengthen a plain step, and the plain
-# step that admission stops at. By then arithmetic sets the pace, so a larger batch gains nothing.
+# With no target given, drafts and prompt chunks may stretch a plain step by half, or to a gap that
+# no reader notices. Admission stops at a crowded step: by then a larger batch gains nothing.
 _STRETCH = 1.5
+_UNNOTICED_SECONDS = 0.1
 _CROWDED_SECONDS = 0.25
 _MOST_MICRO_BATCHES = 4
 # A drafter also takes memory bandwidth and cores that could be lent, which no cost here counts.
@@ -51,7 +52,8 @@ class Pace:
 
     def bound(self, plain: Load) -> float:
         """The longest that a step may be planned to take while these sequences decode."""
-        return self.tuning.tbt_target or _STRETCH * self.roofline.seconds(plain)
+        usual = max(_UNNOTICED_SECONDS, _STRETCH * self.roofline.seconds(plain))
+        return self.tuning.tbt_target or usual
 
     def admits(self, decoding: list[Sequence]) -> bool:
         """Whether so many can decode at once, even after borrowed cores are taken back."""

@@ -11,10 +11,10 @@ from twinpool.bridge.messages import Sampling
 PROMPT = tiny.random_tokens(20)
 
 
-def chat(cluster, path="draft", chats=1, tokens=200):
+def chat(cluster, path="draft", chats=1, tokens=200, prompt=PROMPT):
     """The simulated seconds that it took, and the answers."""
     started = cluster.now
-    answers = [cluster.submit(PROMPT, tokens, path, Sampling(0.5, seed=i)) for i in range(chats)]
+    answers = [cluster.submit(prompt, tokens, path, Sampling(0.5, seed=i)) for i in range(chats)]
     cluster.settle()
     return cluster.now - started, answers
 
@@ -81,7 +81,7 @@ def test_the_verifier_does_not_wait_for_drafts_over_a_slow_link(target, drafter)
 def test_micro_batches_keep_the_verifier_busy_across_a_link(target, drafter):
     def run(**pinned):
         cluster = TimedCluster(target, drafter, round_trip=0.04, draft_tokens=3, **pinned)
-        seconds, _ = chat(cluster, chats=8, tokens=100)
+        seconds, _ = chat(cluster, chats=8, tokens=100, prompt=PROMPT[:2])
         size = max(len(step.work) for step, _ in cluster.steps[10:20])
         return sum(busy for _, busy in cluster.steps) / seconds, size
 
