@@ -1,11 +1,8 @@
 """The system in a minute: one chat on each path, and what each cost."""
 
-import socket
-import subprocess
+import signal
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from itertools import pairwise
 from statistics import median
 
@@ -16,6 +13,7 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from .client import metric, stream_chat
+from .launch import serving
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,30 +22,6 @@ PATHS = "split", "draft", "local"
 FIGURES = "TTFT", "TBT, median", "tokens/s", "drafts accepted", "KV sent", "drafts sent"
 
 _POLL_SECONDS = 0.1
-
-
-@contextmanager
-def serving(*arguments: str) -> Iterator[httpx.Client]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-P", "-m", "twinpool.cli", "serve", *arguments]
-    command += "--host", "127.0.0.1", "--port", str(port), "--api-key", ""
-    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False)
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server, client:
-        try:
-            while not _is_healthy(client):
-                if server.poll() is not None:
-                    raise SystemExit(server.returncode)
-                time.sleep(_POLL_SECONDS)
-            yield client
-        finally:
-            server.terminate()
-
-
-def _is_healthy(client: httpx.Client) -> bool:
-    with suppress(httpx.TransportError):
-        return client.get("/health", timeout=1).is_success
-    return False
 
 
 def _idle_metrics(client: httpx.Client) -> str:
@@ -84,8 +58,9 @@ def _chat(client: httpx.Client, path: str) -> list[str]:
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the server is stopped too.
     print(f"Starting {MODEL}, with {DRAFTER} drafting.", flush=True)
-    with serving(MODEL, "--draft-model", DRAFTER, "--max-context", "1024") as client:
+    with serving(MODEL, "--draft-model", DRAFTER, "--max-context", 1024) as client:
         print(f"\n> {QUESTION}")
         columns = [_chat(client, path) for path in PATHS]
     table = Table("", *PATHS, box=box.SIMPLE)

@@ -16,7 +16,7 @@ speed, and nothing else.
 from dataclasses import dataclass, field
 
 from .ended import Ended
-from .messages import Attempt, Draft, DraftClose, DraftOpen, Floors, Verdict, Verifying
+from .messages import Attempt, Draft, DraftClose, DraftOpen, Prices, Verdict, Verifying
 
 ToDrafter = DraftOpen | Verdict | Verifying | DraftClose
 
@@ -30,14 +30,13 @@ class VerifierSide:
         self._told = len(attempt.tokens)
         self._drafts: list[Draft] = []
 
-    def verdict(self, committed: list[int], floors: Floors) -> Verdict:
+    def verdict(self, committed: list[int], prices: Prices) -> Verdict:
         position, self._told = self._told, len(committed)
         self._drafts = [draft for draft in self._drafts if _follows(draft, committed)]
-        return Verdict(self._id, position, committed[position:], floors)
+        return Verdict(self._id, position, committed[position:], prices)
 
     def hear(self, draft: Draft) -> None:
-        if len(draft.tokens) == len(draft.chances):
-            self._drafts = [*self._drafts[-_KEPT:], draft]
+        self._drafts = [*self._drafts[-_KEPT:], draft]
 
     def draft(self, committed: list[int]) -> Draft | None:
         """The longest draft of what follows `committed`. Empty if the drafter has none to give."""
@@ -45,9 +44,8 @@ class VerifierSide:
         if not usable:
             return None
         best = max(usable, key=lambda draft: draft.position + len(draft.tokens))
-        passed = len(committed) - best.position
-        rest = best.tokens[passed:], best.chances[passed:]
-        return Draft(self._id, len(committed), *rest, best.step_seconds)
+        rest = best.tokens[len(committed) - best.position :]
+        return Draft(self._id, len(committed), rest, best.step_seconds)
 
 
 def _follows(draft: Draft, committed: list[int]) -> bool:
@@ -64,7 +62,7 @@ class Order:
     verifier: str
     attempt: Attempt
     committed: list[int]
-    floors: Floors
+    prices: Prices
     verifying: list[int] | None = None  # The draft being checked, until the drafter has seen it.
 
 
@@ -79,8 +77,8 @@ class DrafterSide:
         if id in self._closed:
             return
         match message:
-            case DraftOpen(attempt, floors):
-                self.orders.setdefault(id, Order(verifier, attempt, list(attempt.tokens), floors))
+            case DraftOpen(attempt, prices):
+                self.orders.setdefault(id, Order(verifier, attempt, list(attempt.tokens), prices))
             case Verdict(position=position):
                 if id not in self.orders or position >= len(self.orders[id].committed):
                     self._early[id, position] = message
@@ -94,7 +92,7 @@ class DrafterSide:
         if order := self.orders.get(id):
             while verdict := self._early.pop((id, len(order.committed)), None):
                 order.committed += verdict.tokens
-                order.floors, order.verifying = verdict.floors, None
+                order.prices, order.verifying = verdict.prices, None
 
     def close(self, id: str) -> None:
         self._closed.add(id)

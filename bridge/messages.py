@@ -78,6 +78,7 @@ class Welcome(Message, frozen=True):
 
 class Join(Message, frozen=True):
     offer: Offer
+    deployment: Deployment  # That it loaded. If the router has another, it answers as to a Hello.
 
 
 class Joined(Message, frozen=True):
@@ -202,13 +203,16 @@ class Received(Message, frozen=True):
 # Drafting, between a verifier and a drafter. draft.py has the rules.
 
 
-# Token i of a draft is wanted if the chance that all before it hold is at least floor i.
-Floors = list[float]
+class Prices(Struct, frozen=True, array_like=True):
+    """What a draft costs its verifier, in the tokens that the same time would give otherwise."""
+
+    rows: list[float] = []  # Of verifying each token. No longer draft is wanted.
+    step: float = 0.0  # Of waiting for one more.
 
 
 class DraftOpen(Message, frozen=True):
     attempt: Attempt
-    floors: Floors  # With none, reading the prompt can wait.
+    prices: Prices  # If no draft is wanted, reading the prompt can wait.
 
 
 class Verdict(Message, frozen=True):
@@ -217,7 +221,7 @@ class Verdict(Message, frozen=True):
     id: Id
     position: Count
     tokens: Prompt
-    floors: Floors
+    prices: Prices
 
 
 class Verifying(Message, frozen=True):
@@ -229,12 +233,11 @@ class Verifying(Message, frozen=True):
 
 
 class Draft(Message, frozen=True):
-    """A chain of guesses from `position` on, each with its chance if those before it hold."""
+    """A chain of guesses from `position` on."""
 
     id: Id
     position: Count
     tokens: list[Count]
-    chances: list[Chance]
     step_seconds: Annotated[float, Meta(ge=0, le=3600)]  # What each further guess would take.
 
 

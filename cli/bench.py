@@ -44,7 +44,10 @@ Concurrency = Annotated[
 Rate = Annotated[
     str | None, option("rate", "Poisson arrivals a second, such as 0.5,1.", metavar="R,...")
 ]
-Trace = Annotated[Path | None, option("trace", "Replay this JSONL trace.", metavar="FILE")]
+# Not TWINPOOL_TRACE, which `serve` would overwrite with its timeline.
+Trace = Annotated[
+    Path | None, option("trace", "Replay this JSONL trace.", "bench-trace", metavar="FILE")
+]
 Requests = Annotated[
     int | None,
     option(

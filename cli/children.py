@@ -41,10 +41,10 @@ class Child:
 
 def divide(cores: list[int], pools: list[PoolName], memory: int, busy_file: str) -> list[Share]:
     """Equal runs of cores for the workers of `pools`, each core lent to one of the other pool."""
-    count = len(pools)
+    count, options = len(pools), [f"--{pool}-memory" for pool in pools]
     edges = [-(-len(cores) * index // count) for index in range(count + 1)]
     if len(cores) < count:
-        return [Share([cores[i % len(cores)]], memory, count, i) for i in range(count)]
+        return [Share([cores[i % len(cores)]], memory, count, options[i], i) for i in range(count)]
     own = [cores[edges[index] : edges[index + 1]] for index in range(count)]
     borrowed: list[list[tuple[int, int]]] = [[] for _ in pools]
     for pool in set(pools):
@@ -54,7 +54,9 @@ def divide(cores: list[int], pools: list[PoolName], memory: int, busy_file: str)
         ]
         for borrower, seat in zip(cycle(borrowers), lent):
             borrowed[borrower].append(seat)
-    return [Share(own[i], memory, count, i, borrowed[i], busy_file) for i in range(count)]
+    return [
+        Share(own[i], memory, count, options[i], i, borrowed[i], busy_file) for i in range(count)
+    ]
 
 
 @contextmanager
@@ -85,7 +87,10 @@ def _start(pool: PoolSettings, share: Share, router: str) -> subprocess.Popen[st
     if pool.memory is not None:
         command += "--memory", str(pool.memory)
     # These are meant for workers that are started by hand.
-    theirs = {f"TWINPOOL_{name}" for name in ("MEMORY", "THREADS", "BRIDGE_PORT", "ADVERTISE")}
+    theirs = {
+        f"TWINPOOL_{name}"
+        for name in ("MEMORY", "THREADS", "BRIDGE_PORT", "BRIDGE_HOST", "ADVERTISE")
+    }
     return subprocess.Popen(
         command,
         stdin=subprocess.PIPE,

@@ -5,11 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from ..bridge.links import LinkError
-from ..checkpoint.config import CheckpointError
-from ..server.trace import TraceError
-from ..worker.budget import BudgetError
-
 PREFIX = "twinpool: "
 
 
@@ -19,6 +14,12 @@ class StartError(Exception):
 
 @contextmanager
 def one_line_failures(stream: TextIO | None = None) -> Iterator[None]:
+    # Not at the top, where they would slow `twinpool --help` by most of a second.
+    from ..bridge.links import LinkError
+    from ..checkpoint.config import CheckpointError
+    from ..server.trace import TraceError
+    from ..worker.budget import BudgetError
+
     try:
         yield
     except (StartError, CheckpointError, BudgetError, LinkError, TraceError) as error:

@@ -109,13 +109,16 @@ def _add_worker_command(pool: "PoolName") -> None:
         memory: o.Memory = None,
         threads: o.Threads = None,
         bridge_port: o.BridgePort = None,
+        bridge_host: o.BridgeHost = None,
         advertise: o.Advertise = None,
         share: o.Share = None,
     ) -> None:
         from ..worker.addresses import Addresses
         from .workers import run_one
 
-        run_one(pool, Addresses(router, bridge_port, advertise), memory, threads, share)
+        run_one(
+            pool, Addresses(router, bridge_port, advertise, bridge_host), memory, threads, share
+        )
 
 
 _add_worker_command("prefill")

@@ -18,8 +18,8 @@ PrecisionChoice = Literal["int8", "bfloat16", "float32"]
 DeviceChoice = Literal["auto", "cpu"]
 
 
-def option(name: str, help: str, **settings: Any) -> Any:
-    variable = f"TWINPOOL_{name.upper().replace('-', '_')}"
+def option(name: str, help: str, variable: str = "", **settings: Any) -> Any:
+    variable = f"TWINPOOL_{(variable or name).upper().replace('-', '_')}"
     return typer.Option(f"--{name}", envvar=variable, help=help, show_envvar=False, **settings)
 
 
@@ -151,6 +151,10 @@ Threads = Annotated[
 BridgePort = Annotated[
     int | None,
     option("bridge-port", "The port that other workers dial. Default: any.", min=1, max=65535),
+]
+BridgeHost = Annotated[
+    str | None,
+    option("bridge-host", "The address to listen on. Default: the advertised one.", metavar="HOST"),
 ]
 Advertise = Annotated[
     str | None,

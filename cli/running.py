@@ -31,7 +31,7 @@ def run_router(settings: RouterSettings, host: str, port: int, bridge: str) -> N
     http = _listen(host, port)
     router = Router(settings, bridge)
     print(f"Waiting for workers: twinpool prefill --router {router.bridge}, and decode alike.")
-    _serve(router, http, _announce_when_healthy(router, http))
+    _serve(router, http, _announce_when_healthy(router, _url(http)))
 
 
 def run_all(
@@ -44,7 +44,7 @@ def run_all(
         router = Router(settings, f"ipc://{folder}/router", workers)
         busy_file = Path(folder, "busy")
         with started(pools, router.bridge, busy_file, lend) as children:
-            _serve(router, http, _watch(router, http, children, busy_file))
+            _serve(router, http, _watch(router, _url(http), children, busy_file))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -84,13 +84,13 @@ def _serve(router: Router, http: socket.socket, beside: Coroutine[Any, Any, None
     Server(config).run([http])
 
 
-async def _announce_when_healthy(router: Router, http: socket.socket) -> None:
+async def _announce_when_healthy(router: Router, url: str) -> None:
     while not router.healthy:
         await asyncio.sleep(_WATCH_SECONDS)
-    print(_announcement(router, http), flush=True)
+    print(_announcement(router, url), flush=True)
 
 
-async def _watch(router: Router, http: socket.socket, children: list[Child], busy: Path) -> None:
+async def _watch(router: Router, url: str, children: list[Child], busy: Path) -> None:
     while not router.started:
         for child in children:
             if child.process.poll() is not None:
@@ -101,7 +101,7 @@ async def _watch(router: Router, http: socket.socket, children: list[Child], bus
             f"the {path} path needs {NEEDS[path]}; "
             "change --path, --draft-model, --decode-workers or --decode-memory"
         )
-    await _announce_when_healthy(router, http)
+    await _announce_when_healthy(router, url)
 
     living = list(children)
     while any(child.pool == "prefill" for child in living):
@@ -116,10 +116,13 @@ async def _watch(router: Router, http: socket.socket, children: list[Child], bus
     log.error("No prefill worker is left, so no request can be served. Start twinpool again.")
 
 
-def _announcement(router: Router, http: socket.socket) -> str:
+def _url(http: socket.socket) -> str:
     host, port = http.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host) or str(host)
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _announcement(router: Router, url: str) -> str:
     settings = router.settings
     placement = place(router.roster, settings.path, {})
     lines = [

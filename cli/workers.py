@@ -27,7 +27,8 @@ def run_one(
         logging.getLogger("twinpool").setLevel(logging.WARNING)
         Thread(target=_die_with_parent, args=[addresses.router], daemon=True).start()
     else:
-        share = Share([-1] * (threads or len(usable_cores())), free_memory())
+        # A worker of the other pool may be starting on this machine too.
+        share = Share([-1] * (threads or len(usable_cores())), free_memory(), 2, "--memory")
     try:
         # A child's last words go to its parent, which repeats those of only one.
         with one_line_failures(sys.stdout if given else sys.stderr):

@@ -1,4 +1,4 @@
-"""A decode worker. Sequences arrive with their KV, so no prompt ever runs between its steps."""
+"""A decode worker. Sequences arrive with their KV, so the target never reads a prompt here."""
 
 from ..bridge.links import Post
 from ..bridge.messages import Handover, KvChunk, Message, Received, Reserve, Reserved

@@ -76,7 +76,7 @@ class Engine:
         return max(tokens, default=0) < self.config.vocabulary
 
     def add(self, sequence: Sequence) -> None:
-        self.scheduler.waiting.append(sequence)
+        self.scheduler.add(sequence)
 
     def admit(self) -> list[Sequence]:
         def has_time_for(sequence: Sequence) -> bool:
@@ -158,7 +158,7 @@ class Engine:
     def _chunk_beside(self, drafts: dict[Sequence, list[int]]) -> int:
         most, prompts = self.scheduler.limits.chunk, self.scheduler.prompts()
         if not (drafts and prompts):
-            return most
+            return self.pace.chunk_rows(most)
         load = plain = plain_load(drafts)
         for sequence, draft in drafts.items():
             load = load.with_rows(len(draft), len(sequence.tokens))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
 
-from ..bridge.messages import Tuning
+from ..bridge.messages import Prices, Tuning
 from .costs import Costs, Load, Roofline
 from .proposers import Proposal
 from .sequence import Sequence
@@ -21,6 +21,10 @@ _STRETCH = 1.5
 _UNNOTICED_SECONDS = 0.1
 _CROWDED_SECONDS = 0.25
 _MOST_MICRO_BATCHES = 4
+# A new prompt waits for the chunk that is running, so a chunk is about this long. It is a whole
+# number of units: enough rows to hide reading the weights, and a multiple of every kernel's tile.
+_CHUNK_SECONDS = 0.45
+_CHUNK_UNIT = 24
 # A drafter also takes memory bandwidth and cores that could be lent, which no cost here counts.
 _LEAST_GAIN = 1.08
 
@@ -29,7 +33,7 @@ _LEAST_GAIN = 1.08
 class Terms:
     """What a draft is worth to a verifier."""
 
-    floors: list[float]  # Token i is worth drafting if all before it hold with this chance.
+    prices: Prices
     patience: float  # Seconds. Waiting longer loses more than the draft gains.
 
 
@@ -87,11 +91,15 @@ class Pace:
         self._group = share(groups)
         return -(-count // groups)
 
-    def terms(self, acceptance: float, draft_seconds: float) -> Terms:
-        """For a drafter with this acceptance, each of whose steps delays us by `draft_seconds`."""
+    def terms(self, acceptance: float, draft_seconds: float, crowd: int) -> Terms:
+        """For a drafter with this acceptance, each of whose steps delays us by `draft_seconds`.
+
+        Steps are taken to have as many sequences as lately, or `crowd` if that is more.
+        """
         if (pinned := self.tuning.draft_tokens) is not None:
-            return Terms([0.0] * pinned, float("inf"))
-        plain, bound = self._group, self.bound(self._group)
+            return Terms(Prices([0.0] * pinned), float("inf"))
+        plain = self._group.with_rows(max(0, crowd - self._group.rows), 0)
+        bound = self.bound(plain)
         steps = [
             self.roofline.seconds(Load(plain.rows * n, plain.cached, plain.attended * n))
             for n in range(1, LONGEST_DRAFT + 2)
@@ -103,9 +111,11 @@ class Pace:
         best = max(allowed, key=lambda length: tokens[length] / rounds[length])
         rate = tokens[best] / rounds[best]
         if rate * steps[0] < _LEAST_GAIN:
-            return Terms([], 0.0)
-        floors = [rate * (rounds[i] - rounds[i - 1]) / acceptance for i in allowed[1:]]
-        return Terms([0.0, *floors[1:]], steps[0] * tokens[best] - steps[best])
+            return Terms(Prices(), 0.0)
+        prices = Prices(
+            [rate * (steps[i] - steps[i - 1]) for i in allowed[1:]], rate * draft_seconds
+        )
+        return Terms(prices, steps[0] * tokens[best] - steps[best])
 
     def drafts(
         self, proposals: Mapping[Sequence, Proposal], waited: float, share: float
@@ -126,6 +136,11 @@ class Pace:
         ):
             rows += 1
         return rows
+
+    def chunk_rows(self, most: int) -> int:
+        """For a step in which nothing decodes."""
+        units = round(_CHUNK_SECONDS / self.roofline.row / _CHUNK_UNIT)
+        return min(most, _CHUNK_UNIT * max(1, units))
 
     def _lengths_that_pay(
         self, proposals: Mapping[Sequence, Proposal], waited: float, share: float

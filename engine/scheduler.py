@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import count as count_up
 
 from ..kvcache.blocks import BLOCK_TOKENS, Blocks, blocks_for
 from .sequence import Sequence
@@ -37,19 +38,39 @@ class Scheduler:
         self.blocks = blocks
         self.limits = limits
         self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # Oldest first.
+        self.running: list[Sequence] = []  # In the order of admission.
+        self._serials = count_up()
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.serial = next(self._serials)
+        self.waiting.append(sequence)
 
     def admit(self, has_time_for: Callable[[Sequence], bool] = lambda _: True) -> list[Sequence]:
-        """Give blocks to waiting sequences, in order: none overtakes a long one forever."""
+        """Give blocks to waiting sequences, in order.
+
+        One that lacks blocks is overtaken only by those that leave it enough, once the sequences
+        ahead of it have ended. So a short prompt need not wait, and a long one cannot starve.
+        """
         admitted: list[Sequence] = []
-        while self.waiting and len(self.running) < self.limits.sequences:
-            sequence = self.waiting[0]
+        to_spare = self.blocks.total
+        overtaken = False
+        for sequence in list(self.waiting):
+            if len(self.running) >= self.limits.sequences:
+                break
             needed = blocks_for(len(sequence.tokens))
             # A block in hand for each running sequence, or a newcomer is preempted at once.
-            if needed + len(self.running) > self.blocks.free or not has_time_for(sequence):
+            if needed + len(self.running) > self.blocks.free or needed > to_spare:
+                if not overtaken:
+                    younger = [s for s in self.running if s.serial > sequence.serial]
+                    to_spare -= needed + sum(len(s.blocks) + 1 for s in younger) + 1
+                    overtaken = True
+                continue
+            if not has_time_for(sequence):
                 break
+            to_spare -= (needed + 1) * overtaken
             sequence.blocks = self.blocks.take(needed)
-            self.running.append(self.waiting.popleft())
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
             admitted.append(sequence)
         return admitted
 

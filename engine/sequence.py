@@ -19,6 +19,7 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     paused: bool = False  # It keeps its blocks, and takes no part in steps.
     decodes_here: bool = True  # If not, admitting it takes no time from others' steps.
+    serial: int = 0  # Its place in the order of arrival.
     stepped_at: float = 0.0
 
     @property

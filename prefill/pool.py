@@ -79,8 +79,6 @@ class PrefillWorker(Worker):
 PREFILL = Pool(
     name="prefill",
     worker=PrefillWorker,
-    # A chunk is long enough that arithmetic, not memory, sets its pace, and no longer, because a
-    # short prompt waits for the chunk that is running.
-    limits=Limits(sequences=64, decode_rows=64, chunk=48),
+    limits=Limits(sequences=64, decode_rows=64, chunk=192),
     holdings=(("target", "drafter"), ("target",)),
 )

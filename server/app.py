@@ -127,7 +127,10 @@ async def _tokenize(router: Router, body: ChatBody | CompletionBody) -> list[int
     encode: Callable[[], list[int]]
     if isinstance(body, ChatBody):
         messages = [message.model_dump(exclude_none=True) for message in body.messages]
-        length, encode = sum(len(m.content) for m in body.messages), lambda: prompts.chat(messages)
+        length, encode = (
+            sum(len(text) for message in messages for text in message.values()),
+            lambda: prompts.chat(messages),
+        )
     else:
         length, encode = len(body.prompt), lambda: prompts.text(body.prompt)
     if length > router.context * prompts.longest_token:

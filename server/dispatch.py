@@ -109,6 +109,8 @@ class Dispatcher:
         match message:
             case Hello():
                 self._answer_stranger(peer, Welcome(self._deployment), now)
+            case Join(_, deployment) if deployment != self._deployment:
+                self.hear(peer, Hello(), now)
             case Join(offer) if reason := self.roster.objection(offer):
                 log.warning("Turned %r away: %s.", peer, reason)
                 self._answer_stranger(peer, Refused(reason), now)

@@ -16,6 +16,10 @@ from pydantic import (
 
 from .errors import ApiError
 
+# Checking runs on the event loop, so these bound how long one request can hold up the others.
+MAX_PUNCTUATION = 200_000
+MAX_FIELDS = 64
+MAX_MESSAGES = 4096
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
@@ -54,6 +58,8 @@ class _Strict(BaseModel):
     def _drop_what_asks_for_nothing(cls, fields: object) -> object:
         if not isinstance(fields, dict):
             return fields
+        if len(fields) > MAX_FIELDS:
+            raise ValueError(f"an object has more than {MAX_FIELDS} fields")
         return {
             name: value
             for name, value in fields.items()
@@ -74,7 +80,7 @@ class GenerationBody(_Strict):
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1, lt=2**31)  # Both 0 and -1 keep every token.
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: list[Stop] = Field([], max_length=MAX_STOPS)
+    stop: list[Stop] = Field([], max_length=MAX_STOPS, fail_fast=True)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: Text | None = None  # Names the end user, and asks nothing of us.
@@ -97,7 +103,7 @@ class ChatMessage(_Strict):
 
 
 class ChatBody(GenerationBody):
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1)
 
     @model_validator(mode="after")
@@ -110,6 +116,8 @@ Body = TypeVar("Body", bound=GenerationBody)
 
 
 def parse(kind: type[Body], raw: bytes) -> Body:
+    if sum(map(raw.count, b",[{")) > MAX_PUNCTUATION:  # Each value has one before it.
+        raise ApiError(413, f"The body has more than {MAX_PUNCTUATION} commas and brackets.")
     try:
         fields: Any = json.loads(raw)
     except RecursionError:

@@ -1,6 +1,7 @@
 """Where a worker listens for other workers, and what it tells them to dial."""
 
 import socket
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -13,16 +14,25 @@ class Addresses:
     router: str
     port: int | None = None
     advertise: str | None = None
+    bind: str | None = None
 
     def listen(self, links: Links) -> str:
-        """Listen no more widely than the router's address implies. Returns the address to dial."""
-        if self.router.startswith("ipc://") and not (self.port or self.advertise):
+        """Listen on one address, unless told otherwise. Returns the address to dial."""
+        if self.router.startswith("ipc://") and not (self.port or self.advertise or self.bind):
             folder = Path(self.router.removeprefix("ipc://")).parent
             return links.listen(f"ipc://{folder / links.identity}")
-        host = self._host_facing_router()
-        # An advertised name may be a gateway's, which we cannot bind.
+        host = self.bind or self._advertised_if_ours() or self._host_facing_router()
         bound = links.listen(f"tcp://{host}:{self.port or '*'}")
-        return f"tcp://{self.advertise or host}:{urlsplit(bound).port}"
+        reachable = self._host_facing_router() if host == "0.0.0.0" else host
+        return f"tcp://{self.advertise or reachable}:{urlsplit(bound).port}"
+
+    def _advertised_if_ours(self) -> str | None:
+        """It may be a gateway's instead, which forwards to us."""
+        with suppress(OSError, UnicodeError), socket.socket() as probe:
+            if self.advertise:
+                probe.bind((self.advertise, 0))
+                return probe.getsockname()[0]
+        return None
 
     def _host_facing_router(self) -> str:
         if self.router.startswith("ipc://"):

@@ -114,9 +114,10 @@ class Worker:
         )
         planners = [self._plan_drafter, self._plan_target]
         first, second = planners if drafter_first else reversed(planners)
-        turn = first(now) or second(now)
+        if turn := first(now) or second(now):
+            return turn
         self._settle_drafts(now)  # Planning can preempt, and so end a wait or free a line.
-        return turn
+        return None
 
     def commit(self, turn: Turn, logits: Logits, seconds: float, now: float) -> None:
         if self._drafter and turn.engine is self._drafter.engine:
@@ -187,7 +188,7 @@ class Worker:
     def admitted(self, sequence: Sequence, now: float) -> None:
         """It has its blocks."""
         if proposer := self._model_proposer(sequence.id):
-            proposer.open(now)
+            proposer.open(sum(s.decodes_here for s in self.target.scheduler.running), now)
 
     def advanced(self, sequence: Sequence, now: float) -> None:
         """It has new tokens, and goes on."""

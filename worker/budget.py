@@ -26,6 +26,7 @@ class Budget:
     chosen: int | None  # Bytes, if the user said.
     free: int  # Bytes free on the machine before its workers started.
     workers: int  # On the machine.
+    option: str  # That sets `chosen`.
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,11 @@ def fit(
 ) -> Holding:
     longest = max_context or configs["target"].context
     shortest = max_context or min(longest, _SMALLEST_CONTEXT)
+    if budget.chosen and budget.chosen > budget.free:
+        raise BudgetError(
+            f"the {pool.name} pool's budget is {size_text(budget.chosen)}, and only "
+            f"{size_text(budget.free)} of memory is free; lower {budget.option}"
+        )
     shortfall = None
     for roles in _possible(pool, configs):
         parts = [
@@ -72,9 +78,7 @@ def fit(
     assert shortfall, "every pool can hold the target alone"
     roles, memory, needed = shortfall
     model = "model" if "target" in roles else "draft model"
-    cure = (
-        f"raise --{pool.name}-memory" if budget.chosen else "free some, or choose a smaller model"
-    )
+    cure = "free some, use a smaller model" if budget.chosen is None else f"raise {budget.option}"
     raise BudgetError(
         f"the {pool.name} pool has {size_text(memory)} of memory and needs {size_text(needed)} "
         f"for the {model} and {shortest} tokens; {cure}, or lower --max-context"

@@ -38,4 +38,5 @@ class Compute:
                 self._results.put((turn.run(), started, time.monotonic() - started))
             except Exception as error:
                 self._results.put(error)
+            del turn  # It would keep its model in memory while we wait.
             os.write(self._signal, b".")

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from ..bridge.draft import DrafterSide, Order, ToDrafter
+from ..bridge.messages import Draft
 from ..engine.backends.base import Logits
 from ..engine.costs import Load
 from ..engine.loop import Engine, Step
@@ -101,7 +102,7 @@ class Drafter:
         for tree in trees:
             for line in tree.lines:
                 line.sequence.paused = line.sent
-            if catch_up and tree.order.floors and tree.trunk.sequence.pending > 1:
+            if catch_up and tree.order.prices.rows and tree.trunk.sequence.pending > 1:
                 tree.trunk.sequence.paused = False
 
         chunk = DRAFTER_LIMITS.chunk
@@ -137,7 +138,7 @@ class Drafter:
         committed, trunk = tree.order.committed, tree.trunk
         news = committed[trunk.committed :]
         for choices, held in zip(trunk.guesses, outcomes(trunk.guessed, news), strict=False):
-            self._confidence.of(choices).add(held)
+            self._confidence.learn(choices, held)
         best = max(tree.lines, key=lambda line: line.agreement(news))
         for line in tree.lines:
             was_ahead = line.root > line.committed and line.drafted > 0
@@ -152,7 +153,7 @@ class Drafter:
     def _look_ahead(self, tree: _Tree, draft: list[int]) -> None:
         """The verifier is checking `draft`: go on as if it holds, and the next guess too."""
         trunk = tree.trunk
-        if tree.order.floors and not tree.behind and trunk.agreement(draft) == len(draft):
+        if tree.order.prices.rows and not tree.behind and trunk.agreement(draft) == len(draft):
             trunk.root, trunk.sent = trunk.committed + len(draft) + 1, False
             tree.unbranched = True
 
@@ -177,13 +178,14 @@ class Drafter:
             tokens = line.sequence.tokens
             ended = line.guesses and tokens[-1] in engine.config.end_tokens
             stuck = tree.behind or ended or len(tokens) > engine.context
-            if line.sent or not (stuck or line.is_enough(order.floors, self._confidence)):
+            if line.sent or not (stuck or line.is_enough(order.prices, self._confidence)):
                 continue
             line.sent = True
-            if order.floors:
+            if order.prices.rows:
                 seconds = engine.pace.roofline.seconds(Load(len(self._trees)))
+                chain = line.chain(order.prices, self._confidence)
                 self._send(
-                    order.verifier, line.draft(order.attempt.id, self._confidence, seconds), now
+                    order.verifier, Draft(order.attempt.id, line.committed, chain, seconds), now
                 )
 
     def _give_up(self, tree: _Tree) -> None:

@@ -5,9 +5,10 @@ would begin. The trunk drafts on from "all accepted"; a branch, from one correct
 """
 
 from dataclasses import dataclass, field
-from math import prod
+from itertools import accumulate, takewhile
+from operator import mul
 
-from ..bridge.messages import Draft
+from ..bridge.messages import Prices
 from ..engine.proposers import Average, outcomes
 from ..engine.sequence import Sequence
 
@@ -20,7 +21,12 @@ class Confidence:
     """Turns the drafter's share for its pick into how often such picks have held."""
 
     def __init__(self) -> None:
+        self.overall = Average(0.7, 100)
         self._held = [Average(0.2 + 0.75 * (bin + 0.5) / _BINS, 100) for bin in range(_BINS)]
+
+    def learn(self, choices: Choices, held: bool) -> None:
+        self.of(choices).add(held)
+        self.overall.add(held)
 
     def of(self, choices: Choices) -> Average:
         return self._held[min(int(choices[0][1] * _BINS), _BINS - 1)]
@@ -60,19 +66,27 @@ class Line:
             sequence.tokens[held:] = committed[held:]
             sequence.computed = min(sequence.computed, held)
             self.guesses.clear()
-        self.sent = self.sent and agreed == len(news) and self.root == len(committed)
+        self.sent = self.sent and bool(self.guesses) and self.root == len(committed)
         self.committed = self.root = len(committed)
 
-    def is_enough(self, floors: list[float], confidence: Confidence) -> bool:
-        if self.drafted < 0:
-            return False
-        draft = self.guesses[self.root - self.committed :]
-        survival = prod(confidence.of(choices).value for choices in draft)
-        return len(draft) >= len(floors) or survival < floors[len(draft)]
+    def is_enough(self, prices: Prices, confidence: Confidence) -> bool:
+        """Whether one more guess would be worth less than making and verifying it costs."""
+        if self.drafted <= 0:
+            return self.drafted == 0 and not prices.rows
+        if self.drafted >= len(prices.rows):
+            return True
+        worth = self._survivals(confidence)[-1] * confidence.overall.value
+        return worth < prices.rows[self.drafted] + prices.step
 
-    def draft(self, id: str, confidence: Confidence, step_seconds: float) -> Draft:
-        chances = [confidence.of(choices).value for choices in self.guesses]
-        return Draft(id, self.committed, self.guessed, chances, step_seconds)
+    def chain(self, prices: Prices, confidence: Confidence) -> list[int]:
+        """The guesses up to its root, and those after it that are worth verifying."""
+        pairs = zip(self._survivals(confidence), prices.rows, strict=False)
+        paying = sum(1 for _ in takewhile(lambda pair: pair[0] >= pair[1], pairs))
+        return self.guessed[: self.root - self.committed + max(1, paying)]
+
+    def _survivals(self, confidence: Confidence) -> list[float]:
+        draft = self.guesses[self.root - self.committed :]
+        return list(accumulate((confidence.of(choices).value for choices in draft), mul))
 
     def corrections(self, confidence: Confidence) -> list[tuple[float, int, int]]:
         """(chance, guesses kept, the target's token) for each other outcome, likeliest first."""

@@ -19,7 +19,8 @@ _CGROUP = Path("/sys/fs/cgroup")
 class Share(Struct, frozen=True):
     own: list[int]  # CPU numbers; -1 is a core wherever the system finds one.
     free_memory: int
-    workers: int = 1
+    workers: int
+    memory_option: str  # How the user sets this worker's budget.
     index: int = 0  # Among the machine's workers.
     borrowed: list[tuple[int, int]] = []  # A CPU, and the index of its owner.
     busy_file: str | None = None  # A byte for each worker, set while it has work.

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..bridge.draft import VerifierSide
-from ..bridge.messages import Attempt, Draft, DraftClose, DraftOpen, Message, Verifying
-from ..engine.pace import Pace, Terms
+from ..bridge.messages import Attempt, Draft, DraftClose, DraftOpen, Message, Prices, Verifying
+from ..engine.pace import LONGEST_DRAFT, Pace, Terms
 from ..engine.proposers import Average, Proposal, Proposer, outcomes
 
 Send = Callable[[str, Message, float], None]
@@ -30,6 +30,12 @@ class DrafterRecord:
     # From a verdict to its draft, when that was not ready ahead.
     latency: Average = field(default_factory=lambda: Average(0.0, 8))
     unasked: int = 0  # Steps.
+    _by_length: dict[int, Average] = field(default_factory=dict)
+
+    def held_in(self, draft: list[int]) -> Average:
+        """Acceptance within drafts of this length: a drafter goes on only while it is sure."""
+        length = min(len(draft), LONGEST_DRAFT)
+        return self._by_length.setdefault(length, Average((length + 0.5) / (length + 1.5), 48))
 
 
 class ModelProposer(Proposer):
@@ -59,8 +65,9 @@ class ModelProposer(Proposer):
         record = self.record
         return record.latency.value * (1 - record.ahead.value) if record.remote else 0.0
 
-    def open(self, now: float) -> None:
-        self._send(self.record.id, DraftOpen(self._attempt, self._terms().floors), now)
+    def open(self, crowd: int, now: float) -> None:
+        """`crowd` sequences have been admitted to decode here, this one included."""
+        self._send(self.record.id, DraftOpen(self._attempt, self._terms(crowd).prices), now)
 
     def close(self, now: float) -> None:
         self._send(self.record.id, DraftClose(self._attempt.id), now)
@@ -77,14 +84,15 @@ class ModelProposer(Proposer):
             for held in outcomes(self._tested.tokens, tokens[self._tested.position :]):
                 self._acceptance.add(held)
                 record.acceptance.add(held)
+                record.held_in(self._tested.tokens).add(held)
                 record.unasked = 0
         terms = self._terms()
-        floors = terms.floors[: self._attempt.limit - len(tokens) - 1]
-        self._send(record.id, self._side.verdict(tokens, floors), now)
+        wanted = terms.prices.rows[: self._attempt.limit - len(tokens) - 1]
+        self._send(record.id, self._side.verdict(tokens, Prices(wanted, terms.prices.step)), now)
 
         ahead = self._side.draft(tokens) is not None
         self._deadline = now
-        if not floors:
+        if not wanted:
             record.unasked += 1
         elif record.remote:
             record.ahead.add(ahead)
@@ -93,7 +101,7 @@ class ModelProposer(Proposer):
                 self._deadline += min(terms.patience, _LONGEST_WAIT)
         else:
             self._deadline += _LONGEST_WAIT  # It runs on our cores, and its terms allow for that.
-        if floors and not ahead:
+        if wanted and not ahead:
             self._asked_at[len(tokens)] = now
 
     def awaited(self, tokens: list[int], now: float) -> bool:
@@ -101,18 +109,19 @@ class ModelProposer(Proposer):
 
     def propose(self, tokens: list[int], now: float) -> Proposal:
         self._tested = draft = self._side.draft(tokens)
-        ours = Proposal(draft.tokens, draft.chances) if draft else Proposal()
+        guesses = draft.tokens if draft else []
+        ours = Proposal(guesses, [self.record.held_in(guesses).value] * len(guesses))
         return max(ours, self._ngram.propose(tokens, now), key=lambda proposal: proposal.worth)
 
     def verifying(self, tokens: list[int], draft: list[int], now: float) -> None:
         if self.record.remote and self._pace.tuning.overlap:
             self._send(self.record.id, Verifying(self._attempt.id, len(tokens), draft), now)
 
-    def _terms(self) -> Terms:
+    def _terms(self, crowd: int = 1) -> Terms:
         record = self.record
         seconds = record.step_seconds * (1 - record.ahead.value)
-        terms = self._pace.terms(self._acceptance.value, seconds)
-        if terms.floors or record.unasked < _PROBE_EVERY:
+        terms = self._pace.terms(self._acceptance.value, seconds, crowd)
+        if terms.prices.rows or record.unasked < _PROBE_EVERY:
             return terms
-        hopeful = self._pace.terms(_HOPEFUL, seconds)
-        return Terms(hopeful.floors[:1], hopeful.patience)
+        hopeful = self._pace.terms(_HOPEFUL, seconds, crowd)
+        return Terms(Prices(hopeful.prices.rows[:1]), hopeful.patience)

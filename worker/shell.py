@@ -3,6 +3,7 @@
 This thread owns the sockets and all state. The compute thread only runs steps.
 """
 
+import gc
 import logging
 import secrets
 import time
@@ -46,22 +47,32 @@ def run_worker(pool: Pool, addresses: Addresses, memory: int | None, share: Shar
     share.move_in()
     busy = share.map_busy_flags()
     processor = Processor.seated(share.seats, busy)
-    deployment = _ask_deployment(pool, addresses.router)
-    if deployment.precision == "int8" and not processor.tuned:
-        log.warning("This CPU has no tuned kernels; the %s pool will be slow.", pool.name)
-    loaded = load(pool, deployment, Budget(memory, share.free_memory, share.workers), processor)
+    budget = Budget(memory, share.free_memory, share.workers, share.memory_option)
     compute = Compute()
 
-    while True:  # Once for each time that we lose the router.
-        with closing(Links(_new_identity(pool))) as links:
-            offer = replace(loaded.offer, address=addresses.listen(links))
-            links.dial(Peer(ROUTER, addresses.router))
-            links.send(ROUTER, Join(offer), time.monotonic())
-            timeline = Timeline(deployment.trace)
-            links.observe = timeline.message
-            worker = pool.worker(links.identity, links, loaded.models)
-            reason = _Shell(worker, links, compute, busy[share.index :].data, timeline).run()
-        log.warning("Lost the router (%s); joining again.", reason)
+    def serve(deployment: Deployment) -> Deployment:
+        """Across any loss of the router, until it comes back with another deployment."""
+        if deployment.precision == "int8" and not processor.tuned:
+            log.warning("This CPU has no tuned kernels; the %s pool will be slow.", pool.name)
+        loaded = load(pool, deployment, budget, processor)
+        while True:
+            with closing(Links(_new_identity(pool))) as links:
+                offer = replace(loaded.offer, address=addresses.listen(links))
+                links.dial(Peer(ROUTER, addresses.router))
+                links.send(ROUTER, Join(offer, deployment), time.monotonic())
+                timeline = Timeline(deployment.trace)
+                links.observe = timeline.message
+                worker = pool.worker(links.identity, links, loaded.models)
+                end = _Shell(worker, links, compute, busy[share.index :].data, timeline).run()
+            if isinstance(end, Welcome):
+                return end.deployment
+            log.warning("Lost the router (%s); joining again.", end)
+
+    deployment = _ask_deployment(pool, addresses.router)
+    while True:
+        deployment = serve(deployment)
+        log.info("The router has other settings now; loading again.")
+        gc.collect()  # The old models' memory is the new ones' budget.
 
 
 def _new_identity(pool: Pool) -> str:
@@ -106,8 +117,8 @@ class _Shell:
         self._reported_blocks = 0
         links.poller.register(compute.finished, zmq.POLLIN)
 
-    def run(self) -> Broken:
-        """Serve until the router is lost, and say why it was."""
+    def run(self) -> Broken | Welcome:
+        """Serve until the router is lost or wants something else, and say which."""
         try:
             lost = self._serve()
         except BaseException:
@@ -120,7 +131,7 @@ class _Shell:
         self._worker.clear(time.monotonic())
         return lost
 
-    def _serve(self) -> Broken:
+    def _serve(self) -> Broken | Welcome:
         worker, links, compute = self._worker, self._links, self._compute
         wait = 0.0
         while True:
@@ -131,12 +142,12 @@ class _Shell:
             for peer, news in links.receive(now):
                 if peer == ROUTER:
                     _stop_if_refused(news)
+                    if isinstance(news, Broken | Welcome):
+                        return news
                 if isinstance(news, Joined):
                     log.info("Joined the router as %s.", worker.id)
                 elif isinstance(news, Message):
                     worker.hear(peer, news, now)
-                elif peer == ROUTER:
-                    return news
                 else:
                     worker.lose(peer, str(news), now)
             if not compute.turn:

@@ -152,9 +152,10 @@ void Program::begin(std::span<const int32_t> tokens, std::span<const Slice> slic
                     std::span<const int32_t> tables) {
     require(tokens.size() <= size_t(shape_.rows), "the step has too many rows");
     require(tables.size() <= tables_.size(), "the step has too many blocks");
-    require(std::ranges::all_of(tables, [&](int b) { return 0 <= b && b < shape_.blocks; }),
+    require(std::all_of(tables.begin(), tables.end(),
+                        [&](int b) { return 0 <= b && b < shape_.blocks; }),
             "a block is outside the cache");
-    std::ranges::copy(tables, tables_.begin());
+    std::copy(tables.begin(), tables.end(), tables_.begin());
     rows_.clear(), slices_.clear();
     int outputs = 0;
     for (const Slice& slice : slices) {

@@ -3,30 +3,30 @@ import random
 import pytest
 
 from twinpool.bridge.draft import DrafterSide, VerifierSide
-from twinpool.bridge.messages import Attempt, Draft, DraftClose, DraftOpen, Sampling
+from twinpool.bridge.messages import Attempt, Draft, DraftClose, DraftOpen, Prices, Sampling
 
 ATTEMPT = Attempt("a", [1, 2, 3], 100, Sampling())
 
 
 def draft(position, *tokens):
-    return Draft("a", position, list(tokens), [0.5] * len(tokens), 0.005)
+    return Draft("a", position, list(tokens), 0.005)
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_the_drafter_learns_the_committed_tokens_in_any_order_of_delivery(seed):
     chance = random.Random(seed)
     verifier, drafter, committed = VerifierSide(ATTEMPT), DrafterSide(), [1, 2, 3]
-    messages = [DraftOpen(ATTEMPT, [])]
+    messages = [DraftOpen(ATTEMPT, Prices())]
     for _ in range(12):
         committed += chance.choices(range(50), k=chance.randint(1, 4))
-        messages.append(verifier.verdict(committed, floors=[len(committed)]))
+        messages.append(verifier.verdict(committed, Prices([len(committed)])))
     messages += chance.choices(messages, k=10)
     chance.shuffle(messages)
     for message in messages:
         drafter.hear("v", message)
         known = drafter.orders["a"].committed if drafter.orders else []
         assert known == committed[: len(known)]
-    assert (drafter.orders["a"].committed, drafter.orders["a"].floors) == (
+    assert (drafter.orders["a"].committed, drafter.orders["a"].prices.rows) == (
         committed,
         [len(committed)],
     )
@@ -34,7 +34,7 @@ def test_the_drafter_learns_the_committed_tokens_in_any_order_of_delivery(seed):
 
 def test_nothing_reopens_a_closed_sequence():
     drafter = DrafterSide()
-    for message in DraftClose("a"), DraftOpen(ATTEMPT, []):
+    for message in DraftClose("a"), DraftOpen(ATTEMPT, Prices()):
         drafter.hear("v", message)
     assert not drafter.orders
 

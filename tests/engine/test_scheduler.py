@@ -9,7 +9,7 @@ LIMITS = Limits(sequences=8, decode_rows=8, chunk=40)
 
 def add(scheduler, length, computed=0):
     sequence = Sequence(str(length), [0] * length, 10_000, Sampling(), computed=computed)
-    scheduler.waiting.append(sequence)
+    scheduler.add(sequence)
     scheduler.admit()
     return sequence
 
@@ -44,12 +44,13 @@ def test_a_fork_shares_whole_blocks_until_both_let_go():
     assert scheduler.blocks.in_use == 3
 
 
-def test_no_prompt_overtakes_one_that_waits_for_blocks():
-    scheduler = Scheduler(Blocks(10), LIMITS)
-    first, large, small = add(scheduler, 100), add(scheduler, 250), add(scheduler, 5)
-    assert list(scheduler.waiting) == [large, small]
+def test_short_prompts_overtake_a_long_one_that_lacks_blocks_without_delaying_it():
+    scheduler = Scheduler(Blocks(30), LIMITS)
+    first, second = add(scheduler, 16 * 32), add(scheduler, 20 * 32)
+    short = [add(scheduler, 40) for _ in range(6)]
+    assert scheduler.running == [first, *short[:3]]
     scheduler.remove(first)
-    assert scheduler.admit() == [large, small]
+    assert scheduler.admit()[0] is second
 
 
 def test_the_youngest_sequence_is_preempted_when_blocks_run_out():

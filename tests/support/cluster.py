@@ -95,7 +95,9 @@ class Cluster:
         for pool in PREFILL, DECODE:
             if chunk and pool is PREFILL:
                 pool = replace(pool, limits=replace(pool.limits, chunk=chunk))
-            loaded = load(pool, deployment, Budget(None, 2**34, 1), tiny.processor(threads))
+            loaded = load(
+                pool, deployment, Budget(None, 2**34, 1, "--memory"), tiny.processor(threads)
+            )
             for engine in loaded.models.engines if blocks else ():
                 engine.scheduler.blocks = type(engine.scheduler.blocks)(blocks)
             for engine in loaded.models.engines:  # As for a large model: the weights set the pace.
@@ -104,7 +106,9 @@ class Cluster:
             self.workers[pool.name] = pool.worker(
                 pool.name, Mailbox(self, pool.name), loaded.models
             )
-            self.router.hear(pool.name, Join(replace_struct(loaded.offer, address="memory")), 0)
+            self.router.hear(
+                pool.name, Join(replace_struct(loaded.offer, address="memory"), deployment), 0
+            )
 
     @property
     def blocks_in_use(self):

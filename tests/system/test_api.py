@@ -136,6 +136,8 @@ def test_a_client_that_leaves_frees_both_pools(server, path, stream):
         ({"messages": []}, "messages"),
         ({"messages": "hello"}, "messages"),
         ({"messages": [{"role": "wizard", "content": "x"}]}, "messages.0.role"),
+        ({"messages": [1] * 100_000}, "messages"),
+        (dict.fromkeys(map(str, range(100)), 1), "more than 64 fields"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": float("nan")}, "temperature"),
         ({"top_p": 1.5}, "top_p"),
@@ -162,8 +164,15 @@ def test_a_bad_request_gets_a_400_before_any_streaming(server, change, named):
 
 @pytest.mark.parametrize(
     ("body", "status"),
-    [(b"", 400), (b"[]", 400), (b"\xff{", 400), (b"[" * 10**5, 400), (b" " * 2**24, 413)],
-    ids=["empty", "list", "binary", "deep", "huge"],
+    [
+        (b"", 400),
+        (b"[]", 400),
+        (b"\xff{", 400),
+        (b"[" * 10**5, 400),
+        (b" " * 2**24, 413),
+        (b"[]," * 10**6, 413),
+    ],
+    ids=["empty", "list", "binary", "deep", "huge", "many"],
 )
 def test_a_body_that_is_no_request_is_refused(server, body, status):
     reply = server.http.post(CHAT, content=body)

@@ -29,7 +29,7 @@ def test_no_process_or_file_outlives_serve(target, tmp_path_factory, stop):
         pids = [server.worker(pool)["pid"] for pool in ("prefill", "decode")]
         server.process.send_signal(stop)
         wait_for(lambda: all(map(is_gone, [server.process.pid, *pids])), seconds=10)
-        assert "Traceback" not in server.process.output()
+        assert "Traceback" not in server.process.output(), server.process.output()
         assert not list(scratch.glob("twinpool-*"))
 
 
@@ -64,17 +64,27 @@ def test_a_small_decode_pool_drafts_and_auto_follows(tmp_path, drafter):
             server.complete("Hi", "split")
 
 
-def test_workers_may_start_first_and_outlive_their_router(target):
+def test_workers_may_start_first_and_follow_a_router_that_restarts(target):
     bridge, port = f"tcp://127.0.0.1:{free_port()}", free_port()
     with ExitStack() as stack:
         for pool in "decode", "prefill":
             stack.enter_context(running(pool, "--router", bridge, "--threads", 1))
-        for _ in range(2):
-            options = "--bridge", bridge, "--port", port, "--path", "split"
+        for context in 256, 256, 128:
+            options = (
+                "--bridge",
+                bridge,
+                "--port",
+                port,
+                "--path",
+                "split",
+                "--max-context",
+                context,
+            )
             with running("router", target.name, *options) as process:
                 server = Server(process, port)
                 server.wait_until_healthy()
                 assert server.complete("Hi" * 40, "split").usage.completion_tokens == 16
+                assert server.worker("decode")["context"] == context
 
 
 def test_a_worker_with_other_weights_is_turned_away(target, tmp_path):
@@ -119,6 +129,8 @@ def test_it_serves_without_the_calls_that_only_linux_has(target, tmp_path):
         (["{target}", "--port", "{busy}"], "choose another --port"),
         (["{target}", "--prefill-memory", "1KiB", "--decode-memory", "1KiB"], "raise --"),
         (["{target}", "--max-context", "999"], "lower --max-context"),
+        (["{target}", "--decode-memory", "100TiB"], "lower --decode-memory"),
+        (["{target}", "--trace", "/nowhere/trace.json"], "give --trace another file"),
         (["{target}", "--path", "draft"], "--draft-model"),
     ],
 )

@@ -16,7 +16,7 @@ CONFIGS = {
 
 
 def held(pool, chosen=None, free=64 * GIB, max_context=None):
-    return fit(pool, CONFIGS, "int8", max_context, Budget(chosen, free, workers=2))
+    return fit(pool, CONFIGS, "int8", max_context, Budget(chosen, free, 2, "--memory"))
 
 
 def test_a_budget_is_filled_and_never_passed():
@@ -38,6 +38,11 @@ def test_defaults_follow_free_memory_up_to_what_is_useful():
 
 @pytest.mark.parametrize("pool", [PREFILL, DECODE])
 def test_a_budget_too_small_for_anything_names_one_that_works(pool):
-    with pytest.raises(BudgetError, match=f"raise --{pool.name}-memory") as error:
-        held(pool, 2**20)
+    with pytest.raises(BudgetError, match="raise --memory") as error:
+        held(pool, 0)
     assert held(pool, parse_size(re.search(r"needs (\S+)", str(error.value))[1])).blocks
+
+
+def test_a_budget_larger_than_the_machine_is_refused():
+    with pytest.raises(BudgetError, match="only 64GiB of memory is free; lower --memory"):
+        held(DECODE, 65 * GIB)

@@ -1,0 +1,47 @@
+"""twinpool's processes on loopback, for as long as a measurement lasts."""
+
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import httpx
+
+_POLL_SECONDS = 0.1
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def running(*arguments: object) -> Iterator[subprocess.Popen[bytes]]:
+    command = [sys.executable, "-P", "-m", "twinpool.cli", *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def serving(*arguments: object, command: str = "serve") -> Iterator[httpx.Client]:
+    """A client of `serve` or `router`, once that is healthy."""
+    port = free_port()
+    where = "--host", "127.0.0.1", "--port", port, "--api-key", ""
+    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False)
+    with running(command, *arguments, *where) as server, client:
+        while not _is_healthy(client):
+            if server.poll() is not None:
+                raise SystemExit(server.returncode)
+            time.sleep(_POLL_SECONDS)
+        yield client
+
+
+def _is_healthy(client: httpx.Client) -> bool:
+    with suppress(httpx.TransportError):
+        return client.get("/health", timeout=1).is_success
+    return False
