@@ -163,7 +163,7 @@ class Engine:
         for sequence, draft in drafts.items():
             load = load.with_rows(len(draft), len(sequence.tokens))
         context = sum(prompt.computed for prompt in prompts)
-        return self.pace.prompt_rows(load, context, self.pace.bound(plain), most)
+        return self.pace.rows_within(load, context, self.pace.bound(plain), most)
 
     def _decide(self, work: Work, logits: Logits) -> Advance:
         """Commit the target's own picks, one by one, for as long as the draft foresaw them."""

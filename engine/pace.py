@@ -128,7 +128,7 @@ class Pace:
         self._rows_each += 0.2 * (1 + sum(lengths.values()) / len(lengths) - self._rows_each)
         return {sequence: proposals[sequence].tokens[:n] for sequence, n in lengths.items()}
 
-    def prompt_rows(self, load: Load, context: int, seconds: float, most: int) -> int:
+    def rows_within(self, load: Load, context: int, seconds: float, most: int) -> int:
         """How many fit beside `load` in a step of `seconds`. At least one, so that none starves."""
         rows = 1
         while (

@@ -8,7 +8,7 @@ from ..bridge.messages import Draft
 from ..engine.backends.base import Logits
 from ..engine.costs import Load
 from ..engine.loop import Engine, Step
-from ..engine.proposers import outcomes
+from ..engine.proposers import Average, outcomes
 from ..engine.scheduler import Limits
 from ..engine.sequence import Sequence
 from .guesses import Confidence, Line
@@ -21,7 +21,8 @@ DRAFTER_LIMITS = Limits(sequences=64, decode_rows=64, chunk=24)
 _BEHIND = 6
 # Catching up yields to drafting, but gets at least one step in this many.
 _CATCH_UP_EVERY = 8
-_UNLIKELY = 0.03  # A correction with less chance than this gets no branch.
+_STEPS_AHEAD = 5.5  # What drafting ahead usually takes.
+_UNLIKELY = 0.015  # A correction with less chance than this gets no branch.
 
 
 @dataclass
@@ -30,6 +31,7 @@ class _Tree:
     trunk: Line
     branches: list[Line] = field(default_factory=list)
     unbranched: bool = False  # The trunk is ahead of a verdict, and has yet to branch.
+    verifying_since: float | None = None
 
     @property
     def lines(self) -> list[Line]:
@@ -56,6 +58,7 @@ class Drafter:
         self._trees: dict[str, _Tree] = {}
         self._confidence = Confidence()
         self._since_catch_up = 0
+        self._verdict_seconds = Average(0.0, 16)  # From hearing of a step to its verdict.
 
     @property
     def awaited(self) -> bool:
@@ -84,10 +87,13 @@ class Drafter:
         for id, order in self._side.orders.items():
             tree = self._trees.get(id) or self._open(order)
             if len(order.committed) > tree.trunk.committed:
+                if tree.verifying_since is not None:
+                    self._verdict_seconds.add(now - tree.verifying_since)
+                tree.verifying_since = None
                 self._follow(tree)
             if order.verifying is not None:
                 self._look_ahead(tree, order.verifying)
-                order.verifying = None
+                order.verifying, tree.verifying_since = None, now
             if tree.unbranched and tree.trunk.drafted >= 0:
                 self._branch(tree)
             self._send_ready(tree, now)
@@ -107,7 +113,7 @@ class Drafter:
 
         chunk = DRAFTER_LIMITS.chunk
         if catch_up and spare_seconds is not None:
-            fitting = self.engine.pace.prompt_rows(Load(), 0, spare_seconds, chunk)
+            fitting = self.engine.pace.rows_within(Load(), 0, spare_seconds, chunk)
             chunk = min(chunk, max(fitting, self.engine.pace.roofline.free_rows))
         step, preempted = self.engine.plan(now, chunk)
         for tree in [t for t in trees if any(line.sequence in preempted for line in t.lines)]:
@@ -160,11 +166,11 @@ class Drafter:
     def _branch(self, tree: _Tree) -> None:
         tree.unbranched = False
         trunk, pinned = tree.trunk, self.engine.pace.tuning.draft_branches
-        # A branch is another row in each step, and only the first few rows are free.
-        spare = self.engine.pace.roofline.free_rows // len(self._trees) - 1
-        likeliest = trunk.corrections(self._confidence)[
-            : max(0, spare) if pinned is None else pinned
-        ]
+        # A branch is another row in each step, and all must be done before the verdict lands.
+        seconds = self._verdict_seconds.value / _STEPS_AHEAD
+        rows = self.engine.pace.rows_within(Load(), 0, seconds, DRAFTER_LIMITS.decode_rows)
+        spare = max(0, rows // len(self._trees) - 1)
+        likeliest = trunk.corrections(self._confidence)[: spare if pinned is None else pinned]
         for chance, kept, token in likeliest:
             if pinned is None and chance < _UNLIKELY:
                 break
