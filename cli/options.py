@@ -112,7 +112,7 @@ TbtTarget = Annotated[
     option(
         "tbt-target",
         "The longest that a decode step is planned to take, such as 80ms. "
-        "Default: 100ms, or 1.5 plain steps if longer.",
+        "Default: 100ms, or a little over a plain step if that is longer.",
         parser=_parse_step_time,
         metavar="TIME",
     ),

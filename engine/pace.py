@@ -15,8 +15,9 @@ from .sequence import Sequence
 
 LONGEST_DRAFT = 8
 
-# With no target given, drafts and prompt chunks may stretch a plain step by half, or to a gap that
-# no reader notices. Admission stops at a crowded step: by then a larger batch gains nothing.
+# With no target given, drafts and prompt chunks may stretch a plain step by these factors, or to a
+# gap that no reader notices. Admission stops at a crowded step: a larger batch gains nothing.
+_DRAFT_STRETCH = 1.3
 _STRETCH = 1.5
 _UNNOTICED_SECONDS = 0.1
 _CROWDED_SECONDS = 0.25
@@ -54,9 +55,9 @@ class Pace:
     def roofline(self) -> Roofline:
         return self.costs.on(self.cores)
 
-    def bound(self, plain: Load) -> float:
+    def bound(self, plain: Load, stretch: float = _STRETCH) -> float:
         """The longest that a step may be planned to take while these sequences decode."""
-        usual = max(_UNNOTICED_SECONDS, _STRETCH * self.roofline.seconds(plain))
+        usual = max(_UNNOTICED_SECONDS, stretch * self.roofline.seconds(plain))
         return self.tuning.tbt_target or usual
 
     def admits(self, decoding: list[Sequence]) -> bool:
@@ -99,7 +100,7 @@ class Pace:
         if (pinned := self.tuning.draft_tokens) is not None:
             return Terms(Prices([0.0] * pinned), float("inf"))
         plain = self._group.with_rows(max(0, crowd - self._group.rows), 0)
-        bound = self.bound(plain)
+        bound = self.bound(plain, _DRAFT_STRETCH)
         steps = [
             self.roofline.seconds(Load(plain.rows * n, plain.cached, plain.attended * n))
             for n in range(1, LONGEST_DRAFT + 2)
@@ -153,7 +154,7 @@ class Pace:
         candidates.sort(key=lambda candidate: -candidate[0])
         load, tokens = plain_load(proposals), float(len(proposals))
         plain = self.roofline.seconds(load)
-        bound = plain + share * (self.bound(load) - plain)
+        bound = plain + share * (self.bound(load, _DRAFT_STRETCH) - plain)
         waited = min(waited, plain)
         best_rate, best = tokens / (plain + waited), 0
         for count, (chance, sequence) in enumerate(candidates, 1):
