@@ -2,7 +2,8 @@
 
 python benchmarks/ratios.py [NAME ...] [--rounds 3]
 
-The settings under comparison take turns, and a ratio is the median of each round's. Linux only.
+The settings under comparison take turns, and a ratio is the median of each round's. `scale` and
+`link` run once. Linux only.
 """
 
 import json
@@ -77,18 +78,15 @@ def many_chats(client: httpx.Client, path: str, count: int, tokens: int) -> floa
     return sum(usage["completion_tokens"] for usage in usages) / (time.perf_counter() - started)
 
 
-def prompt_rate(client: httpx.Client, path: str, tokens: int, turn: int) -> float:
-    started = time.perf_counter()
-    usage = ask(client, prompt(int(tokens * CHARACTERS_PER_TOKEN), 0, turn), 2, path)
-    return usage["prompt_tokens"] / (time.perf_counter() - started)
-
-
 def compare(title: str, rounds: int, **trials: Trial) -> None:
     """Each trial's figure, and its ratio to the first's."""
-    figures = [[trial(turn) for trial in trials.values()] for turn in range(rounds)]
+    figures = []
+    for turn in range(rounds):
+        way = -1 if turn % 2 else 1  # So that drift favours none.
+        figures.append([trial(turn) for trial in list(trials.values())[::way]][::way])
     cells = [
         f"{name} {median(row[i] for row in figures):.1f} "
-        f"({median(row[i] / row[0] for row in figures):.2f}x)"
+        f"({median(row[i] / row[0] for row in figures):.3f}x)"
         for i, name in enumerate(trials)
     ]
     print(f"{title}: {', '.join(cells)}", flush=True)
@@ -135,19 +133,21 @@ def wrong_drafter(rounds: int) -> None:
 
 
 def streaming(rounds: int) -> None:
-    def seconds_to_first_token(path: str, turn: int) -> float:
+    texts = [prompt(int(500 * CHARACTERS_PER_TOKEN), 0, turn) for turn in range(2 * rounds)]
+
+    def milliseconds(path: str, turn: int) -> float:
         name = "time_to_first_token_seconds_sum"
-        return gained(client, name, lambda: prompt_rate(client, path, 300, turn))
+        return 1000 * gained(client, name, lambda: ask(client, texts[turn], 2, path))
 
     with serving(*SMALL, "--draft-model", "none") as client:
-        trials = {path: partial(seconds_to_first_token, path) for path in ("local", "split")}
-        compare("TTFT of 300 tokens, s", 3 * rounds, **trials)
+        trials = {path: partial(milliseconds, path) for path in ("local", "split")}
+        compare("TTFT of about 500 tokens, ms", len(texts), **trials)
 
 
 def scale(rounds: int) -> None:
     def resident() -> float:
         workers = [psutil.Process(worker["pid"]) for worker in client.get("/workers").json()]
-        return sum(p.memory_info().rss for p in [*workers, workers[0].parent()] if p) / 2**20
+        return sum(p.memory_full_info().pss for p in [*workers, workers[0].parent()] if p) / 2**20
 
     def at_context(tokens: int) -> None:
         text = prompt(int(tokens * CHARACTERS_PER_TOKEN), 0, 0)
@@ -197,12 +197,15 @@ def link(rounds: int) -> None:
         steps = [
             e for e in events if e["name"] in ("verify", "decode") and e["ts"] > prompts[-1]["ts"]
         ]
+        drafted = sum(step["args"]["sequences with drafts"] for step in steps)
+        turns = sum(step["args"]["sequences"] for step in steps)
         span = steps[-1]["ts"] + steps[-1]["dur"] - steps[0]["ts"]
         busy = sum(step["dur"] for step in steps) / span
         verifying = sum(step["dur"] for step in steps if step["name"] == "verify") / span
         print(
             f"8 chats over 5 ms, {json.dumps(options)}: {rate:.1f} tokens/s; after the prompts the "
-            f"verifier is busy {busy:.0%} of the time, and verifies drafts {verifying:.0%}",
+            f"verifier is busy {busy:.0%} of the time, and verifies drafts {verifying:.0%}; "
+            f"{drafted / turns:.0%} of turns had a draft",
             flush=True,
         )
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-# Raise on any change to a message. Peers of different versions refuse each other.
+# Raise when a released message changes. Peers of different versions refuse each other.
 PROTOCOL_VERSION = 1
 
 PoolName = Literal["prefill", "decode"]

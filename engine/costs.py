@@ -9,7 +9,9 @@ from ..checkpoint.config import ModelConfig
 _KNEE = 4
 # A multiply-add of attention is in floats, and costs about this many of the weights'.
 _ATTENTION_COST = 3.5
+_USUAL_FREE_ROWS = 4
 _LEARNING_RATE = 0.2
+_FADING = 0.01
 _SURPRISE = log(1.5)  # One step that was interrupted moves the estimate no more than this would.
 
 
@@ -50,7 +52,9 @@ class Roofline:
         reading = sum(m**_KNEE / _overlapped(m, c) ** (_KNEE - 1) for m, c in self._parts(load))
         blame = reading / predicted
         error = rate * max(-_SURPRISE, min(_SURPRISE, log(seconds / predicted)))
-        return self.scaled(exp(error * blame), exp(error * (1 - blame)))
+        # Rows that look dear are never tried, and so never found cheap. Unconfirmed, that fades.
+        fading = _FADING * blame**_KNEE if self.row * _USUAL_FREE_ROWS > self.read else 0
+        return self.scaled(exp(error * blame), exp(error * (1 - blame) - fading))
 
     def scaled(self, read: float, row: float) -> "Roofline":
         return Roofline(self.read * read, self.row * row, self.kv_share, self.attention_share)
@@ -69,14 +73,15 @@ def _overlapped(memory: float, compute: float) -> float:
 class Costs:
     """A roofline for each number of cores, since borrowed ones come and go."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, own_cores: int) -> None:
+        self._own_cores = own_cores
         queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
         layer = config.width * (2 * queries + 2 * keys + 3 * config.inner_width)
         weights = config.layers * layer + config.width * config.vocabulary
         # Only the shape of this guess matters: the first step sets its scale.
         self._latest = Roofline(
             read=weights / 25e9,
-            row=weights / 100e9,
+            row=weights / 25e9 / _USUAL_FREE_ROWS,
             kv_share=2 * config.layers * keys * 2 / weights,  # float16 beside int8.
             attention_share=2 * config.layers * queries * _ATTENTION_COST / weights,
         )
@@ -88,7 +93,8 @@ class Costs:
 
     def assured(self) -> Roofline:
         """On the cores that nobody can take back."""
-        return self.on(min(self._by_cores, default=0))
+        fewest = min(self._by_cores, default=self._own_cores)
+        return self.on(fewest).scaled(1, fewest / self._own_cores)
 
     def learn(self, cores: int, load: Load, seconds: float) -> None:
         roofline, seconds = self.on(cores), max(seconds, 1e-6)

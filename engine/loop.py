@@ -6,11 +6,11 @@ computes, and it touches nothing that the other methods do, so it can have a thr
 
 from dataclasses import dataclass, field
 
-from ..bridge.messages import Finish, Tuning
+from ..bridge.messages import Finish
 from ..checkpoint.config import ModelConfig
 from ..kvcache.blocks import BLOCK_TOKENS, Blocks
 from .backends.base import Backend, Capacity, Logits, Slice
-from .costs import Costs, Load
+from .costs import Load
 from .pace import Pace, plain_load
 from .sampling import BadLogits, Sampler
 from .scheduler import Limits, Scheduler, Work
@@ -60,13 +60,13 @@ class Engine:
         blocks: int,
         limits: Limits,
         context: int,
-        tuning: Tuning,
+        pace: Pace,
     ) -> None:
         self.config = config
         self.context = context
         self.backend = backend
         self.scheduler = Scheduler(Blocks(blocks), limits)
-        self.pace = Pace(Costs(config), tuning)
+        self.pace = pace
         self._committed_at = 0.0
         self._sampler = Sampler(config.vocabulary)
         self._in_flight: set[Sequence] = set()
@@ -81,7 +81,7 @@ class Engine:
     def admit(self) -> list[Sequence]:
         def has_time_for(sequence: Sequence) -> bool:
             staying = [s for s in self.scheduler.running if s.decodes_here]
-            return not sequence.decodes_here or self.pace.admits([*staying, sequence])
+            return self.pace.admits([*staying, sequence])
 
         return self.scheduler.admit(has_time_for)
 
@@ -139,9 +139,9 @@ class Engine:
 
     def _next_group(self, now: float) -> dict[Sequence, list[int]]:
         """The micro-batch that goes now, with its drafts; none while too many await theirs."""
-        if not (decoding := self.scheduler.decoding()):
+        decoding = self.scheduler.decoding()
+        if not (size := self.pace.group_size(decoding)):
             return {}
-        size = self.pace.group_size(decoding)
         if self.scheduler.prompts():  # A chunk runs anyway, and nobody should sit that out.
             group = decoding
         else:

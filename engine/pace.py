@@ -6,6 +6,7 @@ Every choice comes from the measured costs. No torch and no clock.
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
+from math import inf
 from operator import mul
 
 from ..bridge.messages import Prices, Tuning
@@ -60,6 +61,11 @@ class Pace:
         usual = max(_UNNOTICED_SECONDS, stretch * self.roofline.seconds(plain))
         return self.tuning.tbt_target or usual
 
+    def spare_seconds(self, decoding: list[Sequence]) -> float:
+        """What a drafter on the same cores may take between two steps, to catch up."""
+        plain = plain_load(decoding)
+        return self.bound(plain, _DRAFT_STRETCH) - self.roofline.seconds(plain)
+
     def admits(self, decoding: list[Sequence]) -> bool:
         """Whether so many can decode at once, even after borrowed cores are taken back."""
         roofline = self.costs.assured()
@@ -73,6 +79,9 @@ class Pace:
         Each group reads the weights again, so dividing pays only once a step is compute-bound, or
         the wait for drafts is long.
         """
+        if not decoding:
+            self._group = Load(1)
+            return 0
         count, plain = len(decoding), plain_load(decoding)
         delay = max(sequence.proposer.delay for sequence in decoding)
 
@@ -84,11 +93,12 @@ class Pace:
             step = self.roofline.seconds(share(groups, self._rows_each))
             return max(groups * step, step + delay)
 
-        if not (self.tuning.overlap and delay):
-            groups = 1
+        if self.tuning.micro_batches:
+            groups = min(count, self.tuning.micro_batches)
+        elif self.tuning.overlap and delay:
+            groups = min(range(1, min(count, _MOST_MICRO_BATCHES) + 1), key=round_seconds)
         else:
-            choices = range(1, min(count, _MOST_MICRO_BATCHES) + 1)
-            groups = min(count, self.tuning.micro_batches or min(choices, key=round_seconds))
+            groups = 1
         self._group = share(groups)
         return -(-count // groups)
 
@@ -98,7 +108,7 @@ class Pace:
         Steps are taken to have as many sequences as lately, or `crowd` if that is more.
         """
         if (pinned := self.tuning.draft_tokens) is not None:
-            return Terms(Prices([0.0] * pinned), float("inf"))
+            return Terms(Prices([0.0] * pinned), inf)
         plain = self._group.with_rows(max(0, crowd - self._group.rows), 0)
         bound = self.bound(plain, _DRAFT_STRETCH)
         steps = [
@@ -108,7 +118,8 @@ class Pace:
         # For each length of draft: the time of a round, and the tokens that it gives a sequence.
         rounds = [step + length * draft_seconds for length, step in enumerate(steps)]
         tokens = list(accumulate(acceptance**length for length in range(len(steps))))
-        allowed = range(max(1, sum(step <= bound for step in steps)))
+        target = self.tuning.tbt_target  # One that the user set bounds the wait for a draft too.
+        allowed = range(max(1, sum(seconds <= bound for seconds in (rounds if target else steps))))
         best = max(allowed, key=lambda length: tokens[length] / rounds[length])
         rate = tokens[best] / rounds[best]
         if rate * steps[0] < _LEAST_GAIN:
@@ -116,7 +127,7 @@ class Pace:
         prices = Prices(
             [rate * (steps[i] - steps[i - 1]) for i in allowed[1:]], rate * draft_seconds
         )
-        return Terms(prices, steps[0] * tokens[best] - steps[best])
+        return Terms(prices, min(steps[0] * tokens[best], target or inf) - steps[best])
 
     def drafts(
         self, proposals: Mapping[Sequence, Proposal], waited: float, share: float

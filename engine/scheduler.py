@@ -53,7 +53,7 @@ class Scheduler:
         """
         admitted: list[Sequence] = []
         to_spare = self.blocks.total
-        overtaken = False
+        overtaken = out_of_time = False
         for sequence in list(self.waiting):
             if len(self.running) >= self.limits.sequences:
                 break
@@ -65,8 +65,9 @@ class Scheduler:
                     to_spare -= needed + sum(len(s.blocks) + 1 for s in younger) + 1
                     overtaken = True
                 continue
-            if not has_time_for(sequence):
-                break
+            if sequence.decodes_here and (out_of_time or not has_time_for(sequence)):
+                out_of_time = True
+                continue
             to_spare -= (needed + 1) * overtaken
             sequence.blocks = self.blocks.take(needed)
             self.waiting.remove(sequence)

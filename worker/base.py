@@ -24,7 +24,6 @@ from ..bridge.messages import (
 )
 from ..engine.backends.base import Logits
 from ..engine.loop import Advance, Engine, Step
-from ..engine.pace import plain_load
 from ..engine.proposers import NgramProposer, NgramRecord, Proposer
 from ..engine.sequence import Sequence
 from .drafter import Drafter
@@ -232,8 +231,7 @@ class Worker:
         """What the latency target leaves between two of the target's steps, if it is decoding."""
         if not self.models.target or not (decoding := self.target.scheduler.decoding()):
             return None
-        pace = self.target.pace
-        return (pace.tuning.tbt_target or 0) - pace.roofline.seconds(plain_load(decoding))
+        return self.target.pace.spare_seconds(decoding)
 
     def _plan_target(self, now: float) -> Turn | None:
         if not self.models.target:

@@ -20,7 +20,7 @@ DRAFTER_LIMITS = Limits(sequences=64, decode_rows=64, chunk=24)
 # With more tokens than this to read, a sequence is catching up, and its verifier does not wait.
 _BEHIND = 6
 # Catching up yields to drafting, but gets at least one step in this many.
-_CATCH_UP_EVERY = 8
+_CATCH_UP_EVERY = 4
 _STEPS_AHEAD = 5.5  # What drafting ahead usually takes.
 _UNLIKELY = 0.015  # A correction with less chance than this gets no branch.
 
@@ -116,8 +116,10 @@ class Drafter:
             fitting = self.engine.pace.rows_within(Load(), 0, spare_seconds, chunk)
             chunk = min(chunk, max(fitting, self.engine.pace.roofline.free_rows))
         step, preempted = self.engine.plan(now, chunk)
-        for tree in [t for t in trees if any(line.sequence in preempted for line in t.lines)]:
-            self._give_up(tree)
+        for tree in [self._trees[sequence.id] for sequence in preempted]:
+            tree.branches = [line for line in tree.branches if line.sequence not in preempted]
+            if tree.trunk.sequence in preempted:
+                self._give_up(tree)
         return step
 
     def commit(self, step: Step, logits: Logits, seconds: float, now: float) -> None:

@@ -7,7 +7,9 @@ from ..bridge.messages import Deployment, ModelName, Offer
 from ..checkpoint.config import ModelConfig
 from ..checkpoint.files import find
 from ..engine.backends.choose import Processor, load_backend
+from ..engine.costs import Costs
 from ..engine.loop import Engine, capacity_for
+from ..engine.pace import Pace
 from .base import Models
 from .budget import Budget, fit, limits_of
 from .pool import Pool, Role
@@ -34,9 +36,8 @@ def load(pool: Pool, deployment: Deployment, budget: Budget, processor: Processo
         backend = load_backend(
             checkpoints[role], deployment.precision, capacity, holding.blocks, processor
         )
-        engines[role] = Engine(
-            configs[role], backend, holding.blocks, limits, context, deployment.tuning
-        )
+        pace = Pace(Costs(configs[role], processor.own_cores), deployment.tuning)
+        engines[role] = Engine(configs[role], backend, holding.blocks, limits, context, pace)
 
     identities = {role: checkpoints[role].identity for role in holding.roles}
     offer = Offer(

@@ -13,7 +13,7 @@ Send = Callable[[str, Message, float], None]
 
 _LONGEST_WAIT = 0.25  # Seconds, whatever the costs say.
 # A drafter that has not been worth asking gets another try after this many steps, if it would be
-# worth asking at _HOPEFUL acceptance.
+# worth asking at _HOPEFUL acceptance and speed: only its drafts can show that it is better now.
 _PROBE_EVERY = 48
 _HOPEFUL = 0.8
 
@@ -59,11 +59,15 @@ class ModelProposer(Proposer):
         self._tested: Draft | None = None  # Its first tokens are judged, verified or not.
         self._asked_at: dict[int, float] = {}  # By position. An answer may come steps later.
         self._deadline = 0.0
+        self._tokens = attempt.tokens
+        self._wanted = False
+        self._behind = False  # The drafter's last answer was empty.
 
     @property
     def delay(self) -> float:
         record = self.record
-        return record.latency.value * (1 - record.ahead.value) if record.remote else 0.0
+        expected = record.remote and self._wanted and not self._behind
+        return record.latency.value * (1 - record.ahead.value) if expected else 0.0
 
     def open(self, crowd: int, now: float) -> None:
         """`crowd` sequences have been admitted to decode here, this one included."""
@@ -75,7 +79,10 @@ class ModelProposer(Proposer):
     def hear(self, draft: Draft, now: float) -> None:
         self._side.hear(draft)
         self.record.step_seconds = draft.step_seconds
-        if draft.tokens and (asked := self._asked_at.pop(draft.position, None)) is not None:
+        self._behind = not draft.tokens
+        # It may have been drafted ahead, from an earlier position, and only come late.
+        answered = len(self._tokens) if self._side.draft(self._tokens) else draft.position
+        if (asked := self._asked_at.pop(answered, None)) is not None and draft.tokens:
             self.record.latency.add(now - asked)
 
     def committed(self, tokens: list[int], now: float) -> None:
@@ -91,13 +98,13 @@ class ModelProposer(Proposer):
         self._send(record.id, self._side.verdict(tokens, Prices(wanted, terms.prices.step)), now)
 
         ahead = self._side.draft(tokens) is not None
-        self._deadline = now
+        self._tokens, self._wanted, self._deadline = tokens, bool(wanted), now
         if not wanted:
             record.unasked += 1
         elif record.remote:
             record.ahead.add(ahead)
             self._counts["drafts_ahead"] += ahead
-            if not ahead and record.latency.value <= terms.patience:
+            if not (ahead or self._behind) and record.latency.value <= terms.patience:
                 self._deadline += min(terms.patience, _LONGEST_WAIT)
         else:
             self._deadline += _LONGEST_WAIT  # It runs on our cores, and its terms allow for that.
@@ -123,5 +130,5 @@ class ModelProposer(Proposer):
         terms = self._pace.terms(self._acceptance.value, seconds, crowd)
         if terms.prices.rows or record.unasked < _PROBE_EVERY:
             return terms
-        hopeful = self._pace.terms(_HOPEFUL, seconds, crowd)
+        hopeful = self._pace.terms(_HOPEFUL, 0.0, crowd)
         return Terms(Prices(hopeful.prices.rows[:1]), hopeful.patience)

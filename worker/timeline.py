@@ -20,6 +20,7 @@ class Timeline:
             "sequences": len(work),
             "rows": turn.step.load.rows,
             "draft tokens": sum(len(each.draft) for each in work),
+            "sequences with drafts": sum(bool(each.draft) for each in work),
             "cores": turn.step.cores,
         }
         if not is_target:

@@ -7,6 +7,7 @@ import pytest
 import tiny
 from cluster import TimedCluster
 from twinpool.bridge.messages import Sampling
+from twinpool.checkpoint.files import find
 
 PROMPT = tiny.random_tokens(20)
 
@@ -50,14 +51,17 @@ def test_branches_put_more_drafts_ahead_and_spoil_none(target, drafter):
 def test_a_drafter_that_is_always_wrong_costs_little(target, wrong_drafter, path):
     cluster = TimedCluster(target, wrong_drafter)
     assert chat(cluster, path)[0] < 1.05 * chat(TimedCluster(target), "local")[0]
-    assert cluster.sent["Draft"] < 100
+    assert sum(bool(work.draft) for work in verified(cluster)[100:]) < 10
 
 
-def test_a_drafter_that_was_given_up_on_is_tried_again(target, drafter):
+@pytest.mark.parametrize("fault", ["wrong", "slow"])
+def test_a_drafter_that_was_given_up_on_is_tried_again(target, drafter, fault):
     cluster = TimedCluster(target, drafter)
     chat(cluster, "split", tokens=5)
     (record,) = cluster.workers["decode"]._drafter_records.values()
-    for _ in range(500):
+    if fault == "slow":
+        record.step_seconds = 1.0
+    for _ in range(500 * (fault == "wrong")):
         record.acceptance.add(0)
     *_, (last,) = [chat(cluster, "split")[1] for _ in range(2)]
     assert last.accepted > 80
@@ -117,3 +121,22 @@ def test_a_long_prompt_does_not_stall_a_chat_on_split(target, drafter):
     assert long.arrivals[0] < answer.arrivals[-1]
     assert long.accepted > 0
     assert max(b - a for a, b in pairwise(answer.arrivals)) < 0.16
+
+
+def test_nobody_waits_for_a_drafter_that_cannot_keep_up(target, tmp_path):
+    short = find(str(tiny.save_model(tmp_path, max_position_embeddings=8)))
+    seconds = chat(TimedCluster(target, short, round_trip=0.03), tokens=100)[0]
+    assert seconds < 1.05 * chat(TimedCluster(target), "local", tokens=100)[0]
+
+
+def test_a_lone_chats_gaps_keep_to_the_target_with_its_drafting_included(target, drafter):
+    cluster = TimedCluster(target, drafter, tbt_target=0.08)
+    _, (answer,) = chat(cluster, "split")
+    assert answer.accepted > 40
+    assert max(b - a for a, b in pairwise(answer.arrivals[10:])) < 1.1 * 0.08
+
+
+def test_micro_batches_can_be_pinned_on_any_path(target):
+    cluster = TimedCluster(target, micro_batches=2)
+    chat(cluster, "split", chats=4, tokens=30, prompt=PROMPT[:2])
+    assert max(len(step.work) for step, _ in cluster.steps[1:] if step.work[0].count == 1) == 2
