@@ -92,14 +92,18 @@ def compare(title: str, rounds: int, **trials: Trial) -> None:
     print(f"{title}: {', '.join(cells)}", flush=True)
 
 
-def overlap(rounds: int) -> None:
-    with serving(*SMALL, "--no-lend", "--no-overlap") as off, serving(*SMALL, "--no-lend") as on:
+def overlap(rounds: int, cores: tuple[str, ...] = ("--no-lend",)) -> None:
+    with serving(*SMALL, *cores, "--no-overlap") as off, serving(*SMALL, *cores) as on:
         compare(
-            "one chat on draft with --no-lend, tokens/s",
+            "one chat on draft, tokens/s",
             rounds,
             lock_step=partial(one_chat, off, "draft"),
             overlap=partial(one_chat, on, "draft"),
         )
+
+
+def overlap_with_lending(rounds: int) -> None:
+    overlap(rounds, cores=())
 
 
 def paths(rounds: int) -> None:
@@ -133,7 +137,7 @@ def wrong_drafter(rounds: int) -> None:
 
 
 def streaming(rounds: int) -> None:
-    texts = [prompt(int(500 * CHARACTERS_PER_TOKEN), 0, turn) for turn in range(2 * rounds)]
+    texts = [prompt(int(200 * CHARACTERS_PER_TOKEN), 0, turn) for turn in range(8 * rounds)]
 
     def milliseconds(path: str, turn: int) -> float:
         name = "time_to_first_token_seconds_sum"
@@ -141,7 +145,7 @@ def streaming(rounds: int) -> None:
 
     with serving(*SMALL, "--draft-model", "none") as client:
         trials = {path: partial(milliseconds, path) for path in ("local", "split")}
-        compare("TTFT of about 500 tokens, ms", len(texts), **trials)
+        compare("TTFT of about 200 tokens, ms", len(texts), **trials)
 
 
 def scale(rounds: int) -> None:
@@ -211,7 +215,8 @@ def link(rounds: int) -> None:
 
 
 def main(names: Annotated[list[str] | None, typer.Argument()] = None, rounds: int = 3) -> None:
-    known = {f.__name__: f for f in (overlap, paths, wrong_drafter, streaming, scale, link)}
+    every = overlap, overlap_with_lending, paths, wrong_drafter, streaming, scale, link
+    known = {comparison.__name__: comparison for comparison in every}
     if unknown := set(names or ()) - known.keys():
         raise typer.BadParameter(f"no {', '.join(unknown)}; choose from {', '.join(known)}")
     for name in names or known:
