@@ -31,6 +31,7 @@ class _Tree:
     trunk: Line
     branches: list[Line] = field(default_factory=list)
     unbranched: bool = False  # The trunk is ahead of a verdict, and has yet to branch.
+    lapsed: bool = False  # Its last draft was empty, so its verifier has stopped waiting.
     verifying_since: float | None = None
 
     @property
@@ -186,12 +187,15 @@ class Drafter:
             tokens = line.sequence.tokens
             ended = line.guesses and tokens[-1] in engine.config.end_tokens
             stuck = tree.behind or ended or len(tokens) > engine.context
-            if line.sent or not (stuck or line.is_enough(order.prices, self._confidence)):
+            # Unawaited, a longer draft could be overtaken by every verdict, and never leave.
+            urgent = tree.lapsed and line.guesses
+            if line.sent or not (stuck or urgent or line.is_enough(order.prices, self._confidence)):
                 continue
             line.sent = True
             if order.prices.rows:
                 seconds = engine.pace.roofline.seconds(Load(len(self._trees)))
                 chain = line.chain(order.prices, self._confidence)
+                tree.lapsed = not chain
                 self._send(
                     order.verifier, Draft(order.attempt.id, line.committed, chain, seconds), now
                 )

@@ -1,8 +1,10 @@
 """The choices that make it fast, on the real state machines under a simulated clock."""
 
+import shutil
 from itertools import pairwise
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import tiny
 from cluster import TimedCluster
@@ -48,8 +50,11 @@ def test_branches_put_more_drafts_ahead_and_spoil_none(target, drafter):
 
 
 @pytest.mark.parametrize("path", ["split", "draft"])
-def test_a_drafter_that_is_always_wrong_costs_little(target, wrong_drafter, path):
-    cluster = TimedCluster(target, wrong_drafter)
+def test_a_drafter_that_is_always_wrong_costs_little(target, tmp_path, path):
+    weights = load_file(shutil.copytree(target.folder, tmp_path / "m") / "model.safetensors")
+    weights["lm_head.weight"] *= -100  # Sure of the least likely token, whatever the noise.
+    save_file(weights, tmp_path / "m" / "model.safetensors")
+    cluster = TimedCluster(target, find(str(tmp_path / "m")))
     assert chat(cluster, path)[0] < 1.05 * chat(TimedCluster(target), "local")[0]
     assert sum(bool(work.draft) for work in verified(cluster)[100:]) < 10
 
