@@ -1,6 +1,5 @@
 """Real twinpool processes on loopback."""
 
-import socket
 import subprocess
 import sys
 import tempfile
@@ -12,14 +11,10 @@ import openai
 import psutil
 
 from twinpool.bench.client import metric
+from twinpool.bench.launch import free_port
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TWINPOOL = [sys.executable, "-P", "-m", "twinpool.cli"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def wait_for(condition, seconds=60):
