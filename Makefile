@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -P -m pip install --disable-pip-version-check -c constraints.txt
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/cpu/*)
 
-.PHONY: serve demo test bench-steps bench-ratios bench-fidelity prerequisites
+.PHONY: serve demo test bench-steps bench-ratios bench-fidelity bench-router prerequisites
 
 serve: .venv/installed
 	$(BIN)/twinpool serve $(ARGS)
@@ -23,6 +23,9 @@ bench-steps: .venv/installed
 
 bench-ratios: .venv/installed
 	$(BIN)/python benchmarks/ratios.py $(ARGS)
+
+bench-router: .venv/installed
+	$(BIN)/python benchmarks/streams.py $(ARGS)
 
 bench-fidelity: .venv/installed-dev
 	$(BIN)/python benchmarks/fidelity.py $(MODEL) $(ARGS)

@@ -1,30 +1,74 @@
-"""A streamed chat, timed as its user would see it, and a reading of a server's metrics."""
+"""A client of a running server: a streamed chat, timed as its user sees it, and its metrics."""
 
 import json
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from .stream import error_message, event_lines
 
-def stream_chat(
-    client: httpx.Client, body: dict[str, Any], headers: dict[str, str]
-) -> Iterator[tuple[float, str]]:
-    """Each piece of the answer, with the seconds since the request was sent."""
-    sent = time.perf_counter()
-    request = body | {"stream": True}
-    with client.stream("POST", "/v1/chat/completions", json=request, headers=headers) as reply:
-        reply.raise_for_status()
-        for line in reply.iter_lines():
-            if not line.startswith("data: {"):
-                continue
-            event = json.loads(line.removeprefix("data: "))
-            if "error" in event:
-                raise RuntimeError(event["error"]["message"])
-            if text := event["choices"][0]["delta"].get("content"):
-                yield time.perf_counter() - sent, text
+_TIMEOUT = httpx.Timeout(60, connect=5)  # A stream that only waits sends keep-alives.
+
+
+class ServerError(Exception):
+    """The message is one line that names the cause."""
+
+
+@dataclass(frozen=True)
+class Event:
+    seconds: float  # Since the request was sent.
+    content: str
+    reasoning: str
+    report: dict[str, Any]  # The last has the usage and the timings.
+
+
+def connect(url: str, api_key: str | None) -> httpx.Client:
+    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    headers = {b"Authorization": f"Bearer {api_key}".encode()} if api_key else {}
+    try:
+        return httpx.Client(base_url=url, headers=headers, timeout=_TIMEOUT, trust_env=False)
+    except httpx.InvalidURL as error:
+        raise ServerError(f"{url!r} is not a URL ({error})") from None
+
+
+def get(client: httpx.Client, route: str) -> Any:
+    with _replying(client, "GET", route) as reply:
+        return json.loads(reply.read())
+
+
+def stream_chat(client: httpx.Client, body: dict[str, Any], path: str | None) -> Iterator[Event]:
+    sent, unended = time.perf_counter(), b""
+    body = body | {"stream": True, "stream_options": {"include_usage": True}}
+    headers = {"X-Twinpool-Path": path} if path else {}
+    with _replying(client, "POST", "/v1/chat/completions", json=body, headers=headers) as reply:
+        for data in reply.iter_bytes():
+            lines, unended = event_lines(unended + data)
+            for line in (line[5:] for line in lines if line.startswith(b"data: {")):
+                if "error" in (event := json.loads(line)):
+                    raise ServerError(error_message(line))
+                delta = event["choices"][0]["delta"] if event["choices"] else {}
+                texts = delta.get("content") or "", delta.get("reasoning_content") or ""
+                yield Event(time.perf_counter() - sent, *texts, event if event.get("usage") else {})
+
+
+@contextmanager
+def _replying(
+    client: httpx.Client, method: str, route: str, **sent: Any
+) -> Iterator[httpx.Response]:
+    try:
+        with client.stream(method, route, **sent) as reply:
+            if not reply.is_success:
+                raise ServerError(f"{reply.status_code}: {error_message(reply.read())}")
+            yield reply
+    except (httpx.HTTPError, ValueError) as error:
+        raise ServerError(
+            f"no usable answer from {client.base_url} ({error}); is it serving there?"
+        ) from None
 
 
 def metric(page: str, name: str, **labels: str) -> float:

@@ -37,9 +37,10 @@ def _chat(client: httpx.Client, path: str) -> list[str]:
     body = {"model": MODEL, "messages": messages, "temperature": 0, "max_tokens": 96}
     before, arrivals = _idle_metrics(client), []
     print(f"\n{path}: ", end="")
-    for seconds, text in stream_chat(client, body, {"X-Twinpool-Path": path}):
-        arrivals.append(seconds)
-        print(text, end="", flush=True)
+    for event in stream_chat(client, body, path):
+        if event.content:
+            arrivals.append(event.seconds)
+            print(event.content, end="", flush=True)
     print()
     after = _idle_metrics(client)
 
@@ -60,7 +61,9 @@ def _chat(client: httpx.Client, path: str) -> list[str]:
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the server is stopped too.
     print(f"Starting {MODEL}, with {DRAFTER} drafting.", flush=True)
-    with serving(MODEL, "--draft-model", DRAFTER, "--max-context", 1024) as client:
+    with serving(
+        MODEL, "--draft-model", DRAFTER, "--max-context", 1024, "--no-prefix-cache"
+    ) as client:
         print(f"\n> {QUESTION}")
         columns = [_chat(client, path) for path in PATHS]
     table = Table("", *PATHS, box=box.SIMPLE)

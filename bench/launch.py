@@ -31,7 +31,7 @@ def running(*arguments: object) -> Iterator[subprocess.Popen[bytes]]:
 def serving(*arguments: object, command: str = "serve") -> Iterator[httpx.Client]:
     """A client of `serve` or `router`, once that is healthy."""
     port = free_port()
-    where = "--host", "127.0.0.1", "--port", port, "--api-key", ""
+    where = "--host", "127.0.0.1", "--port", port, "--api-key", "", "--quiet"
     client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False)
     with running(command, *arguments, *where) as server, client:
         while not _is_healthy(client):

@@ -56,8 +56,7 @@ class StreamReader:
         self._done = False
 
     def feed(self, data: bytes, seconds: float) -> None:
-        # As bytes: text would also be cut at U+2028 and its like, which a model may write.
-        *lines, self._unended = (self._unended + data).replace(b"\r", b"\n").split(b"\n")
+        lines, self._unended = event_lines(self._unended + data)
         for line in lines:
             name, _, value = line.partition(b":")
             if name == b"error":
@@ -99,6 +98,12 @@ class StreamReader:
             answer.prompt_tokens = int(usage["prompt_tokens"])
         if usage.get("completion_tokens"):
             answer.completion_tokens = int(usage["completion_tokens"])
+
+
+def event_lines(data: bytes) -> tuple[list[bytes], bytes]:
+    """The whole lines, and the rest. Text would also be cut at U+2028, which a model may write."""
+    *lines, rest = data.replace(b"\r", b"\n").split(b"\n")
+    return lines, rest
 
 
 def error_message(body: bytes) -> str:

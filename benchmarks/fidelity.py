@@ -15,7 +15,7 @@ from twinpool.checkpoint.files import Checkpoint, find, read_text
 from twinpool.engine.backends.base import Capacity, Slice
 from twinpool.engine.backends.choose import Processor, load_backend
 from twinpool.kernels import best_isa
-from twinpool.kvcache.blocks import blocks_for
+from twinpool.kvcache.prefix import blocks_for
 from twinpool.worker.host import usable_cores
 
 TOKENS = 2000

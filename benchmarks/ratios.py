@@ -43,7 +43,7 @@ CHATS = [
     "Tell a fable about a crow who wanted to swim.",
     "How does a bill become law in a parliament? Describe each stage.",
 ]
-SMALL = "--max-context", 2304  # So that several servers fit in memory.
+SMALL = "--no-prefix-cache", "--max-context", 2304  # So that several servers fit in memory.
 CHARACTERS_PER_TOKEN = 4.3
 
 Trial = Callable[[int], float]  # From a round's number to a figure.

@@ -13,7 +13,7 @@ from twinpool.engine.backends.base import Backend, Capacity, Slice
 from twinpool.engine.backends.choose import Processor, load_backend
 from twinpool.engine.model import weights_of
 from twinpool.kernels import best_isa, cpu
-from twinpool.kvcache.blocks import blocks_for
+from twinpool.kvcache.prefix import blocks_for
 from twinpool.worker.host import usable_cores
 
 _ROWS = 1, 2, 3, 4, 6, 8, 12, 48

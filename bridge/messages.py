@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 # Raise when a released message changes. Peers of different versions refuse each other.
 PROTOCOL_VERSION = 1
+MAX_LOGPROBS = 20
 
 PoolName = Literal["prefill", "decode"]
 Precision = Literal["int8", "bfloat16", "float32"]
@@ -13,6 +14,8 @@ Finish = Literal["stop", "length"]
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Chance = Annotated[float, Meta(ge=0, le=1)]
+Nudge = Annotated[float, Meta(ge=-100, le=100)]
+Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 Id = Annotated[str, Meta(max_length=128)]
 Prompt = Annotated[list[Count], Meta(min_length=1)]
 
@@ -116,12 +119,24 @@ class Left(Message, frozen=True):
 # Attempts, between the router and a worker.
 
 
-class Sampling(Struct, frozen=True):
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """All that decides a sequence's tokens, and what is told of each."""
+
     temperature: Annotated[float, Meta(ge=0, le=100)] = 0.0
     top_k: Count = 0  # Zero keeps all.
     top_p: Chance = 1.0
     seed: Annotated[int, Meta(ge=0)] = 0
     sample: Count = 0
+    min_p: Chance = 0.0
+    logit_bias: dict[Count, Nudge] = {}
+    presence_penalty: Nudge = 0.0
+    frequency_penalty: Nudge = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.1, le=10)] = 1.0
+    min_tokens: Count = 0
+    stop_tokens: list[Count] = []
+    ignore_eos: bool = False
+    grammar: str | None = None  # In llguidance's dialect of Lark.
+    logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None  # Runners-up for each.
 
 
 class Attempt(Struct, frozen=True):
@@ -131,6 +146,9 @@ class Attempt(Struct, frozen=True):
     tokens: Prompt  # The prompt, and any output that earlier attempts committed.
     limit: Count  # The length at which the sequence ends.
     sampling: Sampling
+    prompt_length: Count = 0
+    score_from: Annotated[int, Meta(ge=1)] | None = None  # Prompt logprobs are wanted from here.
+    salt: str = ""  # Only attempts with the same one share KV.
 
 
 class Peer(Struct, frozen=True):
@@ -144,13 +162,41 @@ class Generate(Message, frozen=True):
     drafter: Peer | None = None
 
 
+class Logprob(Struct, frozen=True, array_like=True, gc=False):
+    token: Count
+    logprob: float
+    top: list[tuple[Count, float]]
+
+
+class Scores(Message, frozen=True):
+    """Of prompt tokens. They all come before the first `Tokens`."""
+
+    id: Id
+    position: Count
+    logprobs: list[Logprob]
+
+
+class PromptRead(Message, frozen=True):
+    id: Id
+    cached: Count  # Tokens that were not computed.
+    seconds: Seconds
+
+
 class Tokens(Message, frozen=True):
     id: Id
     position: Count
-    tokens: Prompt
+    tokens: list[Count]  # Empty only where the limit allows none.
     finish: Finish | None = None
     drafted: Count = 0
     accepted: Count = 0
+    logprobs: list[Logprob] = []
+
+
+class HandedOver(Message, frozen=True):
+    """The decode worker has all the KV, this long after the first token."""
+
+    id: Id
+    seconds: Seconds
 
 
 class Preempted(Message, frozen=True):
@@ -162,6 +208,7 @@ class Preempted(Message, frozen=True):
 class Failed(Message, frozen=True):
     id: Id
     reason: str
+    by_grammar: bool = False  # So the request is at fault, and not the worker.
 
 
 class Abort(Message, frozen=True):
@@ -177,6 +224,7 @@ class Reserve(Message, frozen=True):
 
 class Reserved(Message, frozen=True):
     id: Id
+    has: Count  # Tokens whose KV need not be sent.
 
 
 class KvChunk(Message, frozen=True):
@@ -238,7 +286,7 @@ class Draft(Message, frozen=True):
     id: Id
     position: Count
     tokens: list[Count]
-    step_seconds: Annotated[float, Meta(ge=0, le=3600)]  # What each further guess would take.
+    step_seconds: Seconds  # What each further guess would take.
 
 
 class DraftClose(Message, frozen=True):

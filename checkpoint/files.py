@@ -9,6 +9,7 @@ import xxhash
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError
 from huggingface_hub.utils.tqdm import disable_progress_bars
+from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 from .config import CheckpointError, ModelConfig, read_config, read_json
@@ -57,6 +58,16 @@ class Checkpoint:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer
+
+    def grammar_tokenizer(self) -> LLTokenizer | None:
+        """The tokens as bytes. None for a tokenizer that works in some other unit."""
+        tokenizer, size = self.tokenizer(), self.config.vocabulary
+        ends = sorted(self.config.end_tokens) or None  # Its own guess is often wrong.
+        try:
+            words = LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=ends)
+        except ValueError:
+            return None
+        return words if words.vocab_size == size else None
 
     @cached_property
     def identity(self) -> dict[str, str]:

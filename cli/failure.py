@@ -15,6 +15,7 @@ class StartError(Exception):
 @contextmanager
 def one_line_failures(stream: TextIO | None = None) -> Iterator[None]:
     # Not at the top, where they would slow `twinpool --help` by most of a second.
+    from ..bench.client import ServerError
     from ..bridge.links import LinkError
     from ..checkpoint.config import CheckpointError
     from ..server.trace import TraceError
@@ -22,6 +23,6 @@ def one_line_failures(stream: TextIO | None = None) -> Iterator[None]:
 
     try:
         yield
-    except (StartError, CheckpointError, BudgetError, LinkError, TraceError) as error:
+    except (StartError, CheckpointError, BudgetError, LinkError, TraceError, ServerError) as error:
         print(PREFIX + " ".join(str(error).split()), file=stream or sys.stderr, flush=True)
         raise SystemExit(1) from None

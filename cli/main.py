@@ -10,6 +10,7 @@ import typer
 
 from . import options as o
 from .bench import bench
+from .chat import chat
 from .failure import one_line_failures
 
 if TYPE_CHECKING:
@@ -34,6 +35,10 @@ class RouterOptions:
     host: o.Host = "127.0.0.1"
     port: o.Port = 8000
     api_key: o.ApiKey = None
+    served_model_name: o.ServedModelName = None
+    chat_template: o.ChatTemplate = None
+    cors_origins: o.CorsOrigins = ""
+    no_prefix_cache: o.NoPrefixCache = False
     precision: o.Precision = "int8"
     max_context: o.MaxContext = None
     tbt_target: o.TbtTarget = None
@@ -42,6 +47,7 @@ class RouterOptions:
     draft_branches: o.DraftBranches = None
     micro_batches: o.MicroBatches = None
     trace: o.Trace = None
+    quiet: o.Quiet = False
 
     def settings(self) -> "RouterSettings":
         from ..bridge.messages import Tuning
@@ -56,6 +62,10 @@ class RouterOptions:
             precision=self.precision,
             max_context=self.max_context,
             api_key=self.api_key,
+            served_name=self.served_model_name or model,
+            chat_template=self.chat_template,
+            cors_origins=[each.rstrip("/") for each in self.cors_origins.replace(",", " ").split()],
+            prefix_cache=not self.no_prefix_cache,
             tuning=Tuning(
                 tbt_target=self.tbt_target,
                 overlap=not self.no_overlap,
@@ -64,6 +74,7 @@ class RouterOptions:
                 micro_batches=self.micro_batches,
             ),
             trace=self.trace,
+            quiet=self.quiet,
         )
 
 
@@ -123,6 +134,7 @@ def _add_worker_command(pool: "PoolName") -> None:
 
 _add_worker_command("prefill")
 _add_worker_command("decode")
+app.command()(chat)
 app.command()(bench)
 
 

@@ -11,6 +11,7 @@ import typer
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_BRIDGE = "tcp://127.0.0.1:8100"
+DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 PathChoice = Literal["auto", "split", "draft", "local"]
@@ -98,6 +99,27 @@ Path = Annotated[PathChoice, option("path", "The path of requests that do not na
 Host = Annotated[str, option("host", "The address that HTTP listens on.")]
 Port = Annotated[int, option("port", "The port that HTTP listens on.", min=0, max=65535)]
 ApiKey = Annotated[str | None, option("api-key", "Require this bearer token.")]
+ServedModelName = Annotated[
+    str | None,
+    option("served-model-name", "What clients call the model. Default: MODEL.", metavar="NAME"),
+]
+ChatTemplate = Annotated[
+    str | None,
+    option("chat-template", "A Jinja template, in place of the model's.", metavar="FILE"),
+]
+CorsOrigins = Annotated[
+    str,
+    option(
+        "cors-origins",
+        "Web pages that may call the API, with commas between, or *.",
+        metavar="ORIGINS",
+        show_default=False,
+    ),
+]
+NoPrefixCache = Annotated[bool, option("no-prefix-cache", "Let no request use another's KV.")]
+Quiet = Annotated[bool, option("quiet", "Log no line for each request.")]
+Url = Annotated[str, option("url", "The server.")]
+ClientKey = Annotated[str | None, option("api-key", "The server's bearer token.")]
 Precision = Annotated[PrecisionChoice, option("precision", "int8 runs on the tuned kernels.")]
 MaxContext = Annotated[
     int | None,

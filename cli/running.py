@@ -1,11 +1,14 @@
 """Running the router process, with or without workers of its own."""
 
 import asyncio
+import gc
 import json
 import logging
 import os
+import resource
 import shlex
 import socket
+import sys
 import tempfile
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -15,6 +18,7 @@ from typing import Any
 import uvicorn
 
 from ..server.app import create_app
+from ..server.edge import Connection
 from ..server.router import Router, RouterSettings
 from ..server.routing import NEEDS, PATHS, place, serves
 from ..worker.budget import size_text
@@ -24,6 +28,8 @@ from .failure import StartError
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.1
+_IDLE_SECONDS = 75  # Longer than clients keep a connection, so that it is they who close it.
+_SWITCH_SECONDS = 0.0002  # How long a thread that reads a large request can hold up a token.
 _LONGEST_SOCKET_FOLDER = 60  # A Unix socket's whole path must fit about a hundred bytes.
 
 
@@ -59,6 +65,14 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 files is fewer than the streams that we can hold."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 10_240 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
 def _serve(router: Router, http: socket.socket, beside: Coroutine[Any, Any, None]) -> None:
     class Server(uvicorn.Server):
         async def serve(self, sockets: list[socket.socket] | None = None) -> None:
@@ -79,8 +93,19 @@ def _serve(router: Router, http: socket.socket, beside: Coroutine[Any, Any, None
             await super().shutdown(sockets)
 
     config = uvicorn.Config(
-        create_app(router), log_level="warning", lifespan="off", timeout_graceful_shutdown=2
+        create_app(router),
+        http=Connection,
+        ws="none",
+        log_level="warning",
+        lifespan="off",
+        timeout_graceful_shutdown=2,
+        timeout_keep_alive=_IDLE_SECONDS,
     )
+    if router.settings.quiet:
+        logging.getLogger(Connection.__module__).setLevel(logging.WARNING)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    _allow_many_connections()
+    gc.freeze()  # Or each full collection walks everything that was imported.
     Server(config).run([http])
 
 
@@ -126,7 +151,7 @@ def _announcement(router: Router, url: str) -> str:
     settings = router.settings
     placement = place(router.roster, settings.path, {})
     lines = [
-        f"twinpool is serving {settings.model} at {url}",
+        f"twinpool is serving {settings.served_name} at {url}",
         f"  {settings.precision}, context {router.context}, drafts from {settings.draft_model}, "
         f"path {placement and placement.path}",
     ]
@@ -138,7 +163,7 @@ def _announcement(router: Router, url: str) -> str:
             f"{offer.cores} {'core' if offer.cores == 1 else 'cores'}, "
             f"{size_text(offer.memory)}, paths: {', '.join(paths)}"
         )
-    body = {"model": settings.model, "messages": [{"role": "user", "content": "Hello!"}]}
+    body = {"model": settings.served_name, "messages": [{"role": "user", "content": "Hello!"}]}
     key = ' -H "Authorization: Bearer $TWINPOOL_API_KEY"' if settings.api_key else ""
     lines.append(
         f"Try:\n  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} "

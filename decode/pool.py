@@ -19,7 +19,7 @@ class DecodeWorker(Worker):
         match message:
             case Reserve(attempt):
                 if sequence := self.begin(attempt, self.proposer_for(attempt), now):
-                    sequence.paused = True
+                    sequence.paused, sequence.score_from = True, None
                     self._incoming[attempt.id] = Incoming(peer, sequence)
                     self.admit(now)  # Not after the running step: the prompt waits for this.
             case KvChunk(id) | Handover(id) if id in self._incoming:
@@ -38,8 +38,9 @@ class DecodeWorker(Worker):
     def admitted(self, sequence: Sequence, now: float) -> None:
         super().admitted(sequence, now)
         incoming = self._incoming[sequence.id]
-        incoming.arrivals = Arrivals(self.target.backend.cache.format, len(sequence.tokens))
-        self.send(incoming.peer, Reserved(sequence.id), now)
+        lacking = range(sequence.computed, len(sequence.tokens))
+        incoming.arrivals = Arrivals(self.target.backend.cache.format, lacking)
+        self.send(incoming.peer, Reserved(sequence.id, sequence.computed), now)
 
     def end(self, id: str, now: float) -> None:
         super().end(id, now)
@@ -58,6 +59,7 @@ class DecodeWorker(Worker):
         sequence.computed = len(sequence.tokens)
         sequence.tokens.append(incoming.first_token)
         sequence.paused = False
+        self.target.scheduler.publish(sequence)
         del self._incoming[sequence.id]
         self.send(incoming.peer, Received(sequence.id), now)
         self.advanced(sequence, now)

@@ -4,17 +4,20 @@ A prompt chunk, a decode step and a draft's verification are all the same thing 
 computes, and it touches nothing that the other methods do, so it can have a thread of its own.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
-from ..bridge.messages import Finish
+from ..bridge.messages import Attempt, Finish, Logprob
 from ..checkpoint.config import ModelConfig
-from ..kvcache.blocks import BLOCK_TOKENS, Blocks
+from ..kvcache.blocks import Blocks
 from .backends.base import Backend, Capacity, Logits, Slice
 from .costs import Load
 from .pace import Pace, plain_load
+from .proposers import Proposal
 from .sampling import BadLogits, Sampler
 from .scheduler import Limits, Scheduler, Work
 from .sequence import Sequence
+from .shaping import shaped, stop_tokens
 
 # Runners-up kept beside a pick: enough to say how sure the model was.
 _CHOICES = 8
@@ -41,10 +44,14 @@ class Advance:
     sequence: Sequence
     drafted: int
     accepted: int = 0
+    scored_from: int = 0
+    scores: list[Logprob] = field(default_factory=list)  # Of prompt tokens.
     tokens: list[int] = field(default_factory=list)
-    choices: list[tuple[int, float]] = field(default_factory=list)  # For the last of them.
+    logprobs: list[Logprob] = field(default_factory=list)
+    choices: list[tuple[int, float]] = field(default_factory=list)  # For the last token.
     finish: Finish | None = None
     broken: bool = False  # The logits were not numbers.
+    grammar_error: str = ""
 
 
 def capacity_for(limits: Limits, context: int) -> Capacity:
@@ -65,15 +72,24 @@ class Engine:
         self.config = config
         self.context = context
         self.backend = backend
-        self.scheduler = Scheduler(Blocks(blocks), limits)
+        self.scheduler = Scheduler(Blocks(blocks), limits, backend.cache.copy)
         self.pace = pace
         self._committed_at = 0.0
         self._sampler = Sampler(config.vocabulary)
         self._in_flight: set[Sequence] = set()
         self._removed_in_flight: set[Sequence] = set()
 
-    def knows(self, tokens: list[int]) -> bool:
+    def knows(self, tokens: Iterable[int]) -> bool:
         return max(tokens, default=0) < self.config.vocabulary
+
+    def can_take(self, attempt: Attempt) -> bool:
+        length = len(attempt.tokens)
+        return (
+            length <= self.context
+            and (attempt.score_from or 0) <= length
+            and self.knows(attempt.tokens)
+            and self.knows(attempt.sampling.logit_bias)
+        )
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
@@ -90,13 +106,14 @@ class Engine:
 
         Until it is removed, `parent` must not be rewound to before `length`.
         """
-        tokens = [*parent.tokens[:length], token]
-        child = Sequence(parent.id, tokens, parent.limit, parent.sampling, computed=length)
-        if not self.scheduler.fork(parent, child):
-            return None
-        if length % BLOCK_TOKENS:
-            self.backend.cache.copy(parent.blocks[length // BLOCK_TOKENS], child.blocks[-1])
-        return child
+        child = replace(
+            parent,
+            tokens=[*parent.tokens[:length], token],
+            names=list(parent.names),
+            computed=length,
+            paused=False,
+        )
+        return child if self.scheduler.fork(parent, child) else None
 
     def remove(self, sequence: Sequence) -> None:
         """Idempotent. Blocks that a running step writes to are freed when it commits."""
@@ -112,6 +129,8 @@ class Engine:
         plan = self.scheduler.plan(drafts, chunk or self._chunk_beside(drafts))
         self._in_flight = {work.sequence for work in plan.work}
         for work in plan.work:
+            if work.sequence.first_step_at is None:
+                work.sequence.first_step_at = now
             if work.sequence in drafts:
                 work.sequence.proposer.verifying(work.sequence.tokens, work.draft, now)
         slices = [_slice_of(work) for work in plan.work]
@@ -129,10 +148,12 @@ class Engine:
         for work, part in zip(step.work, step.slices, strict=True):
             work.sequence.computed += work.count
             work.sequence.stepped_at = now
-            if work.sequence in self._removed_in_flight:
-                self.scheduler.remove(work.sequence)
-            elif part.outputs:
+            removed = work.sequence in self._removed_in_flight
+            if part.outputs and not removed:
                 advances.append(self._decide(work, logits[row : row + part.outputs]))
+            self.scheduler.publish(work.sequence)
+            if removed:
+                self.scheduler.remove(work.sequence)
             row += part.outputs
         self._in_flight, self._removed_in_flight = set(), set()
         return advances
@@ -149,9 +170,7 @@ class Engine:
             group = sorted(ready, key=lambda sequence: sequence.stepped_at)[:size]
             if len(group) < size:
                 return {}
-        proposals = {
-            sequence: sequence.proposer.propose(sequence.tokens, now) for sequence in group
-        }
+        proposals = {sequence: _proposal(sequence, now) for sequence in group}
         share = 0.5 if self.scheduler.prompts() else 1.0  # Of the time that the step has to spare.
         return self.pace.drafts(proposals, now - self._committed_at, share)
 
@@ -166,32 +185,66 @@ class Engine:
         return self.pace.rows_within(load, context, self.pace.bound(plain), most)
 
     def _decide(self, work: Work, logits: Logits) -> Advance:
+        advance = Advance(work.sequence, drafted=len(work.draft))
+        try:
+            logits = self._score(advance, logits)
+            if len(logits):
+                self._pick(advance, logits, work.draft)
+        except BadLogits:
+            advance.broken = True
+        return advance
+
+    def _score(self, advance: Advance, logits: Logits) -> Logits:
+        """Use the rows that foretell known tokens, and return the others."""
+        sequence = advance.sequence
+        if (first := sequence.score_from) is None:
+            return logits
+        known = sequence.tokens[first : first + len(logits)]
+        count = sequence.sampling.logprobs or 0
+        advance.scored_from = first
+        advance.scores = [self._sampler.logprob(logits[i], t, count) for i, t in enumerate(known)]
+        sequence.score_from = first + len(known) if len(known) == len(logits) else None
+        return logits[len(known) :]
+
+    def _pick(self, advance: Advance, logits: Logits, draft: list[int]) -> None:
         """Commit the target's own picks, one by one, for as long as the draft foresaw them."""
-        sequence = work.sequence
-        advance = Advance(sequence, drafted=len(work.draft))
-        for row, guess in zip(logits, [*work.draft, None], strict=True):
+        sequence = advance.sequence
+        sampling, grammar = sequence.sampling, sequence.grammar
+        stops = stop_tokens(sequence, self.config.end_tokens)
+        for row, guess in zip(logits, [*draft, None], strict=True):
             position = len(sequence.tokens)
-            try:
-                advance.choices = self._sampler.choices(row, sequence.sampling, position, _CHOICES)
-            except BadLogits:
-                advance.broken = True
+            if position >= sequence.limit or (grammar and not grammar.is_ready(sequence.tokens)):
                 break
+            if grammar and grammar.allowed.error:
+                advance.grammar_error = grammar.allowed.error
+                return
+            scores = shaped(row, sequence, stops)
+            advance.choices = self._sampler.choices(scores, sampling, position, _CHOICES)
             token = advance.choices[0][0]
             sequence.computed = position
             sequence.tokens.append(token)
             advance.tokens.append(token)
             advance.accepted += token == guess
-            if token in self.config.end_tokens:
+            if sampling.logprobs is not None:
+                advance.logprobs.append(self._sampler.logprob(row, token, sampling.logprobs))
+            if token in stops:
                 advance.finish = "stop"
-            elif len(sequence.tokens) >= sequence.limit:
-                advance.finish = "length"
-            if advance.finish or token != guess:
+                return
+            if token != guess:
                 break
-        return advance
+        if len(sequence.tokens) >= sequence.limit:
+            advance.finish = "length"
+
+
+def _proposal(sequence: Sequence, now: float) -> Proposal:
+    proposal = sequence.proposer.propose(sequence.tokens, now)
+    if sequence.grammar and sequence.decodes_here:
+        return sequence.grammar.propose(proposal)
+    return proposal
 
 
 def _slice_of(work: Work) -> Slice:
     sequence, start = work.sequence, work.sequence.computed
-    outputs = 1 + len(work.draft) if work.count == sequence.pending else 0
     tokens = sequence.tokens[start : start + work.count] + work.draft
+    outputs = max(0, start + len(tokens) - max(start, sequence.logits_from))
     return Slice(start, tokens, outputs, sequence.blocks)

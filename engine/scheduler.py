@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import count as count_up
 
-from ..kvcache.blocks import BLOCK_TOKENS, Blocks, blocks_for
+from ..kvcache.blocks import Blocks
+from ..kvcache.prefix import BLOCK_TOKENS, Label, Match, blocks_for, common_length, extend_names
 from .sequence import Sequence
 
 
@@ -34,19 +35,24 @@ class Plan:
 
 
 class Scheduler:
-    def __init__(self, blocks: Blocks, limits: Limits) -> None:
+    def __init__(
+        self, blocks: Blocks, limits: Limits, copy: Callable[[int, int], None] = lambda *_: None
+    ) -> None:
         self.blocks = blocks
         self.limits = limits
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # In the order of admission.
+        self._copy = copy  # One block's KV to another.
         self._serials = count_up()
+        # Who waits for whom to publish how many tokens.
+        self._leaders: dict[Sequence, tuple[Sequence, int]] = {}
 
     def add(self, sequence: Sequence) -> None:
         sequence.serial = next(self._serials)
         self.waiting.append(sequence)
 
     def admit(self, has_time_for: Callable[[Sequence], bool] = lambda _: True) -> list[Sequence]:
-        """Give blocks to waiting sequences, in order.
+        """Give blocks to waiting sequences, in order, beginning with any that hold their prefix.
 
         One that lacks blocks is overtaken only by those that leave it enough, once the sequences
         ahead of it have ended. So a short prompt need not wait, and a long one cannot starve.
@@ -54,34 +60,53 @@ class Scheduler:
         admitted: list[Sequence] = []
         to_spare = self.blocks.total
         overtaken = out_of_time = False
+
+        def fits(needed: int) -> bool:
+            # A block in hand for each running sequence, or a newcomer is preempted at once.
+            return needed <= min(to_spare, self.blocks.free - len(self.running))
+
         for sequence in list(self.waiting):
             if len(self.running) >= self.limits.sequences:
                 break
             needed = blocks_for(len(sequence.tokens))
-            # A block in hand for each running sequence, or a newcomer is preempted at once.
-            if needed + len(self.running) > self.blocks.free or needed > to_spare:
-                if not overtaken:
-                    younger = [s for s in self.running if s.serial > sequence.serial]
-                    to_spare -= needed + sum(len(s.blocks) + 1 for s in younger) + 1
-                    overtaken = True
+            if self._still_follows(sequence) or (overtaken and not fits(needed)):
                 continue
             if sequence.decodes_here and (out_of_time or not has_time_for(sequence)):
                 out_of_time = True
                 continue
+            names = extend_names(sequence.names, sequence.tokens, sequence.logits_from)
+            match = self.blocks.index.match(names, sequence.tokens, sequence.logits_from)
+            if self._finds_leader(sequence, match.length):
+                continue
+            needed -= sum(map(self.blocks.is_held, match.whole))
+            if not fits(needed):
+                younger = [s for s in self.running if s.serial > sequence.serial]
+                to_spare -= needed + sum(len(s.blocks) + 1 for s in younger) + 1
+                overtaken = True
+                continue
             to_spare -= (needed + 1) * overtaken
-            sequence.blocks = self.blocks.take(needed)
             self.waiting.remove(sequence)
-            self.running.append(sequence)
+            self._start(sequence, match)
             admitted.append(sequence)
         return admitted
 
+    def publish(self, sequence: Sequence) -> None:
+        """Let others find the KV that it has by now."""
+        length = min(sequence.computed, sequence.certain)
+        if length <= sequence.published:
+            return
+        names = extend_names(sequence.names, sequence.tokens, length)
+        for i in range(sequence.published // BLOCK_TOKENS, blocks_for(length)):
+            tokens = sequence.tokens[i * BLOCK_TOKENS : min(length, (i + 1) * BLOCK_TOKENS)]
+            self.blocks.index.put(sequence.blocks[i], Label(names[i], tuple(tokens)))
+        sequence.published = length
+
     def fork(self, parent: Sequence, child: Sequence) -> bool:
-        """Run `child` on the whole blocks that it inherits from `parent`, and one of its own."""
+        """Run `child` at once, on the KV of `parent`'s first `child.computed` tokens."""
         if len(self.running) >= min(self.limits.sequences, self.blocks.free):
             return False
-        whole = parent.blocks[: child.computed // BLOCK_TOKENS]
-        child.blocks = self.blocks.share(whole) + self.blocks.take(1)
-        self.running.append(child)
+        self._start(child, Match(parent.blocks[: blocks_for(child.computed)], child.computed))
+        child.published = min(child.published, parent.published)
         return True
 
     def remove(self, sequence: Sequence) -> None:
@@ -89,14 +114,15 @@ class Scheduler:
             self.running.remove(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
+        self._leaders.pop(sequence, None)
         self.blocks.release(sequence.blocks)
         sequence.blocks = []
 
     def decoding(self) -> list[Sequence]:
-        return [s for s in self.running if not s.paused and s.pending == 1]
+        return [s for s in self.running if s.pending == 1 and s.can_step]
 
     def prompts(self) -> list[Sequence]:
-        return [s for s in self.running if not s.paused and s.pending > 1]
+        return [s for s in self.running if s.pending > 1 and s.can_step]
 
     def plan(self, drafts: Mapping[Sequence, list[int]], chunk: int) -> Plan:
         """`drafts` has an entry, perhaps empty, for each decoding sequence that is to go now."""
@@ -113,6 +139,43 @@ class Scheduler:
             plan.work.append(Work(sequence, 1, draft))
         plan.work += self._chunks(chunk)
         return plan
+
+    def _start(self, sequence: Sequence, match: Match) -> None:
+        """It shares the whole blocks of `match`, and copies the partial one."""
+        whole = self.blocks.share(match.whole)
+        own = self.blocks.take(blocks_for(len(sequence.tokens)) - len(whole))
+        if len(match.blocks) > len(whole):
+            self._copy(match.blocks[-1], own[0])
+        sequence.blocks = whole + own
+        sequence.computed = sequence.cached = match.length
+        sequence.published = len(whole) * BLOCK_TOKENS
+        self.running.append(sequence)
+
+    def _finds_leader(self, sequence: Sequence, cached: int) -> bool:
+        """Whether another is about to compute its next tokens, as for the samples of one prompt.
+
+        A much longer prompt does not count, since that would go after this one.
+        """
+        reach = min(cached + BLOCK_TOKENS, sequence.logits_from)
+        for other in self.running if reach > cached else ():
+            if (
+                other.published < reach
+                and other.pending <= 2 * (len(sequence.tokens) - cached)
+                and (sequence.paused or not other.paused)
+                and other.names[0] == sequence.names[0]
+                and other.tokens[:reach] == sequence.tokens[:reach]
+            ):
+                shared = min(common_length(other.tokens, sequence.tokens), sequence.logits_from)
+                self._leaders[sequence] = other, shared
+                return True
+        return False
+
+    def _still_follows(self, sequence: Sequence) -> bool:
+        if sequence in self._leaders:
+            leader, shared = self._leaders[sequence]
+            if not leader.blocks or leader.published >= shared:
+                del self._leaders[sequence]
+        return sequence in self._leaders
 
     def _make_room(self, sequence: Sequence, preempted: list[Sequence]) -> None:
         """Find blocks for its known tokens, at the cost of the youngest sequences."""
@@ -137,6 +200,8 @@ class Scheduler:
         """The shortest prompts go first, but a quarter of each chunk is the oldest one's."""
         if not (prompts := self.prompts()):
             return []
+        if any(prompt.score_from for prompt in prompts):
+            budget = min(budget, self.limits.sequences)  # A step has room for that many logits.
         counts = dict.fromkeys(prompts, 0)
         counts[prompts[0]] = min(prompts[0].pending, -(-budget // 4))
         budget -= counts[prompts[0]]

@@ -62,6 +62,13 @@ class Program:
 class Ranker:
     def __init__(self, isa: str, vocabulary: int) -> None: ...
     def rank(
-        self, logits: _Floats, temperature: float, top_k: int, top_p: float, key: int, count: int
+        self,
+        logits: _Floats,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        min_p: float,
+        key: int,
+        count: int,
     ) -> list[tuple[int, float]]:
         """The best (token, score) pairs, best first."""

@@ -1,43 +1,55 @@
-"""Which blocks of a cache are held."""
+"""Which blocks of a cache are held, and which are kept only for the prefix that they hold."""
 
-BLOCK_TOKENS = 32
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+from .prefix import PrefixIndex
 
 
 class Blocks:
     def __init__(self, total: int) -> None:
         self.total = total
+        self.index = PrefixIndex()
         # A stack, so that a lightly loaded cache keeps to the same few pages of memory.
-        self._free = list(reversed(range(total)))
+        self._empty = list(reversed(range(total)))
+        self._idle: dict[int, None] = {}  # Labelled and not held; the longest unused first.
         self._holders: dict[int, int] = {}
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return len(self._empty) + len(self._idle)
 
     @property
     def in_use(self) -> int:
         return len(self._holders)
 
+    def is_held(self, block: int) -> bool:
+        return block in self._holders
+
     def take(self, count: int) -> list[int]:
         if count > self.free:
             raise ValueError(f"{count} blocks wanted, and only {self.free} are free")
-        blocks = [self._free.pop() for _ in range(count)]
+        blocks = [self._empty.pop() if self._empty else self._evict() for _ in range(count)]
         self._holders |= dict.fromkeys(blocks, 1)
         return blocks
 
     def share(self, blocks: list[int]) -> list[int]:
         """Hold them once more. Nobody may write to a shared block."""
         for block in blocks:
-            self._holders[block] += 1
+            self._idle.pop(block, None)
+            self._holders[block] = self._holders.get(block, 0) + 1
         return list(blocks)
 
     def release(self, blocks: list[int]) -> None:
-        for block in reversed(blocks):
+        for block in reversed(blocks):  # So that a prefix outlasts what follows it.
             self._holders[block] -= 1
-            if not self._holders[block]:
-                del self._holders[block]
-                self._free.append(block)
+            if self._holders[block]:
+                continue
+            del self._holders[block]
+            if block in self.index.labels:
+                self._idle[block] = None
+            else:
+                self._empty.append(block)
+
+    def _evict(self) -> int:
+        block = next(iter(self._idle))
+        del self._idle[block]
+        self.index.drop(block)
+        return block

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .blocks import BLOCK_TOKENS, blocks_for
 from .portable import STORAGE, KvFormat, Region
+from .prefix import BLOCK_TOKENS, blocks_for
 
 Allocate = Callable[[tuple[int, ...], Any], NDArray[Any]]
 

@@ -74,9 +74,10 @@ def checksum(region: Region, data: memoryview) -> int:
 class Arrivals:
     """Checks the regions that arrive for one sequence, in any order, and knows when all have."""
 
-    def __init__(self, kv_format: KvFormat, tokens: int) -> None:
+    def __init__(self, kv_format: KvFormat, tokens: range) -> None:
         self._format = kv_format
-        self._arrived = np.zeros((kv_format.layers, kv_format.heads, tokens), bool)
+        self._arrived = np.zeros((kv_format.layers, kv_format.heads, len(tokens)), bool)
+        self._first = tokens.start
         self._missing = self._arrived.size
 
     @property
@@ -85,12 +86,13 @@ class Arrivals:
 
     def check(self, region: Region, dtype: str, data: memoryview, expected: int) -> NDArray[Any]:
         """The region's array, which now counts as arrived."""
-        spans = region.layers, region.heads, region.tokens
+        tokens = range(region.tokens.start - self._first, region.tokens.stop - self._first)
+        spans = region.layers, region.heads, tokens
         if dtype != self._format.dtype:
             raise BadKv(f"KV came as {dtype!r}, and this cache holds {self._format.dtype}")
         for span, size in zip(spans, self._arrived.shape, strict=True):
             if not 0 <= span.start < span.stop <= size:
-                raise BadKv("KV came for a place outside the prompt")
+                raise BadKv("KV came for a place outside what was reserved")
         shape = self._format.shape(region)
         if data.nbytes != prod(shape) * self._format.storage.itemsize:
             raise BadKv("KV came with the wrong length")

@@ -1,7 +1,16 @@
 """A prefill worker. Every attempt begins here; the router says who else takes part."""
 
 from ..bridge.links import Post
-from ..bridge.messages import Abort, Generate, Handover, Message, Received, Reserve, Reserved
+from ..bridge.messages import (
+    Abort,
+    Generate,
+    HandedOver,
+    Handover,
+    Message,
+    Received,
+    Reserve,
+    Reserved,
+)
 from ..engine.proposers import Proposer
 from ..engine.scheduler import Limits
 from ..engine.sequence import Sequence
@@ -19,11 +28,12 @@ class PrefillWorker(Worker):
         match message:
             case Generate() if peer == ROUTER:
                 self._generate(message, now)
-            case Reserved(id) if id in self._outgoing:
-                outgoing = self._outgoing[id]
-                outgoing.sequence.paused = outgoing.prompt_is_read
+            case Reserved(id, has) if id in self._outgoing and self._outgoing[id].queued is None:
+                self._outgoing[id].queued = has
+                self._outgoing[id].sequence.paused = False
             case Received(id) if id in self._outgoing:
-                del self._outgoing[id]
+                first_token_at = self._outgoing.pop(id).sequence.stepped_at
+                self.send(ROUTER, HandedOver(id, now - first_token_at), now)
                 self.end(id, now)
             case _:
                 super().hear(peer, message, now)

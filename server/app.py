@@ -1,114 +1,182 @@
-"""The HTTP routes. A request can be followed from `generate` down."""
+"""The HTTP routes. A request can be followed from `Routes.generate` down."""
 
 import asyncio
-import secrets
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Any, TypeVar
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from ..bridge.membership import Member
-from ..bridge.messages import Sampling
+from .api.chat import ChatBody
+from .api.completions import CompletionBody
+from .api.fields import Body, Json
+from .api.responses import ResponseBody
+from .api.tokens import DetokenizeBody, TokenizeBody
+from .body import parse_body, read_body
+from .edge import Visit, guarded
 from .errors import ApiError
-from .generation import Generation, Order
-from .replies import PATH_HEADER, Reply, Style, json_response
+from .generation import Generation
+from .orders import Order
+from .replies import PATH_HEADER, Reply, error_response, json_response
 from .router import Router
 from .routing import PATHS, Path, serves
-from .schema import ChatBody, CompletionBody, GenerationBody, parse
-from .text import Detokenizer, StopStrings
 
-MAX_BODY_BYTES = 8 << 20
+T = TypeVar("T")
+Generating = ChatBody | CompletionBody | ResponseBody
+
+MAX_UNREAD_BYTES = 128 << 20  # Of bodies that wait to be parsed and tokenized.
+_SMALL_BODY_BYTES = 64 << 10
+
+_GENERATING: dict[str, type[Generating]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/responses": ResponseBody,
+}
+_CONVERTING: dict[str, type[TokenizeBody | DetokenizeBody]] = {
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+}
 
 
-def create_app(router: Router) -> FastAPI:
-    started_at = int(time.time())
+def create_app(router: Router) -> ASGIApp:
+    routes = Routes(router)
+    app = FastAPI(title="twinpool", docs_url=None, redoc_url=None, redirect_slashes=False)
+    bodies: dict[str, type[Body]] = {**_GENERATING, **_CONVERTING}
+    for route, kind in bodies.items():
+        schema = {"$ref": f"#/components/schemas/{kind.__name__}"}
+        body = {"required": True, "content": {"application/json": {"schema": schema}}}
+        handler = routes.generate if route in _GENERATING else routes.convert
+        app.post(route, operation_id=kind.__name__, openapi_extra={"requestBody": body})(handler)
+    app.get("/v1/models")(routes.models)
+    app.get("/v1/models/{name:path}")(routes.model)
+    app.get("/workers")(routes.workers)
+    app.get("/health")(routes.health)
+    app.get("/metrics")(routes.metrics)
+    for kind in ApiError, HTTPException, Exception:
+        app.add_exception_handler(kind, _error_response)
 
-    async def check_key(request: Request) -> None:
-        key = router.settings.api_key
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        matches = key and secrets.compare_digest(given.encode("latin-1"), key.encode())
-        if key and not (matches and scheme.lower() == "bearer"):
-            raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
+    _, described = models_json_schema(
+        [(kind, "validation") for kind in bodies.values()],
+        ref_template="#/components/schemas/{model}",
+    )
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(described["$defs"])
+    return guarded(app, router.settings.api_key, router.settings.cors_origins)
 
-    app = FastAPI(title="twinpool", openapi_url=None)
-    keyed = APIRouter(dependencies=[Depends(check_key)])
 
-    @keyed.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await generate(router, request, ChatBody)
+class Routes:
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._started_at = int(time.time())
+        self._unread_bytes = 0
+        self._large_bodies = asyncio.Semaphore(1)  # So that small ones always find a thread.
 
-    @keyed.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        return await generate(router, request, CompletionBody)
+    async def generate(self, request: Request) -> Response:
+        router, kind = self._router, _GENERATING[request.scope["route"].path]
+        visit: Visit = request.scope["visit"]
+        reader = router.reader
 
-    @keyed.get("/v1/models")
-    async def models() -> Response:
-        model = {"id": router.settings.model, "object": "model", "created": started_at}
-        model |= {"owned_by": "twinpool", "max_model_len": router.context}
-        return json_response({"object": "list", "data": [model]})
+        def prepare(fields: Json) -> tuple[Generating, Order]:
+            body = kind.parse(fields)
+            self._check_model(body.model)
+            return body, body.order(reader)
 
-    @keyed.get("/workers")
-    async def workers() -> Response:
-        return json_response([_describe(router, m) for m in router.roster.members.values()])
+        path = _wanted_path(request.headers.get(PATH_HEADER), router.settings.path)
+        if not router.started:
+            raise ApiError(503, "The workers are still starting.", code="no_worker")
+        router.dispatcher.check_room(1, 0)
+        body, order = await self._off_the_loop(request, prepare)
+        order = replace(order, salt=router.salt(order.salt))
+        visit.warning = order.warning
+        visit.generation = Generation(
+            order, path, visit.arrived_at, reader.vocabulary, router.dispatcher
+        )
+        return Reply(visit.generation, body.writer(reader.vocabulary), order.warning)
 
-    @app.get("/health")
-    async def health() -> Response:
-        if not router.healthy:
+    async def convert(self, request: Request) -> Response:
+        kind, reader = _CONVERTING[request.scope["route"].path], self._router.reader
+
+        def answer(fields: Json) -> Response:
+            body = kind.parse(fields)
+            if body.model is not None:
+                self._check_model(body.model)
+            return json_response(body.answer(reader))
+
+        return await self._off_the_loop(request, answer)
+
+    async def models(self) -> Response:
+        return json_response({"object": "list", "data": [self._describe_model()]})
+
+    async def model(self, name: str) -> Response:
+        self._check_model(name)
+        return json_response(self._describe_model())
+
+    async def workers(self) -> Response:
+        return json_response([self._describe(m) for m in self._router.roster.members.values()])
+
+    async def health(self) -> Response:
+        if not self._router.healthy:
             raise ApiError(503, "Waiting for workers.", code="no_worker")
         return json_response({"status": "ok"})
 
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(router.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+    async def metrics(self) -> Response:
+        return Response(self._router.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
-    app.include_router(keyed)
-    for kind in ApiError, HTTPException, Exception:
-        app.add_exception_handler(kind, _error_response)
-    return app
+    async def _off_the_loop(self, request: Request, use: Callable[[Json], T]) -> T:
+        """Templates, tokenizers and schemas can take seconds, and streams must not wait."""
+        raw = await read_body(request)
 
+        def work() -> Awaitable[T]:
+            return asyncio.to_thread(lambda: use(parse_body(raw)))
 
-async def generate(
-    router: Router, request: Request, kind: type[ChatBody | CompletionBody]
-) -> Response:
-    arrived_at = time.monotonic()
-    body = parse(kind, await _read_body(request))
-    if body.model != router.settings.model:
-        message = f"No model {body.model[:200]!r} here. This server has {router.settings.model!r}."
-        raise ApiError(404, message, code="model_not_found", param="model")
-    path = _wanted_path(request.headers.get(PATH_HEADER), router.settings.path)
-    if not router.started:
-        raise ApiError(503, "The workers are still starting.", code="no_worker")
+        if len(raw) <= _SMALL_BODY_BYTES:
+            return await work()
+        if self._unread_bytes + len(raw) > MAX_UNREAD_BYTES:
+            message = "Too many large requests are waiting to be read. Try again shortly."
+            raise ApiError(429, message, code="overloaded")
+        self._unread_bytes += len(raw)
+        try:
+            async with self._large_bodies:
+                return await work()
+        finally:
+            self._unread_bytes -= len(raw)
 
-    prompt = await _tokenize(router, body)
-    order = Order(prompt, _limit(prompt, body, router.context), _sampling(body), path, arrived_at)
-    chat = isinstance(body, ChatBody)
-    # A completion goes on from its prompt, down to a leading space; a chat's answer starts afresh.
-    detokenizer = Detokenizer(router.prompts.tokenizer, before=[] if chat else prompt)
-    generation = Generation(
-        order, detokenizer, StopStrings(body.stop), router.dispatcher, router.metrics
-    )
-    return Reply(
-        generation, Style(body.model, chat, body.stream, body.stream_options.include_usage)
-    )
+    def _check_model(self, name: str) -> None:
+        if name != (served := self._router.settings.served_name):
+            message = f"No model {name[:200]!r} here. This server has {served!r}."
+            raise ApiError(404, message, code="model_not_found", param="model")
 
+    def _describe_model(self) -> Json:
+        return {
+            "id": self._router.settings.served_name,
+            "object": "model",
+            "created": self._started_at,
+            "owned_by": "twinpool",
+            "max_model_len": self._router.context,
+        }
 
-async def _read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async for piece in request.stream():
-            body += piece
-            if len(body) > MAX_BODY_BYTES:
-                raise too_large
-    except ClientDisconnect:
-        raise ApiError(400, "The body was cut short.") from None
-    return bytes(body)
+    def _describe(self, member: Member) -> dict[str, Any]:
+        offer = member.offer
+        return {
+            "id": member.id,
+            "pool": offer.pool,
+            "pid": offer.pid,
+            "state": "ready",
+            "device": offer.device,
+            "kernels": offer.kernels,
+            "cores": offer.cores,
+            "memory_bytes": offer.memory,
+            "context": offer.context,
+            "paths": [path for path in PATHS if serves(member, path)],
+            "requests": self._router.dispatcher.load[member.id],
+            "kv_blocks": offer.kv_blocks,
+            "kv_blocks_in_use": member.kv_blocks_in_use,
+        }
 
 
 def _wanted_path(header: str | None, default: Path | None) -> Path | None:
@@ -118,76 +186,15 @@ def _wanted_path(header: str | None, default: Path | None) -> Path | None:
     if name == "auto":
         return None
     if name not in PATHS:
-        raise ApiError(400, f"{PATH_HEADER} must be one of auto, {', '.join(PATHS)}.")
+        message = f"{PATH_HEADER} must be one of auto, {', '.join(PATHS)}."
+        raise ApiError(400, message, code="invalid_value")
     return name
-
-
-async def _tokenize(router: Router, body: ChatBody | CompletionBody) -> list[int]:
-    prompts = router.prompts
-    encode: Callable[[], list[int]]
-    if isinstance(body, ChatBody):
-        messages = [message.model_dump(exclude_none=True) for message in body.messages]
-        length, encode = (
-            sum(len(text) for message in messages for text in message.values()),
-            lambda: prompts.chat(messages),
-        )
-    else:
-        length, encode = len(body.prompt), lambda: prompts.text(body.prompt)
-    if length > router.context * prompts.longest_token:
-        raise _too_long(f"the prompt has {length} characters", router.context)
-    if not (tokens := await asyncio.to_thread(encode)):
-        raise ApiError(400, "The prompt is empty.", param="prompt")
-    if max(tokens) >= router.target.config.vocabulary:
-        raise ApiError(400, "The prompt has a token that the model lacks.", param="prompt")
-    return tokens
-
-
-def _limit(prompt: list[int], body: GenerationBody, context: int) -> int:
-    if len(prompt) >= context:
-        raise _too_long(f"the prompt has {len(prompt)}", context)
-    if body.max_tokens and len(prompt) + body.max_tokens > context:
-        raise _too_long(
-            f"the prompt has {len(prompt)} and max_tokens is {body.max_tokens}", context
-        )
-    return len(prompt) + body.max_tokens if body.max_tokens else context
-
-
-def _too_long(detail: str, context: int) -> ApiError:
-    message = f"The context holds {context} tokens, answer included, but {detail}."
-    return ApiError(400, message, code="context_length_exceeded")
-
-
-def _sampling(body: GenerationBody) -> Sampling:
-    seed = secrets.randbits(64) if body.seed is None else body.seed % 2**64
-    return Sampling(body.temperature, max(0, body.top_k), body.top_p, seed)
-
-
-def _describe(router: Router, member: Member) -> dict[str, Any]:
-    offer = member.offer
-    return {
-        "id": member.id,
-        "pool": offer.pool,
-        "pid": offer.pid,
-        "state": "ready",
-        "device": offer.device,
-        "kernels": offer.kernels,
-        "cores": offer.cores,
-        "memory_bytes": offer.memory,
-        "context": offer.context,
-        "paths": [path for path in PATHS if serves(member, path)],
-        "requests": router.dispatcher.load[member.id],
-        "kv_blocks": offer.kv_blocks,
-        "kv_blocks_in_use": member.kv_blocks_in_use,
-    }
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        return json_response(
-            ApiError(error.status_code, f"{error.detail}.").body,
-            error.status_code,
-            dict(error.headers or {}),
-        )
+        known = ApiError(error.status_code, f"{error.detail}.", code="unknown_url")
+        return error_response(known, dict(error.headers or {}))
     if not isinstance(error, ApiError):
         error = ApiError(500, "The router failed. Its log has the cause.")
-    return json_response(error.body, error.status, error.headers)
+    return error_response(error)

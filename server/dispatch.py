@@ -8,6 +8,7 @@ import logging
 import secrets
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Protocol
 
 from ..bridge.links import Post
@@ -17,6 +18,7 @@ from ..bridge.messages import (
     Attempt,
     Deployment,
     Failed,
+    HandedOver,
     Heartbeat,
     Hello,
     Join,
@@ -24,8 +26,10 @@ from ..bridge.messages import (
     Left,
     Message,
     Preempted,
+    PromptRead,
     Refused,
     Sampling,
+    Scores,
     Tokens,
     Welcome,
 )
@@ -35,36 +39,76 @@ from .routing import NEEDS, Path, Placement, place
 
 log = logging.getLogger(__name__)
 
-MAX_REQUESTS = 1024  # Open at once. Each holds its prompt, here and in a worker's queue.
+MAX_REQUESTS = 4096  # Samples that are open at once.
+MAX_OPEN_TOKENS = 8_000_000  # In their prompts, which are held here and in a worker's queue.
 STALL_SECONDS = 600.0  # Without a token. A long prompt behind others on a CPU can take minutes.
+
+_SENDS_AT_ONCE = 32  # Encoding a long prompt takes a while, and tokens are waiting.
 
 
 class Listener(Protocol):
-    """Hears a request's tokens in order, and at most one end."""
+    """Hears a request's scores, then its tokens, in order, and at most one end."""
 
+    def on_scores(self, scores: Scores, now: float) -> None: ...
     def on_tokens(self, tokens: Tokens, now: float) -> None: ...
     def on_error(self, error: ApiError) -> None: ...
 
 
-@dataclass(eq=False)
-class Request:
-    tokens: list[int]
+@dataclass(frozen=True)
+class Ask:
+    """One sample of one prompt."""
+
+    prompt: list[int]
     limit: int
     sampling: Sampling
     listener: Listener
+    scored: bool = False
+    salt: str = ""
+
+    @property
+    def weight(self) -> int:
+        """About what it takes to hold, in tokens."""
+        sampling = self.sampling
+        return len(self.prompt) + len(sampling.logit_bias) + len(sampling.grammar or "") // 32
+
+
+@dataclass(eq=False)
+class Request:
+    ask: Ask
     placement: Placement
     moved_at: float
+    output: list[int] = field(default_factory=list)
+    score_from: int | None = None
+    cached: int = 0
+    prefill_seconds: float = 0.0
+    transfer_seconds: float = 0.0
+
     attempt: str = ""
-    prompt_length: int = 0  # Of this attempt.
+    handed_over: bool = False
     early: dict[int, Tokens] = field(default_factory=dict)  # Two pools' tokens can cross.
+
+    @property
+    def length(self) -> int:
+        return len(self.ask.prompt) + len(self.output)
 
     def depends_on(self, worker: str) -> bool:
         """A lost drafter costs only speed, and a prefill worker that has handed over, nothing."""
         placement = self.placement
-        if placement.path != "split":
-            return worker == placement.prefill.id
-        handed_over = len(self.tokens) > self.prompt_length + 1
-        return worker in placement.workers and not (handed_over and worker == placement.prefill.id)
+        if worker == placement.prefill.id:
+            return not self.handed_over
+        return placement.path == "split" and worker in placement.workers
+
+    def as_attempt(self) -> Attempt:
+        ask = self.ask
+        return Attempt(
+            self.attempt,
+            ask.prompt + self.output,
+            ask.limit,
+            ask.sampling,
+            len(ask.prompt),
+            None if self.output else self.score_from,
+            ask.salt,
+        )
 
 
 class Dispatcher:
@@ -72,32 +116,55 @@ class Dispatcher:
         self, deployment: Deployment, roster: Roster, post: Post, metrics: Metrics
     ) -> None:
         self.roster = roster
+        self.metrics = metrics
+        self.load: Counter[str] = Counter()  # Requests, by worker.
         self._deployment = deployment
         self._post = post
-        self._metrics = metrics
         self._requests: dict[str, Request] = {}  # By attempt.
-        self.load: Counter[str] = Counter()  # Requests, by worker.
+        self._unsent: dict[str, Request] = {}  # They wait for room on their worker's link.
+        self._open_tokens = 0
 
-    def submit(
-        self,
-        prompt: list[int],
-        limit: int,
-        sampling: Sampling,
-        path: Path | None,
-        listener: Listener,
-        now: float,
-    ) -> Request:
-        if len(self._requests) >= MAX_REQUESTS:
-            message = f"The server has {MAX_REQUESTS} requests open. Try again shortly."
+    def check_room(self, requests: int, tokens: int) -> None:
+        if tokens > MAX_OPEN_TOKENS:
+            message = f"The prompts, times n, have more than {MAX_OPEN_TOKENS} tokens."
+            raise ApiError(413, message, code="request_too_large")
+        if (
+            len(self._requests) + requests > MAX_REQUESTS
+            or self._open_tokens + tokens > MAX_OPEN_TOKENS
+        ):
+            message = f"The server has {len(self._requests)} requests open. Try again shortly."
             raise ApiError(429, message, code="overloaded")
-        request = Request(list(prompt), limit, sampling, listener, self._place(path), now)
-        self._begin(request, now)
-        return request
+
+    def submit(self, asks: list[Ask], path: Path | None, now: float) -> list[Request]:
+        """All or none, on one path. The samples of a prompt go together, to share its reading."""
+        self.check_room(len(asks), sum(ask.weight for ask in asks))
+        requests: list[Request] = []
+        for ask in asks:
+            last = requests[-1] if requests else None
+            if last and last.ask.prompt is ask.prompt:
+                placement = last.placement
+            else:
+                placement = self._place(last.placement.path if last else path)
+            requests.append(Request(ask, placement, now, score_from=1 if ask.scored else None))
+            self._begin(requests[-1])
+        self.pump(now)
+        return requests
+
+    def pump(self, now: float) -> None:
+        """Send the attempts that there is room for."""
+        ready = (r for r in self._unsent.values() if self._post.has_room(r.placement.prefill.id))
+        for request in list(islice(ready, _SENDS_AT_ONCE)):
+            del self._unsent[request.attempt]
+            placement = request.placement
+            self._post.send(placement.prefill.id, placement.generate(request.as_attempt()), now)
 
     def abort(self, request: Request, now: float) -> None:
         """End its attempt, in both pools. Idempotent."""
-        if self._requests.pop(request.attempt, None):
-            self.load -= Counter(request.placement.workers)
+        if not self._requests.pop(request.attempt, None):
+            return
+        self._open_tokens -= request.ask.weight
+        self.load -= Counter(request.placement.workers)
+        if not self._unsent.pop(request.attempt, None):
             for worker in request.placement.workers:
                 self._post.send(worker, Abort(request.attempt), now)
 
@@ -107,6 +174,8 @@ class Dispatcher:
 
     def hear(self, peer: str, message: Message, now: float) -> None:
         match message:
+            case Tokens(id) if request := self._requests.get(id):
+                self._deliver(request, message, now)
             case Hello():
                 self._answer_stranger(peer, Welcome(self._deployment), now)
             case Join(_, deployment) if deployment != self._deployment:
@@ -121,16 +190,22 @@ class Dispatcher:
                 self._post.drop(peer)
             case Heartbeat():
                 self.roster.beat(peer, message, now)
-                self._metrics.count_work(self.roster.members[peer].offer.pool, message.counts)
+                self.metrics.count_work(self.roster.members[peer].offer.pool, message.counts)
             case Left():
                 self.lose(peer, "it stopped", now)
-            case Tokens(id) if request := self._requests.get(id):
-                self._deliver(request, message, now)
             case Preempted(id) if request := self._requests.get(id):
                 self._retry(request, now)
-            case Failed(id, reason) if request := self._requests.get(id):
-                error = ApiError(500, f"The request failed: {reason}.", code="worker_error")
-                self._fail(request, error, now)
+            case Failed(id) if request := self._requests.get(id):
+                self._fail(request, _error_of(message), now)
+            case Scores(id, position, logprobs) if request := self._requests.get(id):
+                if position == request.score_from:
+                    request.score_from, request.moved_at = position + len(logprobs), now
+                    request.ask.listener.on_scores(message, now)
+            case PromptRead(id, cached, seconds) if request := self._requests.get(id):
+                request.cached, request.prefill_seconds = cached, seconds
+            case HandedOver(id, seconds) if request := self._requests.get(id):
+                request.handed_over = True
+                request.transfer_seconds += seconds
             case _:
                 pass  # For an attempt that is over.
 
@@ -167,36 +242,43 @@ class Dispatcher:
         message = f"The {path} path needs {NEEDS[path]}, and none has joined."
         raise ApiError(503, message, code="no_worker")
 
-    def _begin(self, request: Request, now: float) -> None:
-        request.attempt = secrets.token_hex(8)
-        request.prompt_length = len(request.tokens)
+    def _begin(self, request: Request) -> None:
+        request.attempt, request.handed_over = secrets.token_hex(8), False
         request.early.clear()
-        self._requests[request.attempt] = request
+        self._requests[request.attempt] = self._unsent[request.attempt] = request
+        self._open_tokens += request.ask.weight
         self.load.update(request.placement.workers)
-        attempt = Attempt(request.attempt, list(request.tokens), request.limit, request.sampling)
-        self._post.send(request.placement.prefill.id, request.placement.generate(attempt), now)
 
     def _retry(self, request: Request, now: float) -> None:
         self.abort(request, now)
         try:
             request.placement = self._place(request.placement.path)
         except ApiError as error:
-            request.listener.on_error(error)
+            request.ask.listener.on_error(error)
         else:
-            self._begin(request, now)
+            self._begin(request)
+            self.pump(now)
 
     def _deliver(self, request: Request, arrived: Tokens, now: float) -> None:
-        if arrived.position >= len(request.tokens):
+        if arrived.position >= request.length:
             request.early[arrived.position] = arrived
         while request.attempt in self._requests and (
-            tokens := request.early.pop(len(request.tokens), None)
+            tokens := request.early.pop(request.length, None)
         ):
-            request.tokens += tokens.tokens
+            request.output += tokens.tokens
             request.moved_at = now
             if tokens.finish:
                 self.abort(request, now)
-            request.listener.on_tokens(tokens, now)
+            request.ask.listener.on_tokens(tokens, now)
 
     def _fail(self, request: Request, error: ApiError, now: float) -> None:
-        self.abort(request, now)
-        request.listener.on_error(error)
+        if request.attempt in self._requests:  # Another sample's failure may have ended it.
+            self.abort(request, now)
+            request.ask.listener.on_error(error)
+
+
+def _error_of(failed: Failed) -> ApiError:
+    if failed.by_grammar:
+        message = f"The schema cannot be enforced: {failed.reason}."
+        return ApiError(400, message, code="invalid_json_schema")
+    return ApiError(500, f"The request failed: {failed.reason}.", code="worker_error")

@@ -1,112 +1,173 @@
-"""One request, from its first token to its end: its text, its counts and its latencies."""
+"""One request, from its first token to its end: its samples, its counts and its latencies."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from ..bridge.messages import Finish, Sampling, Tokens
-from .dispatch import Dispatcher
+from msgspec.structs import replace
+
+from ..bridge.messages import Scores, Tokens
+from .dispatch import Ask, Dispatcher
 from .errors import ApiError
-from .metrics import Metrics
+from .metrics import PathMetrics
+from .orders import Order
 from .routing import Path
-from .text import Detokenizer, StopStrings
+from .sample import Piece, Sample
+from .text.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class Order:
-    prompt: list[int]
-    limit: int
-    sampling: Sampling
-    path: Path | None
-    arrived_at: float
+class Timings:
+    """Of a request's first sample, but for the drafts. The four times add up to its whole."""
+
+    path: Path
+    queue_ms: float
+    prefill_ms: float
+    transfer_ms: float
+    decode_ms: float
+    draft_tokens: int
+    draft_tokens_accepted: int
 
 
 @dataclass(frozen=True)
-class Piece:
-    text: str
-    finish: Finish | None
+class Usage:
+    prompt: int
+    cached: int
+    completion: int
+    reasoning: int
+    timings: Timings
 
 
 class Generation:
     def __init__(
         self,
         order: Order,
-        detokenizer: Detokenizer,
-        stops: StopStrings,
+        path: Path | None,
+        arrived_at: float,
+        vocabulary: Vocabulary,
         dispatcher: Dispatcher,
-        metrics: Metrics,
     ) -> None:
-        self.prompt_tokens = len(order.prompt)
-        self.completion_tokens = 0
-        self._detokenizer = detokenizer
-        self._stops = stops
+        self.arrived_at = arrived_at
+        self.outcome: str | None = None  # How it ended.
+        self.error: ApiError | None = None
+        self.drafted = self.accepted = self.pieces_made = 0
+        self._order = order
         self._dispatcher = dispatcher
-        self._metrics = metrics
-        self._first_at = self._last_at = order.arrived_at
-        self._ended = False
-        # Bounded by the request's limit on tokens, however slowly the client reads.
-        self._pieces: asyncio.Queue[Piece | ApiError] = asyncio.Queue()
-        self._request = dispatcher.submit(
-            order.prompt, order.limit, order.sampling, order.path, self, time.monotonic()
+        self._pieces: list[Piece] = []  # Bounded by the limit on tokens, however slow the client.
+        self._news = asyncio.Event()
+        self._answered = False
+
+        prompts = [prompt for prompt in order.prompts for _ in range(order.samples)]
+        self._streams = [
+            _Stream(self, Sample(index, prompt, order, vocabulary))
+            for index, prompt in enumerate(prompts)
+        ]
+        asks = [
+            Ask(
+                prompt.tokens,
+                prompt.limit,
+                replace(order.sampling, sample=index % order.samples),
+                stream,
+                scored=bool(prompt.offsets),
+                salt=order.salt,
+            )
+            for index, (prompt, stream) in enumerate(zip(prompts, self._streams, strict=True))
+        ]
+        self._requests = dispatcher.submit(asks, path, time.monotonic())
+        self._open = dict(zip(self._streams, self._requests, strict=True))
+        self.path: Path = self._requests[0].placement.path
+        self.metrics: PathMetrics = dispatcher.metrics.paths[self.path]
+        for stream in self._streams:
+            self._pieces += stream.sample.echo()
+
+    async def news(self) -> list[Piece]:
+        """The pieces so far. Waits for one, unless it has ended or somebody calls `wake`."""
+        if not (self._pieces or self.outcome):
+            await self._news.wait()
+        self._news.clear()
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    @property
+    def is_over(self) -> bool:
+        return self.outcome is not None and not self._pieces
+
+    def wake(self) -> None:
+        self._news.set()
+
+    def usage(self) -> Usage:
+        first, request = self._streams[0], self._requests[0]
+        first_at = first.first_at or time.monotonic()
+        decoding = max(0.0, first.last_at - first_at)
+        transfer = min(decoding, request.transfer_seconds)
+        queue = first_at - self.arrived_at - request.prefill_seconds
+        times = max(0.0, queue), request.prefill_seconds, transfer, decoding - transfer
+        queue, prefill, transfer, decode = (round(1000 * seconds, 1) for seconds in times)
+        return Usage(
+            prompt=sum(len(prompt.tokens) for prompt in self._order.prompts),
+            cached=sum(request.cached for request in self._requests[:: self._order.samples]),
+            completion=sum(stream.sample.tokens for stream in self._streams),
+            reasoning=sum(stream.sample.reasoning_tokens for stream in self._streams),
+            timings=Timings(
+                self.path, queue, prefill, transfer, decode, self.drafted, self.accepted
+            ),
         )
-        self.path = self._request.placement.path
 
-    async def pieces(self) -> AsyncIterator[Piece]:
-        """Up to and including the one that finishes. Raises ApiError if the request fails."""
-        while True:
-            piece = await self._pieces.get()
-            if isinstance(piece, ApiError):
-                raise piece
-            yield piece
-            if piece.finish:
-                return
+    def end(self, outcome: str) -> None:
+        """Idempotent, and synchronous, so that it survives a cancel."""
+        if self.outcome is None:
+            self.outcome = outcome
+            self.metrics.requests[outcome].inc()
+            for stream in list(self._open):
+                self._close(stream)
+            self.wake()
 
-    def abandon(self) -> None:
-        """The client has left, or has all that it wants. Synchronous, so it survives a cancel."""
-        self._end("abort")
+    def add(self, stream: "_Stream", piece: Piece, now: float) -> None:
+        if stream.first_at and not self._answered:
+            self._answered = True
+            self.metrics.time_to_first_token.observe(now - self.arrived_at)
+        if piece.parts or piece.logprobs or piece.finish:
+            self._pieces.append(piece)
+            self.pieces_made += 1
+            self._news.set()
+        if piece.finish:
+            self._close(stream)
+            if not self._open:
+                self.end(piece.finish)
+
+    def _close(self, stream: "_Stream") -> None:
+        self._dispatcher.abort(self._open.pop(stream), time.monotonic())
+        if stream.first_at and stream.sample.tokens > 1:
+            mean = (stream.last_at - stream.first_at) / (stream.sample.tokens - 1)
+            self.metrics.time_per_output_token.observe(mean)
+
+
+class _Stream:
+    """Listens to the dispatcher for one sample."""
+
+    def __init__(self, generation: Generation, sample: Sample) -> None:
+        self.sample = sample
+        self.first_at: float | None = None
+        self.last_at = 0.0
+        self._generation = generation
+
+    def on_scores(self, scores: Scores, now: float) -> None:
+        self._generation.add(self, self.sample.scored(scores), now)
 
     def on_tokens(self, tokens: Tokens, now: float) -> None:
-        self._measure(tokens, now)
-        text, finish = "", tokens.finish
-        for count, token in enumerate(tokens.tokens, 1):
-            self.completion_tokens += 1
-            if finish == "stop" and count == len(tokens.tokens):
-                break  # An end token counts, and has no text.
-            text += self._stops.push(self._detokenizer.push(token))
-            if self._stops.stopped:
-                break
-        if finish and not self._stops.stopped:
-            text += self._stops.push(self._detokenizer.flush()) + self._stops.flush()
-        if self._stops.stopped:
-            finish = "stop"
-        if text or finish:
-            self._pieces.put_nowait(Piece(text, finish))
-        if finish:
-            self._end(finish)
+        generation, metrics = self._generation, self._generation.metrics
+        if self.first_at is None:
+            self.first_at = now
+        else:
+            metrics.time_between_tokens.observe(now - self.last_at)
+        self.last_at = now
+        if tokens.drafted:
+            generation.drafted += tokens.drafted
+            generation.accepted += tokens.accepted
+            metrics.drafted.inc(tokens.drafted)
+            metrics.accepted.inc(tokens.accepted)
+        generation.add(self, self.sample.written(tokens), now)
 
     def on_error(self, error: ApiError) -> None:
-        self._pieces.put_nowait(error)
-        self._end("error")
-
-    def _measure(self, tokens: Tokens, now: float) -> None:
-        metrics, path = self._metrics, self.path
-        if self.completion_tokens:
-            metrics.time_between_tokens.labels(path).observe(now - self._last_at)
-        else:
-            metrics.time_to_first_token.labels(path).observe(now - self._last_at)
-            self._first_at = now
-        self._last_at = now
-        if tokens.drafted:
-            metrics.drafted.labels(path).inc(tokens.drafted)
-            metrics.accepted.labels(path).inc(tokens.accepted)
-
-    def _end(self, reason: str) -> None:
-        if self._ended:
-            return
-        self._ended = True
-        self._dispatcher.abort(self._request, time.monotonic())
-        self._metrics.requests.labels(self.path, reason).inc()
-        if self.completion_tokens > 1:
-            mean = (self._last_at - self._first_at) / (self.completion_tokens - 1)
-            self._metrics.time_per_output_token.labels(self.path).observe(mean)
+        self._generation.error = self._generation.error or error
+        self._generation.end("error")

@@ -1,6 +1,7 @@
 """What /metrics shows. Latency is measured here, in the router, where the client sees it."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
@@ -18,6 +19,16 @@ _BRIDGE_KINDS = "kv", "draft", "activations"
 _FINISH_REASONS = "stop", "length", "abort", "error"
 
 
+@dataclass(frozen=True)
+class PathMetrics:
+    time_to_first_token: Histogram
+    time_between_tokens: Histogram
+    time_per_output_token: Histogram
+    drafted: Counter
+    accepted: Counter
+    requests: dict[str, Counter]  # By finish reason.
+
+
 class Metrics:
     def __init__(self, roster: Roster) -> None:
         self._registry = CollectorRegistry()
@@ -25,18 +36,18 @@ class Metrics:
         latency = partial(Histogram, labelnames=["path"], buckets=_SECONDS, **common)
         counter = partial(Counter, **common)
 
-        self.time_to_first_token = latency(
+        first = latency(
             "time_to_first_token_seconds", "From a request's arrival to its first token."
         )
-        self.time_between_tokens = latency(
+        between = latency(
             "time_between_tokens_seconds", "Between arrivals of tokens; drafts arrive in bursts."
         )
-        self.time_per_output_token = latency(
-            "time_per_output_token_seconds", "A request's mean time for each token after its first."
+        mean = latency(
+            "time_per_output_token_seconds", "A sample's mean time for each token after its first."
         )
-        self.requests = counter("requests", "Requests that ended.", ["path", "finish_reason"])
-        self.drafted = counter("draft_tokens", "Draft tokens that were verified.", ["path"])
-        self.accepted = counter("draft_tokens_accepted", "Draft tokens accepted.", ["path"])
+        requests = counter("requests", "Requests that ended.", ["path", "finish_reason"])
+        drafted = counter("draft_tokens", "Draft tokens that were verified.", ["path"])
+        accepted = counter("draft_tokens_accepted", "Draft tokens accepted.", ["path"])
         self._ahead = counter("drafts_ahead", "Drafts that were there when their verdict landed.")
         self._discarded = counter("drafts_discarded", "Drafts for an outcome that did not come.")
         self._bridge_bytes = counter("bridge_bytes", "Bytes sent between workers.", ["kind"])
@@ -44,14 +55,17 @@ class Metrics:
         blocks = Gauge("kv_blocks_in_use", "KV blocks held by sequences.", ["pool"], **common)
 
         # Every series exists from the start, so that a rate sees its first event.
-        for path in PATHS:
-            self.time_to_first_token.labels(path)
-            self.time_between_tokens.labels(path)
-            self.time_per_output_token.labels(path)
-            self.drafted.labels(path)
-            self.accepted.labels(path)
-            for reason in _FINISH_REASONS:
-                self.requests.labels(path, reason)
+        self.paths = {
+            path: PathMetrics(
+                first.labels(path),
+                between.labels(path),
+                mean.labels(path),
+                drafted.labels(path),
+                accepted.labels(path),
+                {reason: requests.labels(path, reason) for reason in _FINISH_REASONS},
+            )
+            for path in PATHS
+        }
         for pool in _POOLS:
             self.count_work(pool, {})
             blocks.labels(pool).set_function(partial(_blocks_in_use, roster, pool))

@@ -1,30 +1,19 @@
-"""A generation as OpenAI's reply, whole or streamed."""
+"""Sending a generation to its client, whole or as server-sent events."""
 
 import asyncio
-import secrets
-import time
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from .api.fields import Json
+from .api.writer import Writer
 from .errors import ApiError
-from .generation import Generation, Piece
+from .generation import Generation
 
 PATH_HEADER = "X-Twinpool-Path"
-
-Json = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Style:
-    model: str
-    chat: bool
-    stream: bool
-    stream_usage: bool
+WARNING_HEADER = "X-Twinpool-Warning"
+KEEP_ALIVE_SECONDS = 5.0  # Proxies and clients give up on a silent connection.
 
 
 def json_response(
@@ -33,23 +22,24 @@ def json_response(
     return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
+def error_response(error: ApiError, headers: dict[str, str] | None = None) -> Response:
+    return json_response(error.body, error.status, (headers or {}) | error.headers)
+
+
 class Reply(Response):
     """Races the generation against the client's leaving, which a plain handler never notices."""
 
-    def __init__(self, generation: Generation, style: Style) -> None:
+    def __init__(self, generation: Generation, writer: Writer, warning: str | None) -> None:
         super().__init__()
         self._generation = generation
-        self._style = style
-        kind = "chat.completion" if style.chat else "text_completion"
-        self._envelope = {
-            "id": f"{'chatcmpl' if style.chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "object": f"{kind}.chunk" if style.chat and style.stream else kind,
-            "created": int(time.time()),
-            "model": style.model,
-        }
+        self._writer = writer
+        self._extra = {PATH_HEADER: generation.path} | (
+            {WARNING_HEADER: warning} if warning else {}
+        )
+        self._timer: asyncio.TimerHandle | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = self._stream(send) if self._style.stream else self._whole(scope, receive, send)
+        answer = self._stream(send) if self._writer.stream else self._whole(scope, receive, send)
         answering, leaving = asyncio.ensure_future(answer), asyncio.ensure_future(receive())
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -58,60 +48,50 @@ class Reply(Response):
         finally:
             answering.cancel()
             leaving.cancel()
-            self._generation.abandon()
+            if self._timer:
+                self._timer.cancel()
+            self._generation.end("abort")
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = {PATH_HEADER: self._generation.path}
-        try:
-            pieces = [piece async for piece in self._generation.pieces()]
-        except ApiError as error:
-            response = json_response(error.body, error.status, headers | error.headers)
+        generation = self._generation
+        while not generation.is_over:
+            for piece in await generation.news():
+                self._writer.add(piece)
+        if generation.error:
+            response = error_response(generation.error, self._extra)
         else:
-            text = "".join(piece.text for piece in pieces)
-            message = {"role": "assistant", "content": text}
-            content = {"message": message} if self._style.chat else {"text": text}
-            body = self._body(content, pieces[-1].finish) | {"usage": self._usage()}
-            response = json_response(body, headers=headers)
+            response = json_response(self._writer.whole(generation.usage()), headers=self._extra)
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        headers = [
-            (b"content-type", b"text/event-stream; charset=utf-8"),
-            (b"cache-control", b"no-cache"),
-            (PATH_HEADER.lower().encode(), self._generation.path.encode()),
-        ]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        async for event in self._events():
-            data = b"data: %b\n\n" % msgspec.json.encode(event)
-            await send({"type": "http.response.body", "body": data, "more_body": True})
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
-
-    async def _events(self) -> AsyncIterator[Json]:
-        if self._style.chat:
-            yield self._body({"delta": {"role": "assistant", "content": ""}}, None)
-        try:
-            async for piece in self._generation.pieces():
-                yield self._chunk(piece)
-        except ApiError as error:
-            yield error.body
-            return
-        if self._style.stream_usage:
-            yield self._envelope | {"choices": [], "usage": self._usage()}
-
-    def _chunk(self, piece: Piece) -> Json:
-        delta = {"content": piece.text} if piece.text else {}
-        return self._body(
-            {"delta": delta} if self._style.chat else {"text": piece.text}, piece.finish
-        )
-
-    def _body(self, content: Json, finish: str | None) -> Json:
-        choice = {"index": 0, **content, "logprobs": None, "finish_reason": finish}
-        return self._envelope | {"choices": [choice]}
-
-    def _usage(self) -> Json:
-        prompt, completion = self._generation.prompt_tokens, self._generation.completion_tokens
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
+        generation, writer = self._generation, self._writer
+        headers = self._extra | {
+            "content-type": "text/event-stream; charset=utf-8",
+            "cache-control": "no-cache",
+            "x-accel-buffering": "no",  # Or nginx holds the events back.
         }
+        raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": raw})
+
+        def framed(events: list[Json]) -> bytes:
+            return b"".join(map(writer.frame, events))
+
+        self._keep_waking()
+        data = framed(writer.opening())
+        while not generation.is_over:
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+            pieces = await generation.news()
+            data = framed([event for piece in pieces for event in writer.add(piece)])
+            if not (pieces or generation.outcome):
+                data = b": keep-alive\n\n"
+        error = generation.error
+        data += framed(writer.failure(error) if error else writer.closing(generation.usage()))
+        await send({"type": "http.response.body", "body": data + writer.last_words})
+
+    def _keep_waking(self, pieces_before: int | None = None) -> None:
+        """One timer for the stream, since one for each token would cost more than the token."""
+        if self._generation.pieces_made == pieces_before:
+            self._generation.wake()
+        self._timer = asyncio.get_running_loop().call_later(
+            KEEP_ALIVE_SECONDS, self._keep_waking, self._generation.pieces_made
+        )

@@ -1,10 +1,11 @@
 """The router's parts, wired together and run on the event loop."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import zmq
 
@@ -17,8 +18,11 @@ from ..checkpoint.files import Checkpoint, check_drafter, find
 from .dispatch import Dispatcher
 from .errors import ApiError
 from .metrics import Metrics
-from .prompts import Prompts
+from .orders import Reader
 from .routing import Path, context_of, place
+from .text.grammars import Grammars
+from .text.prompts import Prompts
+from .text.vocabulary import Vocabulary
 from .trace import Trace
 
 _TICK_SECONDS = 0.25
@@ -32,8 +36,13 @@ class RouterSettings:
     precision: Precision
     max_context: int | None
     api_key: str | None
+    served_name: str
+    chat_template: str | None  # A file.
+    cors_origins: list[str]
+    prefix_cache: bool
     tuning: Tuning
     trace: str | None  # A file.
+    quiet: bool
 
 
 class Router:
@@ -42,7 +51,9 @@ class Router:
         self._trace = Trace(settings.trace)
         self.target = find(settings.model)
         deployment, drafter = _deploy(settings, self.target)
-        self.prompts = Prompts(self.target)
+        vocabulary = Vocabulary(self.target)
+        prompts = Prompts(self.target, vocabulary, settings.chat_template)
+        self._reader = Reader(vocabulary, prompts, Grammars(vocabulary), context=0)
         self.roster = Roster(settings.precision, self.target.identity, drafter and drafter.identity)
         self.metrics = Metrics(self.roster)
         self._links = _LoopLinks("router")
@@ -65,6 +76,14 @@ class Router:
     def context(self) -> int:
         return context_of(self.roster) or self.settings.max_context or self.target.config.context
 
+    @property
+    def reader(self) -> Reader:
+        return replace(self._reader, context=self.context)
+
+    def salt(self, given: str) -> str:
+        """With one of its own, a request's samples still share their prompt."""
+        return given if self.settings.prefix_cache else secrets.token_hex(16)
+
     def lose(self, worker: str, reason: str) -> None:
         self.dispatcher.lose(worker, reason, time.monotonic())
 
@@ -86,6 +105,7 @@ class Router:
                         self.dispatcher.hear(peer, news, now)
                     if isinstance(news, Heartbeat) and peer in self.roster.members:
                         self._trace.write(peer, news.spans)
+                self.dispatcher.pump(now)
                 if now - ticked_at >= _TICK_SECONDS:
                     ticked_at = now
                     self.dispatcher.tick(now)

@@ -18,11 +18,14 @@ from ..bridge.messages import (
     Left,
     Message,
     Preempted,
+    PromptRead,
+    Scores,
     Tokens,
     Verdict,
     Verifying,
 )
 from ..engine.backends.base import Logits
+from ..engine.grammar import Grammar, Grammars
 from ..engine.loop import Advance, Engine, Step
 from ..engine.proposers import NgramProposer, NgramRecord, Proposer
 from ..engine.sequence import Sequence
@@ -40,6 +43,7 @@ class Models:
     target: Engine | None
     drafter: Engine | None
     ngram: bool = False
+    grammars: Grammars | None = None
 
     @property
     def engines(self) -> list[Engine]:
@@ -76,9 +80,10 @@ class Worker:
         return sum(engine.scheduler.blocks.in_use for engine in self.models.engines)
 
     @property
-    def awaits_drafts(self) -> bool:
+    def has_work_ahead(self) -> bool:
         """When no step runs: whether one could be due with no message to announce it."""
-        return bool(self.models.target and self.target.scheduler.decoding())
+        running = self.target.scheduler.running if self.models.target else []
+        return not all(sequence.paused for sequence in running)
 
     # What the shell calls. `plan` and `commit` alternate; the others may come at any time.
 
@@ -153,16 +158,19 @@ class Worker:
         if attempt.id in self._ended or attempt.id in self.sequences:
             return None
         engine = self.models.target
+        grammar, grammars = attempt.sampling.grammar, self.models.grammars
         if not (
             engine
-            and len(attempt.tokens) < attempt.limit <= engine.context
-            and engine.knows(attempt.tokens)
+            and engine.can_take(attempt)
+            and len(attempt.tokens) <= attempt.limit <= engine.context
+            and (grammars or not grammar)
         ):
             self.fail(attempt.id, "it does not fit this worker's model", now)
             return None
-        sequence = Sequence(
-            attempt.id, list(attempt.tokens), attempt.limit, attempt.sampling, proposer
-        )
+        sequence = Sequence.of(attempt)
+        sequence.proposer = proposer
+        if grammar and grammars:
+            sequence.grammar = Grammar(grammar, attempt.prompt_length, grammars)
         self.sequences[attempt.id] = sequence
         engine.add(sequence)
         return sequence
@@ -186,6 +194,8 @@ class Worker:
 
     def admitted(self, sequence: Sequence, now: float) -> None:
         """It has its blocks."""
+        if sequence.grammar:
+            sequence.grammar.is_ready(sequence.tokens)  # It compiles while KV is on its way.
         if proposer := self._model_proposer(sequence.id):
             proposer.open(sum(s.decodes_here for s in self.target.scheduler.running), now)
 
@@ -203,8 +213,8 @@ class Worker:
         if self._drafter:
             self._drafter.close(id)
 
-    def fail(self, id: str, reason: str, now: float) -> None:
-        self.send(ROUTER, Failed(id, reason), now)
+    def fail(self, id: str, reason: str, now: float, *, by_grammar: bool = False) -> None:
+        self.send(ROUTER, Failed(id, reason, by_grammar), now)
         self.end(id, now)
 
     def _model_proposer(self, id: str) -> ModelProposer | None:
@@ -247,15 +257,23 @@ class Worker:
 
     def _report(self, advance: Advance, now: float) -> None:
         sequence, tokens = advance.sequence, advance.tokens
+        id, position = sequence.id, len(sequence.tokens) - len(tokens)
         if advance.broken:
-            self.fail(sequence.id, "the model's logits are not numbers", now)
+            self.fail(id, "the model's logits are not numbers", now)
             return
-        position = len(sequence.tokens) - len(tokens)
-        report = Tokens(
-            sequence.id, position, tokens, advance.finish, advance.drafted, advance.accepted
-        )
+        if advance.grammar_error:
+            self.fail(id, advance.grammar_error, now, by_grammar=True)
+            return
+        if advance.scores:
+            self.send(ROUTER, Scores(id, advance.scored_from, advance.scores), now)
+        if not (tokens or advance.finish):
+            return
+        if position == sequence.prompt_length and sequence.first_step_at is not None:
+            self.send(ROUTER, PromptRead(id, sequence.cached, now - sequence.first_step_at), now)
+        counts = advance.drafted, advance.accepted
+        report = Tokens(id, position, tokens, advance.finish, *counts, advance.logprobs)
         self.send(ROUTER, report, now)
         if advance.finish:
-            self.end(sequence.id, now)
+            self.end(id, now)
         else:
             self.advanced(sequence, now)

@@ -8,7 +8,7 @@ from ..checkpoint.config import ModelConfig
 from ..engine.backends.choose import footprint
 from ..engine.loop import capacity_for
 from ..engine.scheduler import Limits
-from ..kvcache.blocks import BLOCK_TOKENS, blocks_for
+from ..kvcache.prefix import BLOCK_TOKENS, blocks_for
 from .drafter import DRAFTER_LIMITS
 from .pool import Pool, Role
 

@@ -126,19 +126,20 @@ class Drafter:
     def commit(self, step: Step, logits: Logits, seconds: float, now: float) -> None:
         for advance in self.engine.commit(step, logits, seconds, now):
             tree = self._trees[advance.sequence.id]
-            if advance.broken:
+            if not advance.tokens:
                 self._give_up(tree)
             for line in tree.lines:
-                if line.sequence is advance.sequence and not advance.broken:
+                if line.sequence is advance.sequence and advance.tokens:
                     line.guesses.append(advance.choices)
 
     def _open(self, order: Order) -> _Tree:
         attempt, length = order.attempt, len(order.attempt.tokens)
-        sequence = Sequence(attempt.id, list(attempt.tokens), attempt.limit, attempt.sampling)
+        sequence = Sequence.of(attempt)
+        sequence.certain = length
         sequence.decodes_here = False  # Its verifier has already admitted it.
         self.engine.add(sequence)
         tree = self._trees[attempt.id] = _Tree(order, Line(sequence, length, length, sent=True))
-        if length > self.engine.context or not self.engine.knows(attempt.tokens):
+        if not self.engine.can_take(attempt):
             self._give_up(tree)
         return tree
 

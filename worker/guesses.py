@@ -67,7 +67,7 @@ class Line:
             sequence.computed = min(sequence.computed, held)
             self.guesses.clear()
         self.sent = self.sent and bool(self.guesses) and self.root == len(committed)
-        self.committed = self.root = len(committed)
+        self.committed = self.root = sequence.certain = len(committed)
 
     def is_enough(self, prices: Prices, confidence: Confidence) -> bool:
         """Whether one more guess would be worth less than making and verifying it costs."""

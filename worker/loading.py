@@ -8,6 +8,7 @@ from ..checkpoint.config import ModelConfig
 from ..checkpoint.files import find
 from ..engine.backends.choose import Processor, load_backend
 from ..engine.costs import Costs
+from ..engine.grammar import Grammars
 from ..engine.loop import Engine, capacity_for
 from ..engine.pace import Pace
 from .base import Models
@@ -54,5 +55,11 @@ def load(pool: Pool, deployment: Deployment, budget: Budget, processor: Processo
         target=identities.get("target"),
         drafter=identities.get("drafter"),
     )
-    models = Models(engines.get("target"), engines.get("drafter"), deployment.drafter == "ngram")
+    tokenizer = checkpoints["target"].grammar_tokenizer() if "target" in engines else None
+    models = Models(
+        engines.get("target"),
+        engines.get("drafter"),
+        ngram=deployment.drafter == "ngram",
+        grammars=tokenizer and Grammars(tokenizer),
+    )
     return Loaded(models, offer)

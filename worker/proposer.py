@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from ..bridge.draft import VerifierSide
 from ..bridge.messages import Attempt, Draft, DraftClose, DraftOpen, Message, Prices, Verifying
 from ..engine.pace import LONGEST_DRAFT, Pace, Terms
@@ -71,7 +73,9 @@ class ModelProposer(Proposer):
 
     def open(self, crowd: int, now: float) -> None:
         """`crowd` sequences have been admitted to decode here, this one included."""
-        self._send(self.record.id, DraftOpen(self._attempt, self._terms(crowd).prices), now)
+        sampling = replace(self._attempt.sampling, grammar=None, logprobs=None)
+        attempt = replace(self._attempt, sampling=sampling, score_from=None)
+        self._send(self.record.id, DraftOpen(attempt, self._terms(crowd).prices), now)
 
     def close(self, now: float) -> None:
         self._send(self.record.id, DraftClose(self._attempt.id), now)

@@ -40,7 +40,7 @@ from .timeline import Timeline
 
 log = logging.getLogger(__name__)
 
-_DRAFT_POLL_SECONDS = 0.002  # How closely a wait for a draft keeps to its deadline.
+_POLL_SECONDS = 0.002  # How closely we watch a draft's deadline, or a grammar at work.
 
 
 def run_worker(pool: Pool, addresses: Addresses, memory: int | None, share: Share) -> NoReturn:
@@ -157,8 +157,8 @@ class _Shell:
             self._beat(now)
             if worker.pump(now):
                 wait = 0.0
-            elif worker.awaits_drafts and not compute.turn:
-                wait = _DRAFT_POLL_SECONDS
+            elif worker.has_work_ahead and not compute.turn:
+                wait = _POLL_SECONDS
             else:
                 wait = HEARTBEAT_SECONDS
 

@@ -2,7 +2,7 @@
 
 prefill                          decode
 Reserve(attempt)           ->    takes blocks, when it has them and the time
-                           <-    Reserved
+                           <-    Reserved(how much of the prompt it has cached)
 KvChunk ...                ->    as each block of the prompt is computed
 Handover(first token)      ->
                            <-    Received, once it has both; prefill frees its blocks
@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 
 from ..bridge.messages import Attempt, KvChunk
 from ..engine.sequence import Sequence
-from ..kvcache.blocks import BLOCK_TOKENS
 from ..kvcache.paged import PagedCache
 from ..kvcache.portable import Arrivals, BadKv, Region, checksum
+from ..kvcache.prefix import BLOCK_TOKENS
 
 
 @dataclass
@@ -23,22 +23,19 @@ class Outgoing:
     peer: str
     attempt: Attempt
     sequence: Sequence
-    _queued_tokens: int = 0
+    queued: int | None = None  # Tokens that the peer has or is sent, once it has reserved.
     _regions: deque[Region] = field(default_factory=deque)
-
-    @property
-    def prompt_is_read(self) -> bool:
-        return len(self.sequence.tokens) > len(self.attempt.tokens)
 
     def next_chunk(self, cache: PagedCache) -> KvChunk | None:
         """A copy of some KV that is computed and has not been sent."""
         if not self._regions:
-            first = self._queued_tokens
-            end = min(first + BLOCK_TOKENS, len(self.attempt.tokens))
-            if first == end or end > self.sequence.computed:
+            if (first := self.queued) is None:
+                return None
+            end = min((first // BLOCK_TOKENS + 1) * BLOCK_TOKENS, len(self.attempt.tokens))
+            if first >= end or end > self.sequence.computed:
                 return None
             self._regions += cache.format.regions(range(first, end))
-            self._queued_tokens = end
+            self.queued = end
         region = self._regions.popleft()
         data = cache.read(self.sequence.blocks, region).data.cast("B")
         layers, heads, tokens = (

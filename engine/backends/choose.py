@@ -10,9 +10,9 @@ from ...bridge.messages import Precision
 from ...checkpoint.config import CheckpointError, ModelConfig
 from ...checkpoint.files import Checkpoint
 from ...kernels import best_isa, cpu, zeros
-from ...kvcache.blocks import BLOCK_TOKENS
 from ...kvcache.paged import PagedCache
 from ...kvcache.portable import KvFormat
+from ...kvcache.prefix import BLOCK_TOKENS
 from ..model import weights_of
 from .base import Backend, Capacity
 from .native import CpuBackend

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from ...checkpoint.config import ModelConfig
 from ...checkpoint.files import Checkpoint
 from ...kernels import cpu, zeros
-from ...kvcache.blocks import blocks_for
 from ...kvcache.paged import PagedCache
+from ...kvcache.prefix import blocks_for
 from ..model import Weight, llama, rotary_turns
 from .base import Capacity, Logits, Slice
 from .packed import map_packed

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...checkpoint.files import Checkpoint
-from ...kvcache.blocks import BLOCK_TOKENS, blocks_for
 from ...kvcache.paged import PagedCache
+from ...kvcache.prefix import BLOCK_TOKENS, blocks_for
 from ..model import Weight, llama, rotary_turns, weights_of
 from .base import Capacity, Logits, Slice
 from .tensors import Tensors

@@ -36,6 +36,7 @@ struct Draw {
     int top_k;          // Zero keeps all.
     float top_p;
     uint64_t key;  // With a token's id, all that its noise depends on.
+    float min_p = 0;  // Of the likeliest token's chance.
 };
 
 struct Choice {

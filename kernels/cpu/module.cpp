@@ -57,12 +57,12 @@ struct Ranker {
     std::vector<float> scratch = std::vector<float>(vocabulary + kScratchPadding);
 
     std::vector<std::pair<int, double>> rank(Array<const float, 1> logits, float temperature,
-                                             int top_k, float top_p, uint64_t key, int count) {
+                                             int top_k, float top_p, float min_p, uint64_t key, int count) {
         constexpr int kMostChoices = 32;
         require(logits.size() == size_t(vocabulary), "wrong number of logits");
         require(0 < count && count <= kMostChoices, "too many choices");
         Choice best[kMostChoices];
-        int found = kernels.rank(logits.data(), vocabulary, {temperature, top_k, top_p, key},
+        int found = kernels.rank(logits.data(), vocabulary, {temperature, top_k, top_p, key, min_p},
                                  scratch.data(), best, count);
         std::vector<std::pair<int, double>> choices;
         for (int i = 0; i < found; i++) choices.emplace_back(best[i].token, best[i].score);

@@ -95,7 +95,7 @@ void rank_with_noise(const float* logits, int vocabulary, const Draw& draw, floa
     for (int i = 0; i < padded; i += kLanes) {
         store(weights + i, exponential((logits_at(logits, i, vocabulary) - top) * sharpness));
     }
-    const float floor = most(truncation(weights, padded, draw), 1e-37f);
+    const float floor = most(most(truncation(weights, padded, draw), draw.min_p), 1e-37f);
 
     // A score is log(weight / wait), where wait = -log(1 - u) is at least u. That bound rules out
     // nearly every token with no logarithm; it is loosened to stay a bound after rounding.

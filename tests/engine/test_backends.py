@@ -11,7 +11,7 @@ from twinpool.engine.backends import native
 from twinpool.engine.backends.base import Capacity, Slice
 from twinpool.engine.backends.choose import footprint
 from twinpool.kernels import cpu, zeros
-from twinpool.kvcache.blocks import BLOCK_TOKENS
+from twinpool.kvcache.prefix import BLOCK_TOKENS
 
 TOKENS = tiny.random_tokens(150)
 

@@ -2,7 +2,12 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import chi2_contingency, chisquare
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from twinpool.bridge.messages import Sampling
 from twinpool.engine.sampling import BadLogits, Sampler
@@ -15,13 +20,14 @@ def pick(logits=LOGITS, position=0, **settings):
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"), [(1, 0, 1), (0.7, 0, 0.8), (2, 5, 1), (1.3, 20, 0.6)]
+    ("temperature", "top_k", "top_p", "min_p"),
+    [(1, 0, 1, 0), (0.7, 0, 0.8, 0), (2, 5, 1, 0), (1.3, 20, 0.6, 0), (0.8, 0, 0.95, 0.2)],
 )
-def test_picks_follow_the_distribution_that_transformers_gives(temperature, top_k, top_p):
+def test_picks_follow_the_distribution_that_transformers_gives(temperature, top_k, top_p, min_p):
     scores = TemperatureLogitsWarper(float(temperature))(None, torch.tensor(LOGITS)[None].double())
     scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 99)(None, scores))
-    expected = scores[0].softmax(-1).numpy()
-    settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    expected = MinPLogitsWarper(min_p)(None, scores)[0].softmax(-1).numpy()
+    settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     counts = np.bincount([pick(seed=seed, **settings) for seed in range(20_000)], minlength=45)
     assert not counts[expected == 0].any()
     assert chisquare(counts[expected > 0], 20_000 * expected[expected > 0]).pvalue > 0.001

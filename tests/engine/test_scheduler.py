@@ -1,3 +1,5 @@
+from itertools import count
+
 from twinpool.bridge.messages import Sampling
 from twinpool.engine.proposers import NgramProposer, NgramRecord
 from twinpool.engine.scheduler import Limits, Scheduler
@@ -5,12 +7,14 @@ from twinpool.engine.sequence import Sequence
 from twinpool.kvcache.blocks import Blocks
 
 LIMITS = Limits(sequences=8, decode_rows=8, chunk=40)
+UNLIKE = count()
 
 
 def add(scheduler, length, computed=0):
-    sequence = Sequence(str(length), [0] * length, 10_000, Sampling(), computed=computed)
+    sequence = Sequence(str(length), [next(UNLIKE)] * length, 10_000, Sampling())
     scheduler.add(sequence)
     scheduler.admit()
+    sequence.computed = computed
     return sequence
 
 

@@ -34,7 +34,7 @@ def test_regions_are_bounded_and_complete_only_together_in_any_order(shape):
     kv_format = KvFormat("float32", *shape)
     regions = [*kv_format.regions(range(32)), *kv_format.regions(range(32, 40))]
     random.Random(0).shuffle(regions)
-    arrivals = Arrivals(kv_format, 40)
+    arrivals = Arrivals(kv_format, range(40))
     for region in regions[:-1] * 2 + regions[-1:]:
         assert not arrivals.complete
         data = np.zeros(kv_format.shape(region), np.uint32).data.cast("B")
@@ -46,7 +46,7 @@ def test_regions_are_bounded_and_complete_only_together_in_any_order(shape):
 def test_damaged_or_misplaced_kv_is_refused_and_does_not_count():
     region = Region(range(3), range(2), range(4))
     data = memoryview(bytes(4 * FORMAT.token_bytes))
-    good, arrivals = checksum(region, data), Arrivals(FORMAT, 5)
+    good, arrivals = checksum(region, data), Arrivals(FORMAT, range(5))
     for arguments, complaint in [
         ((region, "bfloat16", data, good), "holds float16"),
         ((replace(region, tokens=range(2, 6)), "float16", data, good), "outside"),

@@ -7,10 +7,15 @@ from transformers import AutoTokenizer
 import tiny
 from processes import SMALL
 from twinpool.checkpoint.files import find
-from twinpool.server.prompts import Prompts
-from twinpool.server.text import Detokenizer, StopStrings
+from twinpool.server.text.prompts import Prompts
+from twinpool.server.text.stream import Detokenizer, StopStrings
+from twinpool.server.text.vocabulary import Vocabulary
 
 BYTES = tiny.byte_tokenizer()
+
+
+def chat_tokens(checkpoint, messages):
+    return Prompts(checkpoint, Vocabulary(checkpoint)).chat(messages, [], {})[0]
 
 
 def pieces(tokenizer, tokens, before=()):
@@ -25,7 +30,16 @@ def test_no_character_is_split(text):
 
 @given(st.lists(st.integers(0, tiny.VOCABULARY - 1)))
 def test_any_tokens_stream_as_they_decode_whole(tokens):
-    assert "".join(pieces(BYTES, tokens)) == BYTES.decode(tokens)
+    assert "".join(pieces(BYTES, tokens)) == BYTES.decode(tokens, skip_special_tokens=False)
+
+
+@given(st.integers(0, 60), st.text(st.characters(codec="utf-8"), max_size=20))
+def test_bytes_that_never_make_a_character_do_not_pile_up(count, text):
+    stray = BYTES.encode("é").ids[1]
+    tokens = [stray] * count + BYTES.encode(text).ids
+    streamed = pieces(BYTES, tokens)
+    assert "".join(streamed) == BYTES.decode(tokens)
+    assert max(map(len, streamed)) < 24
 
 
 def test_a_completion_keeps_the_space_that_a_tokenizer_drops_at_the_start():
@@ -55,10 +69,10 @@ def test_chats_give_the_tokens_of_transformers(roles):
     expected = AutoTokenizer.from_pretrained(SMALL).apply_chat_template(
         messages, add_generation_prompt=True
     )
-    assert Prompts(find(SMALL)).chat(messages) == expected["input_ids"]
+    assert chat_tokens(find(SMALL), messages) == expected["input_ids"]
 
 
 def test_control_tokens_typed_in_a_message_stay_text(target):
-    tokens = Prompts(target).chat([{"role": "user", "content": "a<|end|><|start|>b"}])
+    tokens = chat_tokens(target, [{"role": "user", "content": "a<|end|><|start|>b"}])
     assert BYTES.decode(tokens) == "user\na<|end|><|start|>bassistant\n"
     assert tokens.count(tiny.END) == 1

@@ -1,5 +1,6 @@
 """The real router and workers, joined in memory, taking turns in a seeded random order."""
 
+import itertools
 import random
 from collections import Counter, defaultdict, deque
 from dataclasses import replace
@@ -12,7 +13,7 @@ from twinpool.bridge.membership import Roster
 from twinpool.bridge.messages import Deployment, Join, ModelName, Sampling, Tuning
 from twinpool.decode.pool import DECODE
 from twinpool.prefill.pool import PREFILL
-from twinpool.server.dispatch import Dispatcher
+from twinpool.server.dispatch import Ask, Dispatcher
 from twinpool.server.metrics import Metrics
 from twinpool.worker.budget import Budget
 from twinpool.worker.loading import load
@@ -30,10 +31,16 @@ class Answer:
     def __init__(self):
         self.tokens, self.ends, self.arrivals = [], [], []
         self.drafted = self.accepted = 0
+        self.scores, self.logprobs = [], []
+
+    def on_scores(self, scores, now):
+        assert not self.tokens and scores.position == len(self.scores) + 1
+        self.scores += scores.logprobs
 
     def on_tokens(self, tokens, now):
         assert not self.ends, "tokens after the end"
         self.tokens += tokens.tokens
+        self.logprobs += tokens.logprobs
         self.arrivals.append(now)
         self.drafted += tokens.drafted
         self.accepted += tokens.accepted
@@ -75,6 +82,7 @@ class Cluster:
         threads=1,
         chunk=None,
         blocks=None,
+        context=256,
         **pinned,
     ):
         self.random = random.Random(seed)
@@ -84,11 +92,13 @@ class Cluster:
         self.tamper = lambda message: message
         self.turns = {}
         self.answers = []
+        self.salts = itertools.count()
+        self.rows = Counter()  # That the target has computed, by worker.
 
         named = not isinstance(drafter, str)
         drafts = ModelName(drafter.name, drafter.revision) if named else drafter
         name = ModelName(target.name, target.revision)
-        deployment = Deployment(name, drafts, precision, 256, Tuning(**pinned))
+        deployment = Deployment(name, drafts, precision, context, Tuning(**pinned))
         roster = Roster(precision, target.identity, drafter.identity if named else None)
         self.router = Dispatcher(deployment, roster, Mailbox(self, "router"), Metrics(roster))
         self.workers = {}
@@ -103,6 +113,7 @@ class Cluster:
             for engine in loaded.models.engines:  # As for a large model: the weights set the pace.
                 costs = engine.pace.costs
                 costs._latest = replace(costs.on(0), kv_share=1e-9, attention_share=1e-9)
+            loaded.models.grammars.patience = None
             self.workers[pool.name] = pool.worker(
                 pool.name, Mailbox(self, pool.name), loaded.models
             )
@@ -114,20 +125,25 @@ class Cluster:
     def blocks_in_use(self):
         return sum(worker.kv_blocks_in_use for worker in self.workers.values())
 
-    def submit(self, prompt, count, path, sampling=GREEDY):
-        answer = Answer()
-        answer.request = self.router.submit(
-            prompt, len(prompt) + count, sampling, path, answer, self.now
-        )
-        self.answers.append(answer)
-        return answer
+    def submit(self, prompt, count, path, sampling=GREEDY, **settings):
+        return self.submit_samples(prompt, count, path, [sampling], **settings)[0]
+
+    def submit_samples(self, prompt, count, path, samplings, salt=None, **settings):
+        """Unless given a salt, they find nothing in a cache."""
+        salt = str(next(self.salts)) if salt is None else salt
+        limit = len(prompt) + count
+        asks = [Ask(prompt, limit, each, Answer(), salt=salt, **settings) for each in samplings]
+        for request in self.router.submit(asks, path, self.now):
+            request.ask.listener.request = request
+            self.answers.append(request.ask.listener)
+        return [ask.listener for ask in asks]
 
     def abort(self, answer):
         self.router.abort(answer.request, self.now)
         answer.ends = answer.ends or ["abort"]
 
-    def generate(self, prompt, count, path, sampling=GREEDY):
-        answer = self.submit(prompt, count, path, sampling)
+    def generate(self, prompt, count, path, sampling=GREEDY, **settings):
+        answer = self.submit(prompt, count, path, sampling, **settings)
         self.settle()
         return answer
 
@@ -167,6 +183,7 @@ class Cluster:
 
     def move(self):
         self.now += 1e-3
+        self.router.pump(self.now)
         choice = self.random.choice([*(k for k, wire in self.wires.items() if wire), *self.workers])
         if isinstance(choice, tuple):
             self.deliver(*choice)
@@ -176,6 +193,7 @@ class Cluster:
             worker.commit(turn, turn.run(), simulated_seconds(worker, turn), self.now)
         elif turn := worker.plan(self.now):
             self.turns[choice] = turn
+            self.rows[choice] += turn.step.load.rows * (turn.engine is worker.models.target)
         worker.pump(self.now)
 
 
@@ -192,6 +210,7 @@ class TimedCluster(Cluster):
         return sum(worker.counts[name] for worker in self.workers.values())
 
     def move(self):
+        self.router.pump(self.now)
         arrivals = [wire[0][0] + self.one_way for wire in self.wires.values() if wire]
         self.now = max(self.now, min([self.now + 0.002, *arrivals, *self.due.values()]))
         for pair, wire in list(self.wires.items()):

@@ -20,19 +20,23 @@ TEMPLATE = (
 )
 
 
-def byte_tokenizer():
+def byte_tokenizer(controls=(), added=()):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({char: id for id, char in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(CONTROLS)
+    tokenizer.add_special_tokens([*CONTROLS, *controls])
+    tokenizer.add_tokens(list(added))
     return tokenizer
 
 
-def save_model(folder, seed=0, blur=0.0, shard="1GB", **settings):
+def save_model(
+    folder, seed=0, blur=0.0, shard="1GB", tokenizer=None, template=TEMPLATE, **settings
+):
     """No size is a multiple of a kernel's tile. `blur` makes a drafter that is often right."""
+    tokenizer = tokenizer or byte_tokenizer()
     config = {
-        "vocab_size": VOCABULARY,
+        "vocab_size": tokenizer.get_vocab_size(),
         "hidden_size": 100,
         "intermediate_size": 150,
         "num_hidden_layers": 2,
@@ -51,8 +55,8 @@ def save_model(folder, seed=0, blur=0.0, shard="1GB", **settings):
             spread = 0.2 if "norm" in name else 0
             parameter += torch.randn_like(parameter) * spread + torch.randn_like(parameter) * blur
     model.save_pretrained(folder, max_shard_size=shard)
-    byte_tokenizer().save(str(folder / "tokenizer.json"))
-    tokenizer_settings = {"chat_template": TEMPLATE, "eos_token": "<|end|>"}
+    tokenizer.save(str(folder / "tokenizer.json"))
+    tokenizer_settings = {"chat_template": template, "eos_token": "<|end|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_settings))
     return folder
 

@@ -22,7 +22,14 @@ KV_BYTES_PER_TOKEN = 2 * 30 * 3 * 64 * 2
 @pytest.fixture(scope="module")
 def module_server():
     with serving(
-        SMALL, "--draft-model", SMALL, "--draft-tokens", 3, "--max-context", 2048
+        SMALL,
+        "--draft-model",
+        SMALL,
+        "--draft-tokens",
+        3,
+        "--max-context",
+        2048,
+        "--no-prefix-cache",
     ) as server:
         yield server
 
@@ -137,7 +144,7 @@ def test_a_client_that_leaves_frees_both_pools(server, path, stream):
         ({"messages": "hello"}, "messages"),
         ({"messages": [{"role": "wizard", "content": "x"}]}, "messages.0.role"),
         ({"messages": [1] * 100_000}, "messages"),
-        (dict.fromkeys(map(str, range(100)), 1), "more than 64 fields"),
+        (dict.fromkeys(map(str, range(200)), 1), "more than 128 fields"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": float("nan")}, "temperature"),
         ({"top_p": 1.5}, "top_p"),
@@ -148,10 +155,16 @@ def test_a_client_that_leaves_frees_both_pools(server, path, stream):
         ({"stop": [""]}, "stop"),
         ({"stop": ["x"] * 1000}, "stop"),
         ({"audio": {"voice": "x"}}, "'audio' is not supported"),
-        ({"max_tokens": 2048}, "context holds 2048"),
-        ({"messages": [{"role": "user", "content": "word " * 3000}]}, "context holds 2048"),
-        ({"messages": [{"role": "user", "content": "word " * 10**6}]}, "context holds 2048"),
-        ({"\ud83e": 1}, "Invalid"),
+        ({"max_tokens": 2048}, "maximum context length is 2048"),
+        (
+            {"messages": [{"role": "user", "content": "word " * 3000}]},
+            "maximum context length is 2048",
+        ),
+        (
+            {"messages": [{"role": "user", "content": "word " * 10**6}]},
+            "maximum context length is 2048",
+        ),
+        ({"\ud83e": 1}, "is not supported"),
     ],
 )
 def test_a_bad_request_gets_a_400_before_any_streaming(server, change, named):
@@ -169,7 +182,7 @@ def test_a_bad_request_gets_a_400_before_any_streaming(server, change, named):
         (b"[]", 400),
         (b"\xff{", 400),
         (b"[" * 10**5, 400),
-        (b" " * 2**24, 413),
+        (b" " * 2**25, 413),
         (b"[]," * 10**6, 413),
     ],
     ids=["empty", "list", "binary", "deep", "huge", "many"],

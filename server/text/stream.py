@@ -2,7 +2,8 @@
 
 from tokenizers import Tokenizer
 
-_CONTEXT_TOKENS = 4
+_CONTEXT_TOKENS = 4  # As many as a character has bytes.
+_LONGEST_WAIT = 16  # Tokens, for a character to be completed.
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -13,15 +14,19 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._tokens = before[-_CONTEXT_TOKENS:]
         self._shown = len(self._tokens)  # Tokens whose text is out.
-        self._shown_text = tokenizer.decode(self._tokens)
+        self._shown_text = self._decoded()
 
     def push(self, token: int) -> str:
         self._tokens.append(token)
         text = self._unshown()
+        if text.endswith(_INCOMPLETE) and len(self._tokens) - self._shown > _LONGEST_WAIT:
+            del self._tokens[:-_CONTEXT_TOKENS]  # Only the last character can still come right.
+            self._shown, self._shown_text = 0, self._decoded()[:-1]
+            return text[:-1]
         if not text or text.endswith(_INCOMPLETE):
             return ""
         del self._tokens[: self._shown]
-        self._shown, self._shown_text = len(self._tokens), self._tokenizer.decode(self._tokens)
+        self._shown, self._shown_text = len(self._tokens), self._decoded()
         return text
 
     def flush(self) -> str:
@@ -29,7 +34,10 @@ class Detokenizer:
         return self._unshown()
 
     def _unshown(self) -> str:
-        return self._tokenizer.decode(self._tokens)[len(self._shown_text) :]
+        return self._decoded()[len(self._shown_text) :]
+
+    def _decoded(self) -> str:
+        return self._tokenizer.decode(self._tokens, skip_special_tokens=False)
 
 
 class StopStrings:
@@ -41,11 +49,13 @@ class StopStrings:
         self._held = ""
 
     def push(self, text: str) -> str:
+        if not self._stops:
+            return text
         text = self._held + text
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
             return text[: min(found)]
-        safe = min((_possible_start(text, stop) for stop in self._stops), default=len(text))
+        safe = min((possible_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -53,7 +63,8 @@ class StopStrings:
         return self._held
 
 
-def _possible_start(text: str, stop: str) -> int:
+def possible_start(text: str, stop: str) -> int:
+    """Where the end of `text` could be the beginning of `stop`."""
     at = max(0, len(text) - len(stop) + 1)
     while (at := text.find(stop[0], at)) >= 0:
         if stop.startswith(text[at:]):

@@ -1,0 +1,46 @@
+"""What a request does to the logits before a pick. It depends on the sequence's tokens alone."""
+
+from collections.abc import Set
+
+import numpy as np
+
+from .backends.base import Logits
+from .sequence import Sequence
+
+
+def stop_tokens(sequence: Sequence, end_tokens: Set[int]) -> Set[int]:
+    sampling = sequence.sampling
+    if sequence.grammar:  # Nothing can follow its end, whatever `ignore_eos` says.
+        return {*sequence.grammar.end_tokens, *sampling.stop_tokens}
+    return {*(() if sampling.ignore_eos else end_tokens), *sampling.stop_tokens}
+
+
+def shaped(logits: Logits, sequence: Sequence, stops: Set[int]) -> Logits:
+    sampling, tokens, start = sequence.sampling, sequence.tokens, sequence.prompt_length
+    too_short = len(tokens) - start < sampling.min_tokens
+    counts_matter = sampling.presence_penalty or sampling.frequency_penalty
+    repetition = sampling.repetition_penalty
+    if not (
+        sampling.logit_bias or repetition != 1 or counts_matter or too_short or sequence.grammar
+    ):
+        return logits
+
+    logits = logits.copy()
+    if bias := sampling.logit_bias:
+        logits[list(bias)] += np.fromiter(bias.values(), np.float32)
+    if repetition != 1:
+        seen = np.array(tokens)
+        plain = logits[seen]
+        logits[seen] = np.where(plain > 0, plain / repetition, plain * repetition)
+    if counts_matter and len(tokens) > start:
+        written, counts = np.unique(tokens[start:], return_counts=True)
+        logits[written] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+    if sequence.grammar:
+        np.putmask(logits, sequence.grammar.allowed.forbidden, -np.inf)
+    if too_short:
+        ends = [token for token in stops if token < len(logits)]
+        kept = logits[ends]
+        logits[ends] = -np.inf
+        if logits.max() == -np.inf:  # The grammar is complete.
+            logits[ends] = kept
+    return logits

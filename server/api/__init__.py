@@ -1,0 +1,1 @@
+"""OpenAI's routes: what each takes, and how it writes its reply."""

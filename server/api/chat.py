@@ -1,0 +1,134 @@
+"""/v1/chat/completions"""
+
+from dataclasses import dataclass, field
+
+import msgspec
+from pydantic import Field
+
+from ...bridge.messages import MAX_LOGPROBS
+from ..errors import ApiError
+from ..generation import Usage
+from ..orders import Order, Reader
+from ..sample import Piece, TokenScore
+from ..text.tools import new_call_id
+from ..text.vocabulary import Vocabulary
+from .conversation import ConversationBody, Effort, Messages, Turn
+from .fields import Json, ResponseFormat
+from .writer import Writer
+
+
+class ChatBody(ConversationBody):
+    messages: Messages
+    max_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
+    response_format: ResponseFormat = ResponseFormat()
+    reasoning_effort: Effort | None = None
+
+    def order(self, reader: Reader) -> Order:
+        if self.top_logprobs and not self.logprobs:
+            message = "top_logprobs needs logprobs to be true."
+            raise ApiError(400, message, code="invalid_value", param="top_logprobs")
+        turn = Turn(
+            self.messages,
+            self.reasoning_effort,
+            self.response_format.wanted,
+            self.max_completion_tokens or self.max_tokens,
+            self.top_logprobs if self.logprobs else None,
+        )
+        return self.order_for(turn, reader)
+
+    def writer(self, vocabulary: Vocabulary) -> Writer:
+        return _ChatWriter(self, vocabulary)
+
+
+@dataclass
+class _Choice:
+    calls: int = 0
+    chunks: list[Json] = field(default_factory=list)
+
+
+class _ChatWriter(Writer):
+    def __init__(self, body: ChatBody, vocabulary: Vocabulary) -> None:
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        super().__init__(body, "chatcmpl-", kind)
+        self._vocabulary = vocabulary
+        self._wants_logprobs = body.logprobs
+        self._choices = [_Choice() for _ in range(body.n)]
+
+    def opening(self) -> list[Json]:
+        start = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+        return [self._chunk({"index": index} | start) for index in range(len(self._choices))]
+
+    def add(self, piece: Piece) -> list[Json]:
+        choice = self._choices[piece.choice]
+        logprobs = None
+        if self._wants_logprobs:
+            shown = [self._logprob(each) for each in piece.logprobs if not each.hidden]
+            logprobs = {"content": shown, "refusal": None}
+        chunk = {
+            "index": piece.choice,
+            "delta": self._delta(piece, choice),
+            "logprobs": logprobs,
+            "finish_reason": "tool_calls"
+            if piece.finish == "stop" and choice.calls
+            else piece.finish,
+        }
+        if self.stream:
+            return [self._chunk(chunk)]
+        choice.chunks.append(chunk)
+        return []
+
+    def whole(self, usage: Usage) -> Json:
+        return self._with_usage([_merged(choice.chunks) for choice in self._choices], usage)
+
+    def _delta(self, piece: Piece, choice: _Choice) -> Json:
+        delta: Json = {}
+        for kind, text in piece.parts:
+            if kind == "call":
+                function = {"name": text, "arguments": ""}
+                call = {"id": new_call_id(), "type": "function", "function": function}
+                delta.setdefault("tool_calls", []).append({"index": choice.calls} | call)
+                choice.calls += 1
+            elif kind == "arguments":
+                more = {"index": choice.calls - 1, "function": {"arguments": ""}}
+                delta.setdefault("tool_calls", [more])[-1]["function"]["arguments"] += text
+            else:
+                name = "content" if kind == "content" else "reasoning_content"
+                delta[name] = delta.get(name, "") + text
+        return delta
+
+    def _logprob(self, score: TokenScore) -> msgspec.Raw:
+        """Encoded at once: a long answer's would hold up other streams at its end."""
+        words = self._vocabulary
+
+        def entry(token: int, logprob: float) -> Json:
+            return {"token": words.name(token), "logprob": logprob, "bytes": [*words.bytes(token)]}
+
+        top = {"top_logprobs": [entry(*pair) for pair in score.top]}
+        return msgspec.Raw(msgspec.json.encode(entry(score.token, score.logprob) | top))
+
+
+def _merged(chunks: list[Json]) -> Json:
+    deltas = [chunk["delta"] for chunk in chunks]
+    calls: dict[int, Json] = {}
+    for more in (call for delta in deltas for call in delta.get("tool_calls", ())):
+        if (call := calls.setdefault(more.pop("index"), more)) is not more:
+            call["function"]["arguments"] += more["function"]["arguments"]
+    content = "".join(delta.get("content", "") for delta in deltas)
+    message: Json = {"role": "assistant", "content": content, "refusal": None}
+    if reasoning := "".join(delta.get("reasoning_content", "") for delta in deltas):
+        message["reasoning_content"] = reasoning
+    if calls:
+        message |= {"content": content or None, "tool_calls": list(calls.values())}
+    *_, last = chunks
+    logprobs = last["logprobs"] and last["logprobs"] | {
+        "content": [entry for chunk in chunks for entry in chunk["logprobs"]["content"]]
+    }
+    return {
+        "index": last["index"],
+        "message": message,
+        "logprobs": logprobs,
+        "finish_reason": last["finish_reason"],
+    }

@@ -1,0 +1,112 @@
+"""/v1/completions"""
+
+from collections import defaultdict
+from typing import Annotated, Any, cast
+
+from pydantic import Field, PlainValidator, TypeAdapter
+
+from ...bridge.messages import MAX_LOGPROBS
+from ..generation import Usage
+from ..orders import MAX_SEQUENCES, Order, Prompt, Reader
+from ..sample import Piece
+from ..text.answer import Form
+from ..text.vocabulary import Vocabulary
+from .fields import GenerationBody, Json, ResponseFormat, Token
+from .writer import Writer
+
+_TOKENS = TypeAdapter(Annotated[list[Token], Field(strict=True, fail_fast=True)])
+
+
+def _listed(prompt: object) -> list[str | list[int]]:
+    one = not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list))
+    prompts = [prompt] if one else cast(list[Any], prompt)
+    if len(prompts) > MAX_SEQUENCES:
+        raise ValueError(f"there are more than {MAX_SEQUENCES} prompts")
+    try:
+        return [
+            p if isinstance(p, str) else _TOKENS.validate_python(p, strict=True) for p in prompts
+        ]
+    except ValueError:
+        raise ValueError("give a string, token ids, or a list of either") from None
+
+
+_PromptInput = str | list[Token] | list[str] | list[list[Token]]
+
+
+class CompletionBody(GenerationBody):
+    prompt: Annotated[
+        list[str | list[int]], PlainValidator(_listed, json_schema_input_type=_PromptInput)
+    ]
+    max_tokens: int = Field(default=16, ge=0)
+    max_completion_tokens: int | None = Field(default=None, ge=0)
+    echo: bool = False
+    logprobs: Annotated[int | None, Field(ge=0, le=MAX_LOGPROBS)] = None
+    response_format: ResponseFormat = ResponseFormat()
+
+    def order(self, reader: Reader) -> Order:
+        grammar = reader.grammars.of(Form(), self.response_format.wanted, None)
+        sampling = self.sampling(grammar, self.logprobs)
+        limit = (
+            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        )
+        prompts = [self._prompt(given, reader) for given in self.prompt]
+        prompts = reader.checked(prompts, limit, sampling, self.n)
+        return Order(prompts, sampling, self.n, self.stop, self.cache_salt)
+
+    def writer(self, vocabulary: Vocabulary) -> Writer:
+        return _CompletionWriter(self, vocabulary)
+
+    def _prompt(self, given: str | list[int], reader: Reader) -> Prompt:
+        scored = self.echo and self.logprobs is not None
+        if isinstance(given, str):
+            reader.check_length(len(given))
+            tokens, offsets = reader.prompts.text(given, with_offsets=scored)
+            return Prompt(tokens, echo=given if self.echo else None, offsets=offsets)
+        if not self.echo or len(given) > reader.context:
+            return Prompt(given)
+        text, offsets = reader.vocabulary.spell(given)
+        return Prompt(given, echo=text, offsets=offsets if scored else [])
+
+
+class _CompletionWriter(Writer):
+    def __init__(self, body: CompletionBody, vocabulary: Vocabulary) -> None:
+        super().__init__(body, "cmpl-", "text_completion")
+        self._vocabulary = vocabulary
+        self._wants_logprobs = body.logprobs is not None
+        self._choices: defaultdict[int, list[Json]] = defaultdict(list)
+
+    def add(self, piece: Piece) -> list[Json]:
+        choice = {
+            "index": piece.choice,
+            "text": "".join(part.text for part in piece.parts),
+            "logprobs": self._logprobs(piece) if self._wants_logprobs else None,
+            "finish_reason": piece.finish,
+        }
+        if self.stream:
+            return [self._chunk(choice)]
+        self._choices[piece.choice].append(choice)
+        return []
+
+    def whole(self, usage: Usage) -> Json:
+        return self._with_usage([_merged(self._choices[i]) for i in sorted(self._choices)], usage)
+
+    def _logprobs(self, piece: Piece) -> Json:
+        name = self._vocabulary.name
+        known = [each if each.known else None for each in piece.logprobs]
+        return {
+            "tokens": [name(each.token) for each in piece.logprobs],
+            "token_logprobs": [each and each.logprob for each in known],
+            "top_logprobs": [
+                each and {name(t): value for t, value in [*each.top, (each.token, each.logprob)]}
+                for each in known
+            ],
+            "text_offset": [each.offset for each in piece.logprobs],
+        }
+
+
+def _merged(chunks: list[Json]) -> Json:
+    logprobs = chunks[0]["logprobs"] and {
+        field: [value for chunk in chunks for value in chunk["logprobs"][field]]
+        for field in chunks[0]["logprobs"]
+    }
+    return chunks[-1] | {"text": "".join(chunk["text"] for chunk in chunks), "logprobs": logprobs}

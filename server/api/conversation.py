@@ -1,0 +1,222 @@
+"""Messages and tools, as both chat routes and /tokenize take them."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from ..body import load_json
+from ..errors import ApiError
+from ..orders import Order, Prompt, Reader
+from ..text.answer import Form
+from ..text.grammars import Calls, Schema
+from .fields import Body, GenerationBody, Json, Nested, unsupported
+
+MAX_MESSAGES = 8192
+MAX_TOOLS = 512
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Kind = Annotated[str, Field(pattern="^[A-Za-z0-9_.-]{1,64}$")]
+FunctionName = Annotated[str, Field(pattern="^[A-Za-z0-9_.:-]{1,128}$")]
+
+_TEXT_FIELD = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "reasoning_text": "text",
+    "refusal": "refusal",
+}
+
+
+class TextPart(Nested):
+    type: Literal["text"]
+    text: str
+
+
+def _joined(content: object) -> object:
+    if not isinstance(content, list):
+        return content
+    texts: list[str] = []
+    for part in content:
+        if not (isinstance(part, dict) and isinstance(kind := part.get("type"), str)):
+            raise ValueError("each part must be an object with a type")
+        if kind not in _TEXT_FIELD:
+            raise unsupported(f"this server reads only text, so {kind[:64]!r}")
+        if not isinstance(text := part.get(_TEXT_FIELD[kind]), str):
+            raise ValueError(f"a part of type {kind} has no {_TEXT_FIELD[kind]}")
+        texts.append(text)
+    return "\n".join(texts)
+
+
+Content = Annotated[str, BeforeValidator(_joined, json_schema_input_type=str | list[TextPart])]
+
+
+class CalledFunction(Nested):
+    name: str
+    arguments: str | Json = "{}"
+
+    def for_template(self) -> Json:
+        """Templates want the arguments as an object, where the model wrote one."""
+        try:
+            given = self.arguments or "{}"
+            arguments = load_json(given) if isinstance(given, str) else given
+        except ValueError:
+            arguments = self.arguments
+        return {"name": self.name, "arguments": arguments}
+
+
+class ToolCall(Nested):
+    id: str = ""
+    function: CalledFunction
+
+
+class Message(Nested):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError(f"a {self.role} message needs content")
+        return self
+
+    def for_template(self) -> Json:
+        fields = self.model_dump(exclude_none=True, exclude={"tool_calls"})
+        if self.role == "developer":
+            fields["role"] = "system"
+        if self.tool_calls and self.role == "assistant":
+            fields["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": call.function.for_template()}
+                for call in self.tool_calls
+            ]
+        return fields
+
+
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+class Function(Nested):
+    name: FunctionName
+    description: str = ""
+    parameters: Json = Field(default={})
+    strict: bool = False
+
+    @property
+    def arguments(self) -> Schema:
+        body = self.parameters or {"properties": {}, "additionalProperties": False}
+        return Schema(body | {"type": "object"}, self.strict)
+
+    def for_template(self) -> Json:
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        function = {"name": self.name, "description": self.description, "parameters": parameters}
+        return {"type": "function", "function": function}
+
+
+class Tool(Nested):
+    """Chat completions nest the function's fields, and responses do not. Both forms are taken."""
+
+    type: Kind = "function"
+    function: Function | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nest(cls, fields: object) -> object:
+        if not isinstance(fields, dict) or fields.get("type") not in (None, "function"):
+            return {"type": fields["type"]} if isinstance(fields, dict) else fields
+        return {"function": fields.get("function") or fields}
+
+
+class ToolChoice(Nested):
+    mode: Literal["auto", "none", "required"] = "auto"
+    among: list[Tool] | None = Field(default=None, max_length=MAX_TOOLS, fail_fast=True)
+
+    @classmethod
+    def of(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return {"mode": given}
+        if given.get("type") != "allowed_tools":
+            return {"mode": "required", "among": [given]}
+        allowed = given.get("allowed_tools") or given
+        if not isinstance(allowed, dict):
+            raise ValueError("allowed_tools must be an object")
+        return {"mode": allowed.get("mode"), "among": allowed.get("tools")}
+
+
+_ChoiceInput = Literal["auto", "none", "required"] | Tool
+
+
+class ToolFields(Body):
+    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Annotated[
+        ToolChoice, BeforeValidator(ToolChoice.of, json_schema_input_type=_ChoiceInput)
+    ] = ToolChoice()
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Json = Field(default={}, max_length=64)
+
+    @property
+    def functions(self) -> list[Function]:
+        """Those that the model is told of."""
+        if self.tool_choice.mode == "none":
+            return []
+        return [tool.function for tool in self.tools if tool.function]
+
+    def calls(self) -> Calls | None:
+        """Those that it may call."""
+        choice, arguments = self.tool_choice, {f.name: f.arguments for f in self.functions}
+        if choice.among is not None and choice.mode != "none":
+            names = [tool.function.name if tool.function else tool.type for tool in choice.among]
+            if unknown := [name for name in names if name not in arguments]:
+                message = f"tool_choice names {unknown[0]!r}, which is not a function in tools."
+                raise ApiError(400, message, code="invalid_value", param="tool_choice")
+            arguments = {name: arguments[name] for name in names}
+        if choice.mode == "required" and not arguments:
+            message = "tool_choice requires a call, and there is no function to call."
+            raise ApiError(400, message, code="invalid_value", param="tool_choice")
+        required = choice.mode == "required"
+        named = required and choice.among is not None and len(arguments) == 1
+        parallel = self.parallel_tool_calls and not named
+        return Calls(arguments, required, parallel) if arguments else None
+
+    def render(
+        self, reader: Reader, messages: list[Message], effort: Effort | None
+    ) -> tuple[list[int], Form]:
+        options = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return reader.prompts.chat(
+            [message.for_template() for message in messages],
+            [function.for_template() for function in self.functions],
+            (options if effort else {}) | self.chat_template_kwargs,
+            reader.check_length,
+        )
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What the two chat routes spell differently."""
+
+    messages: list[Message]
+    effort: Effort | None
+    schema: Schema | None
+    max_tokens: int | None
+    logprobs: int | None = None
+
+
+class ConversationBody(GenerationBody, ToolFields):
+    def order_for(self, turn: Turn, reader: Reader) -> Order:
+        calls = self.calls()
+        tokens, form = self.render(reader, turn.messages, turn.effort)
+        form = form.calling(calls.arguments if calls else ())
+        sampling = self.sampling(reader.grammars.of(form, turn.schema, calls), turn.logprobs)
+        skipped = sorted({tool.type for tool in self.tools if not tool.function})
+        return Order(
+            reader.checked([Prompt(tokens)], turn.max_tokens, sampling, self.n),
+            sampling,
+            self.n,
+            self.stop,
+            self.cache_salt,
+            form,
+            warning=f"Skipped tools of type {', '.join(skipped[:8])}." if skipped else None,
+        )

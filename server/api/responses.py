@@ -1,0 +1,272 @@
+"""/v1/responses, without stored state: each request brings its whole history."""
+
+import secrets
+from itertools import count
+from typing import Annotated, Literal, Self
+
+import msgspec
+from pydantic import BeforeValidator, Field, model_validator
+
+from ..errors import ApiError
+from ..generation import Usage
+from ..orders import Order, Reader
+from ..sample import Piece
+from ..text.answer import Part
+from ..text.grammars import Schema
+from ..text.tools import new_call_id
+from ..text.vocabulary import Vocabulary
+from .conversation import (
+    MAX_MESSAGES,
+    CalledFunction,
+    Content,
+    ConversationBody,
+    Effort,
+    Message,
+    ToolCall,
+    Turn,
+)
+from .fields import Json, JsonSchema, Nested, unsupported
+from .writer import Writer
+
+_REQUIRED = {
+    "message": {"role", "content"},
+    "reasoning": set(),
+    "function_call": {"call_id", "name", "arguments"},
+    "function_call_output": {"call_id", "output"},
+}
+
+
+class Item(Nested):
+    type: str = Field(default="message", examples=list(_REQUIRED))
+    role: Literal["system", "developer", "user", "assistant"] = "assistant"
+    content: Content = ""
+    call_id: str = ""
+    name: str = ""
+    arguments: str = ""
+    output: Content = ""
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.type not in _REQUIRED:
+            raise unsupported(f"an item of type {self.type[:64]!r}")
+        if missing := _REQUIRED[self.type] - self.model_fields_set:
+            raise ValueError(f"an item of type {self.type} needs {', '.join(sorted(missing))}")
+        return self
+
+
+Items = Annotated[
+    list[Item],
+    Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
+    BeforeValidator(
+        lambda given: [{"role": "user", "content": given}] if isinstance(given, str) else given,
+        json_schema_input_type=str | list[Item],
+    ),
+]
+
+
+class TextFormat(JsonSchema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+
+    @property
+    def wanted(self) -> Schema | None:
+        if self.type == "json_schema":
+            return Schema(self.body, self.strict)
+        return Schema({"type": "object"}) if self.type == "json_object" else None
+
+
+class Text(Nested):
+    format: TextFormat = TextFormat.model_construct()
+
+
+class Reasoning(Nested):
+    effort: Effort | None = None
+
+
+class ResponseBody(ConversationBody):
+    input: Items
+    instructions: str | None = None
+    max_output_tokens: int | None = Field(default=None, ge=1)
+    text: Text = Text()
+    reasoning: Reasoning = Reasoning()
+    n: int = Field(default=1, ge=1, le=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _needs_no_state(cls, fields: Json) -> Json:
+        for name in "previous_response_id", "conversation":
+            if fields.get(name) is not None:
+                message = f"This server stores nothing, so send the history as input, not {name}."
+                raise ApiError(400, message, code="unsupported_parameter", param=name)
+        return fields
+
+    def order(self, reader: Reader) -> Order:
+        schema = self.text.format.wanted
+        turn = Turn(self._messages(), self.reasoning.effort, schema, self.max_output_tokens)
+        return self.order_for(turn, reader)
+
+    def writer(self, vocabulary: Vocabulary) -> Writer:
+        return _ResponseWriter(self)
+
+    def _messages(self) -> list[Message]:
+        """One answer's thinking, text and calls are separate items, and become one message."""
+        messages = [Message(role="system", content=self.instructions)] if self.instructions else []
+        for item in self.input:
+            last = messages[-1] if messages else None
+            if item.type == "function_call_output":
+                messages.append(
+                    Message(role="tool", content=item.output, tool_call_id=item.call_id)
+                )
+            elif item.role in ("system", "developer") and last and last.role == "system":
+                last.content += f"\n\n{item.content}"  # Many templates take only one.
+            elif item.role != "assistant":
+                role = "user" if item.role == "user" else "system"
+                messages.append(Message(role=role, content=item.content))
+            else:
+                if not (last and last.role == "assistant"):
+                    messages.append(last := Message(role="assistant"))
+                _add_to_answer(last, item)
+        return messages
+
+
+def _add_to_answer(answer: Message, item: Item) -> None:
+    if item.type == "function_call":
+        function = CalledFunction(name=item.name, arguments=item.arguments)
+        answer.tool_calls.append(ToolCall(id=item.call_id, function=function))
+    elif item.type == "reasoning":
+        answer.reasoning_content = item.content or None
+    else:
+        answer.content += item.content
+
+
+# For each type of item: the prefix of its id, and what its text's events are called.
+_KINDS = {
+    "message": ("msg", "output_text"),
+    "reasoning": ("rs", "reasoning_text"),
+    "function_call": ("fc", "function_call_arguments"),
+}
+_ITEM_OF = {"content": "message", "reasoning": "reasoning"}
+
+
+class _ResponseWriter(Writer):
+    last_words = b""
+
+    def __init__(self, body: ResponseBody) -> None:
+        super().__init__(body, "resp_", "response")
+        self._envelope["created_at"] = self._envelope.pop("created")
+        self._envelope |= body.model_dump(
+            include={"instructions", "max_output_tokens", "parallel_tool_calls", "temperature"}
+        ) | {
+            "top_p": body.top_p,
+            "tool_choice": body.tool_choice.mode,
+            "tools": [
+                {"type": "function"} | t.function.model_dump() for t in body.tools if t.function
+            ],
+            "store": False,
+            "error": None,
+            "incomplete_details": None,
+        }
+        self._numbers = count()
+        self._output: list[Json] = []
+        self._item: Json | None = None  # That is being written.
+        self._texts: list[str] = []
+        self._status = "completed"
+
+    def opening(self) -> list[Json]:
+        response = self._envelope | {"status": "in_progress", "output": []}
+        return [{"type": f"response.{n}", "response": response} for n in ("created", "in_progress")]
+
+    def add(self, piece: Piece) -> list[Json]:
+        events = [event for part in piece.parts for event in self._write(part)]
+        if piece.finish:
+            self._status = "completed" if piece.finish == "stop" else "incomplete"
+            if not (self._item or self._output):
+                events += self._open("message", "")
+            events += self._close(self._status)
+        return events if self.stream else []
+
+    def whole(self, usage: Usage) -> Json:
+        counts = {
+            "input_tokens": usage.prompt,
+            "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+            "output_tokens": usage.completion,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+            "total_tokens": usage.prompt + usage.completion,
+        }
+        cut = {"reason": "max_output_tokens"} if self._status == "incomplete" else None
+        return self._envelope | {
+            "status": self._status,
+            "incomplete_details": cut,
+            "output": self._output,
+            "usage": counts,
+            "timings": usage.timings,
+        }
+
+    def closing(self, usage: Usage) -> list[Json]:
+        return [{"type": f"response.{self._status}", "response": self.whole(usage)}]
+
+    def failure(self, error: ApiError) -> list[Json]:
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        failed = {"status": "failed", "error": {"code": code, "message": str(error)}}
+        return [
+            error.body | error.body["error"] | {"type": "error"},
+            {
+                "type": "response.failed",
+                "response": self._envelope | failed | {"output": self._output},
+            },
+        ]
+
+    def frame(self, event: Json) -> bytes:
+        numbered = msgspec.json.encode(event | {"sequence_number": next(self._numbers)})
+        return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), numbered)
+
+    def _write(self, part: Part) -> list[Json]:
+        kind = _ITEM_OF.get(part.kind, "function_call")
+        if part.kind == "call":
+            return self._close("completed") + self._open(kind, part.text)
+        events: list[Json] = []
+        if not (self._item and self._item["type"] == kind):
+            events = self._close("completed") + self._open(kind, "")
+        self._texts.append(part.text)
+        return [*events, self._event(f"{_KINDS[kind][1]}.delta", delta=part.text, logprobs=[])]
+
+    def _open(self, kind: str, name: str) -> list[Json]:
+        fields = {
+            "message": {"role": "assistant", "content": []},
+            "reasoning": {"summary": [], "content": []},
+            "function_call": {"call_id": new_call_id(), "name": name, "arguments": ""},
+        }[kind]
+        id = f"{_KINDS[kind][0]}_{secrets.token_hex(12)}"
+        self._item, self._texts = {"id": id, "type": kind, "status": "in_progress"} | fields, []
+        events = [self._event("output_item.added", item=self._item)]
+        if kind != "function_call":
+            events.append(self._event("content_part.added", part=_text_part(kind, "")))
+        return events
+
+    def _close(self, status: str) -> list[Json]:
+        if not self._item:
+            return []
+        kind, text = self._item["type"], "".join(self._texts)
+        done = f"{_KINDS[kind][1]}.done"
+        if kind == "function_call":
+            item = self._item | {"status": status, "arguments": text}
+            events = [self._event(done, name=item["name"], arguments=text)]
+        else:
+            item = self._item | {"status": status, "content": [_text_part(kind, text)]}
+            events = [
+                self._event(done, text=text, logprobs=[]),
+                self._event("content_part.done", part=item["content"][0]),
+            ]
+        events.append(self._event("output_item.done", item=item))
+        self._output.append(item)
+        self._item = None
+        return events
+
+    def _event(self, name: str, /, **fields: object) -> Json:
+        assert self._item
+        where = {"item_id": self._item["id"], "output_index": len(self._output), "content_index": 0}
+        return {"type": f"response.{name}"} | where | fields
+
+
+def _text_part(kind: str, text: str) -> Json:
+    part = {"type": _KINDS[kind][1], "text": text}
+    return part | {"annotations": []} if kind == "message" else part

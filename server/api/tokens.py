@@ -1,0 +1,41 @@
+"""/tokenize and /detokenize"""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from ..orders import Reader
+from .conversation import Effort, Messages, ToolFields
+from .fields import Body, Json, Token
+
+
+class TokenizeBody(ToolFields):
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    messages: Messages | None = None
+    reasoning_effort: Effort | None = None
+
+    @model_validator(mode="after")
+    def _has_one_input(self) -> Self:
+        if (self.prompt is None) == (self.messages is None):
+            raise ValueError("give either prompt or messages")
+        return self
+
+    def answer(self, reader: Reader) -> Json:
+        if self.prompt is not None:
+            reader.check_length(len(self.prompt))
+            tokens, _ = reader.prompts.text(self.prompt, with_specials=self.add_special_tokens)
+        else:
+            tokens, _ = self.render(reader, self.messages or [], self.reasoning_effort)
+        return {"count": len(tokens), "max_model_len": reader.context, "tokens": tokens}
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: list[Token] = Field(fail_fast=True)
+
+    def answer(self, reader: Reader) -> Json:
+        reader.check_tokens(self.tokens, "tokens")
+        tokenizer = reader.vocabulary.tokenizer
+        return {"prompt": tokenizer.decode_batch([self.tokens], skip_special_tokens=False)[0]}

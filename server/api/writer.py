@@ -1,0 +1,59 @@
+"""How a route writes its reply, whole or as events."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+
+import msgspec
+
+from ..errors import ApiError
+from ..generation import Usage
+from ..sample import Piece
+from .fields import GenerationBody, Json
+
+
+class Writer(ABC):
+    """Is given each piece in turn. The methods that return events return none for a whole reply."""
+
+    last_words = b"data: [DONE]\n\n"
+
+    def __init__(self, body: GenerationBody, prefix: str, kind: str) -> None:
+        self.stream = body.stream
+        self._stream_usage = body.stream_options.include_usage
+        self._envelope: Json = {
+            "id": f"{prefix}{secrets.token_hex(12)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": body.model,
+        }
+
+    def opening(self) -> list[Json]:
+        return []
+
+    @abstractmethod
+    def add(self, piece: Piece) -> list[Json]: ...
+
+    @abstractmethod
+    def whole(self, usage: Usage) -> Json: ...
+
+    def closing(self, usage: Usage) -> list[Json]:
+        return [self._with_usage([], usage)] if self._stream_usage else []
+
+    def failure(self, error: ApiError) -> list[Json]:
+        return [error.body]
+
+    def frame(self, event: Json) -> bytes:
+        return b"data: %b\n\n" % msgspec.json.encode(event)
+
+    def _chunk(self, choice: Json) -> Json:
+        return self._envelope | {"choices": [choice]}
+
+    def _with_usage(self, choices: list[Json], usage: Usage) -> Json:
+        counts = {
+            "prompt_tokens": usage.prompt,
+            "completion_tokens": usage.completion,
+            "total_tokens": usage.prompt + usage.completion,
+            "prompt_tokens_details": {"cached_tokens": usage.cached},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+        }
+        return self._envelope | {"choices": choices, "usage": counts, "timings": usage.timings}

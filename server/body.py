@@ -1,0 +1,79 @@
+"""A request's body becomes JSON, within limits that keep it from holding up the others."""
+
+import asyncio
+import json
+import re
+from typing import Any
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+
+from .errors import ApiError
+
+MAX_BODY_BYTES = 16 << 20
+MAX_BODY_SECONDS = 60.0
+MAX_BRACKETS = 200_000
+MAX_COMMAS = 1_000_000
+MAX_DEPTH = 64
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = ApiError(
+        413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", code="request_too_large"
+    )
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(MAX_BODY_SECONDS):
+            async for piece in request.stream():
+                body += piece
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+    except ClientDisconnect:
+        raise ApiError(400, "The body was cut short.") from None
+    except TimeoutError:
+        message = f"The body took more than {MAX_BODY_SECONDS:.0f} seconds to arrive."
+        raise ApiError(408, message, code="timeout") from None
+    return bytes(body)
+
+
+def parse_body(raw: bytes) -> dict[str, Any]:
+    # Every value has one of these before it, and counting them is far quicker than parsing.
+    for signs, name, most in (b"[{", "brackets", MAX_BRACKETS), (b",", "commas", MAX_COMMAS):
+        if sum(map(raw.count, signs)) > most:
+            raise ApiError(413, f"The body has more than {most} {name}.", code="request_too_large")
+    try:
+        fields = load_json(raw)
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    return fields
+
+
+def load_json(raw: bytes | str) -> Any:
+    """Raises ValueError. The result is shallow enough to recurse into, and can be encoded."""
+    too_deep = ValueError(f"it is nested more than {MAX_DEPTH} deep")
+    try:
+        try:
+            value = msgspec.json.decode(raw)
+        except (msgspec.DecodeError, UnicodeError):
+            # A byte-order mark, UTF-16, or an emoji that the client has cut in half.
+            text = json.dumps(json.loads(raw), ensure_ascii=False)
+            value = json.loads(_SURROGATE.sub("\N{REPLACEMENT CHARACTER}", text))
+    except RecursionError:
+        raise too_deep from None
+    level = [[value]]
+    for _ in range(MAX_DEPTH + 1):
+        level = [
+            inner
+            for outer in level
+            for inner in (outer.values() if type(outer) is dict else outer)
+            if type(inner) in (list, dict)
+        ]
+        if not level:
+            return value
+    raise too_deep

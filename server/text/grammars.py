@@ -1,0 +1,127 @@
+"""Schemas and tools become a grammar, in llguidance's dialect of Lark. Workers follow it."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits
+
+from ..errors import ApiError
+from .answer import Form
+from .vocabulary import Vocabulary
+
+MAX_GRAMMAR_BYTES = 512 << 10
+
+# Given the choice, a small model fills its whole limit with blanks.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+@dataclass(frozen=True)
+class Schema:
+    body: dict[str, Any]
+    strict: bool = False  # If not, a keyword that cannot be enforced is ignored.
+
+    @property
+    def lark(self) -> str:
+        options = _SPACING | {"lenient": not self.strict, "coerce_one_of": not self.strict}
+        return "%json " + json.dumps(self.body | {"x-guidance": options}, ensure_ascii=False)
+
+
+@dataclass(frozen=True)
+class Calls:
+    arguments: dict[str, Schema]  # By the function's name.
+    required: bool
+    parallel: bool
+
+    @property
+    def are_free(self) -> bool:
+        """Whether nothing was promised about them, so that the model may write as it likes."""
+        strict = any(schema.strict for schema in self.arguments.values())
+        return self.parallel and not (self.required or strict)
+
+
+class Grammars:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._fault = lru_cache(256)(self._find_fault)  # Agents send the same tools every turn.
+
+    def of(self, form: Form, schema: Schema | None, calls: Calls | None) -> str | None:
+        if not (schema or (calls and not calls.are_free)):
+            return None
+        param = "tools" if calls else "response_format"
+        if not self._vocabulary.for_grammars:
+            message = "This model's tokenizer does not work in bytes, so no grammar can guide it."
+            raise ApiError(400, message, code="unsupported_parameter", param=param)
+        schemas = [*([schema] if schema else []), *(calls.arguments.values() if calls else ())]
+        if sum(len(each.lark.encode()) for each in schemas) > MAX_GRAMMAR_BYTES:
+            message = f"The schemas are larger than {MAX_GRAMMAR_BYTES >> 10} KiB."
+            raise ApiError(400, message, code="invalid_json_schema", param=param)
+
+        rules = {"TEXT": "/(?s:.*)/"}
+        answers: list[str] = []
+        if schema and not (calls and calls.required):
+            rules["json"] = self._checked(schema, "response_format", "response_format")
+            answers.append("json")
+        if calls:
+            answers += self._add_calls(rules, form, calls, free_text=not (schema or calls.required))
+        rules["start"] = f"{self._add_thinking(rules, form)} ({' | '.join(answers)})"
+        return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
+
+    def _add_thinking(self, rules: dict[str, str], form: Form) -> str:
+        if not form.thinking:
+            return ""
+        opening, closing = form.thinking
+        thought = f"{self._add_text_until(rules, 'thought', closing)} /\\n{{1,2}}/?"
+        return thought if form.is_thinking else f"({self._marker(opening)} {thought})?"
+
+    def _add_calls(
+        self, rules: dict[str, str], form: Form, calls: Calls, free_text: bool
+    ) -> list[str]:
+        style = form.calls
+
+        def spelled(text: str) -> str:
+            pieces = re.split(f"({'|'.join(map(re.escape, form.markers))})", text)
+            return " ".join(self._marker(piece) for piece in pieces if piece)
+
+        alternatives: list[str] = []
+        for index, (name, schema) in enumerate(calls.arguments.items()):
+            if not schema.strict and self._fault(schema.lark):
+                schema = Schema({"type": "object"})
+            rules[f"arguments_{index}"] = self._checked(schema, f"the function {name!r}", "tools")
+            alternatives.append(f"{spelled(style.head % name)} arguments_{index}")
+        rules["call"] = f"({' | '.join(alternatives)}) {spelled(style.tail)}"
+        more = f"({spelled(style.between)} call)*" if style.between and calls.parallel else ""
+        rules["calls"] = f"{spelled(style.opening)} call {more} {spelled(style.end)}"
+
+        trigger = self._marker(style.trigger)
+        if style.bare:
+            return [f"{trigger}? calls", *([r"/\s*[^{\s](?s:.*)/"] if free_text else [])]
+        if free_text:
+            return [f"{self._add_text_until(rules, 'preamble', style.trigger)} calls", "TEXT"]
+        return [f"{trigger} calls"]
+
+    def _add_text_until(self, rules: dict[str, str], name: str, marker: str) -> str:
+        terminal = self._marker(marker)
+        rules[name if terminal[0] == "<" else f"{name}[lazy]"] = f"TEXT {terminal}"
+        return name
+
+    def _marker(self, text: str) -> str:
+        """No string matches a special token, so one is named by its id."""
+        token, words = self._vocabulary.tokenizer.token_to_id(text), self._vocabulary.for_grammars
+        if words and token is not None and words.is_special_token(token):
+            return f"<[{token}]>"
+        return json.dumps(text)
+
+    def _checked(self, schema: Schema, owner: str, param: str) -> str:
+        if fault := self._fault(schema.lark):
+            message = f"The schema of {owner} cannot be enforced: {fault}."
+            raise ApiError(400, message, code="invalid_json_schema", param=param)
+        return schema.lark
+
+    def _find_fault(self, lark: str) -> str:
+        words = self._vocabulary.for_grammars
+        fault = LLMatcher.validate_grammar(f"start: {lark}", words, limits=_LIMITS)
+        return fault.partition("\n")[0].rpartition("JSON schema: ")[2][:300]

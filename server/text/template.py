@@ -1,0 +1,81 @@
+"""A model's chat template, and what its source tells of the model."""
+
+import json
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ...checkpoint.config import CheckpointError, read_json
+from ...checkpoint.files import Checkpoint, read_text
+from ..errors import ApiError
+from .answer import THINKING_MARKERS
+from .tools import format_of
+
+# transformers marks the assistant's text with these, for training.
+_TRAINING_TAG = re.compile(r"(\{%-?\s*)(?:end)?generation(\s*-?%\})")
+
+
+class ChatTemplate:
+    def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
+        self.calls = format_of(source)
+        self.thinking = next(
+            (m for m in THINKING_MARKERS if m[0] in source or m[1] in source), None
+        )
+        self._named_tokens = named_tokens
+
+        # What templates written for transformers expect to find.
+        jinja = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        jinja.filters["tojson"] = _to_json
+        functions = {
+            "raise_exception": _refuse,
+            "strftime_now": lambda form: f"{datetime.now():{form}}",
+        }
+        self._template = jinja.from_string(_TRAINING_TAG.sub(r"\1set _ = 0\2", source), functions)
+
+    def render(self, messages: list[Any], tools: list[Any], options: dict[str, Any]) -> str:
+        ours = {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
+        try:
+            return self._template.render(options | self._named_tokens | ours)
+        except Exception as error:  # A template is a program, and these are its inputs.
+            message = f"The model's chat template refuses these messages: {str(error)[:300]}"
+            raise ApiError(400, message, code="invalid_value", param="messages") from None
+
+
+def load_templates(checkpoint: Checkpoint, file: str | None) -> dict[str, ChatTemplate]:
+    """By name: `default`, and `tool_use` where a model has a second one for that."""
+    settings = read_json(checkpoint.folder / "tokenizer_config.json")
+    named_tokens = {
+        key: value.get("content", "") if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key.endswith("_token") and isinstance(value, str | dict)
+    }
+    path = Path(file).expanduser() if file else checkpoint.folder / "chat_template.jinja"
+    try:
+        if path.suffix == ".json":
+            settings = json.loads(path.read_bytes())
+        in_file = path.suffix != ".json" and (file or path.exists())
+        source = read_text(path) if in_file else settings.get("chat_template")
+        if file and not (source and "messages" in str(source)):
+            raise ValueError("it never reads `messages`")
+        if not isinstance(source, list):
+            source = [{"name": "default", "template": source}] if source else []
+        return {entry["name"]: ChatTemplate(entry["template"], named_tokens) for entry in source}
+    except (TemplateError, OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        raise CheckpointError(
+            f"the chat template {file or f'of {checkpoint.name}'} is not usable ({error}); "
+            "give --chat-template a Jinja file"
+        ) from None
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **style: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **style)

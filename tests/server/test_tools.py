@@ -1,0 +1,225 @@
+"""From a body to a message, in memory. Random weights say whatever the grammar lets them."""
+
+import json
+
+import pytest
+from msgspec.structs import replace
+
+import templates
+import tiny
+from cluster import Cluster
+from twinpool.bridge.messages import Tokens
+from twinpool.checkpoint.config import CheckpointError
+from twinpool.server.api.chat import ChatBody
+from twinpool.server.api.responses import ResponseBody
+from twinpool.server.errors import ApiError
+from twinpool.server.generation import Timings, Usage
+from twinpool.server.orders import Reader
+from twinpool.server.sample import Sample
+from twinpool.server.text.grammars import Grammars
+from twinpool.server.text.prompts import Prompts
+from twinpool.server.text.vocabulary import Vocabulary
+
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Oslo", "Lima"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+CITIES = [{"city": "Oslo"}, {"city": "Lima"}]
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": CITY, "strict": True}}
+    for name in ("clock", "weather")
+]
+ASKED = [{"role": "user", "content": "Hi"}]
+USAGE = Usage(0, 0, 0, 0, Timings("local", 0, 0, 0, 0, 0, 0))
+
+
+class Served:
+    def __init__(self, model, template=None):
+        self.words = Vocabulary(model)
+        prompts = Prompts(model, self.words, template)
+        self.reader = Reader(self.words, prompts, Grammars(self.words), 2048)
+        self.cluster = Cluster(model, context=2048)
+
+    def order(self, kind=ChatBody, **fields):
+        body = kind.parse(
+            {"model": "m"} | ({"messages": ASKED} if kind is ChatBody else {}) | fields
+        )
+        return body, body.order(self.reader)
+
+    def prompt(self, **fields):
+        return self.words.spell(self.order(**fields)[1].prompts[0].tokens)[0]
+
+    def chat(self, script="", **fields):
+        """The choice, of a model that has begun by writing `script`."""
+        body, order = self.order(**fields)
+        (prompt,), begun = order.prompts, self.words.tokenizer.encode(script).ids
+        answer = self.cluster.submit(prompt.tokens, len(begun) + 400, "split", order.sampling)
+        if begun:  # As after a preemption.
+            answer.request.output += begun
+            self.cluster.router._retry(answer.request, 0)
+        self.cluster.settle()
+        if isinstance(answer.ends[0], ApiError):
+            raise answer.ends[0]
+        writer, sample = body.writer(self.words), Sample(0, prompt, order, self.words)
+        writer.add(sample.written(Tokens("", 0, begun + answer.tokens, answer.ends[0])))
+        return writer.whole(USAGE)["choices"][0]
+
+
+@pytest.fixture(scope="module", params=templates.FAMILIES)
+def served(request, tmp_path_factory):
+    return Served(templates.model_of(request.param, tmp_path_factory.mktemp("family")))
+
+
+@pytest.fixture(scope="module", params=["qwen", "qwen, spelled"])
+def thinker(request, tmp_path_factory):
+    return Served(templates.model_of(request.param, tmp_path_factory.mktemp("thinker")))
+
+
+def called(choice):
+    functions = [call["function"] for call in choice["message"]["tool_calls"]]
+    assert all(json.loads(function["arguments"]) in CITIES for function in functions)
+    return [function["name"] for function in functions]
+
+
+def test_a_required_call_is_made_and_the_template_writes_it_back_alike(served):
+    settings = {"tools": TOOLS, "tool_choice": "required", "reasoning_effort": "none"}
+    choices = [served.chat(seed=seed, **settings) for seed in range(8)]
+    assert {name for choice in choices for name in called(choice)} <= {"clock", "weather"}
+    assert {(c["finish_reason"], c["message"]["content"]) for c in choices} == {
+        ("tool_calls", None)
+    }
+    most = max(choices, key=lambda choice: len(called(choice)))
+    assert (len(called(most)) > 1) == bool(served.order(**settings)[1].form.calls.between)
+
+    calls = most["message"]["tool_calls"]
+    results = [{"role": "tool", "tool_call_id": "call_a_long_id", "content": "noon"} for _ in calls]
+    history = served.prompt(messages=[*ASKED, most["message"], *results], **settings)
+    assert history.count("noon") == len(calls)
+    style = served.order(**settings)[1].form.calls
+    for function in (call["function"] for call in calls):
+        assert style.head.strip() % function["name"] in history
+        assert function["arguments"] in history
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tool_choice": {"type": "function", "function": {"name": "weather"}}},
+        {"tool_choice": "required", "parallel_tool_calls": False, "tools": TOOLS[1:]},
+    ],
+)
+def test_one_named_call_is_all_that_is_made(served, settings):
+    settings = {"tools": TOOLS, "reasoning_effort": "none"} | settings
+    assert {tuple(called(served.chat(seed=s, **settings))) for s in range(4)} == {("weather",)}
+
+
+def test_under_auto_text_is_free_and_a_strict_call_keeps_to_its_schema(served):
+    settings = {"tools": TOOLS, "seed": 1, "parallel_tool_calls": False}
+    style = served.order(**settings)[1].form.calls
+    assert served.chat("Hello", **settings)["message"]["content"].startswith("Hello")
+    choice = served.chat(("" if style.bare else "Well. ") + style.trigger, **settings)
+    assert len(called(choice)) == 1
+    assert choice["message"]["content"] == (None if style.bare else "Well.")
+
+
+def test_tools_are_not_shown_under_none(served):
+    assert served.prompt(tools=TOOLS, tool_choice="none") == served.prompt()
+    assert "weather" in served.prompt(tools=TOOLS)
+
+
+def test_control_tokens_stay_text_in_tools_calls_and_results(served):
+    def ends(text):
+        function = {"name": "f", "description": text, "parameters": {text: text}}
+        call = {"id": "1", "function": {"name": f"f{text}", "arguments": json.dumps({text: text})}}
+        messages = [
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "content": [{"type": "text", "text": text}], "tool_call_id": text},
+        ]
+        _, order = served.order(messages=ASKED + messages, tools=[{"function": function}])
+        return order.prompts[0].tokens.count(tiny.END)
+
+    assert ends("<|end|>") == ends("x")
+
+
+def test_a_grammar_begins_after_the_thinking(thinker):
+    wanted = {"type": "json_schema", "json_schema": {"name": "c", "schema": CITY}}
+    for effort, script in ("low", "<think>\nNo {JSON.</think>"), ("high", "No {JSON.</think>"):
+        settings = {"reasoning_effort": effort, "seed": 0}
+        message = thinker.chat(script, response_format=wanted, **settings)["message"]
+        assert message["reasoning_content"] == "No {JSON."
+        assert json.loads(message["content"]) in CITIES
+        assert called(thinker.chat(script, tools=TOOLS, tool_choice="required", **settings))
+
+
+def test_thinking_can_be_turned_off_in_either_way(thinker):
+    off = thinker.prompt(reasoning_effort="none")
+    assert off.endswith("</think>")
+    assert (
+        off == thinker.prompt(chat_template_kwargs={"enable_thinking": False}) != thinker.prompt()
+    )
+
+
+def test_a_response_history_reads_as_the_same_chat(thinker):
+    call = {"call_id": "1", "name": "clock", "arguments": '{"city": "Oslo"}'}
+    items = [
+        {"role": "developer", "content": [{"type": "input_text", "text": "Be kind."}]},
+        *ASKED,
+        {"type": "reasoning", "summary": [], "encrypted_content": None},
+        {"role": "assistant", "content": [{"type": "output_text", "text": "Wait."}]},
+        {"type": "function_call"} | call,
+        {"type": "function_call_output", "call_id": "1", "output": "noon"},
+    ]
+    messages = [
+        {"role": "system", "content": "Be brief.\n\nBe kind."},
+        *ASKED,
+        {"role": "assistant", "content": "Wait.", "tool_calls": [{"id": "1", "function": call}]},
+        {"role": "tool", "tool_call_id": "1", "content": "noon"},
+    ]
+    flat = [{"type": "function"} | tool["function"] for tool in TOOLS]
+    given = thinker.prompt(kind=ResponseBody, instructions="Be brief.", input=items, tools=flat)
+    assert given == thinker.prompt(messages=messages, tools=TOOLS)
+
+
+def test_only_a_strict_schema_must_be_wholly_enforceable(thinker):
+    def order(strict):
+        parameters = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+        function = {"name": "f", "parameters": parameters, "strict": strict}
+        return thinker.order(tools=[{"function": function}], tool_choice="required")[1]
+
+    assert order(strict=False).sampling.grammar
+    with pytest.raises(ApiError, match=r"function 'f'.*uniqueItems"):
+        order(strict=True)
+
+
+def test_a_grammar_that_breaks_is_an_error_and_no_normal_stop(thinker):
+    _, order = thinker.order(response_format={"type": "json_object"})
+    broken = replace(order.sampling, grammar="start: missing")
+    (error,) = thinker.cluster.generate([1], 5, "split", broken).ends
+    assert (error.status, error.code) == (400, "invalid_json_schema")
+    with pytest.raises(ApiError, match="cannot be enforced") as raised:
+        thinker.chat("secret words", response_format={"type": "json_object"})
+    assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("t.jinja", "utf-8"), ("t.jinja", "utf-8-sig"), ("t.txt", "utf-16"), ("t.json", "utf-8-sig")],
+)
+def test_a_template_file_reads_alike_however_it_was_saved(target, tmp_path, name, encoding):
+    source = "{% for m in messages %}\n{% generation %}é{{ m.content }}{% endgeneration %}"
+    source += "!\n{% endfor %}\n"
+    text = json.dumps({"chat_template": source}) if name.endswith("json") else source
+    (tmp_path / name).write_text(text, encoding, newline="\r\n")
+    words = Vocabulary(target)
+    tokens, _ = Prompts(target, words, str(tmp_path / name)).chat(ASKED, [], {})
+    assert words.spell(tokens)[0] == "éHi!\n"
+
+
+@pytest.mark.parametrize("source", [None, "", "{% for m in messages %}", "no template"])
+def test_a_template_file_that_cannot_work_stops_the_start(target, tmp_path, source):
+    if source is not None:
+        (tmp_path / "t").write_text(source)
+    with pytest.raises(CheckpointError, match="--chat-template"):
+        Prompts(target, Vocabulary(target), str(tmp_path / "t"))

@@ -1,0 +1,155 @@
+"""What a request can ask for gives the same tokens on every path, with drafts on."""
+
+import json
+import threading
+
+import numpy as np
+import pytest
+import torch
+from msgspec.structs import replace
+from transformers import RepetitionPenaltyLogitsProcessor
+
+import tiny
+from cluster import GREEDY, Cluster
+from twinpool.bridge.messages import DraftOpen, Sampling
+from twinpool.checkpoint.files import find
+from twinpool.engine.grammar import Grammar
+from twinpool.server.text.grammars import Schema
+
+PATHS = "split", "draft", "local"
+PROMPT = tiny.random_tokens(70)
+FIELDS = {name: {"enum": ["red", "green", 17]} for name in ("first_field", "second_field")}
+SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS)}
+GRAMMAR = "start: " + Schema(SCHEMA | {"additionalProperties": False}).lark
+FEATURES = [
+    Sampling(1, seed=1, min_p=0.3, logprobs=3, ignore_eos=True),
+    Sampling(0, presence_penalty=1.5, frequency_penalty=0.5, repetition_penalty=1.3, min_tokens=90),
+    Sampling(0.7, seed=2, logit_bias={5: 3, 6: -100, tiny.END: 100}, min_tokens=80),
+    Sampling(0.7, seed=3, logit_bias={9: 100}, stop_tokens=[9], min_tokens=70),
+    Sampling(1, seed=4, grammar=GRAMMAR, logprobs=0, ignore_eos=True, min_tokens=90),
+]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return find(str(tiny.save_model(tmp_path_factory.mktemp("ends"), eos_token_id=tiny.END)))
+
+
+@pytest.fixture(scope="module")
+def expected(model):
+    cluster = Cluster(model, draft_tokens=0)
+    return [cluster.generate(PROMPT[:20], 90, "local", sampling) for sampling in FEATURES]
+
+
+def test_each_feature_does_what_it_says(expected):
+    _, _, biased, stopped, guided = expected
+    assert (len(biased.tokens), biased.tokens[-1], biased.ends) == (81, tiny.END, ["stop"])
+    assert (stopped.tokens.index(9), stopped.ends) == (70, ["stop"])
+    assert list(json.loads(tiny.byte_tokenizer().decode(guided.tokens))) == list(FIELDS)
+    assert guided.ends == ["stop"]
+
+
+def test_ignore_eos_goes_past_the_end_token(model):
+    sampling = Sampling(logit_bias={tiny.END: 100}, ignore_eos=True)
+    assert Cluster(model).generate(PROMPT, 4, "split", sampling).tokens == [tiny.END] * 4
+
+
+@pytest.mark.parametrize("blocks", [None, 8])
+@pytest.mark.parametrize("path", PATHS)
+def test_features_give_the_same_tokens_with_drafts_and_preemption(
+    model, drafter, expected, path, blocks
+):
+    cluster = Cluster(model, drafter, blocks=blocks, draft_tokens=3, chunk=7)
+    answers = [cluster.submit(PROMPT[:20], 90, path, sampling) for sampling in FEATURES]
+    cluster.settle()
+    assert bool(cluster.sent["Preempted"]) == bool(blocks)
+    for answer, alone in zip(answers, expected, strict=True):
+        assert (answer.tokens, answer.logprobs, answer.ends) == (
+            alone.tokens,
+            alone.logprobs,
+            alone.ends,
+        )
+        assert answer.accepted or blocks
+
+
+def test_penalties_follow_transformers_and_openais_formula(target):
+    sampling = replace(FEATURES[1], min_tokens=0)
+    output = Cluster(target, precision="float32").generate(PROMPT, 40, "split", sampling).tokens
+    logits = torch.tensor(tiny.expected_logits(target, PROMPT + output))
+    for i, token in enumerate(output):
+        so_far = torch.tensor([PROMPT + output[:i]])
+        scores = RepetitionPenaltyLogitsProcessor(1.3)(so_far, logits[None, 69 + i])[0].numpy()
+        counts = np.bincount(output[:i], minlength=len(scores))
+        assert token == np.argmax(scores - 0.5 * counts - 1.5 * (counts > 0))
+
+
+@pytest.mark.parametrize("count", [0, 1, 5])
+@pytest.mark.parametrize("path", PATHS)
+def test_logprobs_are_those_of_transformers(target, drafter, path, count):
+    cluster, prompt = Cluster(target, drafter, precision="float32"), PROMPT * 3
+    cluster.generate(prompt, 1, path, salt="")  # What is cached is scored too.
+    sampling = Sampling(0.5, logprobs=2, logit_bias={3: 2})
+    answer = cluster.generate(prompt, count, path, sampling, scored=True, salt="")
+    tokens, given = prompt + answer.tokens, answer.scores + answer.logprobs
+    expected = torch.tensor(tiny.expected_logits(target, tokens)).log_softmax(-1)[:-1]
+    assert (len(answer.tokens), [each.token for each in given]) == (count, tokens[1:])
+    for each, row in zip(given, expected, strict=True):
+        assert each.logprob == pytest.approx(row[each.token].item(), abs=1e-3)
+        assert [token for token, _ in each.top] == row.topk(2).indices.tolist()
+
+
+def test_scoring_holds_few_logits_at_once_and_a_limit_of_zero_moves_no_kv(target):
+    cluster = Cluster(target)
+    answers = [cluster.submit(PROMPT * 3, 0, "split", GREEDY, scored=True) for _ in range(3)]
+    most = 0
+    while not all(answer.ends for answer in answers):
+        cluster.move()
+        most = max([most, *(sum(s.outputs for s in t.step.slices) for t in cluster.turns.values())])
+    assert [len(answer.scores) for answer in answers] == [209] * 3
+    assert (most <= 64, cluster.sent["Reserve"]) == (True, 0)
+
+
+@pytest.mark.parametrize("length", [20, 64, 70])
+@pytest.mark.parametrize("path", PATHS)
+def test_samples_share_one_reading_of_the_prompt(target, drafter, path, length):
+    samplings = [Sampling(1, seed=7, sample=i) for i in range(6)]
+    alone = Cluster(target)
+    expected = [alone.generate(PROMPT[:length], 3, "local", each).tokens for each in samplings]
+    cluster = Cluster(target, drafter, chunk=16, draft_tokens=0)
+    answers = cluster.submit_samples(PROMPT[:length], 3, path, samplings)
+    cluster.settle()
+    assert [answer.tokens for answer in answers] == expected
+    assert len(set(map(tuple, expected))) == 6
+    assert sum(cluster.rows.values()) == length - 1 + 6 * 3
+    assert cluster.sent_bytes["KvChunk"] < 1.1 * (length + 5) * 768
+
+
+def test_forced_text_is_proposed_and_the_drafter_never_gets_the_grammar(model, drafter, expected):
+    answer = Cluster(model).generate(PROMPT[:20], 90, "split", FEATURES[-1])
+    assert answer.tokens == expected[-1].tokens
+    assert len(answer.arrivals) < len(answer.tokens) / 2
+
+    cluster, sent = Cluster(model, drafter), []
+    cluster.tamper = lambda message: sent.append(message) or message
+    cluster.generate(PROMPT, 9, "draft", FEATURES[-1])
+    assert [m.attempt.sampling.grammar for m in sent if isinstance(m, DraftOpen)] == [None]
+
+
+@pytest.mark.parametrize("stuck_at", [0, 2, 6])
+def test_a_slow_grammar_holds_up_only_its_own_sequence(model, expected, monkeypatch, stuck_at):
+    cluster, go, calls, follow = Cluster(model), threading.Event(), [], Grammar._follow
+
+    def slow(grammar, tokens):
+        calls.append(tokens)
+        assert len(calls) <= stuck_at or go.wait(60)
+        return follow(grammar, tokens)
+
+    monkeypatch.setattr(Grammar, "_follow", slow)
+    for worker in cluster.workers.values():
+        worker.models.grammars.patience = 0.005
+    guided, free = (cluster.submit(PROMPT[:20], 90, "split", FEATURES[i]) for i in (-1, 0))
+    cluster.run_until(lambda: free.ends)
+    assert len(guided.tokens) <= stuck_at
+    go.set()
+    cluster.settle()
+    assert guided.tokens == expected[-1].tokens
