@@ -29,13 +29,16 @@ from twinpool.bridge.messages import (
     Joined,
     Offer,
     Peer,
+    Stepped,
     Tokens,
     Welcome,
 )
 from twinpool.checkpoint.files import find
+from twinpool.decode.pool import DECODE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # For its tokenizer and template.
 TURN_SECONDS = 0.002
+STEP_SEQUENCES = DECODE.limits.sequences
 
 
 class Stream(asyncio.Protocol):
@@ -58,6 +61,7 @@ class ToyWorker:
         self.streams: dict[int, str] = {}  # Each client's seed is its number.
         self._model = find(MODEL)
         self._links, self._bridge = links, bridge
+        self._added: list[Tokens] = []
         self._beat_at = 0.0
         self._greet()
 
@@ -66,6 +70,10 @@ class ToyWorker:
         self._links.send("router", Hello(), time.monotonic())
 
     async def turn(self) -> None:
+        for first in range(0, len(self._added), STEP_SEQUENCES):
+            step = Stepped(self._added[first : first + STEP_SEQUENCES])
+            self._links.send("router", step, time.monotonic())
+        self._added.clear()
         await asyncio.sleep(TURN_SECONDS)
         now, send = time.monotonic(), self._links.send
         for _, news in self._links.receive(now):
@@ -92,7 +100,7 @@ class ToyWorker:
 
     def write(self, stream: int, token: int) -> None:
         id = self.streams[stream]
-        self._links.send("router", Tokens(id, self.positions[id], [token]), time.monotonic())
+        self._added.append(Tokens(id, self.positions[id], [token]))
         self.positions[id] += 1
 
 

@@ -14,6 +14,7 @@ from .messages import DRAFT_MESSAGES, KV_MESSAGES, Message, Peer
 
 # Frames taken from one socket in a call, so that a busy peer cannot keep us from other work.
 _BURST = 64
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # Arithmetic on enums is slow.
 
 
 class LinkError(Exception):
@@ -171,11 +172,14 @@ class Links:
 
 
 def is_readable(socket: zmq.Socket[bytes]) -> bool:
-    return bool(int(socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN.value)
+    return bool(int(socket.getsockopt(_EVENTS)) & _POLLIN)
 
 
 def _arrived(socket: zmq.Socket[bytes]) -> Iterator[list[zmq.Frame]]:
     for _ in range(_BURST):
         if socket.closed or not is_readable(socket):
             return
-        yield socket.recv_multipart(zmq.DONTWAIT, copy=False)
+        frames = [socket.recv(copy=False)]
+        while frames[-1].more:
+            frames.append(socket.recv(copy=False))
+        yield frames

@@ -182,7 +182,7 @@ class PromptRead(Message, frozen=True):
     seconds: Seconds
 
 
-class Tokens(Message, frozen=True):
+class Tokens(Struct, frozen=True, array_like=True):
     id: Id
     position: Count
     tokens: list[Count]  # Empty only where the limit allows none.
@@ -190,6 +190,12 @@ class Tokens(Message, frozen=True):
     drafted: Count = 0
     accepted: Count = 0
     logprobs: list[Logprob] = []
+
+
+class Stepped(Message, frozen=True):
+    """What one step added to each sequence."""
+
+    added: list[Tokens]
 
 
 class HandedOver(Message, frozen=True):

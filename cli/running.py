@@ -28,6 +28,7 @@ from .failure import StartError
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.1
+_YOUNG_OBJECTS = 20_000
 _IDLE_SECONDS = 75  # Longer than clients keep a connection, so that it is they who close it.
 _SWITCH_SECONDS = 0.0002  # How long a thread that reads a large request can hold up a token.
 _LONGEST_SOCKET_FOLDER = 60  # A Unix socket's whole path must fit about a hundred bytes.
@@ -105,7 +106,9 @@ def _serve(router: Router, http: socket.socket, beside: Coroutine[Any, Any, None
         logging.getLogger(Connection.__module__).setLevel(logging.WARNING)
     sys.setswitchinterval(_SWITCH_SECONDS)
     _allow_many_connections()
-    gc.freeze()  # Or each full collection walks everything that was imported.
+    # A full collection stops every stream. Make them rare, and keep them off what was imported.
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
     Server(config).run([http])
 
 

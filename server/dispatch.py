@@ -30,6 +30,7 @@ from ..bridge.messages import (
     Refused,
     Sampling,
     Scores,
+    Stepped,
     Tokens,
     Welcome,
 )
@@ -174,8 +175,6 @@ class Dispatcher:
 
     def hear(self, peer: str, message: Message, now: float) -> None:
         match message:
-            case Tokens(id) if request := self._requests.get(id):
-                self._deliver(request, message, now)
             case Hello():
                 self._answer_stranger(peer, Welcome(self._deployment), now)
             case Join(_, deployment) if deployment != self._deployment:
@@ -193,6 +192,10 @@ class Dispatcher:
                 self.metrics.count_work(self.roster.members[peer].offer.pool, message.counts)
             case Left():
                 self.lose(peer, "it stopped", now)
+            case Stepped(added):
+                for tokens in added:
+                    if request := self._requests.get(tokens.id):
+                        self._deliver(request, tokens, now)
             case Preempted(id) if request := self._requests.get(id):
                 self._retry(request, now)
             case Failed(id) if request := self._requests.get(id):

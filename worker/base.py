@@ -20,6 +20,7 @@ from ..bridge.messages import (
     Preempted,
     PromptRead,
     Scores,
+    Stepped,
     Tokens,
     Verdict,
     Verifying,
@@ -127,8 +128,9 @@ class Worker:
         if self._drafter and turn.engine is self._drafter.engine:
             self._drafter.commit(turn.step, logits, seconds, now)
             return
-        for advance in turn.engine.commit(turn.step, logits, seconds, now):
-            self._report(advance, now)
+        advances = turn.engine.commit(turn.step, logits, seconds, now)
+        if added := [tokens for advance in advances if (tokens := self._report(advance, now))]:
+            self.send(ROUTER, Stepped(added), now)
 
     def pump(self, now: float) -> bool:
         """Do a little of the work that overlaps a step. True if there is more to do at once."""
@@ -255,25 +257,24 @@ class Worker:
         self._draft_turn = 0
         return Turn(self.target, step)
 
-    def _report(self, advance: Advance, now: float) -> None:
+    def _report(self, advance: Advance, now: float) -> Tokens | None:
         sequence, tokens = advance.sequence, advance.tokens
         id, position = sequence.id, len(sequence.tokens) - len(tokens)
         if advance.broken:
             self.fail(id, "the model's logits are not numbers", now)
-            return
+            return None
         if advance.grammar_error:
             self.fail(id, advance.grammar_error, now, by_grammar=True)
-            return
+            return None
         if advance.scores:
             self.send(ROUTER, Scores(id, advance.scored_from, advance.scores), now)
         if not (tokens or advance.finish):
-            return
+            return None
         if position == sequence.prompt_length and sequence.first_step_at is not None:
             self.send(ROUTER, PromptRead(id, sequence.cached, now - sequence.first_step_at), now)
-        counts = advance.drafted, advance.accepted
-        report = Tokens(id, position, tokens, advance.finish, *counts, advance.logprobs)
-        self.send(ROUTER, report, now)
         if advance.finish:
             self.end(id, now)
         else:
             self.advanced(sequence, now)
+        counts = advance.drafted, advance.accepted
+        return Tokens(id, position, tokens, advance.finish, *counts, advance.logprobs)

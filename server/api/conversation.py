@@ -1,6 +1,6 @@
 """Messages and tools, as both chat routes and /tokenize take them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -209,6 +209,10 @@ class ConversationBody(GenerationBody, ToolFields):
         calls = self.calls()
         tokens, form = self.render(reader, turn.messages, turn.effort)
         form = form.calling(calls.arguments if calls else ())
+        asked = "parallel_tool_calls" in self.model_fields_set
+        if calls and not (calls.are_free or form.calls.is_known or asked):
+            # Held to a format that it never learned, a model repeats its call instead of ending.
+            calls = replace(calls, parallel=False)
         sampling = self.sampling(reader.grammars.of(form, turn.schema, calls), turn.logprobs)
         skipped = sorted({tool.type for tool in self.tools if not tool.function})
         return Order(

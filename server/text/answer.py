@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Self
 
 from ..body import load_json
 from .stream import possible_start
-from .tools import TAGGED, CallFormat
+from .tools import DEFAULT, CallFormat
 
 THINKING_MARKERS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
 
@@ -34,7 +34,7 @@ class Form:
 
     thinking: tuple[str, str] | None = None  # Its markers.
     is_thinking: bool = False  # The prompt has already written the first.
-    calls: CallFormat = TAGGED
+    calls: CallFormat = DEFAULT
     functions: frozenset[str] = frozenset()
 
     @property

@@ -9,7 +9,7 @@ from ...checkpoint.files import Checkpoint
 from ..errors import ApiError
 from .answer import Form
 from .template import load_templates
-from .tools import TAGGED, Json, spelled_out, with_short_ids
+from .tools import DEFAULT, Json, spelled_out, with_short_ids
 from .vocabulary import Vocabulary
 
 
@@ -61,7 +61,7 @@ class Prompts:
         if thinking and ending.endswith(thinking[1]):  # The template has done its thinking for it.
             thinking = None
         form = Form(
-            thinking, bool(thinking and ending.endswith(thinking[0])), template.calls or TAGGED
+            thinking, bool(thinking and ending.endswith(thinking[0])), template.calls or DEFAULT
         )
         return self._encode(rendered), form
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -25,6 +25,7 @@ class CallFormat:
     end: str = ""
     markers: tuple[str, ...] = ()  # Beside the trigger, what may be a token of its own.
     bare: bool = False  # A call that begins the answer needs no trigger.
+    is_known: bool = True  # The model was trained on it.
 
 
 _JSON_HEAD = '{"name": "%s", "arguments": '
@@ -35,6 +36,7 @@ TAGGED = CallFormat(
     between="\n<tool_call>",
     markers=("</tool_call>",),
 )
+DEFAULT = replace(TAGGED, is_known=False)
 LLAMA = CallFormat("<|python_tag|>", '{"name": "%s", "parameters": ', "}", bare=True)
 MISTRAL_SPACED = CallFormat("[TOOL_CALLS]", _JSON_HEAD, "}", " [", ", ", "]")
 MISTRAL_LIST = CallFormat("[TOOL_CALLS]", _JSON_HEAD, "}", "[", ", ", "]")
@@ -91,7 +93,7 @@ def with_short_ids(messages: list[Json]) -> list[Json]:
 
 
 def spelled_out(messages: list[Json], tools: list[Json]) -> list[Json]:
-    """Tools, calls and results as plain text, in the TAGGED format, for any template."""
+    """Tools, calls and results as plain text, in the DEFAULT format, for any template."""
     plain: list[Json] = []
     for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from twinpool.bridge import channel
 from twinpool.bridge.channel import Broken, Channel, WrongVersion
-from twinpool.bridge.messages import Abort, KvChunk, Message, Tokens
+from twinpool.bridge.messages import Abort, KvChunk, Message, Stepped, Tokens, Verifying
 
 
 def chunk(size=1 << 20):
@@ -60,7 +60,7 @@ def test_another_version_is_named():
         Channel().open(memoryview(frame), 0)
 
 
-@pytest.mark.parametrize("message", [Tokens("a", 0, [-1]), Tokens("a", 0, []), Abort("a" * 200)])
+@pytest.mark.parametrize("message", [Verifying("a", 0, [-1]), Verifying("a", -1, []), Abort("a" * 200)])
 def test_values_out_of_range_are_malformed(message):
     with pytest.raises(Broken, match="malformed"):
         Channel().open(memoryview(Channel().seal(message, 0)), 0)
@@ -68,7 +68,7 @@ def test_values_out_of_range_are_malformed(message):
 
 @given(st.integers(0, 40), st.binary(max_size=8))
 def test_a_damaged_frame_gives_a_message_or_breaks_the_channel(at, junk):
-    frame = Channel().seal(Tokens("attempt", 3, [1, 2, 3], "stop"), 0)
+    frame = Channel().seal(Stepped([Tokens("attempt", 3, [1, 2, 3], "stop")]), 0)
     frame[at : at + 4] = junk
     try:
         assert isinstance(Channel().open(memoryview(frame), 0), Message | None)

@@ -85,6 +85,7 @@ def called(choice):
 
 def test_a_required_call_is_made_and_the_template_writes_it_back_alike(served):
     settings = {"tools": TOOLS, "tool_choice": "required", "reasoning_effort": "none"}
+    settings["parallel_tool_calls"] = True
     choices = [served.chat(seed=seed, **settings) for seed in range(8)]
     assert {name for choice in choices for name in called(choice)} <= {"clock", "weather"}
     assert {(c["finish_reason"], c["message"]["content"]) for c in choices} == {
@@ -122,6 +123,12 @@ def test_under_auto_text_is_free_and_a_strict_call_keeps_to_its_schema(served):
     choice = served.chat(("" if style.bare else "Well. ") + style.trigger, **settings)
     assert len(called(choice)) == 1
     assert choice["message"]["content"] == (None if style.bare else "Well.")
+
+
+def test_a_model_that_was_not_trained_on_tools_makes_one_required_call(tmp_path):
+    served = Served(templates.model_of("plain", tmp_path))
+    choices = [served.chat(seed=seed, tools=TOOLS, tool_choice="required") for seed in range(8)]
+    assert {len(called(choice)) for choice in choices} == {1}
 
 
 def test_tools_are_not_shown_under_none(served):
