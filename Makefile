@@ -4,7 +4,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -P -m pip install --disable-pip-version-check -c constraints.txt
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/cpu/*)
 
-.PHONY: serve demo test bench-steps bench-ratios bench-fidelity bench-router prerequisites
+.PHONY: serve demo test test-sanitized simulate soak bench-elastic
+.PHONY: bench-steps bench-ratios bench-fidelity bench-router prerequisites
 
 serve: .venv/installed
 	$(BIN)/twinpool serve $(ARGS)
@@ -17,6 +18,24 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 	$(BIN)/pytest $(ARGS)
+
+test-sanitized: .venv/installed-dev
+	cmake -S . -B build/sanitized -DCMAKE_BUILD_TYPE=RelWithDebInfo -DPython_EXECUTABLE=$(abspath $(BIN))/python \
+		-Dnanobind_DIR=$$($(BIN)/python -P -m nanobind --cmake_dir) \
+		-DCMAKE_CXX_FLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all'
+	cmake --build build/sanitized -j 2
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p sanitized --capture=sys tests/engine \
+		tests/kernels/test_multiply.py tests/kernels/test_team.py tests/bridge/test_fuzz.py
+
+simulate: .venv/installed-dev
+	$(BIN)/python -P tests/support/simulation.py $(or $(ARGS),0 5000)
+
+soak: .venv/installed
+	$(BIN)/python benchmarks/soak.py $(ARGS)
+
+bench-elastic: .venv/installed
+	$(BIN)/python benchmarks/elastic.py $(ARGS)
 
 bench-steps: .venv/installed
 	$(BIN)/python benchmarks/steps.py $(MODEL) $(ARGS)

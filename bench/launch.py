@@ -1,10 +1,11 @@
 """twinpool's processes on loopback, for as long as a measurement lasts."""
 
+import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import httpx
@@ -18,13 +19,13 @@ def free_port() -> int:
 
 
 @contextmanager
-def running(*arguments: object) -> Iterator[subprocess.Popen[bytes]]:
-    command = [sys.executable, "-P", "-m", "twinpool.cli", *map(str, arguments)]
+def running(*arguments: object, within: Sequence[str] = ()) -> Iterator[subprocess.Popen[bytes]]:
+    command = [*within, sys.executable, "-P", "-m", "twinpool.cli", *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         try:
             yield process
         finally:
-            process.terminate()
+            process.send_signal(signal.SIGINT)
 
 
 @contextmanager

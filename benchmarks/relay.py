@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from threading import Thread
@@ -11,7 +11,7 @@ NEAR, FAR = "127.0.0.1", "127.0.0.2"
 
 
 @contextmanager
-def delayed(port: int, round_trip: float) -> Iterator[None]:
+def delayed(port: int, round_trip: float, tap: Callable[[bytes], object] = len) -> Iterator[None]:
     """What dials FAR at this port reaches NEAR at the same port, late."""
 
     def accept() -> None:
@@ -19,21 +19,24 @@ def delayed(port: int, round_trip: float) -> Iterator[None]:
             while True:
                 caller, _ = listener.accept()
                 callee = socket.create_connection((NEAR, port))
-                _carry(caller, callee, round_trip / 2)
-                _carry(callee, caller, round_trip / 2)
+                _carry(caller, callee, round_trip / 2, tap)
+                _carry(callee, caller, round_trip / 2, tap)
 
     with socket.create_server((FAR, port)) as listener:
         Thread(target=accept, daemon=True).start()
         yield
 
 
-def _carry(source: socket.socket, sink: socket.socket, delay: float) -> None:
+def _carry(
+    source: socket.socket, sink: socket.socket, delay: float, tap: Callable[[bytes], object]
+) -> None:
     under_way: SimpleQueue[tuple[float, bytes]] = SimpleQueue()
     sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def read() -> None:
         with suppress(OSError):
             while data := source.recv(1 << 16):
+                tap(data)
                 under_way.put((time.monotonic() + delay, data))
 
     def write() -> None:

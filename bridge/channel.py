@@ -6,6 +6,7 @@ received, which bounds what is under way and shows a peer that has stopped readi
 """
 
 import struct
+from collections import deque
 from functools import reduce
 from operator import or_
 
@@ -14,11 +15,13 @@ import msgspec
 from .messages import PROTOCOL_VERSION, Message
 
 MAX_FRAME_BYTES = 8 << 20  # A prompt of a million tokens fits.
-BULK_WINDOW_BYTES = 8 << 20  # KV waits for room here: enough to fill a fast link.
+BULK_WINDOW_BYTES = 4 << 20  # KV waits for room here: enough to fill a fast link.
 WINDOW_BYTES = 64 << 20  # A peer that is this far behind is lost.
 ACK_BYTES = 256 << 10
 ACK_SECONDS = 0.5
-SILENCE_SECONDS = 8.0
+SILENCE_SECONDS = 3.5
+
+_FADING = 0.85  # What a measurement of bandwidth still weighs after the next.
 
 # Version, bytes sent before, bytes received. It never changes, so that any two versions can tell
 # that they differ. With nothing after it, it is an acknowledgement.
@@ -37,12 +40,24 @@ class WrongVersion(Broken):
     pass
 
 
+class NoHandshake(Broken):
+    pass
+
+
 class Channel:
     def __init__(self) -> None:
         self._sent = self._confirmed = 0
         self._received = self._acknowledged = 0
         self._waiting_since = 0.0  # For the peer to confirm something.
         self._owing_since = 0.0
+        # Large frames are confirmed at once, so they time the link: each one's end, size and start.
+        self._timed: deque[tuple[int, int, float]] = deque()
+        self._timed_at = self._timed_bytes = self._timed_seconds = 0.0
+
+    @property
+    def bandwidth(self) -> float | None:
+        """Bytes a second, while large frames were under way."""
+        return self._timed_bytes / self._timed_seconds if self._timed_seconds else None
 
     @property
     def has_room(self) -> bool:
@@ -58,6 +73,8 @@ class Channel:
         if self._sent == self._confirmed:
             self._waiting_since = now
         self._sent += len(frame)
+        if len(frame) >= ACK_BYTES:
+            self._timed.append((self._sent, len(frame), now))
         return frame
 
     def open(self, frame: memoryview, now: float) -> Message | None:
@@ -70,6 +87,7 @@ class Channel:
             raise Broken("the connection was interrupted")
         if confirmed > self._confirmed:
             self._confirmed, self._waiting_since = confirmed, now
+            self._time(now)
         if len(frame) == _HEADER.size:
             return None
         if self._received == self._acknowledged:
@@ -87,9 +105,20 @@ class Channel:
             return self._header()
         return None
 
+    def probe(self) -> bytes:
+        """A frame that says nothing new, and can be sent at any time."""
+        return self._header()
+
     def check_alive(self, now: float) -> None:
         if self._sent > self._confirmed and now - self._waiting_since > SILENCE_SECONDS:
-            raise Broken(f"it did not answer for {SILENCE_SECONDS:.0f} seconds")
+            raise Broken(f"it did not answer for {SILENCE_SECONDS:g} seconds")
+
+    def _time(self, now: float) -> None:
+        while self._timed and self._timed[0][0] <= self._confirmed:
+            _, size, sent_at = self._timed.popleft()
+            self._timed_bytes = _FADING * self._timed_bytes + size
+            self._timed_seconds = _FADING * self._timed_seconds + now - max(sent_at, self._timed_at)
+            self._timed_at = now
 
     def _header(self) -> bytes:
         self._acknowledged = self._received

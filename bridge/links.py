@@ -8,13 +8,23 @@ from itertools import count
 from typing import Protocol
 
 import zmq
+from zmq.auth.thread import ThreadAuthenticator
+from zmq.utils.monitor import parse_monitor_message
 
-from .channel import MAX_FRAME_BYTES, RESET, Broken, Channel
+from .channel import MAX_FRAME_BYTES, RESET, Broken, Channel, NoHandshake
 from .messages import DRAFT_MESSAGES, KV_MESSAGES, Message, Peer
+from .secret import VARIABLE, Keys, stays_on_this_machine
 
 # Frames taken from one socket in a call, so that a busy peer cannot keep us from other work.
 _BURST = 64
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # Arithmetic on enums is slow.
+_AT_ONCE, _MORE_AT_ONCE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+_HANDSHAKES = (
+    zmq.EVENT_HANDSHAKE_SUCCEEDED
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
 
 
 class LinkError(Exception):
@@ -27,6 +37,7 @@ class Post(Protocol):
     def dial(self, peer: Peer) -> None: ...
     def send(self, peer: str, message: Message, now: float) -> None: ...
     def has_room(self, peer: str) -> bool: ...
+    def bandwidth(self, peer: str) -> float | None: ...
     def drop(self, peer: str) -> None: ...
 
 
@@ -34,14 +45,17 @@ class Post(Protocol):
 class _Link:
     socket: zmq.Socket[bytes]
     route: bytes | None  # The peer's routing id, if it dialled us.
+    monitor: zmq.Socket[bytes] | None = None  # Of our call's handshake, until that succeeds.
     channel: Channel = field(default_factory=Channel)
 
 
 class Links:
     """Sending to a peer that was dropped or lost does nothing: its loss is reported once."""
 
-    def __init__(self, identity: str) -> None:
+    def __init__(self, identity: str, keys: Keys | None = None) -> None:
         self.identity = identity
+        self._keys = keys
+        self._doorman: ThreadAuthenticator | None = None
         self.sent_bytes: Counter[str] = Counter()
         # Told of each message: whether we sent it, and its size in bytes.
         self.observe: Callable[[Message, bool, int], None] = lambda *_: None
@@ -54,9 +68,16 @@ class Links:
 
     def listen(self, address: str) -> str:
         """Returns the address as bound, with its port if that was left to the system."""
+        check_address(address, self._keys)
         self._listener = self._socket(zmq.ROUTER)
+        self._listener.setsockopt(zmq.ROUTER_MANDATORY, True)  # A send then shows a dead peer.
+        if self._keys and address.startswith("tcp://"):
+            self._doorman = ThreadAuthenticator(self._context)
+            self._doorman.start()
+            self._doorman.configure_curve_callback(credentials_provider=self._keys)
+            self._keys.guard(self._listener)
         try:
-            self._listener.bind(address)
+            self._listener.bind(address.replace("//localhost:", "//127.0.0.1:"))
         except zmq.ZMQError as error:
             reason = zmq.strerror(error.errno or 0)
             raise LinkError(f"cannot listen on {address} ({reason}); choose another") from None
@@ -68,10 +89,16 @@ class Links:
         socket = self._socket(zmq.DEALER)
         # A listener ignores a routing id that it still knows, so each call has a later one.
         socket.setsockopt_string(zmq.ROUTING_ID, f"{self.identity}/{next(self._calls):012}")
-        self._links[peer.id] = _Link(socket, None)
+        monitor = f"inproc://monitor-{next(self._calls)}"
+        self._links[peer.id] = _Link(socket, None, socket.get_monitor_socket(_HANDSHAKES, monitor))
         try:
+            check_address(peer.address, self._keys)
+            if self._keys and peer.address.startswith("tcp://"):
+                self._keys.present(socket)
             socket.connect(peer.address)
-        except zmq.ZMQError:
+        except LinkError as error:
+            self._lose(peer.id, Broken(str(error)))
+        except (zmq.ZMQError, ValueError):
             self._lose(peer.id, Broken(f"{peer.address} is not an address"))
 
     def send(self, peer: str, message: Message, now: float) -> None:
@@ -82,7 +109,7 @@ class Links:
         except Broken as reason:
             self._lose(peer, reason)
             return
-        self._write(link, frame)
+        self._write(peer, frame)
         self.observe(message, True, len(frame))
         if isinstance(message, KV_MESSAGES):
             self.sent_bytes["kv"] += len(frame)
@@ -92,9 +119,18 @@ class Links:
     def has_room(self, peer: str) -> bool:
         return peer in self._links and self._links[peer].channel.has_room
 
+    def bandwidth(self, peer: str) -> float | None:
+        return self._links[peer].channel.bandwidth if peer in self._links else None
+
+    def probe(self, peer: str) -> None:
+        """If a peer that dialled us has been killed, its loss is reported next."""
+        if link := self._links.get(peer):
+            self._write(peer, link.channel.probe())
+
     def drop(self, peer: str) -> None:
         link = self._links.pop(peer, None)
         if link and link.route is None:
+            _stop_monitoring(link)
             self.poller.unregister(link.socket)
             link.socket.close()
 
@@ -110,15 +146,21 @@ class Links:
                 for frames in _arrived(link.socket):
                     yield from self._open(peer, frames, now)
         for peer, link in list(self._links.items()):
-            if frame := link.channel.acknowledgement(now):
-                self._write(link, frame)
             try:
+                _check_handshake(link)
                 link.channel.check_alive(now)
             except Broken as reason:
                 self._lose(peer, reason)
+            else:
+                if frame := link.channel.acknowledgement(now):
+                    self._write(peer, frame)
         yield from self._lost()
 
     def close(self) -> None:
+        if self._doorman:
+            self._doorman.stop()
+        for link in self._links.values():
+            _stop_monitoring(link)
         self._context.destroy(linger=100)  # Milliseconds, for a last message to leave.
 
     def _socket(self, kind: int) -> zmq.Socket[bytes]:
@@ -159,16 +201,50 @@ class Links:
             yield peer, message
 
     def _lose(self, peer: str, reason: Broken) -> None:
-        self._write(self._links[peer], RESET)
+        with suppress(zmq.ZMQError):
+            _transmit(self._links[peer], RESET)
         self.drop(peer)
         self._losses.append((peer, reason))
 
-    def _write(self, link: _Link, frame: bytes | bytearray) -> None:
-        # A frame that cannot leave is never confirmed, and the channel reports that.
-        with suppress(zmq.Again):
-            if link.route is not None:
-                link.socket.send(link.route, zmq.SNDMORE | zmq.DONTWAIT)
-            link.socket.send(frame, zmq.DONTWAIT, copy=False)
+    def _write(self, peer: str, frame: bytes | bytearray) -> None:
+        try:
+            _transmit(self._links[peer], frame)
+        except zmq.Again:
+            pass  # A frame that cannot leave is never confirmed, and the channel reports that.
+        except zmq.ZMQError:
+            self._lose(peer, Broken("its connection closed"))
+
+
+def check_address(address: str, keys: Keys | None) -> None:
+    if not (keys or stays_on_this_machine(address)):
+        raise LinkError(
+            f"{address} is beyond loopback, so the bridge must be encrypted; set {VARIABLE} to "
+            "the same secret on every machine, such as the output of `openssl rand -hex 32`"
+        )
+
+
+def _transmit(link: _Link, frame: bytes | bytearray) -> None:
+    if link.route is not None:
+        link.socket.send(link.route, _MORE_AT_ONCE)
+    link.socket.send(frame, _AT_ONCE, copy=False)
+
+
+def _check_handshake(link: _Link) -> None:
+    if link.monitor and is_readable(link.monitor):
+        event = parse_monitor_message(link.monitor.recv_multipart())["event"]
+        _stop_monitoring(link)
+        if event != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            raise NoHandshake(
+                f"the handshake failed, most likely because {VARIABLE} is not the same on both "
+                "sides, or is set on only one"
+            )
+
+
+def _stop_monitoring(link: _Link) -> None:
+    if link.monitor:
+        link.socket.disable_monitor()
+        link.monitor.close(linger=0)
+        link.monitor = None
 
 
 def is_readable(socket: zmq.Socket[bytes]) -> bool:

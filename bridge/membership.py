@@ -1,26 +1,59 @@
 """The router's list of workers: who may join, and who is no longer there. No I/O and no clock."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from .messages import Heartbeat, Offer, Peer, PoolName, Precision
+from .messages import Heartbeat, LinkState, Offer, Peer, PoolName, Precision, Speed
 
-HEARTBEAT_SECONDS = 0.5
-SILENT_SECONDS = 5.0
-STUCK_SECONDS = 8.0  # One operation of a step takes far less, however long the step.
+HEARTBEAT_SECONDS = 0.25
+SILENT_SECONDS = 3.0
+STUCK_SECONDS = 3.5  # One piece of a step takes far less, however long the step.
+
+_OWN_PAUSE_SECONDS = 1.0
+_MOST_PREFIXES = 1 << 20  # That we remember of a worker.
+_UNTRIED = LinkState()
 
 
-@dataclass
+@dataclass(eq=False)
 class Member:
     id: str
     offer: Offer
+    speed: Speed
     heard_at: float
     moved_at: float
+    draining: bool = False
     progress: int = 0
     kv_blocks_in_use: int = 0
+    links: dict[str, LinkState] = field(default_factory=dict)
+    prefixes: set[bytes] = field(default_factory=set)
+    tiers: dict[str, int] = field(default_factory=dict)
+    # Since it joined.
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
 
     @property
     def peer(self) -> Peer:
         return Peer(self.id, self.offer.address)
+
+    @property
+    def free_tokens(self) -> float:
+        return self.offer.kv_tokens * (1 - self.kv_blocks_in_use / max(1, self.offer.kv_blocks))
+
+    def link_to(self, other: "Member") -> LinkState:
+        return self.links.get(other.id, _UNTRIED)
+
+    def beat(self, heartbeat: Heartbeat, now: float) -> None:
+        self.heard_at = now
+        if heartbeat.progress != self.progress or not heartbeat.stepping:
+            self.moved_at = now
+        self.progress = heartbeat.progress
+        self.kv_blocks_in_use = heartbeat.kv_blocks_in_use
+        self.speed = heartbeat.speed or self.speed
+        self.links, self.tiers = dict(heartbeat.links), heartbeat.tiers
+        self.prefixes.difference_update(heartbeat.prefixes_lost)
+        if len(self.prefixes) < _MOST_PREFIXES:
+            self.prefixes.update(heartbeat.prefixes_gained)
 
 
 class Roster:
@@ -30,6 +63,7 @@ class Roster:
         self.members: dict[str, Member] = {}
         self._precision = precision
         self._target, self._drafter = target, drafter
+        self._asked_at: float | None = None
 
     def pool(self, name: PoolName) -> list[Member]:
         return [member for member in self.members.values() if member.offer.pool == name]
@@ -53,18 +87,14 @@ class Roster:
         return None
 
     def join(self, id: str, offer: Offer, now: float) -> None:
-        self.members[id] = Member(id, offer, heard_at=now, moved_at=now)
-
-    def beat(self, id: str, heartbeat: Heartbeat, now: float) -> None:
-        member = self.members[id]
-        member.heard_at = now
-        if heartbeat.progress != member.progress or not heartbeat.stepping:
-            member.moved_at = now
-        member.progress = heartbeat.progress
-        member.kv_blocks_in_use = heartbeat.kv_blocks_in_use
+        self.members[id] = Member(id, offer, offer.speed, heard_at=now, moved_at=now)
 
     def overdue(self, now: float) -> dict[str, str]:
-        """The workers to give up on, and why."""
+        """The workers to give up on, and why. Ask often: a gap is taken for a pause of our own."""
+        asked_at, self._asked_at = self._asked_at, now
+        if asked_at is not None and now - asked_at > _OWN_PAUSE_SECONDS:
+            for member in self.members.values():
+                member.heard_at = member.moved_at = now
         reasons: dict[str, str] = {}
         for member in self.members.values():
             if now - member.heard_at > SILENT_SECONDS:

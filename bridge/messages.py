@@ -16,6 +16,8 @@ Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Chance = Annotated[float, Meta(ge=0, le=1)]
 Nudge = Annotated[float, Meta(ge=-100, le=100)]
 Seconds = Annotated[float, Meta(ge=0, le=1e6)]
+Measure = Annotated[float, Meta(ge=1e-15, le=1e15)]
+Name = Annotated[bytes, Meta(min_length=16, max_length=16)]  # Of a prefix.
 Id = Annotated[str, Meta(max_length=128)]
 Prompt = Annotated[list[Count], Meta(min_length=1)]
 
@@ -51,6 +53,22 @@ class Deployment(Struct, frozen=True):
     max_context: int | None
     tuning: Tuning = Tuning()
     trace: bool = False  # Whether heartbeats carry spans.
+    prefix_cache: bool = True
+
+
+class Speed(Struct, frozen=True, array_like=True):
+    """Of a worker's largest model, on its own cores, as its steps have shown."""
+
+    step: Measure = 0.05  # Seconds to read the weights.
+    token: Measure = 0.01  # Seconds to multiply one row by them.
+    kv: Measure = 1e-9  # Reading one token's KV, as a share of `step`.
+    attention: Measure = 1e-9  # Attending to one token, as a share of `token`.
+
+
+class LinkState(Struct, frozen=True, array_like=True):
+    reachable: bool = True
+    round_trip: Seconds | None = None
+    bandwidth: Measure | None = None  # Bytes a second.
 
 
 class Offer(Struct, frozen=True):
@@ -69,6 +87,9 @@ class Offer(Struct, frozen=True):
     # The identity of each model that it holds.
     target: dict[str, str] | None
     drafter: dict[str, str] | None
+    kv_tokens: Annotated[int, Meta(ge=1, lt=2**40)] = 1  # That each model has room for.
+    token_bytes: Count = 0  # Of the target's KV.
+    speed: Speed = Speed()
 
 
 class Hello(Message, frozen=True):
@@ -108,6 +129,15 @@ class Heartbeat(Message, frozen=True):
     kv_blocks_in_use: Count
     counts: dict[str, Annotated[int, Meta(ge=0)]]  # What each counter gained since the last.
     spans: list[Span] = []
+    speed: Speed | None = None
+    links: dict[Id, LinkState] = {}
+    prefixes_gained: list[Name] = []
+    prefixes_lost: list[Name] = []
+    tiers: dict[str, int] = {}  # Bytes in each.
+
+
+class Draining(Message, frozen=True):
+    """A worker wants to stop. The router says it back, once it has moved what it can."""
 
 
 class Left(Message, frozen=True):
@@ -160,6 +190,22 @@ class Generate(Message, frozen=True):
     attempt: Attempt
     decoder: Peer | None = None  # Takes the sequence over after its first token.
     drafter: Peer | None = None
+    lender: Peer | None = None  # Is asked for KV of the prompt.
+
+
+class Peers(Message, frozen=True):
+    """The decode workers, for a prefill worker to measure its links to."""
+
+    peers: list[Peer]
+
+
+class Ping(Message, frozen=True):
+    sent_at: Annotated[float, Meta(ge=0, le=1e15)] | None  # None wants no answer.
+    padding: bytes = b""
+
+
+class Pong(Message, frozen=True):
+    sent_at: Annotated[float, Meta(ge=0, le=1e15)]
 
 
 class Logprob(Struct, frozen=True, array_like=True, gc=False):
@@ -215,13 +261,14 @@ class Failed(Message, frozen=True):
     id: Id
     reason: str
     by_grammar: bool = False  # So the request is at fault, and not the worker.
+    unreachable: Id | None = None
 
 
 class Abort(Message, frozen=True):
     id: Id
 
 
-# Handing a sequence over, from a prefill worker to a decode worker.
+# Moving KV, between a prefill worker and a decode worker. worker/transfer.py has the order.
 
 
 class Reserve(Message, frozen=True):
@@ -231,6 +278,18 @@ class Reserve(Message, frozen=True):
 class Reserved(Message, frozen=True):
     id: Id
     has: Count  # Tokens whose KV need not be sent.
+
+
+class Fetch(Message, frozen=True):
+    id: Id
+    tokens: Prompt
+    salt: str
+    has: Count
+
+
+class Lent(Message, frozen=True):
+    id: Id
+    until: Count  # KV follows from what the other has, up to here.
 
 
 class KvChunk(Message, frozen=True):
@@ -299,5 +358,5 @@ class DraftClose(Message, frozen=True):
     id: Id
 
 
-KV_MESSAGES = Reserve, Reserved, KvChunk, Handover, Received
+KV_MESSAGES = Fetch, Lent, Reserve, Reserved, KvChunk, Handover, Received
 DRAFT_MESSAGES = DraftOpen, Verdict, Verifying, Draft, DraftClose

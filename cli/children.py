@@ -1,10 +1,12 @@
-"""The worker processes that `serve` starts, and their shares of the machine."""
+"""The worker processes that `serve` starts and keeps alive, and their shares of the machine."""
 
+import logging
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
@@ -16,6 +18,15 @@ from ..bridge.messages import PoolName
 from ..worker.host import Share, free_memory, usable_cores
 from .failure import PREFIX
 
+log = logging.getLogger(__name__)
+
+_FIRST_DELAY, _LONGEST_DELAY = 0.25, 30.0  # Seconds before a restart; each is twice the last.
+_SETTLED_SECONDS = 5.0  # A worker that has served this long is not failing at start-up.
+_FROZEN_SECONDS = 10.0  # For one that the router has dropped to join again by itself.
+_STOP_SECONDS = 7.0  # To finish writing to the disk cache.
+# These are meant for workers that are started by hand.
+_NOT_INHERITED = "MEMORY", "THREADS", "BRIDGE_PORT", "BRIDGE_HOST", "ADVERTISE"
+
 
 @dataclass(frozen=True)
 class PoolSettings:
@@ -23,20 +34,74 @@ class PoolSettings:
     workers: int
     device: str
     memory: int | None
+    first_port: int | None = None
 
 
 @dataclass(frozen=True)
+class Family:
+    pools: list[PoolSettings]
+    lend: bool
+    options: dict[str, object]  # That every worker gets.
+
+
 class Child:
-    pool: PoolName
-    index: int
-    process: subprocess.Popen[str]
+    def __init__(self, pool: PoolName, share: Share, options: dict[str, object]) -> None:
+        self._pool, self._share, self._options = pool, share, options
+        self._delay = 0.0
+        self._start()
 
     def last_words(self) -> str:
         """Why it ended."""
-        said = self.process.stdout.read().strip() if self.process.stdout else ""
+        said = self.process.communicate()[0].strip()
         code = self.process.returncode
         how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-        return said.removeprefix(PREFIX) or f"the {self.pool} worker {how}"
+        return said.removeprefix(PREFIX) or f"the {self._pool} worker {how}"
+
+    def supervise(self, joined: Collection[int], now: float) -> None:
+        """`joined` are the process ids of the router's workers."""
+        if self._start_at is not None:
+            if now >= self._start_at:
+                self._start()
+        elif self.process.poll() is not None:
+            self._free_cores()
+            self._delay = min(_LONGEST_DELAY, max(_FIRST_DELAY, 2 * self._delay))
+            self._start_at = now + self._delay
+            log.warning("Starting a worker again in %g s: %s.", self._delay, self.last_words())
+        elif self.process.pid in joined:
+            self._joined_at, self._seen_at = self._joined_at or now, now
+            if now - self._joined_at > _SETTLED_SECONDS:
+                self._delay = 0.0
+        elif self._joined_at:
+            self._free_cores()
+            if now - self._seen_at > _FROZEN_SECONDS:
+                self.process.kill()
+
+    def _start(self) -> None:
+        self._start_at: float | None = None
+        self._joined_at = self._seen_at = 0.0
+        theirs = {f"TWINPOOL_{name}" for name in _NOT_INHERITED}
+        environment = {name: value for name, value in os.environ.items() if name not in theirs}
+        # Not as arguments, which would show the secret to every user of the machine.
+        environment |= {
+            f"TWINPOOL_{name.upper()}": str(value)
+            for name, value in self._options.items()
+            if value is not None
+        }
+        share = msgspec.json.encode(self._share).decode()
+        self.process = subprocess.Popen(
+            # -P keeps the working folder off sys.path, where any kernels/ would hide a library's.
+            [sys.executable, "-P", "-m", "twinpool.cli", self._pool, "--share", share],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=environment,
+            start_new_session=True,  # Ctrl-C is the parent's to handle.
+        )
+
+    def _free_cores(self) -> None:
+        if self._share.busy_file:
+            with suppress(OSError), open(self._share.busy_file, "r+b") as flags:
+                os.pwrite(flags.fileno(), b"\0", self._share.index)
 
 
 def divide(cores: list[int], pools: list[PoolName], memory: int, busy_file: str) -> list[Share]:
@@ -60,42 +125,35 @@ def divide(cores: list[int], pools: list[PoolName], memory: int, busy_file: str)
 
 
 @contextmanager
-def started(
-    pools: list[PoolSettings], router: str, busy_file: Path, lend: bool
-) -> Iterator[list[Child]]:
-    workers = [pool for pool in pools for _ in range(pool.workers)]
+def started(family: Family, router: str, folder: Path) -> Iterator[list[Child]]:
+    workers = [(pool, index) for pool in family.pools for index in range(pool.workers)]
+    busy_file = folder / "busy"
     busy_file.write_bytes(bytes(len(workers)))
-    shares = divide(usable_cores(), [pool.name for pool in workers], free_memory(), str(busy_file))
-    if not lend:
-        shares = [replace(share, borrowed=[]) for share in shares]
+    names: list[PoolName] = [pool.name for pool, _ in workers]
+    shares = divide(usable_cores(), names, free_memory(), str(busy_file))
     children: list[Child] = []
     try:
-        for pool, share in zip(workers, shares, strict=True):
-            children.append(Child(pool.name, share.index, _start(pool, share, router)))
+        for (pool, index), share in zip(workers, shares, strict=True):
+            port = pool.first_port + index if pool.first_port and "tcp:" in router else None
+            own = {
+                "router": router,
+                "device": pool.device,
+                "memory": pool.memory,
+                "bridge_port": port,
+            }
+            share = replace(share, borrowed=share.borrowed * family.lend, folder=str(folder))
+            children.append(Child(pool.name, share, family.options | own))
         yield children
     finally:
-        for child in children:
-            child.process.kill()  # A worker has nothing to save.
-        for child in children:
-            child.process.wait()
+        _stop([child.process for child in children], gently=bool(family.options.get("disk_cache")))
 
 
-def _start(pool: PoolSettings, share: Share, router: str) -> subprocess.Popen[str]:
-    # -P keeps the working folder off sys.path, where any kernels/ would hide a library's.
-    command = [sys.executable, "-P", "-m", "twinpool.cli", pool.name, "--router", router]
-    command += "--device", pool.device, "--share", msgspec.json.encode(share).decode()
-    if pool.memory is not None:
-        command += "--memory", str(pool.memory)
-    # These are meant for workers that are started by hand.
-    theirs = {
-        f"TWINPOOL_{name}"
-        for name in ("MEMORY", "THREADS", "BRIDGE_PORT", "BRIDGE_HOST", "ADVERTISE")
-    }
-    return subprocess.Popen(
-        command,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        env={name: value for name, value in os.environ.items() if name not in theirs},
-        start_new_session=True,  # Ctrl-C is the parent's to handle.
-    )
+def _stop(processes: list[subprocess.Popen[str]], gently: bool) -> None:
+    deadline = time.monotonic() + _STOP_SECONDS * gently
+    for process in processes:
+        process.terminate()
+    for process in processes:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(max(0, deadline - time.monotonic()))
+        process.kill()
+        process.wait()

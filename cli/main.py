@@ -3,7 +3,7 @@
 import logging
 import signal
 import sys
-from dataclasses import dataclass
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import typer
@@ -12,10 +12,11 @@ from . import options as o
 from .bench import bench
 from .chat import chat
 from .failure import one_line_failures
+from .groups import BridgeOptions, CacheOptions, RouterOptions
+from .status import status
 
 if TYPE_CHECKING:
     from ..bridge.messages import PoolName
-    from ..server.router import RouterSettings
 
 app = typer.Typer(
     help="An OpenAI-compatible server that reads prompts in one pool and writes tokens in another.",
@@ -25,63 +26,12 @@ app = typer.Typer(
 )
 
 
-@dataclass(frozen=True)
-class RouterOptions:
-    """What `serve` and `router` share."""
-
-    model: o.Model = None
-    draft_model: o.DraftModel = None
-    path: o.Path = "auto"
-    host: o.Host = "127.0.0.1"
-    port: o.Port = 8000
-    api_key: o.ApiKey = None
-    served_model_name: o.ServedModelName = None
-    chat_template: o.ChatTemplate = None
-    cors_origins: o.CorsOrigins = ""
-    no_prefix_cache: o.NoPrefixCache = False
-    precision: o.Precision = "int8"
-    max_context: o.MaxContext = None
-    tbt_target: o.TbtTarget = None
-    no_overlap: o.NoOverlap = False
-    draft_tokens: o.DraftTokens = None
-    draft_branches: o.DraftBranches = None
-    micro_batches: o.MicroBatches = None
-    trace: o.Trace = None
-    quiet: o.Quiet = False
-
-    def settings(self) -> "RouterSettings":
-        from ..bridge.messages import Tuning
-        from ..server.router import RouterSettings
-
-        model = self.model or o.DEFAULT_MODEL
-        usual_drafter = o.DEFAULT_DRAFTER if model == o.DEFAULT_MODEL else "ngram"
-        return RouterSettings(
-            model=model,
-            draft_model=self.draft_model or usual_drafter,
-            path=None if self.path == "auto" else self.path,
-            precision=self.precision,
-            max_context=self.max_context,
-            api_key=self.api_key,
-            served_name=self.served_model_name or model,
-            chat_template=self.chat_template,
-            cors_origins=[each.rstrip("/") for each in self.cors_origins.replace(",", " ").split()],
-            prefix_cache=not self.no_prefix_cache,
-            tuning=Tuning(
-                tbt_target=self.tbt_target,
-                overlap=not self.no_overlap,
-                draft_tokens=self.draft_tokens,
-                draft_branches=self.draft_branches,
-                micro_batches=self.micro_batches,
-            ),
-            trace=self.trace,
-            quiet=self.quiet,
-        )
-
-
 @app.command()
-@o.spread(RouterOptions)
+@o.spread
 def serve(
     shared: RouterOptions,
+    joining: BridgeOptions,
+    caches: CacheOptions,
     prefill_workers: o.PrefillWorkers = 1,
     prefill_device: o.PrefillDevice = "auto",
     prefill_memory: o.PrefillMemory = None,
@@ -89,32 +39,40 @@ def serve(
     decode_device: o.DecodeDevice = "auto",
     decode_memory: o.DecodeMemory = None,
     no_lend: o.NoLend = False,
+    bridge: o.ServeBridge = None,
+    bridge_port: o.ServeBridgePort = None,
 ) -> None:
     """Run the router and both pools on this machine."""
-    from .children import PoolSettings
+    from .children import Family, PoolSettings
     from .running import run_all
 
     pools = [
         PoolSettings("prefill", prefill_workers, prefill_device, prefill_memory),
-        PoolSettings("decode", decode_workers, decode_device, decode_memory),
+        PoolSettings("decode", decode_workers, decode_device, decode_memory, bridge_port),
     ]
+    family = Family(pools, lend=not no_lend, options=asdict(joining) | asdict(caches))
     with one_line_failures():
-        run_all(shared.settings(), shared.host, shared.port, pools, lend=not no_lend)
+        run_all(shared.settings(joining), shared.host, shared.port, bridge, family)
 
 
 @app.command()
-@o.spread(RouterOptions)
-def router(shared: RouterOptions, bridge: o.Bridge = o.DEFAULT_BRIDGE) -> None:
+@o.spread
+def router(
+    shared: RouterOptions, joining: BridgeOptions, bridge: o.Bridge = o.DEFAULT_BRIDGE
+) -> None:
     """Run the router alone. Workers join it at --bridge."""
     from .running import run_router
 
     with one_line_failures():
-        run_router(shared.settings(), shared.host, shared.port, bridge)
+        run_router(shared.settings(joining), shared.host, shared.port, bridge)
 
 
 def _add_worker_command(pool: "PoolName") -> None:
     @app.command(pool, help=f"Run one {pool} worker. It learns the models from the router.")
+    @o.spread
     def command(
+        joining: BridgeOptions,
+        caches: CacheOptions,
         router: o.Router = o.DEFAULT_BRIDGE,
         device: o.Device = "auto",
         memory: o.Memory = None,
@@ -125,16 +83,20 @@ def _add_worker_command(pool: "PoolName") -> None:
         share: o.Share = None,
     ) -> None:
         from ..worker.addresses import Addresses
+        from ..worker.shell import WorkerSettings
         from .workers import run_one
 
-        run_one(
-            pool, Addresses(router, bridge_port, advertise, bridge_host), memory, threads, share
-        )
+        addresses = Addresses(router, bridge_port, advertise, bridge_host)
+        with one_line_failures():
+            keys = joining.keys()
+        settings = WorkerSettings(addresses, keys, memory, caches.settings(), joining.drain_time)
+        run_one(pool, settings, threads, share)
 
 
 _add_worker_command("prefill")
 _add_worker_command("decode")
 app.command()(chat)
+app.command()(status)
 app.command()(bench)
 
 

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
@@ -24,21 +25,24 @@ def option(name: str, help: str, variable: str = "", **settings: Any) -> Any:
     return typer.Option(f"--{name}", envvar=variable, help=help, show_envvar=False, **settings)
 
 
-def spread(group: type) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Show typer a dataclass's fields as options, in place of a command's first parameter."""
-    fields = inspect.signature(group).parameters
+def spread(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the fields of each parameter that is a dataclass, as options in its place."""
+    given = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        n: p.annotation for n, p in given.items() if is_dataclass(p.annotation)
+    }
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        def run(**values: Any) -> None:
-            command(group(**{name: values.pop(name) for name in fields}), **values)
+    def run(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field: values.pop(field) for field in fields[name]})
+        command(**values)
 
-        parameters = [*fields.values(), *list(inspect.signature(command).parameters.values())[1:]]
-        run.__name__, run.__doc__ = command.__name__, command.__doc__
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        vars(run)["__signature__"] = inspect.Signature(parameters)
-        return run
-
-    return decorate
+    parameters = [p for name in given for p in fields.get(name, {name: given[name]}).values()]
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    vars(run)["__signature__"] = inspect.Signature(parameters)
+    return run
 
 
 def parse_size(text: str) -> int:
@@ -127,6 +131,47 @@ MaxContext = Annotated[
 ]
 Bridge = Annotated[
     str, option("bridge", "Where workers join.", parser=parse_address, metavar="tcp://HOST:PORT")
+]
+
+ServeBridge = Annotated[
+    str | None,
+    option(
+        "bridge",
+        "Let workers of other machines join here.",
+        parser=parse_address,
+        metavar="tcp://HOST:PORT",
+    ),
+]
+ServeBridgePort = Annotated[
+    int | None,
+    option("bridge-port", "With --bridge: the first decode worker's port.", min=1, max=65000),
+]
+BridgeSecret = Annotated[
+    str | None, option("bridge-secret", "Encrypts the bridge. Prefer the variable, or a file.")
+]
+BridgeSecretFile = Annotated[
+    str | None, option("bridge-secret-file", "A file that holds the secret.", metavar="FILE")
+]
+DrainTime = Annotated[
+    float,
+    option(
+        "drain-time", "For open requests, after SIGTERM.", parser=parse_duration, metavar="TIME"
+    ),
+]
+HostCache = Annotated[
+    int | None,
+    option(
+        "host-cache",
+        "Each worker's memory for evicted KV. Default: up to 1GiB, or none beside a given budget.",
+        parser=parse_size,
+        metavar="SIZE",
+    ),
+]
+DiskCache = Annotated[
+    str | None, option("disk-cache", "Keep KV in this folder, across restarts.", metavar="FOLDER")
+]
+DiskCacheSize = Annotated[
+    int, option("disk-cache-size", "The folder's limit.", parser=parse_size, metavar="SIZE")
 ]
 
 TbtTarget = Annotated[

@@ -7,9 +7,11 @@ import logging
 import os
 import resource
 import shlex
+import signal
 import socket
 import sys
 import tempfile
+import time
 from collections.abc import Coroutine
 from contextlib import suppress
 from pathlib import Path
@@ -17,12 +19,14 @@ from typing import Any
 
 import uvicorn
 
+from ..bridge.secret import VARIABLE
 from ..server.app import create_app
 from ..server.edge import Connection
 from ..server.router import Router, RouterSettings
-from ..server.routing import NEEDS, PATHS, place, serves
+from ..server.routing import NEEDS, PATHS, serves, usual_path
+from ..worker.addresses import dialled
 from ..worker.budget import size_text
-from .children import Child, PoolSettings, started
+from .children import Child, Family, started
 from .failure import StartError
 
 log = logging.getLogger(__name__)
@@ -37,21 +41,20 @@ _LONGEST_SOCKET_FOLDER = 60  # A Unix socket's whole path must fit about a hundr
 def run_router(settings: RouterSettings, host: str, port: int, bridge: str) -> None:
     http = _listen(host, port)
     router = Router(settings, bridge)
-    print(f"Waiting for workers: twinpool prefill --router {router.bridge}, and decode alike.")
+    print(f"Waiting for workers. {_how_to_join(router)}", flush=True)
     _serve(router, http, _announce_when_healthy(router, _url(http)))
 
 
 def run_all(
-    settings: RouterSettings, host: str, port: int, pools: list[PoolSettings], lend: bool
+    settings: RouterSettings, host: str, port: int, bridge: str | None, family: Family
 ) -> None:
     http = _listen(host, port)
     parent = "/tmp" if len(tempfile.gettempdir()) > _LONGEST_SOCKET_FOLDER else None
     with tempfile.TemporaryDirectory(prefix="twinpool-", dir=parent) as folder:
-        workers = sum(pool.workers for pool in pools)
-        router = Router(settings, f"ipc://{folder}/router", workers)
-        busy_file = Path(folder, "busy")
-        with started(pools, router.bridge, busy_file, lend) as children:
-            _serve(router, http, _watch(router, _url(http), children, busy_file))
+        workers = sum(pool.workers for pool in family.pools)
+        router = Router(settings, bridge or f"ipc://{folder}/router", workers)
+        with started(family, dialled(router.bridge), Path(folder)) as children:
+            _serve(router, http, _watch(router, _url(http), children, is_open=bool(bridge)))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -76,6 +79,8 @@ def _allow_many_connections() -> None:
 
 def _serve(router: Router, http: socket.socket, beside: Coroutine[Any, Any, None]) -> None:
     class Server(uvicorn.Server):
+        deadline = 0.0  # For open requests, once we are to stop.
+
         async def serve(self, sockets: list[socket.socket] | None = None) -> None:
             tasks = asyncio.gather(router.run(), beside)
             tasks.add_done_callback(lambda _: setattr(self, "should_exit", True))
@@ -87,9 +92,17 @@ def _serve(router: Router, http: socket.socket, beside: Coroutine[Any, Any, None
                     await tasks
 
         def handle_exit(self, sig: int, frame: object) -> None:
-            self.should_exit = True  # uvicorn's own would raise the signal again, mid-cleanup.
+            """uvicorn's own would raise the signal again, in mid-cleanup."""
+            patient = sig == signal.SIGTERM and not self.should_exit
+            self.deadline = time.monotonic() + router.settings.drain_seconds * patient
+            self.should_exit = True
 
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            for server in self.servers:
+                server.close()
+            router.is_closing = True
+            while router.dispatcher.open_requests and time.monotonic() < self.deadline:
+                await asyncio.sleep(_WATCH_SECONDS)
             router.turn_all_away()
             await super().shutdown(sockets)
 
@@ -118,30 +131,37 @@ async def _announce_when_healthy(router: Router, url: str) -> None:
     print(_announcement(router, url), flush=True)
 
 
-async def _watch(router: Router, url: str, children: list[Child], busy: Path) -> None:
-    while not router.started:
+async def _watch(router: Router, url: str, children: list[Child], is_open: bool) -> None:
+    def joined() -> set[int]:
+        return {member.offer.pid for member in router.roster.members.values()}
+
+    while not (router.started and all(child.process.pid in joined() for child in children)):
         for child in children:
             if child.process.poll() is not None:
                 raise StartError(child.last_words())
         await asyncio.sleep(_WATCH_SECONDS)
-    if not router.healthy and (path := router.settings.path):
+    if is_open:
+        print(_how_to_join(router), flush=True)
+    elif not router.healthy and (path := router.settings.path):
         raise StartError(
             f"the {path} path needs {NEEDS[path]}; "
             "change --path, --draft-model, --decode-workers or --decode-memory"
         )
-    await _announce_when_healthy(router, url)
+    announced = False
+    while True:
+        if router.healthy and not announced:
+            announced = True
+            print(_announcement(router, url), flush=True)
+        for child in children:
+            child.supervise(joined(), time.monotonic())
+        await asyncio.sleep(_WATCH_SECONDS)
 
-    living = list(children)
-    while any(child.pool == "prefill" for child in living):
-        await asyncio.sleep(_WATCH_SECONDS * 5)
-        for child in [child for child in living if child.process.poll() is not None]:
-            living.remove(child)
-            with busy.open("r+b") as flags:  # Its cores are free for the others.
-                os.pwrite(flags.fileno(), b"\0", child.index)
-            for member in list(router.roster.members.values()):
-                if member.offer.pid == child.process.pid:
-                    router.lose(member.id, child.last_words())
-    log.error("No prefill worker is left, so no request can be served. Start twinpool again.")
+
+def _how_to_join(router: Router) -> str:
+    secret = f"{VARIABLE}=... " if router.settings.keys else ""
+    command = f"{secret}twinpool %s --router {dialled(router.bridge)}"
+    where = "any machine, with the same secret" if secret else "this machine"
+    return f"To add one, run on {where}:\n  {command % 'prefill'}\n  {command % 'decode'}"
 
 
 def _url(http: socket.socket) -> str:
@@ -152,15 +172,14 @@ def _url(http: socket.socket) -> str:
 
 def _announcement(router: Router, url: str) -> str:
     settings = router.settings
-    placement = place(router.roster, settings.path, {})
     lines = [
         f"twinpool is serving {settings.served_name} at {url}",
         f"  {settings.precision}, context {router.context}, drafts from {settings.draft_model}, "
-        f"path {placement and placement.path}",
+        f"path {usual_path(router.roster, settings.path)}",
     ]
     for member in router.roster.pool("prefill") + router.roster.pool("decode"):
         offer = member.offer
-        paths = [p for p in PATHS if serves(member, p) and place(router.roster, p, {})]
+        paths = [p for p in PATHS if serves(member, p) and usual_path(router.roster, p)]
         lines.append(
             f"  {offer.pool:8} {offer.device} ({offer.kernels}), "
             f"{offer.cores} {'core' if offer.cores == 1 else 'cores'}, "

@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import sys
-from pathlib import Path
 from threading import Thread
 
 import msgspec
@@ -13,34 +12,34 @@ import msgspec
 from ..bridge.messages import PoolName
 from ..decode.pool import DECODE
 from ..prefill.pool import PREFILL
-from ..worker.addresses import Addresses
 from ..worker.host import Share, free_memory, usable_cores
-from ..worker.shell import run_worker
+from ..worker.shell import WorkerSettings, run_worker
 from .failure import one_line_failures
 
 
 def run_one(
-    name: PoolName, addresses: Addresses, memory: int | None, threads: int | None, given: str | None
+    name: PoolName, settings: WorkerSettings, threads: int | None, given: str | None
 ) -> None:
     if given:
         share = msgspec.json.decode(given, type=Share)
         logging.getLogger("twinpool").setLevel(logging.WARNING)
-        Thread(target=_die_with_parent, args=[addresses.router], daemon=True).start()
+        Thread(target=_die_with_parent, args=[share.folder], daemon=True).start()
     else:
         # A worker of the other pool may be starting on this machine too.
         share = Share([-1] * (threads or len(usable_cores())), free_memory(), 2, "--memory")
     try:
         # A child's last words go to its parent, which repeats those of only one.
         with one_line_failures(sys.stdout if given else sys.stderr):
-            run_worker(PREFILL if name == "prefill" else DECODE, addresses, memory, share)
+            run_worker(PREFILL if name == "prefill" else DECODE, settings, share)
     except KeyboardInterrupt:
         os._exit(128 + signal.SIGINT)
     except SystemExit as stop:
         os._exit(1 if stop.code else 0)  # Finalising would wait for a step, or free its buffers.
 
 
-def _die_with_parent(router: str) -> None:
+def _die_with_parent(folder: str | None) -> None:
     """Our standard input is a pipe from the parent, which closes however the parent ends."""
     os.read(0, 1)
-    shutil.rmtree(Path(router.removeprefix("ipc://")).parent, ignore_errors=True)
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)

@@ -1,6 +1,6 @@
 """How long a step takes: a roofline whose two speeds are learned from the steps that have run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import exp, log
 
 from ..checkpoint.config import ModelConfig
@@ -95,6 +95,12 @@ class Costs:
         """On the cores that nobody can take back."""
         fewest = min(self._by_cores, default=self._own_cores)
         return self.on(fewest).scaled(1, fewest / self._own_cores)
+
+    def begin(self, cores: int, one_row: float, rows: int, seconds: float) -> None:
+        """From two trial steps: of one row, and of so many that arithmetic set the pace."""
+        row = min(seconds / rows, one_row)
+        self._latest = self._by_cores[cores] = replace(self._latest, read=one_row, row=row)
+        self._steps[cores] = 1
 
     def learn(self, cores: int, load: Load, seconds: float) -> None:
         roofline, seconds = self.on(cores), max(seconds, 1e-6)

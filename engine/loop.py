@@ -5,11 +5,14 @@ computes, and it touches nothing that the other methods do, so it can have a thr
 """
 
 from collections.abc import Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
 from ..bridge.messages import Attempt, Finish, Logprob
 from ..checkpoint.config import ModelConfig
 from ..kvcache.blocks import Blocks
+from ..kvcache.prefix import BLOCK_TOKENS
+from ..kvcache.tiers import Tiers
 from .backends.base import Backend, Capacity, Logits, Slice
 from .costs import Load
 from .pace import Pace, plain_load
@@ -77,7 +80,16 @@ class Engine:
         self._committed_at = 0.0
         self._sampler = Sampler(config.vocabulary)
         self._in_flight: set[Sequence] = set()
-        self._removed_in_flight: set[Sequence] = set()
+        self._doomed: set[Sequence] = set()
+        self.tiers: Tiers | None = None
+        self._loads: dict[Sequence, Future[int]] = {}
+        self._awaits_tiers = False
+
+    @property
+    def has_work_ahead(self) -> bool:
+        """When no step runs: whether one could be due with no message to announce it."""
+        running = self.scheduler.running
+        return self._awaits_tiers or any(s.loading or not s.paused for s in running)
 
     def knows(self, tokens: Iterable[int]) -> bool:
         return max(tokens, default=0) < self.config.vocabulary
@@ -95,11 +107,29 @@ class Engine:
         self.scheduler.add(sequence)
 
     def admit(self) -> list[Sequence]:
+        """Those that now have their blocks, and all that any tier holds of their prefix."""
+
         def has_time_for(sequence: Sequence) -> bool:
             staying = [s for s in self.scheduler.running if s.decodes_here]
             return self.pace.admits([*staying, sequence])
 
-        return self.scheduler.admit(has_time_for)
+        if not self.tiers:
+            return self.scheduler.admit(has_time_for)
+        self._awaits_tiers = False
+        admitted: list[Sequence] = []
+        for sequence in self.scheduler.admit(has_time_for, self._may_evict):
+            first, end = (n // BLOCK_TOKENS for n in (sequence.computed, sequence.logits_from))
+            if job := self.tiers.load(sequence.names[first + 1 : end + 1], sequence.blocks[first:]):
+                sequence.loading, self._loads[sequence] = True, job
+            else:
+                admitted.append(sequence)
+        self.tiers.make_way(len(self.scheduler.running))  # For the blocks that they grow into.
+        return admitted + self._loaded()
+
+    def give(self, sequence: Sequence, length: int) -> None:
+        """Its blocks have been filled for it, this far."""
+        sequence.computed = sequence.cached = length
+        self.scheduler.publish(sequence)
 
     def fork(self, parent: Sequence, length: int, token: int) -> Sequence | None:
         """A sequence of `parent`'s first `length` tokens, which have KV, and then `token`.
@@ -116,11 +146,15 @@ class Engine:
         return child if self.scheduler.fork(parent, child) else None
 
     def remove(self, sequence: Sequence) -> None:
-        """Idempotent. Blocks that a running step writes to are freed when it commits."""
-        if sequence in self._in_flight:
-            self._removed_in_flight.add(sequence)
-        else:
-            self.scheduler.remove(sequence)
+        """Idempotent. Blocks that another thread writes to are freed when that is done."""
+        if sequence in self._in_flight or sequence.loading:
+            self._doomed.add(sequence)
+            return
+        self._doomed.discard(sequence)
+        blocks = sequence.blocks
+        self.scheduler.remove(sequence)
+        if self.tiers:
+            self.tiers.released(blocks)
 
     def plan(self, now: float, chunk: int | None = None) -> tuple[Step | None, list[Sequence]]:
         """The next step, if there is work, and the sequences that were preempted for it."""
@@ -142,21 +176,34 @@ class Engine:
     def commit(self, step: Step, logits: Logits, seconds: float, now: float) -> list[Advance]:
         """Sequences that finish keep their blocks until they are removed."""
         self.pace.costs.learn(step.cores, step.load, seconds)
-        self._committed_at = now
+        self._committed_at, self._in_flight = now, set()
         advances: list[Advance] = []
         row = 0
         for work, part in zip(step.work, step.slices, strict=True):
             work.sequence.computed += work.count
             work.sequence.stepped_at = now
-            removed = work.sequence in self._removed_in_flight
+            removed = work.sequence in self._doomed
             if part.outputs and not removed:
                 advances.append(self._decide(work, logits[row : row + part.outputs]))
             self.scheduler.publish(work.sequence)
             if removed:
-                self.scheduler.remove(work.sequence)
+                self.remove(work.sequence)
             row += part.outputs
-        self._in_flight, self._removed_in_flight = set(), set()
         return advances
+
+    def _may_evict(self, count: int) -> bool:
+        self._awaits_tiers = bool(self.tiers and not self.tiers.make_way(count))
+        return not self._awaits_tiers
+
+    def _loaded(self) -> list[Sequence]:
+        done = [sequence for sequence, job in self._loads.items() if job.done()]
+        for sequence in done:
+            sequence.loading = False
+            if count := self._loads.pop(sequence).result():
+                self.give(sequence, (sequence.computed // BLOCK_TOKENS + count) * BLOCK_TOKENS)
+            if sequence in self._doomed:
+                self.remove(sequence)
+        return [sequence for sequence in done if sequence.blocks]
 
     def _next_group(self, now: float) -> dict[Sequence, list[int]]:
         """The micro-batch that goes now, with its drafts; none while too many await theirs."""

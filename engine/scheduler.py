@@ -51,7 +51,11 @@ class Scheduler:
         sequence.serial = next(self._serials)
         self.waiting.append(sequence)
 
-    def admit(self, has_time_for: Callable[[Sequence], bool] = lambda _: True) -> list[Sequence]:
+    def admit(
+        self,
+        has_time_for: Callable[[Sequence], bool] = lambda _: True,
+        may_evict: Callable[[int], bool] = lambda _: True,
+    ) -> list[Sequence]:
         """Give blocks to waiting sequences, in order, beginning with any that hold their prefix.
 
         One that lacks blocks is overtaken only by those that leave it enough, once the sequences
@@ -84,6 +88,8 @@ class Scheduler:
                 to_spare -= needed + sum(len(s.blocks) + 1 for s in younger) + 1
                 overtaken = True
                 continue
+            if not may_evict(needed):
+                break
             to_spare -= (needed + 1) * overtaken
             self.waiting.remove(sequence)
             self._start(sequence, match)
@@ -98,7 +104,8 @@ class Scheduler:
         names = extend_names(sequence.names, sequence.tokens, length)
         for i in range(sequence.published // BLOCK_TOKENS, blocks_for(length)):
             tokens = sequence.tokens[i * BLOCK_TOKENS : min(length, (i + 1) * BLOCK_TOKENS)]
-            self.blocks.index.put(sequence.blocks[i], Label(names[i], tuple(tokens)))
+            name = names[i + 1] if len(tokens) == BLOCK_TOKENS else None
+            self.blocks.index.put(sequence.blocks[i], Label(names[i], tuple(tokens), name))
         sequence.published = length
 
     def fork(self, parent: Sequence, child: Sequence) -> bool:
@@ -154,7 +161,8 @@ class Scheduler:
     def _finds_leader(self, sequence: Sequence, cached: int) -> bool:
         """Whether another is about to compute its next tokens, as for the samples of one prompt.
 
-        A much longer prompt does not count, since that would go after this one.
+        A much longer prompt does not count, since that would go after this one; nor does one
+        that may have to wait for another grammar.
         """
         reach = min(cached + BLOCK_TOKENS, sequence.logits_from)
         for other in self.running if reach > cached else ():
@@ -162,6 +170,7 @@ class Scheduler:
                 other.published < reach
                 and other.pending <= 2 * (len(sequence.tokens) - cached)
                 and (sequence.paused or not other.paused)
+                and other.sampling.grammar in (None, sequence.sampling.grammar)
                 and other.names[0] == sequence.names[0]
                 and other.tokens[:reach] == sequence.tokens[:reach]
             ):
@@ -181,7 +190,7 @@ class Scheduler:
         """Find blocks for its known tokens, at the cost of the youngest sequences."""
         needed = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
         while needed > self.blocks.free:
-            victim = next(s for s in reversed(self.running) if not s.paused)
+            victim = next(s for s in reversed(self.running) if not (s.paused or s.loading))
             self.remove(victim)
             preempted.append(victim)
             if victim is sequence:

@@ -31,6 +31,7 @@ class Sequence:
     certain: int = sys.maxsize  # Tokens from here on are a drafter's guesses, and may be undone.
 
     paused: bool = False  # It keeps its blocks, and takes no part in steps.
+    loading: bool = False  # Another thread is filling its blocks from a lower tier.
     decodes_here: bool = True  # If not, admitting it takes no time from others' steps.
     serial: int = 0  # Its place in the order of arrival.
     first_step_at: float | None = None
@@ -64,4 +65,11 @@ class Sequence:
 
     @property
     def can_step(self) -> bool:
-        return not self.paused and (self.grammar is None or self.grammar.is_ready(self.tokens))
+        if self.paused or self.loading:
+            return False
+        return self.grammar is None or self.grammar.is_ready(self.tokens)
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether it has its blocks, and `computed` says what they hold."""
+        return bool(self.blocks) and not self.loading

@@ -1,5 +1,7 @@
 """Which blocks of a cache are held, and which are kept only for the prefix that they hold."""
 
+from itertools import islice
+
 from .prefix import PrefixIndex
 
 
@@ -22,6 +24,10 @@ class Blocks:
 
     def is_held(self, block: int) -> bool:
         return block in self._holders
+
+    def next_evicted(self, count: int) -> list[int]:
+        """The blocks that taking `count` would evict."""
+        return list(islice(self._idle, max(0, count - len(self._empty))))
 
     def take(self, count: int) -> list[int]:
         if count > self.free:

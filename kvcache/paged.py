@@ -20,6 +20,19 @@ class PagedCache:
         self.keys = zeros((*outer, kv_format.head_size, BLOCK_TOKENS), STORAGE[kv_format.dtype])
         self.values = zeros((*outer, BLOCK_TOKENS, kv_format.head_size), STORAGE[kv_format.dtype])
 
+    @property
+    def block_bytes(self) -> int:
+        return self.format.token_bytes * BLOCK_TOKENS
+
+    def save(self, block: int, data: NDArray[np.uint8]) -> None:
+        """A block's bytes as they lie here, which only a cache like this one can restore."""
+        for cached, part in self._halves(block, data):
+            part[...] = cached
+
+    def restore(self, block: int, data: NDArray[np.uint8]) -> None:
+        for cached, part in self._halves(block, data):
+            cached[...] = part
+
     def copy(self, source: int, destination: int) -> None:
         for half in self.keys, self.values:
             half[:, :, destination] = half[:, :, source]
@@ -34,6 +47,13 @@ class PagedCache:
     def write(self, blocks: Sequence[int], region: Region, portable: NDArray[Any]) -> None:
         for cached, part in self._pair(blocks, region, portable):
             cached[...] = part
+
+    def _halves(
+        self, block: int, data: NDArray[np.uint8]
+    ) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+        parts = data.view(self.format.storage).reshape(2, -1)
+        for half, part in zip((self.keys, self.values), parts, strict=True):
+            yield half[:, :, block], part.reshape(half[:, :, block].shape)
 
     def _pair(
         self, blocks: Sequence[int], region: Region, portable: NDArray[Any]

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 
+from .census import Census
+
 BLOCK_TOKENS = 32
 
 
@@ -39,6 +41,7 @@ class Label:
 
     after: bytes
     tokens: tuple[int, ...]
+    name: bytes | None = None  # Of the prefix that it ends, if it is whole.
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class Match:
 
 class PrefixIndex:
     def __init__(self) -> None:
+        self.census = Census()
         self.labels: dict[int, Label] = {}
         # Sorted, so that the block which agrees longest with some tokens is their neighbour.
         self._after: dict[bytes, list[tuple[tuple[int, ...], int]]] = {}
@@ -62,10 +66,14 @@ class PrefixIndex:
     def put(self, block: int, label: Label) -> None:
         self.drop(block)
         self.labels[block] = label
+        if label.name:
+            self.census.count(label.name, 1)
         insort(self._after.setdefault(label.after, []), (label.tokens, block))
 
     def drop(self, block: int) -> None:
         if label := self.labels.pop(block, None):
+            if label.name:
+                self.census.count(label.name, -1)
             siblings = self._after[label.after]
             del siblings[bisect_left(siblings, (label.tokens, block))]
             if not siblings:

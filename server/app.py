@@ -1,10 +1,7 @@
 """The HTTP routes. A request can be followed from `Routes.generate` down."""
 
-import asyncio
 import time
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -12,26 +9,22 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from ..bridge.membership import Member
+from . import status
 from .api.chat import ChatBody
 from .api.completions import CompletionBody
 from .api.fields import Body, Json
 from .api.responses import ResponseBody
 from .api.tokens import DetokenizeBody, TokenizeBody
-from .body import parse_body, read_body
+from .body import Bodies
 from .edge import Visit, guarded
 from .errors import ApiError
 from .generation import Generation
 from .orders import Order
 from .replies import PATH_HEADER, Reply, error_response, json_response
 from .router import Router
-from .routing import PATHS, Path, serves
+from .routing import PATHS, Path
 
-T = TypeVar("T")
 Generating = ChatBody | CompletionBody | ResponseBody
-
-MAX_UNREAD_BYTES = 128 << 20  # Of bodies that wait to be parsed and tokenized.
-_SMALL_BODY_BYTES = 64 << 10
 
 _GENERATING: dict[str, type[Generating]] = {
     "/v1/chat/completions": ChatBody,
@@ -56,6 +49,7 @@ def create_app(router: Router) -> ASGIApp:
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
     app.get("/workers")(routes.workers)
+    app.get("/status")(routes.status)
     app.get("/health")(routes.health)
     app.get("/metrics")(routes.metrics)
     for kind in ApiError, HTTPException, Exception:
@@ -73,8 +67,7 @@ class Routes:
     def __init__(self, router: Router) -> None:
         self._router = router
         self._started_at = int(time.time())
-        self._unread_bytes = 0
-        self._large_bodies = asyncio.Semaphore(1)  # So that small ones always find a thread.
+        self._bodies = Bodies()
 
     async def generate(self, request: Request) -> Response:
         router, kind = self._router, _GENERATING[request.scope["route"].path]
@@ -87,15 +80,14 @@ class Routes:
             return body, body.order(reader)
 
         path = _wanted_path(request.headers.get(PATH_HEADER), router.settings.path)
-        if not router.started:
-            raise ApiError(503, "The workers are still starting.", code="no_worker")
-        router.dispatcher.check_room(1, 0)
-        body, order = await self._off_the_loop(request, prepare)
+        router.check_open()
+        body, order = await self._bodies.read(request, prepare)
         order = replace(order, salt=router.salt(order.salt))
         visit.warning = order.warning
         visit.generation = Generation(
             order, path, visit.arrived_at, reader.vocabulary, router.dispatcher
         )
+        router.choices.append((visit.generation.path, visit.generation.reason))
         return Reply(visit.generation, body.writer(reader.vocabulary), order.warning)
 
     async def convert(self, request: Request) -> Response:
@@ -107,7 +99,7 @@ class Routes:
                 self._check_model(body.model)
             return json_response(body.answer(reader))
 
-        return await self._off_the_loop(request, answer)
+        return await self._bodies.read(request, answer)
 
     async def models(self) -> Response:
         return json_response({"object": "list", "data": [self._describe_model()]})
@@ -117,7 +109,10 @@ class Routes:
         return json_response(self._describe_model())
 
     async def workers(self) -> Response:
-        return json_response([self._describe(m) for m in self._router.roster.members.values()])
+        return json_response(status.workers(self._router))
+
+    async def status(self) -> Response:
+        return json_response(status.status(self._router))
 
     async def health(self) -> Response:
         if not self._router.healthy:
@@ -126,25 +121,6 @@ class Routes:
 
     async def metrics(self) -> Response:
         return Response(self._router.metrics.render(), media_type=CONTENT_TYPE_LATEST)
-
-    async def _off_the_loop(self, request: Request, use: Callable[[Json], T]) -> T:
-        """Templates, tokenizers and schemas can take seconds, and streams must not wait."""
-        raw = await read_body(request)
-
-        def work() -> Awaitable[T]:
-            return asyncio.to_thread(lambda: use(parse_body(raw)))
-
-        if len(raw) <= _SMALL_BODY_BYTES:
-            return await work()
-        if self._unread_bytes + len(raw) > MAX_UNREAD_BYTES:
-            message = "Too many large requests are waiting to be read. Try again shortly."
-            raise ApiError(429, message, code="overloaded")
-        self._unread_bytes += len(raw)
-        try:
-            async with self._large_bodies:
-                return await work()
-        finally:
-            self._unread_bytes -= len(raw)
 
     def _check_model(self, name: str) -> None:
         if name != (served := self._router.settings.served_name):
@@ -158,24 +134,6 @@ class Routes:
             "created": self._started_at,
             "owned_by": "twinpool",
             "max_model_len": self._router.context,
-        }
-
-    def _describe(self, member: Member) -> dict[str, Any]:
-        offer = member.offer
-        return {
-            "id": member.id,
-            "pool": offer.pool,
-            "pid": offer.pid,
-            "state": "ready",
-            "device": offer.device,
-            "kernels": offer.kernels,
-            "cores": offer.cores,
-            "memory_bytes": offer.memory,
-            "context": offer.context,
-            "paths": [path for path in PATHS if serves(member, path)],
-            "requests": self._router.dispatcher.load[member.id],
-            "kv_blocks": offer.kv_blocks,
-            "kv_blocks_in_use": member.kv_blocks_in_use,
         }
 
 

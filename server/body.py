@@ -3,7 +3,9 @@
 import asyncio
 import json
 import re
-from typing import Any
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -11,33 +13,56 @@ from starlette.requests import ClientDisconnect, Request
 from .errors import ApiError
 
 MAX_BODY_BYTES = 16 << 20
+MAX_HELD_BYTES = 256 << 20  # Of all the bodies that are arriving, or wait for a thread.
 MAX_BODY_SECONDS = 60.0
 MAX_BRACKETS = 200_000
 MAX_COMMAS = 1_000_000
 MAX_DEPTH = 64
 
+T = TypeVar("T")
+
+_LEAST_BYTES = 64 << 10  # What a request costs, however small its body.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = ApiError(
-        413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", code="request_too_large"
-    )
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(MAX_BODY_SECONDS):
-            async for piece in request.stream():
-                body += piece
-                if len(body) > MAX_BODY_BYTES:
-                    raise too_large
-    except ClientDisconnect:
-        raise ApiError(400, "The body was cut short.") from None
-    except TimeoutError:
-        message = f"The body took more than {MAX_BODY_SECONDS:.0f} seconds to arrive."
-        raise ApiError(408, message, code="timeout") from None
-    return bytes(body)
+class Bodies:
+    """Parsing, templates, tokenizers and schemas can take seconds, so other threads do them."""
+
+    def __init__(self) -> None:
+        self._held = 0  # Bytes.
+        self._large = asyncio.Semaphore(1)  # So that small ones always find a thread.
+
+    async def read(self, request: Request, use: Callable[[dict[str, Any]], T]) -> T:
+        body = bytearray()
+        self._held += _LEAST_BYTES
+        try:
+            await self._receive(request, body)
+            async with self._large if len(body) > _LEAST_BYTES else nullcontext():
+                return await asyncio.to_thread(lambda: use(parse_body(bytes(body))))
+        finally:
+            self._held -= _LEAST_BYTES + len(body)
+
+    async def _receive(self, request: Request, body: bytearray) -> None:
+        self._check(int(request.headers.get("content-length", 0)))
+        try:
+            async with asyncio.timeout(MAX_BODY_SECONDS):
+                async for piece in request.stream():
+                    body += piece
+                    self._held += len(piece)
+                    self._check(len(body))
+        except ClientDisconnect:
+            raise ApiError(400, "The body was cut short.") from None
+        except TimeoutError:
+            message = f"The body took more than {MAX_BODY_SECONDS:.0f} seconds to arrive."
+            raise ApiError(408, message, code="timeout") from None
+
+    def _check(self, size: int) -> None:
+        if size > MAX_BODY_BYTES:
+            message = f"The body is larger than {MAX_BODY_BYTES >> 20} MiB."
+            raise ApiError(413, message, code="request_too_large")
+        if self._held > MAX_HELD_BYTES:
+            message = "Too many requests are waiting to be read. Try again shortly."
+            raise ApiError(429, message, code="overloaded")
 
 
 def parse_body(raw: bytes) -> dict[str, Any]:

@@ -1,22 +1,23 @@
 """The router as a state machine: requests and workers' messages in, tokens and orders out.
 
 A request is its prompt, its parameters and its committed output. Each try at it is an attempt with
-an id of its own, and whatever arrives for an attempt that is over is dropped.
+an id of its own, and whatever arrives for an attempt that is over is dropped. Preemption, failover
+and draining are all a new attempt.
 """
 
 import logging
 import secrets
-from collections import Counter
-from dataclasses import dataclass, field
-from itertools import islice
-from typing import Protocol
+from collections import defaultdict
+from itertools import count, islice
+
+from msgspec.structs import replace
 
 from ..bridge.links import Post
-from ..bridge.membership import Roster
+from ..bridge.membership import Member, Roster
 from ..bridge.messages import (
     Abort,
-    Attempt,
     Deployment,
+    Draining,
     Failed,
     HandedOver,
     Heartbeat,
@@ -25,17 +26,19 @@ from ..bridge.messages import (
     Joined,
     Left,
     Message,
+    Peers,
     Preempted,
     PromptRead,
     Refused,
-    Sampling,
     Scores,
     Stepped,
     Tokens,
     Welcome,
 )
 from .errors import ApiError
+from .forecast import Job, Load, cached_lengths
 from .metrics import Metrics
+from .request import Ask, Request, Try
 from .routing import NEEDS, Path, Placement, place
 
 log = logging.getLogger(__name__)
@@ -43,73 +46,12 @@ log = logging.getLogger(__name__)
 MAX_REQUESTS = 4096  # Samples that are open at once.
 MAX_OPEN_TOKENS = 8_000_000  # In their prompts, which are held here and in a worker's queue.
 STALL_SECONDS = 600.0  # Without a token. A long prompt behind others on a CPU can take minutes.
+RECOVERY_SECONDS = 60.0  # For a lost worker to be replaced.
+# A request may be what kills its workers. Two strikes make it a suspect, and suspects go one at a
+# time, so that those which were only beside it are cleared.
+SUSPECT_STRIKES, MAX_STRIKES, MAX_FAILOVERS = 2, 4, 16
 
-_SENDS_AT_ONCE = 32  # Encoding a long prompt takes a while, and tokens are waiting.
-
-
-class Listener(Protocol):
-    """Hears a request's scores, then its tokens, in order, and at most one end."""
-
-    def on_scores(self, scores: Scores, now: float) -> None: ...
-    def on_tokens(self, tokens: Tokens, now: float) -> None: ...
-    def on_error(self, error: ApiError) -> None: ...
-
-
-@dataclass(frozen=True)
-class Ask:
-    """One sample of one prompt."""
-
-    prompt: list[int]
-    limit: int
-    sampling: Sampling
-    listener: Listener
-    scored: bool = False
-    salt: str = ""
-
-    @property
-    def weight(self) -> int:
-        """About what it takes to hold, in tokens."""
-        sampling = self.sampling
-        return len(self.prompt) + len(sampling.logit_bias) + len(sampling.grammar or "") // 32
-
-
-@dataclass(eq=False)
-class Request:
-    ask: Ask
-    placement: Placement
-    moved_at: float
-    output: list[int] = field(default_factory=list)
-    score_from: int | None = None
-    cached: int = 0
-    prefill_seconds: float = 0.0
-    transfer_seconds: float = 0.0
-
-    attempt: str = ""
-    handed_over: bool = False
-    early: dict[int, Tokens] = field(default_factory=dict)  # Two pools' tokens can cross.
-
-    @property
-    def length(self) -> int:
-        return len(self.ask.prompt) + len(self.output)
-
-    def depends_on(self, worker: str) -> bool:
-        """A lost drafter costs only speed, and a prefill worker that has handed over, nothing."""
-        placement = self.placement
-        if worker == placement.prefill.id:
-            return not self.handed_over
-        return placement.path == "split" and worker in placement.workers
-
-    def as_attempt(self) -> Attempt:
-        ask = self.ask
-        return Attempt(
-            self.attempt,
-            ask.prompt + self.output,
-            ask.limit,
-            ask.sampling,
-            len(ask.prompt),
-            None if self.output else self.score_from,
-            ask.salt,
-        )
+_AT_ONCE = 32  # Placing and encoding a long prompt take a while, and tokens are waiting.
 
 
 class Dispatcher:
@@ -118,60 +60,85 @@ class Dispatcher:
     ) -> None:
         self.roster = roster
         self.metrics = metrics
-        self.load: Counter[str] = Counter()  # Requests, by worker.
+        self.loads: defaultdict[str, Load] = defaultdict(Load)
         self._deployment = deployment
         self._post = post
-        self._requests: dict[str, Request] = {}  # By attempt.
-        self._unsent: dict[str, Request] = {}  # They wait for room on their worker's link.
+        self._open: dict[Request, None] = {}
         self._open_tokens = 0
+        self._unplaced: dict[Request, float] = {}  # Since when there has been no worker for it.
+        self._tries: dict[str, Request] = {}
+        self._unsent: dict[str, Try] = {}  # They wait for room on their reader's link.
+        self._suspect: Request | None = None
+        self._ids = (f"{boot}{n:x}" for boot in [secrets.token_hex(4)] for n in count())
+        self._usual_output = 128.0
+        self._lost_at = -RECOVERY_SECONDS
+        self._should_place = False
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._open)
+
+    # What the HTTP side calls.
 
     def check_room(self, requests: int, tokens: int) -> None:
         if tokens > MAX_OPEN_TOKENS:
             message = f"The prompts, times n, have more than {MAX_OPEN_TOKENS} tokens."
             raise ApiError(413, message, code="request_too_large")
         if (
-            len(self._requests) + requests > MAX_REQUESTS
+            len(self._open) + requests > MAX_REQUESTS
             or self._open_tokens + tokens > MAX_OPEN_TOKENS
         ):
-            message = f"The server has {len(self._requests)} requests open. Try again shortly."
+            message = f"The server has {len(self._open)} requests open. Try again shortly."
             raise ApiError(429, message, code="overloaded")
 
-    def submit(self, asks: list[Ask], path: Path | None, now: float) -> list[Request]:
-        """All or none, on one path. The samples of a prompt go together, to share its reading."""
+    def submit(self, asks: list[Ask], wanted: Path | None, now: float) -> list[Request]:
+        """All or none. The samples of a prompt go together, to share its reading."""
         self.check_room(len(asks), sum(ask.weight for ask in asks))
+        recovering = now - self._lost_at < RECOVERY_SECONDS
         requests: list[Request] = []
+        placement = job = None
         for ask in asks:
-            last = requests[-1] if requests else None
-            if last and last.ask.prompt is ask.prompt:
-                placement = last.placement
-            else:
-                placement = self._place(last.placement.path if last else path)
-            requests.append(Request(ask, placement, now, score_from=1 if ask.scored else None))
-            self._begin(requests[-1])
+            shares = bool(requests) and requests[-1].ask.prompt is ask.prompt
+            if not (shares and placement and job):
+                job = self._job(ask, [])
+                if not (placement := self._place(job, wanted, any_path=recovering)):
+                    for request in requests:
+                        self.abort(request, now)
+                    raise _no_worker(wanted)
+            request = Request(ask, wanted, placement, now, score_from=1 if ask.scored else None)
+            requests.append(request)
+            self._open[request] = None
+            self._open_tokens += ask.weight
+            self._begin(request, placement, None if shares else job)
         self.pump(now)
         return requests
 
-    def pump(self, now: float) -> None:
-        """Send the attempts that there is room for."""
-        ready = (r for r in self._unsent.values() if self._post.has_room(r.placement.prefill.id))
-        for request in list(islice(ready, _SENDS_AT_ONCE)):
-            del self._unsent[request.attempt]
-            placement = request.placement
-            self._post.send(placement.prefill.id, placement.generate(request.as_attempt()), now)
-
     def abort(self, request: Request, now: float) -> None:
-        """End its attempt, in both pools. Idempotent."""
-        if not self._requests.pop(request.attempt, None):
-            return
-        self._open_tokens -= request.ask.weight
-        self.load -= Counter(request.placement.workers)
-        if not self._unsent.pop(request.attempt, None):
-            for worker in request.placement.workers:
-                self._post.send(worker, Abort(request.attempt), now)
+        """End it, in both pools. Idempotent."""
+        if request in self._open:
+            self._end_try(request, now)
+            self._unplaced.pop(request, None)
+            self._clear(request)
+            del self._open[request]
+            self._open_tokens -= request.ask.weight
 
     def fail_all(self, error: ApiError, now: float) -> None:
-        for request in list(self._requests.values()):
+        for request in list(self._open):
             self._fail(request, error, now)
+
+    # What the bridge side calls.
+
+    def pump(self, now: float) -> bool:
+        """Place and send some of what waits. True if there is more to do at once."""
+        if self._should_place:
+            self._place_waiting(now)
+        ready = (t for t in self._unsent.values() if self._post.has_room(t.placement.reader.id))
+        sendable = list(islice(ready, _AT_ONCE))
+        for attempt in sendable:
+            del self._unsent[attempt.id]
+            order = attempt.placement.generate(self._tries[attempt.id].as_attempt(attempt.id))
+            self._post.send(attempt.placement.reader.id, order, now)
+        return self._should_place or len(sendable) == _AT_ONCE
 
     def hear(self, peer: str, message: Message, now: float) -> None:
         match message:
@@ -182,106 +149,230 @@ class Dispatcher:
             case Join(offer) if reason := self.roster.objection(offer):
                 log.warning("Turned %r away: %s.", peer, reason)
                 self._answer_stranger(peer, Refused(reason), now)
-            case Join(offer):
+            case Join(offer) if peer not in self.roster.members:
                 self.roster.join(peer, offer, now)
                 self._post.send(peer, Joined(), now)
-            case _ if peer not in self.roster.members:
-                self._post.drop(peer)
-            case Heartbeat():
-                self.roster.beat(peer, message, now)
-                self.metrics.count_work(self.roster.members[peer].offer.pool, message.counts)
-            case Left():
-                self.lose(peer, "it stopped", now)
-            case Stepped(added):
-                for tokens in added:
-                    if request := self._requests.get(tokens.id):
-                        self._deliver(request, tokens, now)
-            case Preempted(id) if request := self._requests.get(id):
-                self._retry(request, now)
-            case Failed(id) if request := self._requests.get(id):
-                self._fail(request, _error_of(message), now)
-            case Scores(id, position, logprobs) if request := self._requests.get(id):
-                if position == request.score_from:
-                    request.score_from, request.moved_at = position + len(logprobs), now
-                    request.ask.listener.on_scores(message, now)
-            case PromptRead(id, cached, seconds) if request := self._requests.get(id):
-                request.cached, request.prefill_seconds = cached, seconds
-            case HandedOver(id, seconds) if request := self._requests.get(id):
-                request.handed_over = True
-                request.transfer_seconds += seconds
+                self._roster_changed(now)
+            case _ if member := self.roster.members.get(peer):
+                self._hear_member(member, message, now)
             case _:
-                pass  # For an attempt that is over.
+                self._post.drop(peer)
 
-    def lose(self, worker: str, reason: str, now: float) -> None:
+    def lose(self, worker: str, reason: str, now: float, *, orderly: bool = False) -> None:
         self._post.drop(worker)
-        if not (member := self.roster.members.pop(worker, None)):
+        if not self.roster.members.pop(worker, None):
             return
-        log.warning("Lost %r: %s.", worker, reason)
+        log.log(logging.INFO if orderly else logging.WARNING, "Lost %r: %s.", worker, reason)
+        self._lost_at = now
         for other in self.roster.members:
             self._post.send(other, Left(worker), now)
         error = ApiError(
-            503, f"The {member.offer.pool} worker was lost: {reason}.", code="worker_lost"
+            503, f"Its workers were lost too often; the last: {reason}.", code="worker_lost"
         )
-        for request in [r for r in self._requests.values() if r.depends_on(worker)]:
-            self._fail(request, error, now)
+        for request in self._depending_on(worker):
+            blameless = orderly or (request.current and request.current.id in self._unsent)
+            self._retry(request, now, None if blameless else error)
+        self.loads.pop(worker, None)
+        self._roster_changed(now)
 
     def tick(self, now: float) -> None:
         """Enforce the deadlines."""
         for worker, reason in self.roster.overdue(now).items():
             self.lose(worker, reason, now)
-        for request in [r for r in self._requests.values() if now - r.moved_at > STALL_SECONDS]:
+        self._should_place = bool(self._unplaced)  # A link may have healed.
+        for request in [r for r in self._open if now - r.moved_at > STALL_SECONDS]:
             message = f"The request made no progress for {STALL_SECONDS:.0f} seconds."
             self._fail(request, ApiError(503, message, code="timeout"), now)
+
+    def _hear_member(self, member: Member, message: Message, now: float) -> None:
+        match message:
+            case Stepped(added):
+                for tokens in added:
+                    member.drafted += tokens.drafted
+                    member.accepted += tokens.accepted
+                    if request := self._tries.get(tokens.id):
+                        self._deliver(request, tokens, now)
+            case Heartbeat():
+                member.beat(message, now)
+                self.metrics.count_work(member.offer.pool, message.counts)
+            case Draining():
+                self._drain(member, now)
+            case Left():
+                self.lose(member.id, "it stopped", now, orderly=True)
+            case Scores(id) | PromptRead(id) | HandedOver(id) | Preempted(id) | Failed(id):
+                if request := self._tries.get(id):
+                    self._hear_of(request, member, message, now)
+            case _:
+                pass
+
+    def _hear_of(self, request: Request, member: Member, message: Message, now: float) -> None:
+        assert request.current
+        match message:
+            case Scores(_, position, logprobs) if position == request.score_from:
+                request.score_from, request.moved_at = position + len(logprobs), now
+                request.ask.listener.on_scores(message, now)
+            case PromptRead(_, cached, seconds):
+                request.cached, request.prefill_seconds = cached, seconds
+                member.prompt_tokens += len(request.ask.prompt)
+                member.cached_tokens += cached
+            case HandedOver(_, seconds):
+                request.transfer_seconds += seconds
+                self._count(request.current, -1)
+                request.current.is_handed_over = True
+                self._count(request.current, 1)
+            case Preempted():
+                self._retry(request, now)
+            case Failed(_, reason, by_grammar=True):
+                text = f"The schema cannot be enforced: {reason}."
+                self._fail(request, ApiError(400, text, code="invalid_json_schema"), now)
+            case Failed(_, reason, unreachable=peer):
+                if peer in member.links:
+                    member.links[peer] = replace(member.links[peer], reachable=False)
+                error = ApiError(500, f"The request failed: {reason}.", code="worker_error")
+                self._retry(request, now, error)
+            case _:
+                pass
 
     def _answer_stranger(self, peer: str, answer: Message, now: float) -> None:
         self._post.send(peer, answer, now)
         self.lose(peer, "it started again", now)
 
-    def _place(self, path: Path | None) -> Placement:
-        if placement := place(self.roster, path, self.load):
-            return placement
-        if path is None or not self.roster.pool("prefill"):
-            raise ApiError(503, "No prefill worker has joined.", code="no_worker")
-        message = f"The {path} path needs {NEEDS[path]}, and none has joined."
-        raise ApiError(503, message, code="no_worker")
+    def _roster_changed(self, now: float) -> None:
+        peers = Peers([member.peer for member in self.roster.pool("decode")])
+        for member in self.roster.pool("prefill"):
+            self._post.send(member.id, peers, now)
+        self._should_place = bool(self._unplaced)
 
-    def _begin(self, request: Request) -> None:
-        request.attempt, request.handed_over = secrets.token_hex(8), False
-        request.early.clear()
-        self._requests[request.attempt] = self._unsent[request.attempt] = request
-        self._open_tokens += request.ask.weight
-        self.load.update(request.placement.workers)
+    def _drain(self, member: Member, now: float) -> None:
+        """What has nowhere else to go stays, for as long as the worker does."""
+        member.draining, self._lost_at = True, now
+        for request in self._depending_on(member.id):
+            if self._place(Job(request.length, request.ask.limit, 1), None, any_path=True):
+                self._retry(request, now)
+        self._post.send(member.id, Draining(), now)
 
-    def _retry(self, request: Request, now: float) -> None:
-        self.abort(request, now)
-        try:
-            request.placement = self._place(request.placement.path)
-        except ApiError as error:
-            request.ask.listener.on_error(error)
-        else:
-            self._begin(request)
-            self.pump(now)
+    def _depending_on(self, worker: str) -> list[Request]:
+        return [r for r in self._open if r.current and r.current.depends_on(worker)]
+
+    # Attempts.
+
+    def _job(self, ask: Ask, output: list[int]) -> Job:
+        tokens, members = ask.prompt + output, list(self.roster.members.values())
+        cached = {} if ask.scored and not output else cached_lengths(tokens, ask.salt, members)
+        expected = min(ask.limit - len(tokens), round(self._usual_output))
+        return Job(len(tokens), ask.limit, expected, cached)
+
+    def _place(self, job: Job, wanted: Path | None, any_path: bool) -> Placement | None:
+        placement = place(self.roster, wanted, job, self.loads)
+        if not placement and wanted and any_path:
+            return place(self.roster, None, job, self.loads)
+        return placement
+
+    def _place_waiting(self, now: float) -> None:
+        on_trial = self._suspect is not None
+        free = (r for r in self._unplaced if not (on_trial and r.strikes >= SUSPECT_STRIKES))
+        turn, self._should_place = list(islice(free, _AT_ONCE)), False
+        for request in turn:
+            is_suspect = request.strikes >= SUSPECT_STRIKES
+            if request not in self._unplaced or (is_suspect and self._suspect):
+                continue
+            job = self._job(request.ask, request.output)
+            if placement := self._place(job, request.wanted, any_path=True):
+                del self._unplaced[request]
+                self._suspect = request if is_suspect else self._suspect
+                self._begin(request, placement, job)
+            elif now - max(self._unplaced[request], self._lost_at) > RECOVERY_SECONDS:
+                text = "Its worker was lost, and no other has come."
+                self._fail(request, ApiError(503, text, code="worker_lost"), now)
+            else:
+                self._unplaced[request] = self._unplaced.pop(request)  # Others may fit.
+                continue
+            self._should_place = bool(self._unplaced)
+
+    def _begin(self, request: Request, placement: Placement, job: Job | None) -> None:
+        """With no job, another sample reads its prompt."""
+        unread = job.new_to(placement.lender or placement.reader) if job else 0
+        awaited = job.new_to(placement.decoder) if job and placement.decoder else 0
+        attempt = request.current = Try(next(self._ids), placement, unread, awaited)
+        self._tries[attempt.id], self._unsent[attempt.id] = request, attempt
+        self._count(attempt, 1)
+
+    def _count(self, attempt: Try, sign: int) -> None:
+        """Add it to its workers' loads as it stands, or take it off."""
+        placement = attempt.placement
+
+        def load(member: Member) -> Load:
+            return self.loads[member.id] if self.roster.members.get(member.id) is member else Load()
+
+        reader, writer = load(placement.reader), load(placement.writer)
+        writer.requests += sign
+        writer.decoding += sign
+        if placement.drafter:
+            load(placement.drafter).requests += sign
+        if placement.decoder and not attempt.is_handed_over:
+            reader.requests += sign
+            writer.awaited += sign * attempt.awaited
+        if not attempt.is_read:
+            reader.prompts += sign
+            reader.unread += sign * attempt.unread
+
+    def _end_try(self, request: Request, now: float) -> None:
+        attempt, request.current = request.current, None
+        if attempt:
+            del self._tries[attempt.id]
+            self._count(attempt, -1)
+            if not self._unsent.pop(attempt.id, None):
+                for worker in attempt.placement.workers:
+                    self._post.send(worker, Abort(attempt.id), now)
+
+    def _retry(self, request: Request, now: float, error: ApiError | None = None) -> None:
+        """`error` is what the request ends with, if this has happened to it too often."""
+        if request not in self._open:  # Another sample's failure has ended it.
+            return
+        self._end_try(request, now)
+        if self._suspect is request:
+            self._suspect = None
+        if error:
+            request.strikes += 1
+            request.failovers += 1
+            self.metrics.failovers.inc()
+            if request.strikes >= MAX_STRIKES or request.failovers >= MAX_FAILOVERS:
+                self._fail(request, error, now)
+                return
+        self._unplaced[request], self._should_place = now, True
+
+    def _clear(self, request: Request) -> None:
+        request.strikes = 0
+        if self._suspect is request:
+            self._suspect, self._should_place = None, bool(self._unplaced)
 
     def _deliver(self, request: Request, arrived: Tokens, now: float) -> None:
+        attempt = request.current
+        assert attempt
         if arrived.position >= request.length:
-            request.early[arrived.position] = arrived
-        while request.attempt in self._requests and (
-            tokens := request.early.pop(request.length, None)
-        ):
+            attempt.early[arrived.position] = arrived
+        while request.current is attempt and (tokens := attempt.early.pop(request.length, None)):
+            # A first token that a prefill worker picks says nothing of what happens in decode.
+            if request.strikes and (attempt.is_read or not attempt.placement.decoder):
+                self._clear(request)
+            if not attempt.is_read:
+                self._count(attempt, -1)
+                attempt.is_read = True
+                self._count(attempt, 1)
             request.output += tokens.tokens
             request.moved_at = now
             if tokens.finish:
                 self.abort(request, now)
+            if tokens.finish == "stop":
+                self._usual_output += (len(request.output) - self._usual_output) / 16
             request.ask.listener.on_tokens(tokens, now)
 
     def _fail(self, request: Request, error: ApiError, now: float) -> None:
-        if request.attempt in self._requests:  # Another sample's failure may have ended it.
+        if request in self._open:
             self.abort(request, now)
             request.ask.listener.on_error(error)
 
 
-def _error_of(failed: Failed) -> ApiError:
-    if failed.by_grammar:
-        message = f"The schema cannot be enforced: {failed.reason}."
-        return ApiError(400, message, code="invalid_json_schema")
-    return ApiError(500, f"The request failed: {failed.reason}.", code="worker_error")
+def _no_worker(wanted: Path | None) -> ApiError:
+    needs = f"The {wanted} path needs {NEEDS[wanted]}" if wanted else "A worker must hold the model"
+    return ApiError(503, f"{needs}, and there is none.", code="no_worker")

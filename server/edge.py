@@ -17,14 +17,15 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from .errors import ApiError
 from .generation import Generation
-from .replies import PATH_HEADER, WARNING_HEADER, error_response
+from .replies import PATH_HEADER, REASON_HEADER, WARNING_HEADER, error_response
 
 log = logging.getLogger(__name__)
 
 ID_HEADER = "X-Request-Id"
 UNREAD_SECONDS = 30.0
 
-_OPEN_ROUTES = "/health", "/metrics"  # Probes call them all day, so they are not logged either.
+_OPEN_ROUTES = "/health", "/metrics"
+_POLLED_ROUTES = *_OPEN_ROUTES, "/workers", "/status"  # They would drown the log.
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_.:/=+-]{1,128}")
 
 
@@ -42,7 +43,7 @@ class Visit:
 def guarded(app: ASGIApp, api_key: str | None, origins: list[str]) -> ASGIApp:
     app = _keyed(app, api_key) if api_key else app
     if origins:  # Outside the key, which a browser's preflight does not carry.
-        shown = [ID_HEADER, PATH_HEADER, WARNING_HEADER, "Retry-After"]
+        shown = [ID_HEADER, PATH_HEADER, REASON_HEADER, WARNING_HEADER, "Retry-After"]
         app = CORSMiddleware(app, origins, ["GET", "POST"], ["*"], expose_headers=shown)
     return _logged(app)
 
@@ -75,7 +76,7 @@ def _logged(app: ASGIApp) -> ASGIApp:
         try:
             await app(scope, receive, send_with_id)
         finally:
-            if scope["path"] not in _OPEN_ROUTES:
+            if scope["path"] not in _POLLED_ROUTES:
                 log.log(logging.WARNING if visit.warning else logging.INFO, _line(visit, scope))
 
     return serve
@@ -93,7 +94,8 @@ def _line(visit: Visit, scope: Scope) -> str:
             f"cached={usage.cached} output={usage.completion} "
             f"drafts={timings.draft_tokens_accepted}/{timings.draft_tokens} "
             f"queue={timings.queue_ms:.0f}ms prefill={timings.prefill_ms:.0f}ms "
-            f"transfer={timings.transfer_ms:.0f}ms decode={timings.decode_ms:.0f}ms"
+            f"transfer={timings.transfer_ms:.0f}ms decode={timings.decode_ms:.0f}ms "
+            f"failovers={timings.failovers} ({timings.reason})"
         )
     return " ".join([*words, *filter(None, [visit.warning])])
 
@@ -105,9 +107,16 @@ class Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._deadline = self.loop.call_later(UNREAD_SECONDS, self.transport.abort)
+        self._check_reading()
 
     def resume_writing(self) -> None:
         super().resume_writing()
         if self._deadline:
             self._deadline.cancel()
+
+    def _check_reading(self, unsent_before: int | None = None) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        if unsent == unsent_before:
+            self.transport.abort()
+        else:
+            self._deadline = self.loop.call_later(UNREAD_SECONDS, self._check_reading, unsent)

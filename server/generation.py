@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ..bridge.messages import Scores, Tokens
-from .dispatch import Ask, Dispatcher
+from .dispatch import Dispatcher
 from .errors import ApiError
 from .metrics import PathMetrics
 from .orders import Order
+from .request import Ask
 from .routing import Path
 from .sample import Piece, Sample
 from .text.vocabulary import Vocabulary
@@ -18,9 +19,11 @@ from .text.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class Timings:
-    """Of a request's first sample, but for the drafts. The four times add up to its whole."""
+    """Of a request's first sample, but for the counts. The four times add up to its whole."""
 
     path: Path
+    reason: str
+    failovers: int
     queue_ms: float
     prefill_ms: float
     transfer_ms: float
@@ -76,6 +79,7 @@ class Generation:
         self._requests = dispatcher.submit(asks, path, time.monotonic())
         self._open = dict(zip(self._streams, self._requests, strict=True))
         self.path: Path = self._requests[0].placement.path
+        self.reason = self._requests[0].placement.reason
         self.metrics: PathMetrics = dispatcher.metrics.paths[self.path]
         for stream in self._streams:
             self._pieces += stream.sample.echo()
@@ -103,13 +107,22 @@ class Generation:
         queue = first_at - self.arrived_at - request.prefill_seconds
         times = max(0.0, queue), request.prefill_seconds, transfer, decoding - transfer
         queue, prefill, transfer, decode = (round(1000 * seconds, 1) for seconds in times)
+        failovers = sum(request.failovers for request in self._requests)
         return Usage(
             prompt=sum(len(prompt.tokens) for prompt in self._order.prompts),
             cached=sum(request.cached for request in self._requests[:: self._order.samples]),
             completion=sum(stream.sample.tokens for stream in self._streams),
             reasoning=sum(stream.sample.reasoning_tokens for stream in self._streams),
             timings=Timings(
-                self.path, queue, prefill, transfer, decode, self.drafted, self.accepted
+                self.path,
+                self.reason,
+                failovers,
+                queue,
+                prefill,
+                transfer,
+                decode,
+                self.drafted,
+                self.accepted,
             ),
         )
 

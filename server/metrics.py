@@ -48,6 +48,7 @@ class Metrics:
         requests = counter("requests", "Requests that ended.", ["path", "finish_reason"])
         drafted = counter("draft_tokens", "Draft tokens that were verified.", ["path"])
         accepted = counter("draft_tokens_accepted", "Draft tokens accepted.", ["path"])
+        self.failovers = counter("failovers", "Attempts that a loss or a fault made necessary.")
         self._ahead = counter("drafts_ahead", "Drafts that were there when their verdict landed.")
         self._discarded = counter("drafts_discarded", "Drafts for an outcome that did not come.")
         self._bridge_bytes = counter("bridge_bytes", "Bytes sent between workers.", ["kind"])

@@ -1,6 +1,6 @@
 """A request in the terms of the model: tokens, limits and a grammar."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from ..bridge.messages import Sampling
 from .errors import ApiError
@@ -15,7 +15,7 @@ MAX_SEQUENCES = 1024  # Prompts times samples.
 @dataclass(frozen=True)
 class Prompt:
     tokens: list[int]
-    limit: int = 0  # The length at which its sequences end.
+    limit: int
     echo: str | None = None
     offsets: list[int] = field(default_factory=list)  # Of its tokens in the echo, if it is scored.
 
@@ -50,11 +50,8 @@ class Reader:
             message = f"{param} has token {highest}; the last is {self.vocabulary.size - 1}."
             raise ApiError(400, message, code="invalid_value", param=param)
 
-    def checked(
-        self, prompts: list[Prompt], max_tokens: int | None, sampling: Sampling, samples: int
-    ) -> list[Prompt]:
-        """With their limits."""
-        if len(prompts) * samples > MAX_SEQUENCES:
+    def check_sampling(self, sampling: Sampling, max_tokens: int | None, sequences: int) -> None:
+        if sequences > MAX_SEQUENCES:
             message = f"The prompts times n are more than {MAX_SEQUENCES}."
             raise ApiError(400, message, code="invalid_value", param="n")
         if max_tokens is not None and sampling.min_tokens > max_tokens:
@@ -62,9 +59,9 @@ class Reader:
             raise ApiError(400, message, code="invalid_value", param="min_tokens")
         self.check_tokens(list(sampling.logit_bias), "logit_bias")
         self.check_tokens(sampling.stop_tokens, "stop_token_ids")
-        return [replace(p, limit=self._limit(p.tokens, max_tokens)) for p in prompts]
 
-    def _limit(self, tokens: list[int], max_tokens: int | None) -> int:
+    def limit(self, tokens: list[int], max_tokens: int | None) -> int:
+        """The length at which this prompt's sequences end, if it can be served."""
         if not tokens:
             raise ApiError(400, "The prompt is empty.", code="invalid_value", param="prompt")
         if len(tokens) + (1 if max_tokens is None else max_tokens) > self.context:

@@ -12,6 +12,7 @@ from .errors import ApiError
 from .generation import Generation
 
 PATH_HEADER = "X-Twinpool-Path"
+REASON_HEADER = "X-Twinpool-Reason"
 WARNING_HEADER = "X-Twinpool-Warning"
 KEEP_ALIVE_SECONDS = 5.0  # Proxies and clients give up on a silent connection.
 
@@ -33,7 +34,7 @@ class Reply(Response):
         super().__init__()
         self._generation = generation
         self._writer = writer
-        self._extra = {PATH_HEADER: generation.path} | (
+        self._extra = {PATH_HEADER: generation.path, REASON_HEADER: generation.reason} | (
             {WARNING_HEADER: warning} if warning else {}
         )
         self._timer: asyncio.TimerHandle | None = None

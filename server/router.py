@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -10,22 +11,24 @@ from dataclasses import dataclass, replace
 import zmq
 
 from ..bridge.channel import Broken
-from ..bridge.links import Links, is_readable
-from ..bridge.membership import Roster
+from ..bridge.links import Links, check_address, is_readable
+from ..bridge.membership import HEARTBEAT_SECONDS, Roster
 from ..bridge.messages import Deployment, Heartbeat, Message, ModelName, Precision, Tuning
+from ..bridge.secret import Keys
 from ..checkpoint.config import CheckpointError
 from ..checkpoint.files import Checkpoint, check_drafter, find
 from .dispatch import Dispatcher
 from .errors import ApiError
 from .metrics import Metrics
 from .orders import Reader
-from .routing import Path, context_of, place
+from .routing import Path, context_of, usual_path
 from .text.grammars import Grammars
 from .text.prompts import Prompts
 from .text.vocabulary import Vocabulary
 from .trace import Trace
 
-_TICK_SECONDS = 0.25
+_TICK_SECONDS = 0.1
+_LATE_SECONDS = 1.4 * HEARTBEAT_SECONDS
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,15 @@ class RouterSettings:
     tuning: Tuning
     trace: str | None  # A file.
     quiet: bool
+    keys: Keys | None
+    drain_seconds: float
 
 
 class Router:
     def __init__(self, settings: RouterSettings, bridge: str, awaited_workers: int = 0) -> None:
         self.settings = settings
+        check_address(bridge, settings.keys)
+        self.choices: deque[tuple[Path, str]] = deque(maxlen=20)  # The latest, with their reasons.
         self._trace = Trace(settings.trace)
         self.target = find(settings.model)
         deployment, drafter = _deploy(settings, self.target)
@@ -56,10 +63,11 @@ class Router:
         self._reader = Reader(vocabulary, prompts, Grammars(vocabulary), context=0)
         self.roster = Roster(settings.precision, self.target.identity, drafter and drafter.identity)
         self.metrics = Metrics(self.roster)
-        self._links = _LoopLinks("router")
+        self._links = _LoopLinks("router", settings.keys)
         self.bridge = self._links.listen(bridge)
         self.dispatcher = Dispatcher(deployment, self.roster, self._links, self.metrics)
         self._awaited_workers = awaited_workers
+        self.is_closing = False
 
     @property
     def started(self) -> bool:
@@ -70,7 +78,8 @@ class Router:
 
     @property
     def healthy(self) -> bool:
-        return self.started and place(self.roster, self.settings.path, {}) is not None
+        can_serve = usual_path(self.roster, self.settings.path) is not None
+        return can_serve and self.started and not self.is_closing
 
     @property
     def context(self) -> int:
@@ -84,12 +93,15 @@ class Router:
         """With one of its own, a request's samples still share their prompt."""
         return given if self.settings.prefix_cache else secrets.token_hex(16)
 
-    def lose(self, worker: str, reason: str) -> None:
-        self.dispatcher.lose(worker, reason, time.monotonic())
-
     def turn_all_away(self) -> None:
-        error = ApiError(503, "The server is shutting down.", code="shutting_down")
-        self.dispatcher.fail_all(error, time.monotonic())
+        self.dispatcher.fail_all(_shutting_down(), time.monotonic())
+
+    def check_open(self) -> None:
+        if self.is_closing:
+            raise _shutting_down()
+        if not self.started:
+            raise ApiError(503, "The workers are still starting.", code="no_worker")
+        self.dispatcher.check_room(1, 0)
 
     async def run(self) -> None:
         """Move messages and enforce deadlines, until cancelled."""
@@ -105,19 +117,22 @@ class Router:
                         self.dispatcher.hear(peer, news, now)
                     if isinstance(news, Heartbeat) and peer in self.roster.members:
                         self._trace.write(peer, news.spans)
-                self.dispatcher.pump(now)
                 if now - ticked_at >= _TICK_SECONDS:
                     ticked_at = now
                     self.dispatcher.tick(now)
+                    for member in self.roster.members.values():
+                        if now - member.heard_at > _LATE_SECONDS:
+                            self._links.probe(member.id)
                     asyncio.get_running_loop().call_later(1.1 * _TICK_SECONDS, woken.set)
-                await (asyncio.sleep(0) if self._links.has_mail() else woken.wait())
+                more = self.dispatcher.pump(now) or self._links.has_mail()
+                await (asyncio.sleep(0) if more else woken.wait())
 
 
 class _LoopLinks(Links):
     """Links that wake an event loop. ZeroMQ's descriptor signals edges, and a send can eat one."""
 
-    def __init__(self, identity: str) -> None:
-        super().__init__(identity)
+    def __init__(self, identity: str, keys: Keys | None) -> None:
+        super().__init__(identity, keys)
         self._woken = asyncio.Event()
 
     def send(self, peer: str, message: Message, now: float) -> None:
@@ -125,7 +140,7 @@ class _LoopLinks(Links):
         self._woken.set()
 
     def has_mail(self) -> bool:
-        return self._listener is not None and is_readable(self._listener)
+        return bool(self._losses) or (self._listener is not None and is_readable(self._listener))
 
     @contextmanager
     def watched(self) -> Iterator[asyncio.Event]:
@@ -137,6 +152,10 @@ class _LoopLinks(Links):
         finally:
             loop.remove_reader(descriptor)
             self.close()
+
+
+def _shutting_down() -> ApiError:
+    return ApiError(503, "The server is shutting down.", code="shutting_down")
 
 
 def _deploy(settings: RouterSettings, target: Checkpoint) -> tuple[Deployment, Checkpoint | None]:
@@ -156,6 +175,7 @@ def _deploy(settings: RouterSettings, target: Checkpoint) -> tuple[Deployment, C
         settings.max_context,
         settings.tuning,
         trace=settings.trace is not None,
+        prefix_cache=settings.prefix_cache,
     )
     return deployment, drafter
 

@@ -24,6 +24,7 @@ class Piece(NamedTuple):
     parts: list[Part]
     logprobs: list[TokenScore]
     finish: Finish | None = None
+    cuts_a_call: bool = False
 
 
 class Sample:
@@ -79,7 +80,8 @@ class Sample:
         everything = finish and not stops.stopped
         while self._scores and (everything or self._scores[0].offset < self._released):
             scores.append(self._scores.popleft())
-        return Piece(self._index, parts, scores, finish)
+        cut = bool(finish and self._answer and self._answer.is_in_arguments)
+        return Piece(self._index, parts, scores, finish, cut)
 
     def _write(self, text: str) -> list[Part]:
         self._written += len(text)

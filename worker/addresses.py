@@ -6,7 +6,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import psutil
+
 from ..bridge.links import LinkError, Links
+
+
+def dialled(bound: str) -> str:
+    """An address that others can dial, for one that may be bound to every interface."""
+    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    hosts = [
+        each.address
+        for name, addresses in psutil.net_if_addrs().items()
+        for each in addresses
+        if name in up and each.family == socket.AF_INET and not each.address.startswith("127.")
+    ]
+    return bound.replace("//0.0.0.0:", f"//{hosts[0] if hosts else '127.0.0.1'}:")
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,17 @@ from ..bridge.messages import (
     DraftClose,
     DraftOpen,
     Failed,
+    Generate,
+    Heartbeat,
     Left,
     Message,
+    Peers,
+    Ping,
+    Pong,
     Preempted,
     PromptRead,
     Scores,
+    Speed,
     Stepped,
     Tokens,
     Verdict,
@@ -31,6 +37,7 @@ from ..engine.loop import Advance, Engine, Step
 from ..engine.proposers import NgramProposer, NgramRecord, Proposer
 from ..engine.sequence import Sequence
 from .drafter import Drafter
+from .neighbours import Neighbours
 from .proposer import DrafterRecord, ModelProposer
 
 ROUTER = "router"
@@ -49,6 +56,11 @@ class Models:
     @property
     def engines(self) -> list[Engine]:
         return [engine for engine in (self.target, self.drafter) if engine]
+
+    @property
+    def speed(self) -> Speed:
+        line = self.engines[0].pace.costs.assured()
+        return Speed(line.read, line.row, line.kv_share, line.attention_share)
 
 
 @dataclass(frozen=True)
@@ -69,12 +81,15 @@ class Worker:
         self.models = models
         self.sequences: dict[str, Sequence] = {}  # The target's.
         self._ended = Ended()
-        self.counts: Counter[str] = Counter()  # The shell takes them for each heartbeat.
+        self.counts: Counter[str] = Counter()  # Since the last heartbeat.
         self._drafter = models.drafter and Drafter(models.drafter, self.send, self.counts)
         self._drafter_records: dict[str, DrafterRecord] = {}
         self._ngram_record = NgramRecord()
         self._own_mail: deque[Message] = deque()  # Between our target and our own drafter.
         self._draft_turn = 0
+        self._neighbours = Neighbours(post)
+        for engine in models.engines:
+            engine.scheduler.blocks.index.census.start_over()
 
     @property
     def kv_blocks_in_use(self) -> int:
@@ -82,9 +97,7 @@ class Worker:
 
     @property
     def has_work_ahead(self) -> bool:
-        """When no step runs: whether one could be due with no message to announce it."""
-        running = self.target.scheduler.running if self.models.target else []
-        return not all(sequence.paused for sequence in running)
+        return bool(self.models.target and self.target.has_work_ahead)
 
     # What the shell calls. `plan` and `commit` alternate; the others may come at any time.
 
@@ -92,6 +105,14 @@ class Worker:
         match message:
             case Abort(id):
                 self.end(id, now)
+            case Generate() if peer == ROUTER:
+                self.generate(message, now)
+            case Peers(peers) if peer == ROUTER:
+                self._neighbours.meet(peers)
+            case Ping(sent_at) if sent_at is not None:
+                self.send(peer, Pong(sent_at), now)
+            case Pong():
+                self._neighbours.hear(peer, message, now)
             case Left(worker) if peer == ROUTER:
                 self.post.drop(worker)
                 self.lose(worker, "it left", now)
@@ -104,6 +125,7 @@ class Worker:
                 pass  # For an attempt that has ended.
 
     def lose(self, peer: str, reason: str, now: float) -> None:
+        self._neighbours.lose(peer)
         if self._drafter:
             self._drafter.lose(peer)
         for id, sequence in self.sequences.items():
@@ -132,6 +154,26 @@ class Worker:
         if added := [tokens for advance in advances if (tokens := self._report(advance, now))]:
             self.send(ROUTER, Stepped(added), now)
 
+    def heartbeat(self, stepping: bool, now: float) -> Heartbeat:
+        """Call it a few times a second, and send the result to the router."""
+        self._neighbours.tick(now)
+        engines, target = self.models.engines, self.models.target
+        news = [engine.scheduler.blocks.index.census.news() for engine in engines]
+        gained, lost = news[0] if target else ([], [])
+        counts = dict(self.counts)
+        self.counts.clear()
+        return Heartbeat(
+            progress=sum(engine.backend.progress for engine in engines),
+            stepping=stepping,
+            kv_blocks_in_use=self.kv_blocks_in_use,
+            counts=counts,
+            speed=self.models.speed,
+            links=self._neighbours.report(),
+            prefixes_gained=gained,
+            prefixes_lost=lost,
+            tiers=target.tiers.sizes if target and target.tiers else {},
+        )
+
     def pump(self, now: float) -> bool:
         """Do a little of the work that overlaps a step. True if there is more to do at once."""
         return False
@@ -155,6 +197,9 @@ class Worker:
             self._own_mail.append(message)
         else:
             self.post.send(peer, message, now)
+
+    def generate(self, order: Generate, now: float) -> None:
+        self.begin(order.attempt, self.proposer_for(order.attempt), now)
 
     def begin(self, attempt: Attempt, proposer: Proposer, now: float) -> Sequence | None:
         if attempt.id in self._ended or attempt.id in self.sequences:
@@ -212,11 +257,21 @@ class Worker:
             proposer.close(now)
         if sequence := self.sequences.pop(id, None):
             self.target.remove(sequence)
+            if sequence.grammar:
+                sequence.grammar.close()
         if self._drafter:
             self._drafter.close(id)
 
-    def fail(self, id: str, reason: str, now: float, *, by_grammar: bool = False) -> None:
-        self.send(ROUTER, Failed(id, reason, by_grammar), now)
+    def fail(
+        self,
+        id: str,
+        reason: str,
+        now: float,
+        *,
+        by_grammar: bool = False,
+        unreachable: str | None = None,
+    ) -> None:
+        self.send(ROUTER, Failed(id, reason, by_grammar, unreachable), now)
         self.end(id, now)
 
     def _model_proposer(self, id: str) -> ModelProposer | None:

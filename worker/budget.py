@@ -14,6 +14,7 @@ from .pool import Pool, Role
 
 _SMALLEST_CONTEXT = 1024  # Unless --max-context asks for less, a smaller one is of no use.
 _SPARE_TOKENS = 4096  # With no budget given, KV for one whole context and some chats beside it.
+_USUAL_HOST_CACHE = 1 << 30
 _USABLE = 0.8  # Of free memory.
 
 
@@ -83,6 +84,21 @@ def fit(
         f"the {pool.name} pool has {size_text(memory)} of memory and needs {size_text(needed)} "
         f"for the {model} and {shortest} tokens; {cure}, or lower --max-context"
     )
+
+
+def host_cache(chosen: int | None, holding: Holding, budget: Budget, wanted: bool) -> int:
+    """Bytes for evicted KV. A budget that the user gave is not exceeded unasked."""
+    if chosen is not None:
+        if chosen + holding.memory > budget.free:
+            raise BudgetError(
+                f"--host-cache is {size_text(chosen)}, and only "
+                f"{size_text(max(0, budget.free - holding.memory))} of memory is left; lower it"
+            )
+        return chosen
+    if budget.chosen and not wanted:
+        return 0
+    spare = int(_USABLE * budget.free) // budget.workers - holding.memory
+    return max(0, min(_USUAL_HOST_CACHE, spare))
 
 
 def size_text(size: int) -> str:

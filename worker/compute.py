@@ -1,6 +1,7 @@
 """The thread that computes, so that the one with the sockets never waits for a step."""
 
 import os
+import select
 import time
 from queue import SimpleQueue
 from threading import Thread
@@ -20,6 +21,10 @@ class Compute:
     def launch(self, turn: Turn) -> None:
         self.turn = turn
         self._turns.put(turn)
+
+    def wait(self, seconds: float) -> bool:
+        """Whether `collect` can go ahead."""
+        return bool(select.select([self.finished], [], [], seconds)[0])
 
     def collect(self) -> tuple[Turn, Logits, float, float]:
         """The launched turn, its logits, when it started, and the seconds that it took."""

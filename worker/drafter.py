@@ -83,7 +83,7 @@ class Drafter:
 
     def settle(self, now: float) -> None:
         """Bring the lines up to date with the orders, and send the drafts that are ready."""
-        for id in self._trees.keys() - self._side.orders.keys():
+        for id in [id for id in self._trees if id not in self._side.orders]:
             self._give_up(self._trees.pop(id))
         for id, order in self._side.orders.items():
             tree = self._trees.get(id) or self._open(order)

@@ -6,19 +6,21 @@ This thread owns the sockets and all state. The compute thread only runs steps.
 import gc
 import logging
 import secrets
+import signal
 import time
 from contextlib import closing
+from dataclasses import dataclass
 from typing import NoReturn
 
 import zmq
 from msgspec.structs import replace
 
-from ..bridge.channel import Broken, WrongVersion
-from ..bridge.links import LinkError, Links
+from ..bridge.channel import Broken, NoHandshake, WrongVersion
+from ..bridge.links import LinkError, Links, check_address
 from ..bridge.membership import HEARTBEAT_SECONDS
 from ..bridge.messages import (
     Deployment,
-    Heartbeat,
+    Draining,
     Hello,
     Join,
     Joined,
@@ -28,70 +30,118 @@ from ..bridge.messages import (
     Refused,
     Welcome,
 )
+from ..bridge.secret import Keys
 from ..engine.backends.choose import Processor
 from .addresses import Addresses
-from .base import ROUTER, Worker
+from .base import ROUTER, Models, Worker
 from .budget import Budget
 from .compute import Compute
 from .host import Share
-from .loading import load
+from .loading import TierSettings, load, time_steps
 from .pool import Pool
 from .timeline import Timeline
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.002  # How closely we watch a draft's deadline, or a grammar at work.
+_POLL_SECONDS = 0.002  # How closely we watch a draft's deadline, or another thread's work.
+# A proxy with no router behind it yet also fails the handshake, so one failure proves nothing.
+_FAILED_HANDSHAKES = 12
+_STEP_SECONDS = 60.0  # For a step to end, once the router has given up on it.
+_FLUSH_SECONDS = 5.0
 
 
-def run_worker(pool: Pool, addresses: Addresses, memory: int | None, share: Share) -> NoReturn:
+@dataclass(frozen=True)
+class WorkerSettings:
+    addresses: Addresses
+    keys: Keys | None
+    memory: int | None
+    tiers: TierSettings
+    drain_seconds: float
+
+
+def run_worker(pool: Pool, settings: WorkerSettings, share: Share) -> NoReturn:
+    check_address(settings.addresses.router, settings.keys)
     share.move_in()
-    busy = share.map_busy_flags()
-    processor = Processor.seated(share.seats, busy)
-    budget = Budget(memory, share.free_memory, share.workers, share.memory_option)
+    flags = share.map_busy_flags()
+    busy = flags[share.index :].data
+    processor = Processor.seated(share.seats, flags)
+    budget = Budget(settings.memory, share.free_memory, share.workers, share.memory_option)
     compute = Compute()
+    calls = _Calls(pool, settings)
 
     def serve(deployment: Deployment) -> Deployment:
         """Across any loss of the router, until it comes back with another deployment."""
         if deployment.precision == "int8" and not processor.tuned:
             log.warning("This CPU has no tuned kernels; the %s pool will be slow.", pool.name)
-        loaded = load(pool, deployment, budget, processor)
+        busy[0] = True
+        loaded = load(pool, deployment, budget, processor, settings.tiers)
+        time_steps(loaded.models, compute)
+        gc.freeze()  # Or a full collection walks all that was imported, between two steps.
         while True:
-            with closing(Links(_new_identity(pool))) as links:
-                offer = replace(loaded.offer, address=addresses.listen(links))
-                links.dial(Peer(ROUTER, addresses.router))
+            with closing(calls.router()) as links:
+                address = settings.addresses.listen(links)
+                offer = replace(loaded.offer, address=address, speed=loaded.models.speed)
                 links.send(ROUTER, Join(offer, deployment), time.monotonic())
                 timeline = Timeline(deployment.trace)
                 links.observe = timeline.message
                 worker = pool.worker(links.identity, links, loaded.models)
-                end = _Shell(worker, links, compute, busy[share.index :].data, timeline).run()
+                shell = _Shell(worker, links, compute, busy, timeline, settings.drain_seconds)
+                end = shell.run()
+            if end is None:
+                _stop(loaded.models)
             if isinstance(end, Welcome):
                 return end.deployment
-            log.warning("Lost the router (%s); joining again.", end)
+            calls.failed(end, after_joining=shell.has_joined)
 
-    deployment = _ask_deployment(pool, addresses.router)
+    deployment = calls.ask_deployment()
     while True:
         deployment = serve(deployment)
         log.info("The router has other settings now; loading again.")
+        gc.unfreeze()
         gc.collect()  # The old models' memory is the new ones' budget.
 
 
-def _new_identity(pool: Pool) -> str:
-    return f"{pool.name}-{secrets.token_hex(4)}"
+def _stop(models: Models) -> NoReturn:
+    if models.target and models.target.tiers:
+        models.target.tiers.flush(_FLUSH_SECONDS)
+    raise SystemExit(0)
 
 
-def _ask_deployment(pool: Pool, router: str) -> Deployment:
-    while True:
-        with closing(Links(_new_identity(pool))) as links:
-            links.dial(Peer(ROUTER, router))
-            links.send(ROUTER, Hello(), time.monotonic())
-            while not (replies := list(links.receive(time.monotonic()))):
-                links.poller.poll(int(1000 * HEARTBEAT_SECONDS))
-        _, reply = replies[0]
-        if isinstance(reply, Welcome):
-            return reply.deployment
-        _stop_if_refused(reply)
-        log.warning("Waiting for the router at %s (%s).", router, reply)
-        time.sleep(HEARTBEAT_SECONDS)
+class _Calls:
+    """To the router, each under a new identity."""
+
+    def __init__(self, pool: Pool, settings: WorkerSettings) -> None:
+        self._pool, self._settings = pool, settings
+        self._complaint = ""
+
+    def router(self) -> Links:
+        links = Links(f"{self._pool.name}-{secrets.token_hex(4)}", self._settings.keys)
+        links.dial(Peer(ROUTER, self._settings.addresses.router))
+        return links
+
+    def ask_deployment(self) -> Deployment:
+        failed_handshakes = 0
+        while True:
+            with closing(self.router()) as links:
+                links.send(ROUTER, Hello(), time.monotonic())
+                while not (replies := list(links.receive(time.monotonic()))):
+                    links.poller.poll(int(1000 * HEARTBEAT_SECONDS))
+            _, reply = replies[0]
+            if isinstance(reply, Welcome):
+                return reply.deployment
+            _stop_if_refused(reply)
+            failed_handshakes = failed_handshakes + 1 if isinstance(reply, NoHandshake) else 0
+            if failed_handshakes == _FAILED_HANDSHAKES:
+                raise LinkError(f"cannot join the router: {reply}")
+            self.failed(reply, after_joining=False)
+
+    def failed(self, reason: Message | Broken, after_joining: bool) -> None:
+        if after_joining or str(reason) != self._complaint:
+            what = "Lost" if after_joining else "Waiting for"
+            log.warning("%s the router at %s: %s.", what, self._settings.addresses.router, reason)
+        self._complaint = str(reason)
+        if not after_joining:
+            time.sleep(HEARTBEAT_SECONDS)
 
 
 def _stop_if_refused(reply: Message | Broken) -> None:
@@ -106,8 +156,15 @@ def _stop_if_refused(reply: Message | Broken) -> None:
 
 class _Shell:
     def __init__(
-        self, worker: Worker, links: Links, compute: Compute, busy: memoryview, timeline: Timeline
+        self,
+        worker: Worker,
+        links: Links,
+        compute: Compute,
+        busy: memoryview,
+        timeline: Timeline,
+        drain_seconds: float,
     ) -> None:
+        self.has_joined = False
         self._worker = worker
         self._links = links
         self._compute = compute
@@ -115,23 +172,34 @@ class _Shell:
         self._timeline = timeline
         self._beat_at = 0.0
         self._reported_blocks = 0
+        self._drain_seconds = drain_seconds
+        self._stop_at: float | None = None
+        self._has_asked_to_drain = self._is_relieved = False
         links.poller.register(compute.finished, zmq.POLLIN)
 
-    def run(self) -> Broken | Welcome:
-        """Serve until the router is lost or wants something else, and say which."""
+    def run(self) -> Broken | Welcome | None:
+        """Serve until the router is lost, or wants something else, or we are told to stop."""
+        usual = signal.signal(signal.SIGTERM, lambda *_: self._begin_stopping())
         try:
-            lost = self._serve()
-        except BaseException:
+            end = self._serve()
+        except KeyboardInterrupt:
             self._links.send(ROUTER, Left(self._worker.id), time.monotonic())
             raise
         finally:
             self._busy[0] = False
+            signal.signal(signal.SIGTERM, usual)
+        if self._stop_at is not None:
+            self._links.send(ROUTER, Left(self._worker.id), time.monotonic())
+            end = None
         if self._compute.turn:
+            if not self._compute.wait(_STEP_SECONDS):
+                log.error("A step has not ended in %.0f seconds; stopping.", _STEP_SECONDS)
+                raise SystemExit(1)
             self._commit()
         self._worker.clear(time.monotonic())
-        return lost
+        return end
 
-    def _serve(self) -> Broken | Welcome:
+    def _serve(self) -> Broken | Welcome | None:
         worker, links, compute = self._worker, self._links, self._compute
         wait = 0.0
         while True:
@@ -144,23 +212,44 @@ class _Shell:
                     _stop_if_refused(news)
                     if isinstance(news, Broken | Welcome):
                         return news
-                if isinstance(news, Joined):
-                    log.info("Joined the router as %s.", worker.id)
-                elif isinstance(news, Message):
-                    worker.hear(peer, news, now)
-                else:
-                    worker.lose(peer, str(news), now)
+                self._hear(peer, news, now)
+            if self._stop_at is not None and self._has_drained(self._stop_at, now):
+                return None
             if not compute.turn:
                 if turn := worker.plan(now):
                     compute.launch(turn)
                 self._busy[0] = turn is not None
+            pumped = worker.pump(now)
             self._beat(now)
-            if worker.pump(now):
+            if pumped:
                 wait = 0.0
             elif worker.has_work_ahead and not compute.turn:
                 wait = _POLL_SECONDS
             else:
-                wait = HEARTBEAT_SECONDS
+                wait = max(_POLL_SECONDS, self._beat_at - now)
+
+    def _hear(self, peer: str, news: Message | Broken, now: float) -> None:
+        if isinstance(news, Broken):
+            self._worker.lose(peer, str(news), now)
+        elif peer == ROUTER and isinstance(news, Joined):
+            self.has_joined = True
+            log.info("Joined the router as %s.", self._worker.id)
+        elif peer == ROUTER and isinstance(news, Draining):
+            self._is_relieved = True
+        else:
+            self._worker.hear(peer, news, now)
+
+    def _begin_stopping(self) -> None:
+        """A second signal ends the wait."""
+        self._stop_at = time.monotonic() + self._drain_seconds if self._stop_at is None else 0.0
+
+    def _has_drained(self, deadline: float, now: float) -> bool:
+        if not self._has_asked_to_drain:
+            self._has_asked_to_drain = True
+            log.info("Handing over %d sequences, and stopping.", len(self._worker.sequences))
+            self._links.send(ROUTER, Draining(), now)
+        is_done = self._is_relieved and not self._worker.sequences
+        return is_done or now >= deadline or not self.has_joined
 
     def _commit(self) -> None:
         turn, logits, started, seconds = self._compute.collect()
@@ -173,13 +262,9 @@ class _Shell:
         turned_idle_or_busy = bool(blocks) != bool(self._reported_blocks)
         if now < self._beat_at and not turned_idle_or_busy:
             return
-        counts = {**self._worker.counts, **self._links.sent_bytes}
-        progress = sum(engine.backend.progress for engine in self._worker.models.engines)
-        heartbeat = Heartbeat(
-            progress, self._compute.turn is not None, blocks, counts, self._timeline.take()
-        )
-        self._links.send(ROUTER, heartbeat, now)
+        self._worker.counts.update(self._links.sent_bytes)
         self._links.sent_bytes.clear()
-        self._worker.counts.clear()
+        heartbeat = self._worker.heartbeat(self._compute.turn is not None, now)
+        self._links.send(ROUTER, replace(heartbeat, spans=self._timeline.take()), now)
         self._reported_blocks = blocks
         self._beat_at = now + HEARTBEAT_SECONDS

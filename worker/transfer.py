@@ -1,60 +1,79 @@
-"""The two ends of handing a sequence over with its KV. No I/O.
+"""The two ends of moving a range of one sequence's KV. No I/O.
 
 prefill                          decode
+Fetch(prompt)              ->    if decode has more of it cached
+                           <-    Lent(how far), KvChunk ...
 Reserve(attempt)           ->    takes blocks, when it has them and the time
                            <-    Reserved(how much of the prompt it has cached)
-KvChunk ...                ->    as each block of the prompt is computed
+KvChunk ...                ->    the rest, as each block of the prompt is computed
 Handover(first token)      ->
                            <-    Received, once it has both; prefill frees its blocks
 """
 
 from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
-from ..bridge.messages import Attempt, KvChunk
-from ..engine.sequence import Sequence
+from ..bridge.links import Post
+from ..bridge.messages import KvChunk
 from ..kvcache.paged import PagedCache
-from ..kvcache.portable import Arrivals, BadKv, Region, checksum
+from ..kvcache.portable import Arrivals, Region, checksum
 from ..kvcache.prefix import BLOCK_TOKENS
 
 
-@dataclass
 class Outgoing:
-    peer: str
-    attempt: Attempt
-    sequence: Sequence
-    queued: int | None = None  # Tokens that the peer has or is sent, once it has reserved.
-    _regions: deque[Region] = field(default_factory=deque)
+    def __init__(self, id: str, peer: str, blocks: list[int], tokens: range) -> None:
+        self.peer = peer
+        self.blocks = blocks
+        self.tokens = tokens
+        self._id = id
+        self._unqueued = tokens
+        self._regions: deque[Region] = deque()
 
-    def next_chunk(self, cache: PagedCache) -> KvChunk | None:
+    @property
+    def is_sent(self) -> bool:
+        return not (self._unqueued or self._regions)
+
+    def next_chunk(self, cache: PagedCache, computed: int) -> KvChunk | None:
         """A copy of some KV that is computed and has not been sent."""
         if not self._regions:
-            if (first := self.queued) is None:
+            tokens = self._unqueued[: BLOCK_TOKENS - self._unqueued.start % BLOCK_TOKENS]
+            if not tokens or tokens.stop > computed:
                 return None
-            end = min((first // BLOCK_TOKENS + 1) * BLOCK_TOKENS, len(self.attempt.tokens))
-            if first >= end or end > self.sequence.computed:
-                return None
-            self._regions += cache.format.regions(range(first, end))
-            self.queued = end
+            self._regions += cache.format.regions(tokens)
+            self._unqueued = self._unqueued[len(tokens) :]
         region = self._regions.popleft()
-        data = cache.read(self.sequence.blocks, region).data.cast("B")
-        layers, heads, tokens = (
-            (span.start, span.stop) for span in (region.layers, region.heads, region.tokens)
+        data = cache.read(self.blocks, region).data.cast("B")
+        layers, heads, span = (
+            (each.start, each.stop) for each in (region.layers, region.heads, region.tokens)
         )
         dtype = cache.format.dtype
-        return KvChunk(self.attempt.id, dtype, layers, heads, tokens, checksum(region, data), data)
+        return KvChunk(self._id, dtype, layers, heads, span, checksum(region, data), data)
 
 
-@dataclass
+def send_some(
+    transfers: Iterable[tuple[Outgoing, int]], cache: PagedCache, post: Post, now: float
+) -> bool:
+    """A chunk of each, up to what is computed, so that no short prompt waits for a long one."""
+    sent = False
+    for outgoing, computed in transfers:
+        if post.has_room(outgoing.peer) and (chunk := outgoing.next_chunk(cache, computed)):
+            post.send(outgoing.peer, chunk, now)
+            sent = True
+    return sent
+
+
 class Incoming:
-    peer: str
-    sequence: Sequence
-    arrivals: Arrivals | None = None  # Once its blocks are reserved.
-    first_token: int | None = None
+    def __init__(self, cache: PagedCache, blocks: list[int], tokens: range) -> None:
+        self.tokens = tokens
+        self._cache, self._blocks = cache, blocks
+        self._arrivals = Arrivals(cache.format, tokens)
 
-    def store(self, chunk: KvChunk, cache: PagedCache) -> None:
-        if self.arrivals is None:
-            raise BadKv("KV came before room was reserved for it")
+    @property
+    def is_complete(self) -> bool:
+        return self._arrivals.complete
+
+    def store(self, chunk: KvChunk) -> None:
+        """Raises BadKv."""
         region = Region(range(*chunk.layers), range(*chunk.heads), range(*chunk.tokens))
-        portable = self.arrivals.check(region, chunk.dtype, chunk.data, chunk.checksum)
-        cache.write(self.sequence.blocks, region, portable)
+        portable = self._arrivals.check(region, chunk.dtype, chunk.data, chunk.checksum)
+        self._cache.write(self._blocks, region, portable)

@@ -36,6 +36,13 @@ class Processor:
     def tuned(self) -> bool:
         return self.isa != "portable"
 
+    def kernels(self, precision: Precision) -> str:
+        return self.isa if precision == "int8" else "torch"
+
+    def arithmetic(self, precision: Precision) -> str:
+        """Differs wherever the same tokens could give other KV."""
+        return f"{precision} {self.kernels(precision)} {cpu.WEIGHT_FORMAT}"
+
 
 @dataclass(frozen=True)
 class Footprint:

@@ -101,6 +101,8 @@ bool Team::claim(int thread) {
     int first = job_.tiles - left;
     job_.call(job_.work, first, first + count, thread);
     unfinished_.fetch_sub(count, std::memory_order_release);
+    // So that one long operation is not taken for a stuck one.
+    if (thread == 0) progress_.fetch_add(1, std::memory_order_relaxed);
     return true;
 }
 

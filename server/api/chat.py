@@ -67,13 +67,13 @@ class _ChatWriter(Writer):
         if self._wants_logprobs:
             shown = [self._logprob(each) for each in piece.logprobs if not each.hidden]
             logprobs = {"content": shown, "refusal": None}
+        delta = self._delta(piece, choice)
+        called = choice.calls and not piece.cuts_a_call
         chunk = {
             "index": piece.choice,
-            "delta": self._delta(piece, choice),
+            "delta": delta,
             "logprobs": logprobs,
-            "finish_reason": "tool_calls"
-            if piece.finish == "stop" and choice.calls
-            else piece.finish,
+            "finish_reason": "tool_calls" if piece.finish == "stop" and called else piece.finish,
         }
         if self.stream:
             return [self._chunk(chunk)]

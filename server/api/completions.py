@@ -49,23 +49,24 @@ class CompletionBody(GenerationBody):
         limit = (
             self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         )
-        prompts = [self._prompt(given, reader) for given in self.prompt]
-        prompts = reader.checked(prompts, limit, sampling, self.n)
+        reader.check_sampling(sampling, limit, len(self.prompt) * self.n)
+        prompts = [self._prompt(given, limit, reader) for given in self.prompt]
         return Order(prompts, sampling, self.n, self.stop, self.cache_salt)
 
     def writer(self, vocabulary: Vocabulary) -> Writer:
         return _CompletionWriter(self, vocabulary)
 
-    def _prompt(self, given: str | list[int], reader: Reader) -> Prompt:
+    def _prompt(self, given: str | list[int], max_tokens: int, reader: Reader) -> Prompt:
         scored = self.echo and self.logprobs is not None
         if isinstance(given, str):
             reader.check_length(len(given))
             tokens, offsets = reader.prompts.text(given, with_offsets=scored)
-            return Prompt(tokens, echo=given if self.echo else None, offsets=offsets)
-        if not self.echo or len(given) > reader.context:
-            return Prompt(given)
-        text, offsets = reader.vocabulary.spell(given)
-        return Prompt(given, echo=text, offsets=offsets if scored else [])
+            return Prompt(
+                tokens, reader.limit(tokens, max_tokens), given if self.echo else None, offsets
+            )
+        limit = reader.limit(given, max_tokens)
+        text, offsets = reader.vocabulary.spell(given) if self.echo else (None, [])
+        return Prompt(given, limit, text, offsets if scored else [])
 
 
 class _CompletionWriter(Writer):

@@ -116,18 +116,44 @@ class Function(Nested):
         return {"type": "function", "function": function}
 
 
+def full_name(namespace: str, name: str) -> str:
+    return f"{namespace}.{name}" if namespace else name
+
+
 class Tool(Nested):
-    """Chat completions nest the function's fields, and responses do not. Both forms are taken."""
+    """A function, in either route's form; a namespace of them; or something that is skipped."""
 
     type: Kind = "function"
+    namespace: FunctionName | Literal[""] = ""
     function: Function | None = None
+    tools: list["Tool"] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
 
     @model_validator(mode="before")
     @classmethod
     def _nest(cls, fields: object) -> object:
-        if not isinstance(fields, dict) or fields.get("type") not in (None, "function"):
-            return {"type": fields["type"]} if isinstance(fields, dict) else fields
-        return {"function": fields.get("function") or fields}
+        if not isinstance(fields, dict):
+            return fields
+        kind = fields.get("type") or "function"
+        if kind == "namespace":
+            return {"type": kind, "namespace": fields.get("name"), "tools": fields.get("tools")}
+        if kind == "function":
+            return {
+                "function": fields.get("function") or fields,
+                "namespace": fields.get("namespace"),
+            }
+        return {"type": kind}
+
+    @property
+    def functions(self) -> list[Function]:
+        return [tool.function for tool in (self, *self.tools) if tool.function]
+
+    @property
+    def named_functions(self) -> list[Function]:
+        """As the model knows them."""
+        return [
+            function.model_copy(update={"name": full_name(self.namespace, function.name)})
+            for function in self.functions
+        ]
 
 
 class ToolChoice(Nested):
@@ -162,13 +188,13 @@ class ToolFields(Body):
         """Those that the model is told of."""
         if self.tool_choice.mode == "none":
             return []
-        return [tool.function for tool in self.tools if tool.function]
+        return [function for tool in self.tools for function in tool.named_functions]
 
     def calls(self) -> Calls | None:
         """Those that it may call."""
         choice, arguments = self.tool_choice, {f.name: f.arguments for f in self.functions}
         if choice.among is not None and choice.mode != "none":
-            names = [tool.function.name if tool.function else tool.type for tool in choice.among]
+            names = [function.name for tool in choice.among for function in tool.named_functions]
             if unknown := [name for name in names if name not in arguments]:
                 message = f"tool_choice names {unknown[0]!r}, which is not a function in tools."
                 raise ApiError(400, message, code="invalid_value", param="tool_choice")
@@ -208,15 +234,17 @@ class ConversationBody(GenerationBody, ToolFields):
     def order_for(self, turn: Turn, reader: Reader) -> Order:
         calls = self.calls()
         tokens, form = self.render(reader, turn.messages, turn.effort)
+        limit = reader.limit(tokens, turn.max_tokens)
         form = form.calling(calls.arguments if calls else ())
         asked = "parallel_tool_calls" in self.model_fields_set
         if calls and not (calls.are_free or form.calls.is_known or asked):
             # Held to a format that it never learned, a model repeats its call instead of ending.
             calls = replace(calls, parallel=False)
         sampling = self.sampling(reader.grammars.of(form, turn.schema, calls), turn.logprobs)
-        skipped = sorted({tool.type for tool in self.tools if not tool.function})
+        reader.check_sampling(sampling, turn.max_tokens, self.n)
+        skipped = sorted({tool.type for tool in self.tools if not tool.functions})
         return Order(
-            reader.checked([Prompt(tokens)], turn.max_tokens, sampling, self.n),
+            [Prompt(tokens, limit)],
             sampling,
             self.n,
             self.stop,

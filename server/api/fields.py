@@ -33,12 +33,15 @@ HINTS = frozenset(
         *("prediction", "verbosity", "max_tool_calls", "truncation"),
     }
 )
-# Parameters that we do not support, with the values at which they ask for nothing.
+# Values that ask for nothing, mostly of parameters that we do not support.
 _HARMLESS: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "suffix": ("",),
     "modalities": (["text"],),
     "functions": ([],),
+    "function_call": ("none",),
+    "web_search_options": ({},),
+    "stop": ("",),
     "background": (False,),
 }
 

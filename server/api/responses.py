@@ -24,6 +24,7 @@ from .conversation import (
     Message,
     ToolCall,
     Turn,
+    full_name,
 )
 from .fields import Json, JsonSchema, Nested, unsupported
 from .writer import Writer
@@ -33,6 +34,8 @@ _REQUIRED = {
     "reasoning": set(),
     "function_call": {"call_id", "name", "arguments"},
     "function_call_output": {"call_id", "output"},
+    "custom_tool_call": {"call_id", "name", "input"},
+    "custom_tool_call_output": {"call_id", "output"},
 }
 
 
@@ -42,7 +45,9 @@ class Item(Nested):
     content: Content = ""
     call_id: str = ""
     name: str = ""
+    namespace: str = ""
     arguments: str = ""
+    input: str = ""
     output: Content = ""
 
     @model_validator(mode="after")
@@ -54,18 +59,33 @@ class Item(Nested):
         return self
 
 
+def _listed(given: object) -> object:
+    """The calls of tools that were skipped are skipped too."""
+
+    def is_hosted(item: object) -> bool:
+        kind = item.get("type") if isinstance(item, dict) else None
+        return isinstance(kind, str) and "_call" in kind and kind not in _REQUIRED
+
+    if isinstance(given, list):
+        return [item for item in given if not is_hosted(item)]
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
 Items = Annotated[
     list[Item],
     Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
-    BeforeValidator(
-        lambda given: [{"role": "user", "content": given}] if isinstance(given, str) else given,
-        json_schema_input_type=str | list[Item],
-    ),
+    BeforeValidator(_listed, json_schema_input_type=str | list[Item]),
 ]
 
 
 class TextFormat(JsonSchema):
     type: Literal["text", "json_object", "json_schema"] = "text"
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and "body" not in self.model_fields_set:
+            raise ValueError("schema is missing")
+        return self
 
     @property
     def wanted(self) -> Schema | None:
@@ -89,6 +109,7 @@ class ResponseBody(ConversationBody):
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
     n: int = Field(default=1, ge=1, le=1)
+    top_logprobs: int = Field(default=0, ge=0, le=0)
 
     @model_validator(mode="before")
     @classmethod
@@ -112,15 +133,12 @@ class ResponseBody(ConversationBody):
         messages = [Message(role="system", content=self.instructions)] if self.instructions else []
         for item in self.input:
             last = messages[-1] if messages else None
-            if item.type == "function_call_output":
+            if item.type.endswith("_output"):
                 messages.append(
                     Message(role="tool", content=item.output, tool_call_id=item.call_id)
                 )
-            elif item.role in ("system", "developer") and last and last.role == "system":
-                last.content += f"\n\n{item.content}"  # Many templates take only one.
             elif item.role != "assistant":
-                role = "user" if item.role == "user" else "system"
-                messages.append(Message(role=role, content=item.content))
+                messages.append(Message(role=item.role, content=item.content))
             else:
                 if not (last and last.role == "assistant"):
                     messages.append(last := Message(role="assistant"))
@@ -129,8 +147,9 @@ class ResponseBody(ConversationBody):
 
 
 def _add_to_answer(answer: Message, item: Item) -> None:
-    if item.type == "function_call":
-        function = CalledFunction(name=item.name, arguments=item.arguments)
+    if item.type.endswith("_call"):
+        arguments = item.arguments if item.type == "function_call" else {"input": item.input}
+        function = CalledFunction(name=full_name(item.namespace, item.name), arguments=arguments)
         answer.tool_calls.append(ToolCall(id=item.call_id, function=function))
     elif item.type == "reasoning":
         answer.reasoning_content = item.content or None
@@ -158,12 +177,19 @@ class _ResponseWriter(Writer):
         ) | {
             "top_p": body.top_p,
             "tool_choice": body.tool_choice.mode,
-            "tools": [
-                {"type": "function"} | t.function.model_dump() for t in body.tools if t.function
-            ],
+            "tools": [{"type": "function"} | each.model_dump() for each in body.functions],
             "store": False,
             "error": None,
             "incomplete_details": None,
+        }
+        self._names = {
+            full_name(tool.namespace, function.name): {
+                "namespace": tool.namespace,
+                "name": function.name,
+            }
+            for tool in body.tools
+            for function in tool.functions
+            if tool.namespace
         }
         self._numbers = count()
         self._output: list[Json] = []
@@ -181,7 +207,7 @@ class _ResponseWriter(Writer):
             self._status = "completed" if piece.finish == "stop" else "incomplete"
             if not (self._item or self._output):
                 events += self._open("message", "")
-            events += self._close(self._status)
+            events += self._close("incomplete" if piece.cuts_a_call else self._status)
         return events if self.stream else []
 
     def whole(self, usage: Usage) -> Json:
@@ -233,7 +259,8 @@ class _ResponseWriter(Writer):
         fields = {
             "message": {"role": "assistant", "content": []},
             "reasoning": {"summary": [], "content": []},
-            "function_call": {"call_id": new_call_id(), "name": name, "arguments": ""},
+            "function_call": {"call_id": new_call_id(), "arguments": ""}
+            | self._names.get(name, {"name": name}),
         }[kind]
         id = f"{_KINDS[kind][0]}_{secrets.token_hex(12)}"
         self._item, self._texts = {"id": id, "type": kind, "status": "in_progress"} | fields, []

@@ -1,5 +1,6 @@
 """/tokenize and /detokenize"""
 
+from dataclasses import replace
 from typing import Self
 
 from pydantic import Field, model_validator
@@ -7,6 +8,8 @@ from pydantic import Field, model_validator
 from ..orders import Reader
 from .conversation import Effort, Messages, ToolFields
 from .fields import Body, Json, Token
+
+MAX_CHARACTERS = 2_000_000  # Or what the context could hold, if that is more.
 
 
 class TokenizeBody(ToolFields):
@@ -23,12 +26,16 @@ class TokenizeBody(ToolFields):
         return self
 
     def answer(self, reader: Reader) -> Json:
+        context = reader.context  # Clients count a long text in order to shorten it.
+        reader = replace(
+            reader, context=max(context, MAX_CHARACTERS // reader.vocabulary.longest_token + 1)
+        )
         if self.prompt is not None:
             reader.check_length(len(self.prompt))
             tokens, _ = reader.prompts.text(self.prompt, with_specials=self.add_special_tokens)
         else:
             tokens, _ = self.render(reader, self.messages or [], self.reasoning_effort)
-        return {"count": len(tokens), "max_model_len": reader.context, "tokens": tokens}
+        return {"count": len(tokens), "max_model_len": context, "tokens": tokens}
 
 
 class DetokenizeBody(Body):

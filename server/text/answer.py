@@ -18,6 +18,7 @@ _HEAD = re.compile(
     r"|\s*([\w.:-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*"
 )
 _LONGEST_HEAD = 256
+_CALL_FIELDS = {"name", "arguments", "parameters", "id", "type"}
 _SEPARATORS = ",;] \t\r\n"
 
 
@@ -65,7 +66,7 @@ class _Call:
         elif self.in_string:
             self._escaped, self.in_string = character == "\\", character != '"'
         else:
-            self.in_string = character == '"'
+            self.in_string = character == '"' and self.depth > 0
             self.depth += (character == "{") - (character == "}")
 
 
@@ -77,7 +78,7 @@ class Answer:
         self._held = ""
         self._parts: list[Part] = []
         self._call: _Call | None = None
-        self._thought = False
+        self._thought = self._called = False
         self._state: _State = self._opening if form.thinking else self._start
         if form.is_thinking:
             self._state = self._thinking
@@ -85,6 +86,10 @@ class Answer:
     @property
     def is_thinking(self) -> bool:
         return self._state == self._thinking
+
+    @property
+    def is_in_arguments(self) -> bool:
+        return bool(self._call and self._call.in_arguments)
 
     def push(self, text: str) -> list[Part]:
         self._held += text
@@ -140,6 +145,7 @@ class Answer:
 
     def _in_call(self) -> "_State | None":
         call, held, self._held = self._call, self._held, ""
+        trigger = self._form.calls.trigger
         assert call
         for at, character in enumerate(held):
             if character == "{" and call.arguments_at is None and not call.in_string:
@@ -148,13 +154,18 @@ class Answer:
             if call.in_arguments:
                 self._emit("arguments", character)
                 call.in_arguments = call.depth != call.arguments_at
+            if call.text.endswith(trigger) and not call.in_string:  # The one before was not closed.
+                if call.arguments_at is None:
+                    self._emit("content", call.before + call.text.removesuffix(trigger))
+                self._held = held[at + 1 :]
+                return self._begin_call(trigger)
             closed = character == "}" and not call.in_string
             if call.depth <= 0 and (closed or len(call.text) > _LONGEST_HEAD):
                 self._held, self._call = held[at + 1 :], None
                 if call.arguments_at is not None or self._take_whole(call.text):
                     return self._after_call
                 self._emit("content", call.before + call.text)
-                return self._content
+                return self._after_call if self._called else self._content
         return None
 
     def _after_call(self) -> "_State | None":
@@ -176,7 +187,7 @@ class Answer:
     def _look_for_head(self, call: _Call) -> None:
         head = len(call.text) <= _LONGEST_HEAD and _HEAD.fullmatch(call.text)
         if head and (name := head[1] or head[2]) in self._form.functions:
-            self._parts.append(Part("call", name))
+            self._name_call(name)
             call.arguments_at, call.in_arguments = call.depth, True
 
     def _take_whole(self, text: str) -> bool:
@@ -185,13 +196,18 @@ class Answer:
             fields = load_json(text.lstrip("[ \t\r\n"))
             name, given = fields["name"], fields.get("arguments", fields.get("parameters")) or {}
             arguments = load_json(given) if isinstance(given, str) else given
-            if name not in self._form.functions or not isinstance(arguments, dict):
+            is_call = fields.keys() <= _CALL_FIELDS and isinstance(arguments, dict)
+            if not (is_call and name in self._form.functions):
                 return False
         except (ValueError, KeyError, TypeError):
             return False
-        self._parts.append(Part("call", name))
+        self._name_call(name)
         self._emit("arguments", json.dumps(arguments, ensure_ascii=False))
         return True
+
+    def _name_call(self, name: str) -> None:
+        self._called = True
+        self._parts.append(Part("call", name))
 
     def _take_until(self, marker: str) -> tuple[str, str]:
         """The text that is surely before the marker; and that, with its blank, if it has come."""

@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 from ...checkpoint.files import Checkpoint
@@ -14,7 +15,7 @@ from .vocabulary import Vocabulary
 
 
 class Prompts:
-    """Its methods are slow for long texts, and release the GIL; call them off the event loop."""
+    """Its methods are slow for long texts; call them off the event loop."""
 
     def __init__(
         self, checkpoint: Checkpoint, vocabulary: Vocabulary, template_file: str | None = None
@@ -26,8 +27,8 @@ class Prompts:
         self._controls = vocabulary.controls
         names = sorted(self._controls, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
-        self._mark = secrets.token_hex(16)
-        self._hidden = re.compile(f"{self._mark}x((?:[0-9a-f]{{2}})+)x")
+        self._mark = secrets.token_hex(8)
+        self._hidden = re.compile(f"{self._mark}x([0-9]+)x")
 
     def text(
         self, text: str, *, with_specials: bool = True, with_offsets: bool = False
@@ -50,12 +51,16 @@ class Prompts:
         if not template:
             message = "This model has no chat template. Use /v1/completions, or --chat-template."
             raise ApiError(400, message, code="unsupported_parameter", param="messages")
+        check_length(_characters([messages, tools, options]))
         messages, tools, options = self._hide([messages, tools, options])
         if template.calls:
-            rendered = template.render(with_short_ids(messages), tools, options)
+            messages = with_short_ids(messages)
         else:
-            rendered = template.render(spelled_out(messages, tools), [], options)
-        check_length(len(self._hidden.sub("-", rendered)))
+            messages, tools = spelled_out(messages, tools), []
+        try:
+            rendered = template.render(_joined(messages, "system"), tools, options)
+        except ApiError:
+            rendered = template.render(_alternating(messages), tools, options)
 
         thinking, ending = template.thinking, rendered.rstrip()
         if thinking and ending.endswith(thinking[1]):  # The template has done its thinking for it.
@@ -67,7 +72,7 @@ class Prompts:
 
     def _hide(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._control.sub(lambda name: f"{self._mark}x{name[0].encode().hex()}x", value)
+            return self._control.sub(lambda name: f"{self._mark}x{self._controls[name[0]]}x", value)
         if isinstance(value, list):
             return [self._hide(each) for each in value]
         if isinstance(value, dict):
@@ -75,7 +80,7 @@ class Prompts:
         return value
 
     def _reveal(self, text: str) -> str:
-        return self._hidden.sub(lambda name: bytes.fromhex(name[1]).decode(), text)
+        return self._hidden.sub(lambda id: self._tokenizer.id_to_token(int(id[1])) or "", text)
 
     def _encode(self, rendered: str) -> list[int]:
         if self._mark not in rendered:
@@ -87,3 +92,27 @@ class Prompts:
         for control, encoded in zip(parts[1::2], rest, strict=True):
             tokens += self._controls[control], *encoded.ids
         return tokens
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, list | dict):
+        return sum(
+            map(_characters, [*value, *value.values()] if isinstance(value, dict) else value)
+        )
+    return len(value) if isinstance(value, str) else 0
+
+
+def _joined(messages: list[Json], role: str) -> list[Json]:
+    """Each run of messages in this role as one."""
+    joined: list[Json] = []
+    for is_it, run in groupby(messages, lambda message: message["role"] == role):
+        run = list(run)
+        joined += [run[0] | {"content": "\n\n".join(m["content"] for m in run)}] if is_it else run
+    return joined
+
+
+def _alternating(messages: list[Json]) -> list[Json]:
+    """For a template that wants the system only first, and no user twice in a row."""
+    first, *rest = _joined(messages, "system")
+    rest = [m | {"role": "user"} if m["role"] == "system" else m for m in rest]
+    return _joined([first, *rest], "user")

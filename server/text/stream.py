@@ -17,6 +17,8 @@ class Detokenizer:
         self._shown_text = self._decoded()
 
     def push(self, token: int) -> str:
+        if self._tokenizer.id_to_token(token) is None:  # A model's vocabulary may be padded.
+            return ""
         self._tokens.append(token)
         text = self._unshown()
         if text.endswith(_INCOMPLETE) and len(self._tokens) - self._shown > _LONGEST_WAIT:

@@ -39,9 +39,11 @@ class ChatTemplate:
         self._template = jinja.from_string(_TRAINING_TAG.sub(r"\1set _ = 0\2", source), functions)
 
     def render(self, messages: list[Any], tools: list[Any], options: dict[str, Any]) -> str:
-        ours = {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
+        ours = {"messages": messages, "tools": tools or None}
         try:
-            return self._template.render(options | self._named_tokens | ours)
+            return self._template.render(
+                {"add_generation_prompt": True} | options | self._named_tokens | ours
+            )
         except Exception as error:  # A template is a program, and these are its inputs.
             message = f"The model's chat template refuses these messages: {str(error)[:300]}"
             raise ApiError(400, message, code="invalid_value", param="messages") from None

@@ -60,7 +60,9 @@ def test_another_version_is_named():
         Channel().open(memoryview(frame), 0)
 
 
-@pytest.mark.parametrize("message", [Verifying("a", 0, [-1]), Verifying("a", -1, []), Abort("a" * 200)])
+@pytest.mark.parametrize(
+    "message", [Verifying("a", 0, [-1]), Verifying("a", -1, []), Abort("a" * 200)]
+)
 def test_values_out_of_range_are_malformed(message):
     with pytest.raises(Broken, match="malformed"):
         Channel().open(memoryview(Channel().seal(message, 0)), 0)

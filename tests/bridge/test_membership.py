@@ -28,7 +28,13 @@ def test_heartbeats_must_come_and_must_show_that_a_step_moves():
     for name in "idle", "slow", "stuck", "silent":
         roster.join(name, OFFER, 0)
     for now in range(1, 10):
-        roster.beat("idle", Heartbeat(0, False, 0, {}), now)
-        roster.beat("slow", Heartbeat(now, True, 0, {}), now)
-        roster.beat("stuck", Heartbeat(0, True, 0, {}), now)
+        roster.members["idle"].beat(Heartbeat(0, False, 0, {}), now)
+        roster.members["slow"].beat(Heartbeat(now, True, 0, {}), now)
+        roster.members["stuck"].beat(Heartbeat(0, True, 0, {}), now)
     assert roster.overdue(9).keys() == {"stuck", "silent"}
+
+
+def test_a_pause_of_the_routers_own_loses_no_worker():
+    roster = Roster("int8", IDENTITY, None)
+    roster.join("worker", OFFER, 0)
+    assert not roster.overdue(0.1) and not roster.overdue(60)

@@ -34,6 +34,17 @@ def form(calls=tools.TAGGED, **settings):
         ),
         (form(), '<tool_call>{"name": "g"}</tool_call> Done.', [*G, ("content", "Done.")]),
         (form(), '<tool_call>{"name": "f", "arguments": {"a', [F[0], ("arguments", '{"a')]),
+        (
+            form(),
+            'Use "<tool_call> tags.<tool_call>{"name": "f", "arguments": @\n'
+            '<tool_call>{"name": "g"}',
+            [("content", 'Use "<tool_call> tags.'), *F, *G],
+        ),
+        (
+            form(tools.MISTRAL_LIST),
+            '[TOOL_CALLS][{"name": "g"}, {"name": "h"}, {"name": "g"}]',
+            [*G, ("content", '{"name": "h"}'), *G],
+        ),
         (form(tools.LLAMA), ' {"name": "f", "parameters": @}', F),
         (
             form(tools.LLAMA),
@@ -68,6 +79,7 @@ def test_calls_and_thinking_are_read_in_each_format(form, text, expected):
         '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>',
         "x\n<tool_call>{broken} <tool_c",
         ' {"name": ["f"], "age": 3} and more',
+        '{"name": "f", "description": "a letter"}',
         " <thin air, not <think>",
         "<tool_call>" + "words " * 100,
     ],

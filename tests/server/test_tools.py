@@ -15,7 +15,8 @@ from twinpool.server.api.responses import ResponseBody
 from twinpool.server.errors import ApiError
 from twinpool.server.generation import Timings, Usage
 from twinpool.server.orders import Reader
-from twinpool.server.sample import Sample
+from twinpool.server.sample import Piece, Sample
+from twinpool.server.text.answer import Part
 from twinpool.server.text.grammars import Grammars
 from twinpool.server.text.prompts import Prompts
 from twinpool.server.text.vocabulary import Vocabulary
@@ -32,7 +33,7 @@ TOOLS = [
     for name in ("clock", "weather")
 ]
 ASKED = [{"role": "user", "content": "Hi"}]
-USAGE = Usage(0, 0, 0, 0, Timings("local", 0, 0, 0, 0, 0, 0))
+USAGE = Usage(0, 0, 0, 0, Timings("local", "", 0, 0, 0, 0, 0, 0, 0))
 
 
 class Served:
@@ -40,7 +41,7 @@ class Served:
         self.words = Vocabulary(model)
         prompts = Prompts(model, self.words, template)
         self.reader = Reader(self.words, prompts, Grammars(self.words), 2048)
-        self.cluster = Cluster(model, context=2048)
+        self.cluster = Cluster(model, context=model.config.context)
 
     def order(self, kind=ChatBody, **fields):
         body = kind.parse(
@@ -58,7 +59,7 @@ class Served:
         answer = self.cluster.submit(prompt.tokens, len(begun) + 400, "split", order.sampling)
         if begun:  # As after a preemption.
             answer.request.output += begun
-            self.cluster.router._retry(answer.request, 0)
+            self.cluster.router._retry(answer.request, self.cluster.now)
         self.cluster.settle()
         if isinstance(answer.ends[0], ApiError):
             raise answer.ends[0]
@@ -187,6 +188,39 @@ def test_a_response_history_reads_as_the_same_chat(thinker):
     flat = [{"type": "function"} | tool["function"] for tool in TOOLS]
     given = thinker.prompt(kind=ResponseBody, instructions="Be brief.", input=items, tools=flat)
     assert given == thinker.prompt(messages=messages, tools=TOOLS)
+
+
+def test_a_call_that_a_stop_string_cuts_is_not_reported_as_made(thinker):
+    settings = {"tools": TOOLS, "tool_choice": "required", "reasoning_effort": "none"}
+    assert thinker.chat(stop="city", **settings)["finish_reason"] == "stop"
+
+
+def test_a_function_in_a_namespace_is_offered_and_called_by_both_names(thinker):
+    tools = [{"type": "namespace", "name": "mcp", "tools": [{"type": "function", "name": "ping"}]}]
+    call = {"type": "function_call", "call_id": "1", "namespace": "mcp", "name": "ping"}
+    history = [*ASKED, {"type": "web_search_call"}, call | {"arguments": "{}"}]
+    assert thinker.prompt(kind=ResponseBody, input=history, tools=tools).count('"mcp.ping"') == 2
+    writer = thinker.order(ResponseBody, input="Hi", tools=tools)[0].writer(thinker.words)
+    writer.add(Piece(0, [Part("call", "mcp.ping"), Part("arguments", "{}")], [], "stop"))
+    (item,) = writer.whole(USAGE)["output"]
+    assert (item["namespace"], item["name"]) == ("mcp", "ping")
+
+
+def test_a_template_that_wants_turns_to_alternate_gets_that(target, tmp_path):
+    (tmp_path / "t").write_text(
+        "{% for m in messages %}{% if m.role != ['system', 'user', 'assistant'][loop.index0] %}"
+        "{{ raise_exception('no') }}{% endif %}[{{ m.content }}]{% endfor %}"
+    )
+    roles = "system", "developer", "user", "developer", "user"
+    messages = [{"role": role, "content": str(i)} for i, role in enumerate(roles)]
+    prompt = Served(target, str(tmp_path / "t")).prompt(messages=messages)
+    assert prompt == "[0\n\n1][2\n\n3\n\n4]"
+
+
+def test_an_overlong_chat_is_refused_before_it_is_worked_on(thinker, monkeypatch):
+    monkeypatch.delattr(Prompts, "_hide")
+    with pytest.raises(ApiError, match="characters"):
+        thinker.order(messages=[{"role": "user", "content": "<|end|>" * 10**6}])
 
 
 def test_only_a_strict_schema_must_be_wholly_enforceable(thinker):

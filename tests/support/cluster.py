@@ -13,12 +13,14 @@ from twinpool.bridge.membership import Roster
 from twinpool.bridge.messages import Deployment, Join, ModelName, Sampling, Tuning
 from twinpool.decode.pool import DECODE
 from twinpool.prefill.pool import PREFILL
-from twinpool.server.dispatch import Ask, Dispatcher
+from twinpool.server.dispatch import Dispatcher
 from twinpool.server.metrics import Metrics
+from twinpool.server.request import Ask
 from twinpool.worker.budget import Budget
-from twinpool.worker.loading import load
+from twinpool.worker.loading import TierSettings, load
 
 GREEDY = Sampling()
+NO_TIERS = TierSettings()
 
 
 def simulated_seconds(worker, turn):
@@ -58,6 +60,9 @@ class Mailbox:
     def dial(self, peer):
         pass
 
+    def bandwidth(self, peer):
+        return None
+
     def drop(self, peer):
         pass
 
@@ -83,6 +88,7 @@ class Cluster:
         chunk=None,
         blocks=None,
         context=256,
+        tiers=NO_TIERS,
         **pinned,
     ):
         self.random = random.Random(seed)
@@ -90,7 +96,7 @@ class Cluster:
         self.wires = defaultdict(deque)
         self.sent, self.sent_bytes = Counter(), Counter()
         self.tamper = lambda message: message
-        self.turns = {}
+        self.turns, self.counts = {}, Counter()
         self.answers = []
         self.salts = itertools.count()
         self.rows = Counter()  # That the target has computed, by worker.
@@ -106,10 +112,11 @@ class Cluster:
             if chunk and pool is PREFILL:
                 pool = replace(pool, limits=replace(pool.limits, chunk=chunk))
             loaded = load(
-                pool, deployment, Budget(None, 2**34, 1, "--memory"), tiny.processor(threads)
+                pool, deployment, Budget(None, 2**34, 1, "--memory"), tiny.processor(threads), tiers
             )
             for engine in loaded.models.engines if blocks else ():
-                engine.scheduler.blocks = type(engine.scheduler.blocks)(blocks)
+                engine.scheduler.blocks.total = blocks
+                del engine.scheduler.blocks._empty[:-blocks]
             for engine in loaded.models.engines:  # As for a large model: the weights set the pace.
                 costs = engine.pace.costs
                 costs._latest = replace(costs.on(0), kv_share=1e-9, attention_share=1e-9)
@@ -175,6 +182,10 @@ class Cluster:
         )
         assert all(len(answer.ends) == 1 for answer in self.answers)
         self.answers.clear()
+        for name, worker in self.workers.items():
+            heartbeat = worker.heartbeat(False, self.now)
+            self.counts.update(heartbeat.counts)
+            self.router.hear(name, replace_struct(heartbeat, speed=None), self.now)
 
     def deliver(self, sender, receiver):
         _, frame = self.wires[sender, receiver].popleft()
@@ -207,7 +218,7 @@ class TimedCluster(Cluster):
         self.steps = []  # The target's, with their seconds.
 
     def count(self, name):
-        return sum(worker.counts[name] for worker in self.workers.values())
+        return self.counts[name]
 
     def move(self):
         self.router.pump(self.now)

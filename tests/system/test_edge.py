@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -107,6 +108,16 @@ def test_a_client_that_stops_reading_is_dropped(server):
     }
     with sent_by_hand(server, json.dumps(ASKED | endless | {"stream": True})):
         wait_for(lambda: server.metric("requests_total", finish_reason="abort") == before + 1)
+
+
+def test_a_client_that_reads_slowly_gets_its_whole_reply(server):
+    large = {"n": 16, "max_tokens": 500, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
+    body = b""
+    with server.http.stream("POST", CHAT, json=ASKED | large) as reply:
+        for piece in reply.iter_raw(1 << 18):
+            body += piece
+            time.sleep(0.08)  # Several deadlines in all.
+    assert len(body) > 8 << 20 and len(json.loads(body)["choices"]) == 16
 
 
 def test_a_body_that_never_comes_meets_a_deadline(server):

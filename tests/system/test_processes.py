@@ -14,13 +14,6 @@ import tiny
 from processes import SMALL, Server, free_port, is_gone, running, serving, wait_for
 from twinpool.checkpoint.files import find
 
-ENDLESS = {
-    "prompt": "1, 2, 3, 4, 5, 6, 7, 8,",
-    "max_tokens": 4000,
-    "temperature": 0,
-    "stream": True,
-}
-
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_or_file_outlives_serve(target, tmp_path_factory, stop):
@@ -31,27 +24,6 @@ def test_no_process_or_file_outlives_serve(target, tmp_path_factory, stop):
         wait_for(lambda: all(map(is_gone, [server.process.pid, *pids])), seconds=10)
         assert "Traceback" not in server.process.output(), server.process.output()
         assert not list(scratch.glob("twinpool-*"))
-
-
-@pytest.mark.parametrize(
-    ("pool", "path", "fate"),
-    [("decode", "split", signal.SIGKILL), ("prefill", "local", signal.SIGSTOP)],
-)
-def test_requests_end_with_an_error_when_their_worker_dies_or_freezes(pool, path, fate):
-    with serving(SMALL) as server:
-        stream = server.complete(path=path, timeout=10, **ENDLESS)
-        next(stream), next(stream)
-        pid = server.worker(pool)["pid"]
-        os.kill(pid, fate)
-        try:
-            with pytest.raises(openai.APIError, match=f"{pool} worker was lost"):
-                list(stream)
-        finally:
-            if fate == signal.SIGSTOP:
-                os.kill(pid, signal.SIGCONT)
-        server.wait_until_healthy()  # By falling back to `local`, or by the worker's rejoining.
-        assert server.complete("Hello", max_tokens=3).usage.completion_tokens == 3
-        server.wait_until_idle()
 
 
 def test_a_small_decode_pool_drafts_and_auto_follows(tmp_path, drafter):
@@ -131,6 +103,11 @@ def test_it_serves_without_the_calls_that_only_linux_has(target, tmp_path):
         (["{target}", "--max-context", "999"], "lower --max-context"),
         (["{target}", "--decode-memory", "100TiB"], "lower --decode-memory"),
         (["{target}", "--trace", "/nowhere/trace.json"], "give --trace another file"),
+        (["{target}", "--bridge", "tcp://0.0.0.0:{busy}"], "set TWINPOOL_BRIDGE_SECRET"),
+        (["{target}", "--bridge-secret", "short"], "openssl rand"),
+        (["{target}", "--bridge-secret-file", "/nowhere"], "cannot read the bridge secret"),
+        (["{target}", "--disk-cache", "{target}/config.json"], "give --disk-cache another"),
+        (["{target}", "--host-cache", "100TiB"], "lower it"),
         (["{target}", "--path", "draft"], "--draft-model"),
     ],
 )

@@ -13,6 +13,7 @@ import tiny
 from cluster import GREEDY, Cluster
 from twinpool.bridge.messages import DraftOpen, Sampling
 from twinpool.checkpoint.files import find
+from twinpool.engine import grammar
 from twinpool.engine.grammar import Grammar
 from twinpool.server.text.grammars import Schema
 
@@ -135,19 +136,32 @@ def test_forced_text_is_proposed_and_the_drafter_never_gets_the_grammar(model, d
     assert [m.attempt.sampling.grammar for m in sent if isinstance(m, DraftOpen)] == [None]
 
 
+def test_samples_compile_their_grammar_once(model, monkeypatch):
+    compiled, compile = [], grammar.LLMatcher
+    monkeypatch.setattr(
+        grammar, "LLMatcher", lambda *a, **k: compiled.append(a) or compile(*a, **k)
+    )
+    cluster = Cluster(model)
+    cluster.submit_samples(
+        PROMPT[:9], 90, "local", [replace(FEATURES[-1], sample=i) for i in range(8)]
+    )
+    cluster.settle()
+    assert len(compiled) == 1
+
+
 @pytest.mark.parametrize("stuck_at", [0, 2, 6])
 def test_a_slow_grammar_holds_up_only_its_own_sequence(model, expected, monkeypatch, stuck_at):
     cluster, go, calls, follow = Cluster(model), threading.Event(), [], Grammar._follow
 
-    def slow(grammar, tokens):
+    def slow(grammar, lane, tokens):
         calls.append(tokens)
         assert len(calls) <= stuck_at or go.wait(60)
-        return follow(grammar, tokens)
+        return follow(grammar, lane, tokens)
 
     monkeypatch.setattr(Grammar, "_follow", slow)
     for worker in cluster.workers.values():
         worker.models.grammars.patience = 0.005
-    guided, free = (cluster.submit(PROMPT[:20], 90, "split", FEATURES[i]) for i in (-1, 0))
+    guided, free = (cluster.submit(PROMPT[:20], 90, "split", FEATURES[i], salt="") for i in (-1, 0))
     cluster.run_until(lambda: free.ends)
     assert len(guided.tokens) <= stuck_at
     go.set()

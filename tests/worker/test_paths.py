@@ -148,25 +148,25 @@ def test_an_abort_at_any_moment_frees_both_pools_and_harms_no_other(
 
 @pytest.mark.parametrize("victim", ["prefill", "decode"])
 @pytest.mark.parametrize("path", PATHS)
-def test_a_death_at_any_moment_ends_each_request_once(target, drafter, expected, path, victim):
-    outcomes = set()
+def test_a_death_at_any_moment_changes_no_token(target, drafter, expected, path, victim):
+    failovers = 0
     for moment in range(0, 100, 7):
         cluster = Cluster(target, drafter, chunk=16, seed=moment)
         answer = cluster.submit(PROMPT, 40, path)
         cluster.run(moment)
         cluster.kill(victim)
         cluster.settle()
-        assert answer.tokens == expected[0][: len(answer.tokens)]
-        outcomes.add(getattr(answer.ends[0], "code", "finished"))
-    assert ("worker_lost" in outcomes) == (victim == "prefill" or path == "split")
+        assert (answer.tokens, answer.ends) == (expected[0], ["length"])
+        failovers += answer.request.failovers
+    assert bool(failovers) == (victim == "prefill" or path == "split")
 
 
-def test_damaged_kv_fails_its_request_and_is_never_used(target):
+def test_damaged_kv_is_never_used(target, expected):
     cluster = Cluster(target)
     cluster.tamper = lambda m: replace(m, checksum=1) if isinstance(m, KvChunk) else m
     answer = cluster.generate(PROMPT, 10, "split")
     assert "checksum" in str(answer.ends[0])
-    assert len(answer.tokens) <= 1
+    assert answer.tokens == expected[0][: len(answer.tokens)]
 
 
 def test_a_drafter_that_sends_nonsense_costs_only_speed(target, drafter, expected):

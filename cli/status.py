@@ -1,0 +1,117 @@
+"""`twinpool status`: a running deployment's workers, caches and links."""
+
+import json
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+from . import options as o
+from .failure import one_line_failures
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+Json = dict[str, Any]
+
+Watch = Annotated[bool, o.option("watch", "Show it anew each second.", "status-watch")]
+AsJson = Annotated[bool, o.option("json", "Print JSON, one line each time.", "status-json")]
+
+_WATCH_SECONDS = 1.0
+
+
+def status(
+    url: o.Url = o.DEFAULT_URL,
+    api_key: o.ClientKey = None,
+    watch: Watch = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show a running server's workers, load, caches and links."""
+    from rich.console import Console
+    from rich.live import Live
+
+    from ..bench.client import ServerError, connect, get
+
+    with one_line_failures(), connect(url, api_key) as client, suppress(KeyboardInterrupt):
+        state = get(client, "/status")
+        console = Console(width=None if Console().is_terminal else 160)
+        with Live(
+            console=console, auto_refresh=False, transient=True, redirect_stdout=False
+        ) as live:
+            while True:
+                if as_json:
+                    print(json.dumps(state), flush=True)
+                elif watch and console.is_terminal:
+                    live.update(_shown(state), refresh=True)
+                else:
+                    console.print(_shown(state))
+                if not watch:
+                    return
+                time.sleep(_WATCH_SECONDS)
+                try:
+                    state = get(client, "/status")
+                except ServerError as error:  # It may be restarting.
+                    state = {"error": str(error)}
+
+
+def _shown(state: Json) -> "RenderableType":
+    from rich import box
+    from rich.console import Group
+    from rich.table import Table
+    from rich.text import Text
+
+    def plain(text: str, style: str = "") -> Text:
+        return Text("".join(filter(str.isprintable, text)), style)
+
+    def table(rows: list[dict[str, str]]) -> list[Table]:
+        made = Table(
+            *(rows[0] if rows else ()), box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0)
+        )
+        for row in rows:
+            made.add_row(*map(plain, row.values()))
+        return [made] if rows else []
+
+    if "error" in state:
+        return plain(state["error"], "red")
+    health = "serving" if state["healthy"] else "waiting for workers"
+    cut = [link for link in state["links"] if not link["reachable"]]
+    return Group(
+        plain(f"{state['model']}: {health}, context {state['context']}, {state['requests']} open"),
+        *table([_worker_row(worker) for worker in state["workers"]]),
+        *table([_link_row(link) for link in state["links"] if link["reachable"]]),
+        *(
+            plain(
+                f"{link['prefill']} cannot reach {link['decode']} at {link['address']}; "
+                "check the firewall, and that worker's --advertise and --bridge-port",
+                "red",
+            )
+            for link in cut
+        ),
+        *table([{"lately": c["path"], "because": c["reason"]} for c in state["choices"][-5:]]),
+    )
+
+
+def _worker_row(worker: Json) -> dict[str, str]:
+    def share(part: str, whole: str) -> str:
+        return f"{worker[part] / worker[whole]:.0%}" if worker[whole] else "-"
+
+    return {
+        "worker": worker["id"],
+        "state": worker["state"],
+        "device": worker["device"],
+        "open": str(worker["requests"]),
+        "KV used": share("kv_blocks_in_use", "kv_blocks"),
+        "cached": str(worker["tokens_in_cache"]),
+        "hits": share("prompt_tokens_cached", "prompt_tokens"),
+        "accepted": share("draft_tokens_accepted", "draft_tokens"),
+        "step": f"{1000 * worker['step_seconds']:.0f} ms",
+    }
+
+
+def _link_row(link: Json) -> dict[str, str]:
+    seconds, rate = link["round_trip_seconds"], link["bytes_per_second"]
+    return {
+        "from": link["prefill"],
+        "to": link["decode"],
+        "round trip": "-" if seconds is None else f"{1000 * seconds:.1f} ms",
+        "bandwidth": "-" if rate is None else f"{8e-6 * rate:,.0f} Mbit/s",
+    }

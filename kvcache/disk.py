@@ -1,0 +1,153 @@
+"""Whole blocks of KV in a folder, which workers of any model may share.
+
+An entry is one file, `MAKER-NAME.kv` in hexadecimal: the header below, then the block as the cache
+lays it out. MAKER is a digest of the model, back end and precision, and NAME that of the prefix.
+Whatever is wrong with an entry or with the disk is a miss, and never an error.
+"""
+
+import logging
+import os
+import re
+import struct
+from contextlib import suppress
+from hashlib import blake2b
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from .census import Census
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+_HEADER = struct.Struct("<12sI16s16sQ")  # Magic, version, maker, name, checksum of the block.
+_MAGIC = b"twinpool kv\n"
+_ENTRY = re.compile(r"([0-9a-f]{32})-([0-9a-f]{32})\.kv")
+_KEPT = 0.9  # Of the limit, once it is reached, so that the folder is not listed for every write.
+_LOCK_SECONDS = 2.0
+
+
+class Disk:
+    def __init__(self, folder: Path, limit: int, maker: str, census: Census) -> None:
+        """Raises OSError if the folder cannot be used at all."""
+        self.bytes = 0  # In the folder, when we last looked.
+        self._folder = folder
+        self._limit = limit
+        self._maker = blake2b(f"{FORMAT_VERSION} {maker}".encode(), digest_size=16).digest()
+        self._census = census
+        self._known: dict[bytes, object] = {}
+        self._complained = False
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # KV gives prompts away.
+        self._lock = FileLock(folder / "kv.lock", timeout=_LOCK_SECONDS)
+        self._tally = folder / "kv.bytes"  # So that all who share the folder keep to one limit.
+        self._survey()
+        self._store(None, b"", np.empty(0, np.uint8))
+
+    def read(self, name: bytes, block: NDArray[np.uint8]) -> bool:
+        path = self._path(name)
+        try:
+            with path.open("rb") as file:
+                header, size, rest = (
+                    file.read(_HEADER.size),
+                    file.readinto(block.data),
+                    file.read(1),
+                )
+            if size == block.nbytes and not rest and header == self._header(name, block):
+                self._note(name, True)
+                return True
+            path.unlink()  # Or it would never be written again.
+        except OSError:
+            pass
+        self._note(name, False)
+        return False
+
+    def refresh(self, name: bytes) -> bool:
+        """Whether it is there. If so, it is now the last to be removed."""
+        with suppress(OSError):
+            os.utime(self._path(name))
+            self._note(name, True)
+            return True
+        return False
+
+    def write(self, name: bytes, block: NDArray[np.uint8]) -> None:
+        if _HEADER.size + block.nbytes <= self._limit:
+            self._store(name, self._header(name, block), block)
+
+    def _store(self, name: bytes | None, header: bytes, block: NDArray[np.uint8]) -> None:
+        partial, size = self._folder / "kv.partial", len(header) + block.nbytes
+        try:
+            with self._lock:
+                self._make_room(size, recount=name is None)
+                if name is None:
+                    return
+                try:
+                    with open(
+                        partial, "wb", opener=lambda p, flags: os.open(p, flags, 0o600)
+                    ) as file:
+                        file.write(header)
+                        file.write(block.data)
+                    # No fsync: after a power cut, the checksum finds what the disk had not kept.
+                    partial.replace(self._path(name))
+                finally:
+                    partial.unlink(missing_ok=True)
+            self._note(name, True)
+            self._complained = False
+        except OSError as error:
+            if not self._complained:
+                log.warning("Cannot write to the disk cache in %s: %s.", self._folder, error)
+            self._complained = True
+
+    def _make_room(self, size: int, recount: bool) -> None:
+        try:
+            self.bytes = int(self._tally.read_bytes())
+        except (OSError, ValueError):
+            recount = True
+        if recount or not 0 <= self.bytes <= self._limit - size:
+            entries = self._survey()
+            goal = self._limit if self.bytes + size <= self._limit else _KEPT * self._limit
+            for _, length, file in sorted(entries):
+                if self.bytes + size <= goal:
+                    break
+                (self._folder / file).unlink(missing_ok=True)
+                self.bytes -= length
+                self._note(self._name_in(file), False)
+        self.bytes += size
+        self._tally.write_text(str(self.bytes))
+
+    def _survey(self) -> list[tuple[int, int, str]]:
+        """The time, size and file name of each entry. Other files are not ours to touch."""
+        entries: list[tuple[int, int, str]] = []
+        for file in filter(_ENTRY.fullmatch, os.listdir(self._folder)):
+            with suppress(OSError):
+                stat = os.stat(self._folder / file)
+                entries.append((stat.st_mtime_ns, stat.st_size, file))
+        self.bytes = sum(size for _, size, _ in entries)
+        present = {self._name_in(file) for _, _, file in entries}
+        for name in [*present, *list(self._known)]:
+            self._note(name, name in present)
+        return entries
+
+    def _note(self, name: bytes | None, present: bool) -> None:
+        """Two threads call this, so each change is one operation on the dictionary."""
+        if name is None:
+            return
+        mine = object()
+        if present and self._known.setdefault(name, mine) is mine:
+            self._census.count(name, 1)
+        elif not present and self._known.pop(name, None):
+            self._census.count(name, -1)
+
+    def _name_in(self, file: str) -> bytes | None:
+        maker, _, name = file.removesuffix(".kv").partition("-")
+        return bytes.fromhex(name) if maker == self._maker.hex() else None
+
+    def _path(self, name: bytes) -> Path:
+        return self._folder / f"{self._maker.hex()}-{name.hex()}.kv"
+
+    def _header(self, name: bytes, block: NDArray[np.uint8]) -> bytes:
+        checksum = xxhash.xxh3_64_intdigest(block.data)
+        return _HEADER.pack(_MAGIC, FORMAT_VERSION, self._maker, name, checksum)

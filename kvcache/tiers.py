@@ -1,0 +1,144 @@
+"""Where whole blocks go when the cache needs their room: host memory, and a folder.
+
+A block is copied to host memory just before it is evicted. It is written to disk as soon as its
+sequence has ended, so that it also outlives a worker that is killed. All of that happens on threads
+of its own, which copy a block first and then check that its label has not changed meanwhile.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from threading import Lock
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .blocks import Blocks
+from .census import Census
+from .disk import Disk
+from .paged import PagedCache
+from .prefix import Label
+
+Bytes = NDArray[np.uint8]
+
+_MOST_UNWRITTEN = 8192  # Past this, the disk is too slow to be told of more.
+
+
+class HostMemory:
+    def __init__(self, slots: Bytes, census: Census) -> None:
+        self._spare = list(slots)
+        self._held: OrderedDict[bytes, Bytes] = OrderedDict()  # The longest unused first.
+        self._census = census
+        self._lock = Lock()
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def __contains__(self, name: bytes) -> bool:
+        return name in self._held
+
+    def refresh(self, name: bytes) -> bool:
+        with self._lock:
+            if found := name in self._held:
+                self._held.move_to_end(name)
+            return found
+
+    def read(self, name: bytes, block: Bytes) -> bool:
+        with self._lock:
+            if found := name in self._held:
+                block[:] = self._held[name]
+            return found
+
+    def write(self, name: bytes, fill: Callable[[Bytes], bool]) -> None:
+        """Only one thread may."""
+        if self.refresh(name):
+            return
+        with self._lock:
+            if not self._spare:
+                oldest, slot = self._held.popitem(last=False)
+                self._census.count(oldest, -1)
+                self._spare.append(slot)
+        if fill(self._spare[-1]):
+            with self._lock:
+                self._held[name] = self._spare.pop()
+            self._census.count(name, 1)
+
+
+class Tiers:
+    def __init__(
+        self,
+        cache: PagedCache,
+        blocks: Blocks,
+        host: HostMemory | None,
+        disk: Disk | None,
+        thread: Callable[[], Executor] = lambda: ThreadPoolExecutor(1, "tiers"),
+    ) -> None:
+        self._cache, self._blocks = cache, blocks
+        self._host, self._disk = host, disk
+        self._mover, self._writer = thread(), thread()  # A sequence waits only for the first.
+        self._moved, self._written = np.empty((2, cache.block_bytes), np.uint8)
+        self._saves: dict[int, tuple[Label, Future[None]]] = {}
+        self._writes: dict[bytes, Future[None]] = {}
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        host = 0 if self._host is None else len(self._host) * self._cache.block_bytes
+        return {"host": host, "disk": self._disk.bytes if self._disk else 0}
+
+    def make_way(self, count: int) -> bool:
+        """Whether `count` blocks can be taken with nothing lost. If not, that is being seen to."""
+        if self._host is None:
+            return True
+        ready = True
+        for block in self._blocks.next_evicted(count):
+            label = self._blocks.index.labels[block]
+            if label.name is None:
+                continue
+            if block not in self._saves or self._saves[block][0] is not label:
+                self._saves[block] = label, self._mover.submit(self._save, block, label)
+            ready &= self._saves[block][1].done()
+        return ready
+
+    def released(self, blocks: list[int]) -> None:
+        """A sequence has ended. Its first blocks are written last, to be removed last."""
+        self._writes = {name: job for name, job in self._writes.items() if not job.done()}
+        for block in reversed(blocks):
+            self._saves.pop(block, None)
+            label = self._blocks.index.labels.get(block)
+            if not (self._disk and label and label.name) or label.name in self._writes:
+                continue
+            if len(self._writes) < _MOST_UNWRITTEN:
+                self._writes[label.name] = self._writer.submit(self._write, block, label)
+
+    def load(self, names: list[bytes], blocks: list[int]) -> Future[int] | None:
+        """Fill the blocks in order, up to the first miss. The result is how many were filled."""
+        if not names or not (self._disk or (self._host is not None and names[0] in self._host)):
+            return None
+        return self._mover.submit(self._load, names, blocks)
+
+    def flush(self, seconds: float) -> None:
+        wait(self._writes.values(), seconds)
+
+    def _load(self, names: list[bytes], blocks: list[int]) -> int:
+        tiers = [tier for tier in (self._host, self._disk) if tier is not None]
+        count = 0
+        while count < len(names) and any(tier.read(names[count], self._moved) for tier in tiers):
+            self._cache.restore(blocks[count], self._moved)
+            count += 1
+        return count
+
+    def _save(self, block: int, label: Label) -> None:
+        assert self._host is not None and label.name
+        self._host.write(label.name, lambda slot: self._copy(block, label, slot))
+
+    def _write(self, block: int, label: Label) -> None:
+        assert self._disk and label.name
+        name, data = label.name, self._written
+        if self._disk.refresh(name):
+            return
+        if self._copy(block, label, data) or (self._host and self._host.read(name, data)):
+            self._disk.write(name, data)
+
+    def _copy(self, block: int, label: Label, data: Bytes) -> bool:
+        self._cache.save(block, data)
+        return self._blocks.index.labels.get(block) is label

@@ -1,0 +1,81 @@
+"""What the router holds of one sample: all that a new attempt needs, anywhere."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ..bridge.messages import Attempt, Sampling, Scores, Tokens
+from .errors import ApiError
+from .routing import Path, Placement
+
+
+class Listener(Protocol):
+    """Hears a request's scores, then its tokens, in order, and at most one end."""
+
+    def on_scores(self, scores: Scores, now: float) -> None: ...
+    def on_tokens(self, tokens: Tokens, now: float) -> None: ...
+    def on_error(self, error: ApiError) -> None: ...
+
+
+@dataclass(frozen=True)
+class Ask:
+    """One sample of one prompt."""
+
+    prompt: list[int]
+    limit: int
+    sampling: Sampling
+    listener: Listener
+    scored: bool = False
+    salt: str = ""
+
+    @property
+    def weight(self) -> int:
+        """About what it takes to hold, in tokens."""
+        sampling = self.sampling
+        return len(self.prompt) + len(sampling.logit_bias) + len(sampling.grammar or "") // 32
+
+
+@dataclass(eq=False)
+class Try:
+    """The router's side of an attempt."""
+
+    id: str
+    placement: Placement
+    unread: int  # Tokens that it adds to its reader's load, until the first token.
+    awaited: int  # Tokens whose KV it has yet to send.
+    is_read: bool = False
+    is_handed_over: bool = False
+    early: dict[int, Tokens] = field(default_factory=dict)  # Two pools' tokens can cross.
+
+    def depends_on(self, worker: str) -> bool:
+        """A lost drafter costs only speed, and a reader that has handed over, nothing."""
+        placement = self.placement
+        return worker == placement.writer.id or (
+            worker == placement.reader.id and not self.is_handed_over
+        )
+
+
+@dataclass(eq=False)
+class Request:
+    ask: Ask
+    wanted: Path | None
+    placement: Placement  # The first.
+    moved_at: float
+    output: list[int] = field(default_factory=list)
+    score_from: int | None = None
+    current: Try | None = None  # None while it waits for a worker.
+
+    cached: int = 0
+    prefill_seconds: float = 0.0
+    transfer_seconds: float = 0.0
+    failovers: int = 0
+    strikes: int = 0  # Failovers since its last token.
+
+    @property
+    def length(self) -> int:
+        return len(self.ask.prompt) + len(self.output)
+
+    def as_attempt(self, id: str) -> Attempt:
+        ask = self.ask
+        score_from = None if self.output else self.score_from
+        tokens = ask.prompt + self.output
+        return Attempt(id, tokens, ask.limit, ask.sampling, len(ask.prompt), score_from, ask.salt)

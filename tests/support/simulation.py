@@ -1,0 +1,432 @@
+"""The real router, workers and channels, on a network and a clock that a seed makes up.
+
+Frames are delayed, repeated and lost; links are cut; workers die, freeze, drain and join. The model
+is a toy whose every logit depends on all the KV before it, so wrong KV shows as a wrong token.
+
+    python tests/support/simulation.py FIRST_SEED [COUNT]
+"""
+
+import logging
+import random
+import sys
+from collections import Counter, deque
+from concurrent.futures import Future
+from functools import cache
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import numpy as np
+from llguidance import LLTokenizer
+from msgspec.structs import replace
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from twinpool.bridge.channel import RESET, Broken, Channel
+from twinpool.bridge.membership import HEARTBEAT_SECONDS, Roster
+from twinpool.bridge.messages import (
+    Deployment,
+    Draining,
+    Join,
+    Left,
+    ModelName,
+    Offer,
+    Peer,
+    Sampling,
+    Tuning,
+)
+from twinpool.checkpoint.config import ModelConfig
+from twinpool.decode.pool import DECODE
+from twinpool.engine.costs import Costs
+from twinpool.engine.grammar import Grammars
+from twinpool.engine.loop import Engine
+from twinpool.engine.pace import Pace
+from twinpool.engine.scheduler import Limits
+from twinpool.kvcache.paged import PagedCache
+from twinpool.kvcache.portable import KvFormat
+from twinpool.kvcache.tiers import HostMemory, Tiers
+from twinpool.prefill.pool import PREFILL
+from twinpool.server.dispatch import Dispatcher
+from twinpool.server.forecast import Job
+from twinpool.server.request import Ask
+from twinpool.server.routing import place
+from twinpool.worker.base import Models
+
+VOCABULARY, END, CONTEXT = 257, 256, 160
+CONFIG = ModelConfig(1, 64, 64, 1, 1, 1, VOCABULARY, CONTEXT, 1e-6, 1e4, True, frozenset([END]))
+FORMAT = KvFormat("float32", 1, 1, 1)
+LOGITS = 3 * np.random.default_rng(0).normal(size=(509, VOCABULARY)).astype(np.float32)
+BLURRED = LOGITS + np.random.default_rng(1).normal(size=LOGITS.shape).astype(np.float32)
+IDENTITY = {"weights": "toy"}
+DEPLOYMENT = Deployment(ModelName("toy", None), "none", "float32", CONTEXT)
+PROMPTS = [random.Random(i).choices(range(256), k=100) for i in range(2)]
+SAMPLINGS = [
+    Sampling(),
+    Sampling(1, seed=1, frequency_penalty=1, repetition_penalty=1.5, logprobs=1),
+    Sampling(1, seed=2, grammar='start: "yes, " /[a-z]{9}/ " or no"'),
+]
+POISON = [7, 7, 7]  # Kills whoever computes it.
+TICK = 0.03
+
+
+@cache
+def grammars():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({char: id for id, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>"])
+    made = Grammars(LLTokenizer(tokenizer.to_str(), eos_token=END))
+    made.patience = None
+    return made
+
+
+class ToyBackend:
+    cores = 1
+
+    def __init__(self, blocks, logits):
+        self.cache, self.progress, self._logits = PagedCache(FORMAT, blocks), 0, logits
+
+    def run(self, slices):
+        keys, values = self.cache.keys[0, 0, :, 0], self.cache.values[0, 0, :, :, 0]
+        rows = []
+        for part in slices:
+            past = (keys[part.blocks] ^ values[part.blocks]).ravel()[: part.start]
+            state, states = int(past.sum()), []
+            for position, token in enumerate(part.tokens, part.start):
+                key, value = hash((state, token)) % 2**32, position
+                at = part.blocks[position // 32], position % 32
+                keys[at], values[at] = key, value
+                state += key ^ value
+                states.append(state % len(self._logits))
+            rows += states[len(states) - part.outputs :]
+        self.progress += 1
+        return self._logits[rows]
+
+
+class LazyThread:
+    """Does its jobs in order, when the simulation says so."""
+
+    def __init__(self):
+        self.jobs = deque()
+
+    def submit(self, work, *arguments):
+        self.jobs.append((Future(), work, arguments))
+        return self.jobs[-1][0]
+
+    def turn(self):
+        if self.jobs:
+            future, work, arguments = self.jobs.popleft()
+            future.set_result(work(*arguments))
+
+
+class End:
+    """One end of a connection."""
+
+    def __init__(self, post, peer):
+        self.post, self.peer = post, peer
+        self.channel, self.inbox, self.other = Channel(), deque(), None
+
+
+class Post:
+    """Does what `Links` does, on the made-up network."""
+
+    def __init__(self, world, name):
+        self.world, self.name = world, name
+        self.ends, self.calls = {}, deque()
+        world.posts[name] = self
+
+    def dial(self, peer):
+        if peer.id not in self.ends:
+            end = self.ends[peer.id] = End(self, peer.id)
+            if callee := self.world.posts.get(peer.id):
+                end.other = End(callee, self.name)
+                end.other.other = end
+                callee.calls.append(end.other)
+
+    def send(self, peer, message, now):
+        if end := self.ends.get(peer):
+            self.world.carry(end, end.channel.seal(message, now))
+
+    def has_room(self, peer):
+        return peer in self.ends and len((self.ends[peer].other or self.ends[peer]).inbox) < 8
+
+    def bandwidth(self, peer):
+        return None
+
+    def drop(self, peer):
+        self.ends.pop(peer, None)
+
+    def receive(self, now):
+        while self.calls:
+            end = self.calls.popleft()
+            if self.ends.pop(end.peer, None):
+                yield end.peer, Broken("the connection was interrupted")
+            self.ends[end.peer] = end
+        for peer, end in list(self.ends.items()):
+            try:
+                while end.inbox and end.inbox[0][0] <= now and self.ends.get(peer) is end:
+                    if message := end.channel.open(memoryview(end.inbox.popleft()[1]), now):
+                        yield peer, message
+                if frame := end.channel.acknowledgement(now):
+                    self.world.carry(end, frame)
+                end.channel.check_alive(now)
+            except Broken as reason:
+                self.world.carry(end, RESET)
+                if self.ends.pop(peer, None):
+                    yield peer, reason
+
+
+class Node:
+    """Does what the worker's shell does."""
+
+    def __init__(self, world, pool):
+        chance, self.world, self.pool = world.chance, world, pool
+        self.blocks, self.threads = chance.choice([5, 6, 10, 30]), []
+        limits = Limits(4, 12, chance.choice([7, 40]))
+        tuning = Tuning(draft_tokens=chance.choice([None, 0, 3]))
+        target, drafter = (
+            Engine(
+                CONFIG,
+                ToyBackend(self.blocks, logits),
+                self.blocks,
+                limits,
+                CONTEXT,
+                Pace(Costs(CONFIG, 1), tuning),
+            )
+            for logits in (LOGITS, BLURRED)
+        )
+        if chance.random() < 0.5:
+            cache, blocks = target.backend.cache, target.scheduler.blocks
+            host = HostMemory(np.empty((4, cache.block_bytes), np.uint8), blocks.index.census)
+            target.tiers = Tiers(cache, blocks, host, None, self._thread)
+        self.models = Models(target, drafter, grammars=grammars())
+        self.turn, self.frozen_until = None, 0
+        self._join()
+
+    def _thread(self):
+        self.threads.append(LazyThread())
+        return self.threads[-1]
+
+    def _join(self):
+        self.name = f"{self.pool.name}-{len(self.world.names)}"
+        self.world.names.append(self.name)
+        self.post, self.beat_at, self.is_relieved = Post(self.world, self.name), 0, False
+        self.worker = self.pool.worker(self.name, self.post, self.models)
+        sizes = 2 * self.blocks, CONTEXT, "float32", IDENTITY, IDENTITY, 32 * self.blocks, 8
+        self.post.dial(Peer("router", ""))
+        offer = Offer(self.pool.name, 0, "", "toy", "toy", 1, 0, *sizes)
+        self.post.send("router", Join(offer, DEPLOYMENT), self.world.now)
+
+    def move(self, now):
+        for thread in self.threads:
+            thread.turn()
+        if self.turn and self.world.chance.random() < 0.8:
+            self._commit(now)
+        for peer, news in self.post.receive(now):
+            if peer == "router" and isinstance(news, Broken):
+                self._rejoin(now)
+                return
+            if isinstance(news, Broken):
+                self.worker.lose(peer, str(news), now)
+            else:
+                self.is_relieved |= isinstance(news, Draining)
+                self.worker.hear(peer, news, now)
+        if self.is_relieved and not self.worker.sequences:
+            self.post.send("router", Left(self.name), now)
+            self.world.remove(self, noticed=False)
+            return
+        self.turn = self.turn or self.worker.plan(now)
+        self.worker.pump(now)
+        if now >= self.beat_at:
+            self.beat_at = now + HEARTBEAT_SECONDS
+            self.post.send("router", self.worker.heartbeat(bool(self.turn), now), now)
+        if self.turn and any(part.tokens[:3] == POISON for part in self.turn.step.slices):
+            self.world.remove(self, noticed=True)
+
+    def _commit(self, now):
+        turn, self.turn = self.turn, None
+        self.worker.commit(turn, turn.run(), 0.01 + 0.001 * turn.step.load.rows, now)
+
+    def _rejoin(self, now):
+        if self.turn:
+            self._commit(now)
+        self.worker.clear(now)
+        del self.world.posts[self.name]
+        self._join()
+
+
+class Answer:
+    def __init__(self):
+        self.tokens, self.logprobs, self.ends = [], [], []
+
+    def on_scores(self, scores, now):
+        assert not (self.ends or self.tokens) and scores.position == len(self.logprobs) + 1
+        self.logprobs += scores.logprobs
+
+    def on_tokens(self, tokens, now):
+        assert not self.ends, "tokens after the end"
+        self.tokens += tokens.tokens
+        self.logprobs += tokens.logprobs
+        self.ends += filter(None, [tokens.finish])
+
+    def on_error(self, error):
+        self.ends.append(error)
+
+
+class World:
+    def __init__(self, seed):
+        self.chance, self.now = random.Random(seed), 100.0
+        self.posts, self.names, self.cut, self.seen = {}, [], {}, Counter()
+        self.noise, self.delay = 0.0, self.chance.choice([0, 0.1])
+        metrics = SimpleNamespace(count_work=lambda *_: None, failovers=Mock())
+        self.post = Post(self, "router")
+        self.router = Dispatcher(
+            DEPLOYMENT, Roster("float32", IDENTITY, IDENTITY), self.post, metrics
+        )
+        self.nodes = [
+            Node(self, pool) for pool in (PREFILL, DECODE) for _ in range(self.chance.randint(1, 2))
+        ]
+        self.asked, self.births = [], []
+        self.run_until(lambda: len(self.router.roster.members) == len(self.nodes))
+
+    def carry(self, end, frame):
+        if not end.other or self.cut.get(frozenset([end.post.name, end.peer]), 0) > self.now:
+            return
+        luck = self.chance.random()
+        copies = 1 if luck >= self.noise else 2 * (luck < self.noise / 2)
+        self.seen["repeated" if copies else "lost"] += copies != 1
+        end.other.inbox += [(self.now + self.delay * self.chance.random(), frame)] * copies
+
+    def remove(self, node, noticed):
+        self.nodes.remove(node)
+        del self.posts[node.name]
+        self.births.append((self.now + self.chance.random(), node.pool))
+        if noticed:
+            self.router.lose(node.name, "killed", self.now)
+
+    def move(self):
+        self.now += TICK
+        for peer, news in self.post.receive(self.now):
+            if isinstance(news, Broken):
+                self.router.lose(peer, str(news), self.now)
+            else:
+                self.seen[type(news).__name__] += 1
+                self.router.hear(peer, news, self.now)
+        self.router.tick(self.now)
+        self.router.pump(self.now)
+        for birth in [birth for birth in self.births if birth[0] < self.now]:
+            self.births.remove(birth)
+            self.nodes.append(Node(self, birth[1]))
+        for node in list(self.nodes):
+            if node.frozen_until < self.now:
+                node.move(self.now)
+
+    def run_until(self, condition):
+        for _ in range(5000):
+            if condition():
+                return
+            self.move()
+        raise AssertionError("stuck")
+
+    def ask(self, prompt, count, samplings, path=None, scored=False, salt=""):
+        asks = [
+            Ask(prompt, len(prompt) + count, each, Answer(), scored, salt) for each in samplings
+        ]
+        requests = self.router.submit(asks, path, self.now)
+        self.asked += requests
+        return requests
+
+    def ask_something(self):
+        chance, roster = self.chance, self.router.roster
+        path = chance.choice([None, None, "split", "draft", "local"])
+        prompt = chance.choice(PROMPTS)[: chance.choice([1, 32, 70, 100])]
+        sampling, scored = chance.choice(SAMPLINGS), chance.random() < 0.1
+        samplings = [replace(sampling, sample=i) for i in range(chance.choice([1, 1, 2]))]
+        if place(roster, path, Job(1, 2, 1), {}):
+            self.ask(prompt, chance.choice([1, 6, 40]), samplings, path, scored)
+
+    def do_harm(self):
+        chance = self.chance
+        if not self.nodes:
+            return
+        node, other = chance.choice(self.nodes), chance.choice([*self.posts])
+        harm = chance.choice(["kill", "kill", "vanish", "freeze", "drain", "cut", "abort", "join"])
+        self.seen[harm] += 1
+        if harm in ("kill", "vanish"):
+            self.remove(node, noticed=harm == "kill")
+        elif harm == "freeze":
+            node.frozen_until = self.now + chance.choice([1, 5])
+        elif harm == "drain":
+            node.post.send("router", Draining(), self.now)
+        elif harm == "cut":
+            self.cut[frozenset([node.name, other])] = self.now + chance.choice([0.3, 5])
+        elif harm == "join":
+            self.births.append((self.now, chance.choice([PREFILL, DECODE])))
+        elif self.asked:
+            request = chance.choice(self.asked)
+            self.router.abort(request, self.now)
+            request.ask.listener.ends = request.ask.listener.ends or ["abort"]
+
+    def settle(self):
+        self.noise = 0
+        self.run_until(lambda: all(request.ask.listener.ends for request in self.asked))
+        self.run_until(
+            lambda: (
+                not any(
+                    node.worker.kv_blocks_in_use or node.worker.sequences for node in self.nodes
+                )
+            )
+        )
+
+
+@cache
+def undisturbed(prompt, count, kind, sample, scored):
+    world = World(0)
+    (request,) = world.ask(
+        list(prompt), count, [replace(SAMPLINGS[kind], sample=sample)], "local", scored
+    )
+    world.settle()
+    return request.ask.listener
+
+
+def simulate(seed):
+    """Raises AssertionError if a rule is broken. Returns counts of what happened."""
+    world = World(seed)
+    world.noise = world.chance.choice([0, 0, 0.004])
+    for turn in range(40):
+        if turn < 2 or world.chance.random() < 0.06:
+            world.ask_something()
+        if world.chance.random() < 0.06:
+            world.do_harm()
+        world.move()
+    world.settle()  # Rule 5: no block is left in use.
+
+    for request in world.asked:
+        ask, answer = request.ask, request.ask.listener
+        kind = SAMPLINGS.index(replace(ask.sampling, sample=0))
+        count = ask.limit - len(ask.prompt)
+        alone = undisturbed(tuple(ask.prompt), count, kind, ask.sampling.sample, ask.scored)
+        (end,) = answer.ends  # Rule 3: one end.
+        whole = end != "abort" and not (isinstance(end, Exception) and request.failovers >= 4)
+        world.seen["whole"] += whole
+        world.seen["failovers"] += request.failovers
+        world.seen["cached"] += request.cached
+        assert not whole or answer.ends == alone.ends
+        for ours, theirs in (answer.tokens, alone.tokens), (answer.logprobs, alone.logprobs):
+            assert ours == (theirs if whole else theirs[: len(ours)])  # Rule 1: the same tokens.
+    router = world.router
+    assert not (router.open_requests or router._tries or router._unsent or router._open_tokens)
+    assert all(load == type(load)() for load in router.loads.values())
+    return world.seen
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    first, count = map(int, [*sys.argv[1:], 1][:2])
+    total = Counter()
+    for seed in range(first, first + count):
+        try:
+            total += simulate(seed)
+        except Exception:
+            print(f"seed {seed} fails")
+            raise
+    print(f"{count} schedules held: {dict(total)}")

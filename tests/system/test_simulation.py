@@ -1,0 +1,68 @@
+"""`make simulate` runs thousands of these schedules."""
+
+import logging
+from collections import Counter
+
+import pytest
+
+from simulation import POISON, PROMPTS, SAMPLINGS, World, simulate, undisturbed
+from twinpool.server.dispatch import MAX_STRIKES
+from twinpool.worker.transfer import Incoming
+
+
+@pytest.fixture(autouse=True)
+def quiet():
+    logging.disable(logging.WARNING)
+    yield
+    logging.disable(logging.NOTSET)
+
+
+def test_the_rules_hold_through_delay_duplication_loss_and_death():
+    seen = Counter()
+    for seed in range(400):
+        try:
+            seen += simulate(seed)
+        except Exception as fault:
+            fault.add_note(f"Replay with: make simulate ARGS={seed}")
+            raise
+    happened = "repeated", "lost", "kill", "freeze", "cut", "Left", "Preempted", "Failed", "cached"
+    assert min(seen[name] for name in happened) > 10
+
+
+def test_a_schedule_replays_from_its_seed():
+    assert [simulate(seed) for seed in range(10)] == [simulate(seed) for seed in range(10)]
+
+
+def test_the_simulation_notices_wrong_kv(monkeypatch):
+    store = Incoming.store
+
+    def spoil(incoming, chunk):
+        store(incoming, chunk)
+        incoming._cache.keys[0, 0, incoming._blocks[-1], 0, 0] ^= 1
+
+    monkeypatch.setattr(Incoming, "store", spoil)
+    with pytest.raises(AssertionError):
+        for seed in range(10):
+            simulate(seed)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_request_that_kills_workers_is_given_up_and_those_beside_it_are_not(seed):
+    world = World(seed)
+    innocents = [world.ask(PROMPTS[i % 2][i:], 30, SAMPLINGS[:1])[0] for i in range(4)]
+    (poison,) = world.ask(POISON, 30, SAMPLINGS[:1])
+    world.settle()
+    assert (poison.ask.listener.ends[0].code, poison.failovers) == ("worker_lost", MAX_STRIKES)
+    for request in innocents:
+        alone = undisturbed(tuple(request.ask.prompt), 30, 0, 0, False)
+        assert request.ask.listener.tokens == alone.tokens
+
+
+def test_a_request_with_no_worker_left_waits_and_then_ends():
+    world = World(0)
+    (request,) = world.ask(PROMPTS[0], 30, SAMPLINGS[:1])
+    for node in list(world.nodes):
+        world.remove(node, noticed=True)
+    world.births.clear()
+    world.settle()
+    assert (request.ask.listener.ends[0].code, world.now > 160) == ("worker_lost", True)
