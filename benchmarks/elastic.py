@@ -31,6 +31,7 @@ from twinpool.worker.host import usable_cores
 Json = dict[str, Any]
 
 INSIDE = "ELASTIC_BENCHMARK_HAS_ITS_OWN_NETWORK"
+TURN_CHARACTERS = 10_100  # About 2,000 tokens.
 SUBNET = "10.77.0"
 
 
@@ -90,7 +91,7 @@ def pause(rounds: int) -> None:
 
 
 def second_turn(rounds: int) -> None:
-    first = [prompt(int(1960 * CHARACTERS_PER_TOKEN), 0, 0) + "\nSummarise this."]
+    first = [prompt(TURN_CHARACTERS, 0, 0) + "\nSummarise this."]
     with tempfile.TemporaryDirectory() as folder:
         options = DEFAULT_MODEL, "--max-context", 2560, "--disk-cache", folder
         with serving(*options) as client:
@@ -177,9 +178,7 @@ def measure_link(client: httpx.Client, rate: str, rounds: int) -> None:
     taken: set[str] = set()
     trials = {p: partial(seconds_for, client, p, set()) for p in ("split", "draft", "local")}
     compare(f"{rate}, seconds", rounds, auto=partial(seconds_for, client, "auto", taken), **trials)
-    print(
-        f"auto took {sorted(taken)}; the link measured {8e-6 * link()['bytes_per_second']:.0f} Mbit/s"
-    )
+    print(f"auto took {sorted(taken)}; link {8e-6 * link()['bytes_per_second']:.0f} Mbit/s")
 
     expected = chat(client, CHATS[:1], 48, "split")[0]
     answer, arrivals, _ = chat(
@@ -189,7 +188,7 @@ def measure_link(client: httpx.Client, rate: str, rounds: int) -> None:
     healed = time.perf_counter()
     wait_until(lambda: link().get("round_trip_seconds") and link()["reachable"])
     print(
-        f"cut in mid-answer: {'the same' if answer == expected else 'OTHER'} tokens after a pause of "
+        f"cut link: {'the same' if answer == expected else 'OTHER'} tokens after a pause of "
         f"{longest_gap(arrivals):.1f} s; back {time.perf_counter() - healed:.1f} s after healing, "
         f"on {chat(client, CHATS[:1], 8, 'split')[2]['timings']['path']}",
         flush=True,

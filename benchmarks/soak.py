@@ -106,7 +106,7 @@ def main(requests: int = 2000) -> None:
             for name in ("requests_total", "kv_blocks_in_use", "failovers_total")
         )
         print(
-            f"{dict(outcomes)}; {ended - KINDS} ended, {failovers} failovers, {blocks} blocks in use"
+            f"{dict(outcomes)}; {ended - KINDS} ended, {failovers} failovers, {blocks} blocks held"
         )
         if outcomes.keys() - {"same", "left"} or blocks or ended != KINDS + requests:
             raise typer.Exit(1)

@@ -39,7 +39,7 @@ from .errors import ApiError
 from .forecast import Job, Load, cached_lengths
 from .metrics import Metrics
 from .request import Ask, Request, Try
-from .routing import NEEDS, Path, Placement, place
+from .routing import NEEDS, Path, Placement, last_resort, place
 
 log = logging.getLogger(__name__)
 
@@ -277,7 +277,8 @@ class Dispatcher:
             if request not in self._unplaced or (is_suspect and self._suspect):
                 continue
             job = self._job(request.ask, request.output)
-            if placement := self._place(job, request.wanted, any_path=True):
+            placement = self._place(job, request.wanted, any_path=True)
+            if placement := placement or last_resort(self.roster, job, self.loads):
                 del self._unplaced[request]
                 self._suspect = request if is_suspect else self._suspect
                 self._begin(request, placement, job)

@@ -62,11 +62,16 @@ def place(
     roster: Roster, wanted: Path | None, job: Job, loads: Mapping[str, Load]
 ) -> Placement | None:
     """The workers that would be quickest on the wanted path, or on the best one."""
-    options = _Options(roster, job, loads)
+    options = _Options([m for m in roster.members.values() if not m.draining], job, loads)
     if wanted is None:
         return options.best()
     option = {"split": options.split, "draft": options.draft, "local": options.local}[wanted]()
     return option and option.because("asked for")
+
+
+def last_resort(roster: Roster, job: Job, loads: Mapping[str, Load]) -> Placement | None:
+    """For a request that has begun, even a worker that is about to stop."""
+    return _Options(list(roster.members.values()), job, loads).best()
 
 
 def usual_path(roster: Roster, wanted: Path | None) -> Path | None:
@@ -106,9 +111,8 @@ def _quickest(options: list[_Option]) -> _Option | None:
 
 
 class _Options:
-    def __init__(self, roster: Roster, job: Job, loads: Mapping[str, Load]) -> None:
+    def __init__(self, able: list[Member], job: Job, loads: Mapping[str, Load]) -> None:
         self._job, self._loads = job, loads
-        able = [m for m in roster.members.values() if not m.draining]
         fitting = [m for m in able if m.offer.target and m.offer.context >= job.limit]
         self._decoders = [m for m in fitting if m.offer.pool == "decode"]
         self._drafters = [m for m in able if m.offer.pool == "decode" and m.offer.drafter]

@@ -8,7 +8,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 WORKER_MAY = ["engine", "bridge", "kvcache"]
 MAY_IMPORT = {
-    "server": ["bridge"],
+    "server": ["bridge", "kvcache.prefix"],
     "prefill": ["worker", *WORKER_MAY],
     "decode": ["worker", *WORKER_MAY],
     "worker": WORKER_MAY,
