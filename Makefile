@@ -4,6 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -P -m pip install --disable-pip-version-check -c constraints.txt
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/cpu/*)
 
+.PHONY: test-gpu bench-gpu
 .PHONY: serve demo test test-sanitized simulate soak bench-elastic
 .PHONY: bench-steps bench-ratios bench-fidelity bench-router prerequisites
 
@@ -27,6 +28,13 @@ test-sanitized: .venv/installed-dev
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p sanitized --capture=sys tests/engine \
 		tests/kernels/test_multiply.py tests/kernels/test_team.py tests/bridge/test_fuzz.py
+
+# These two need only torch and Triton, so they use $(PYTHON) as it is.
+test-gpu:
+	$(PYTHON) benchmarks/gpu.py check
+
+bench-gpu:
+	$(PYTHON) benchmarks/gpu.py speed $(ARGS)
 
 simulate: .venv/installed-dev
 	$(BIN)/python -P tests/support/simulation.py $(or $(ARGS),0 5000)

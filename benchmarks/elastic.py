@@ -167,10 +167,15 @@ def network(rounds: int) -> None:
                     pinned = f"{prefix} taskset -c {core}".split()
                     stack.enter_context(running(pool, "--router", bridge, within=pinned))
                 options = "--bridge", bridge, "--max-context", 1024, "--no-prefix-cache"
-                measure_link(stack.enter_context(serving(*options, command="router")), rate, rounds)
+                measure_link(
+                    stack.enter_context(serving(*options, command="router")),
+                    rate,
+                    rounds,
+                    f"{within['decode']} ip link set wire",
+                )
 
 
-def measure_link(client: httpx.Client, rate: str, rounds: int) -> None:
+def measure_link(client: httpx.Client, rate: str, rounds: int, wire: str) -> None:
     def link() -> Json:
         return next(iter(client.get("/status").json()["links"]), {})
 
@@ -181,10 +186,8 @@ def measure_link(client: httpx.Client, rate: str, rounds: int) -> None:
     print(f"auto took {sorted(taken)}; link {8e-6 * link()['bytes_per_second']:.0f} Mbit/s")
 
     expected = chat(client, CHATS[:1], 48, "split")[0]
-    answer, arrivals, _ = chat(
-        client, CHATS[:1], 48, "split", partial(shell, "ip link set decode nomaster")
-    )
-    shell("ip link set decode master switch")
+    answer, arrivals, _ = chat(client, CHATS[:1], 48, "split", partial(shell, f"{wire} down"))
+    shell(f"{wire} up")
     healed = time.perf_counter()
     wait_until(lambda: link().get("round_trip_seconds") and link()["reachable"])
     print(

@@ -1,6 +1,6 @@
 """How far a precision strays from transformers' float32, as mean KL divergence over a text.
 
-python benchmarks/fidelity.py MODEL [--text FILE]      (needs transformers)
+python benchmarks/fidelity.py MODEL [--text FILE] [--mixed]
 """
 
 from pathlib import Path
@@ -13,10 +13,11 @@ import typer
 
 from twinpool.checkpoint.files import Checkpoint, find, read_text
 from twinpool.engine.backends.base import Capacity, Slice
-from twinpool.engine.backends.choose import Processor, load_backend
-from twinpool.kernels import best_isa
+from twinpool.engine.backends.choose import Processor, Storage, load_backend
+from twinpool.kernels.native import best_isa
 from twinpool.kvcache.prefix import blocks_for
 from twinpool.worker.host import usable_cores
+from twinpool.worker.transfer import Incoming, Outgoing
 
 TOKENS = 2000
 _CHUNK = 100
@@ -27,8 +28,12 @@ def ordinary_text() -> str:
     return " ".join(f"{topics['execmodel']} {topics['objects']}".split())
 
 
-def mean_divergence(checkpoint: Checkpoint, text: str) -> float:
-    """KL(float32 || int8), in nats for each token."""
+def mean_divergence(checkpoint: Checkpoint, text: str, mixed: bool = False) -> float:
+    """KL(float32 || int8), in nats for each token.
+
+    If `mixed`, torch reads the first half in bfloat16 and blocks of 64, and its KV moves as between
+    the pools. Only the second half counts then, as that is what such a deployment writes.
+    """
     from transformers import AutoModelForCausalLM
 
     tokens = checkpoint.tokenizer().encode(text).ids[:TOKENS]
@@ -42,19 +47,32 @@ def mean_divergence(checkpoint: Checkpoint, text: str) -> float:
 
     cores, blocks = len(usable_cores()), blocks_for(TOKENS)
     processor = Processor.seated([(-1, -1)] * cores)
-    backend = load_backend(checkpoint, "int8", Capacity(_CHUNK, _CHUNK, TOKENS), blocks, processor)
+    capacity, table = Capacity(_CHUNK, _CHUNK, TOKENS), list(range(blocks))
+    backend = load_backend(checkpoint, Storage(best_isa(), "int8"), capacity, blocks, processor)
+    if handed := TOKENS // 2 * mixed:
+        reader = load_backend(
+            checkpoint, Storage("torch", "bfloat16", 64), capacity, blocks, processor
+        )
+        for start in range(0, handed, _CHUNK):
+            reader.run([Slice(start, tokens[start : start + _CHUNK], 0, table)])
+        outgoing = Outgoing("", "", table, range(handed))
+        incoming = Incoming(backend.cache, table, range(handed))
+        while chunk := outgoing.next_chunk(reader.cache, handed):
+            incoming.store(chunk)
     divergences = []
-    for start in range(0, TOKENS, _CHUNK):
-        part = Slice(start, tokens[start : start + _CHUNK], _CHUNK, list(range(blocks)))
+    for start in range(handed, TOKENS, _CHUNK):
+        part = Slice(start, tokens[start : start + _CHUNK], _CHUNK, table)
         ours = torch.from_numpy(backend.run([part])).log_softmax(-1)
         theirs = expected[start : start + _CHUNK]
         divergences.append((theirs.exp() * (theirs - ours)).sum(-1).mean().item())
     return float(np.mean(divergences))
 
 
-def main(model: str, text: Annotated[Path | None, typer.Option(exists=True)] = None) -> None:
-    divergence = mean_divergence(find(model), read_text(text) if text else ordinary_text())
-    print(f"{model}: mean KL {divergence:.4f} over {TOKENS} tokens, {best_isa()} kernels")
+def main(
+    model: str, text: Annotated[Path | None, typer.Option(exists=True)] = None, mixed: bool = False
+) -> None:
+    divergence = mean_divergence(find(model), read_text(text) if text else ordinary_text(), mixed)
+    print(f"{model}: mean KL {divergence:.4f}, {best_isa()} kernels")
 
 
 if __name__ == "__main__":

@@ -72,12 +72,13 @@ def main(requests: int = 2000) -> None:
     memory = "--prefill-memory", "560MiB", "--decode-memory", "560MiB"
     pools = "--prefill-workers", 2, "--decode-workers", 2
     with serving(MODEL, *options, *memory, *pools) as client, ThreadPoolExecutor(CLIENTS) as pool:
-        expected = list(pool.map(lambda k: ask(client, body_of(k), "local", False), range(KINDS)))
+        bodies = [body_of(kind) for kind in range(KINDS)]
+        expected = list(pool.map(lambda body: ask(client, body, "local", False), bodies))
 
         def one(number: int) -> str:
             chance = random.Random(number)
             kind, path = chance.randrange(KINDS), chance.choice(["auto", "split", "draft", "local"])
-            body = body_of(kind) | {"cache_salt": str(chance.randrange(2))}
+            body = bodies[kind] | {"cache_salt": str(chance.randrange(2))}
             answer = ask(client, body, path, leave=chance.random() < 0.1)
             return (
                 answer if isinstance(answer, str) else ["wrong", "same"][answer == expected[kind]]
@@ -87,12 +88,14 @@ def main(requests: int = 2000) -> None:
         spared = {worker["pool"]: worker["pid"] for worker in client.get("/workers").json()}
         watched = spared | {"router": psutil.Process(spared["decode"]).ppid()}
         jobs = [pool.submit(one, number) for number in range(requests)]
-        chance, kills, quarters = random.Random(0), 0, 0
+        kills = quarters = 0
         while quarters < 4:
             time.sleep(KILL_SECONDS)
             pids = {worker["pid"] for worker in client.get("/workers").json()} - {*spared.values()}
             if pids:
-                os.kill(chance.choice(sorted(pids)), signal.SIGKILL)
+                os.kill(
+                    min(pids, key=lambda pid: psutil.Process(pid).create_time()), signal.SIGKILL
+                )
                 kills += 1
             if (done := sum(job.done() for job in jobs)) >= (quarters + 1) * requests / 4:
                 quarters += 1

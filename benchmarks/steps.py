@@ -10,9 +10,9 @@ import typer
 
 from twinpool.checkpoint.files import find
 from twinpool.engine.backends.base import Backend, Capacity, Slice
-from twinpool.engine.backends.choose import Processor, load_backend
+from twinpool.engine.backends.choose import Processor, Storage, load_backend
 from twinpool.engine.model import weights_of
-from twinpool.kernels import best_isa, cpu
+from twinpool.kernels.native import best_isa, cpu
 from twinpool.kvcache.prefix import blocks_for
 from twinpool.worker.host import usable_cores
 
@@ -36,7 +36,9 @@ def main(model: str, context: int = 100) -> None:
     print("cores" + "".join(f"{rows:8}" for rows in _ROWS) + "  GB/s at one row")
     for count in sorted({1, len(cores)}):
         processor = Processor.seated([(core, -1) for core in cores[:count]])
-        backend = load_backend(checkpoint, "int8", capacity, len(blocks), processor)
+        backend = load_backend(
+            checkpoint, Storage(best_isa(), "int8"), capacity, len(blocks), processor
+        )
         # The sizes take turns, so that a noisy moment hurts them alike.
         rounds = [[seconds(backend, rows) for rows in _ROWS] for _ in range(_ROUNDS)]
         times = [median(column) for column in zip(*rounds, strict=True)]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .messages import Heartbeat, LinkState, Offer, Peer, PoolName, Precision, Speed
+from .messages import Heartbeat, LinkState, Offer, Peer, PoolName, Speed
 
 HEARTBEAT_SECONDS = 0.25
 SILENT_SECONDS = 3.0
@@ -57,11 +57,8 @@ class Member:
 
 
 class Roster:
-    def __init__(
-        self, precision: Precision, target: dict[str, str], drafter: dict[str, str] | None
-    ) -> None:
+    def __init__(self, target: dict[str, str], drafter: dict[str, str] | None) -> None:
         self.members: dict[str, Member] = {}
-        self._precision = precision
         self._target, self._drafter = target, drafter
         self._asked_at: float | None = None
 
@@ -70,8 +67,6 @@ class Roster:
 
     def objection(self, offer: Offer) -> str | None:
         """Why this worker may not join, if it may not."""
-        if offer.precision != self._precision:
-            return f"its precision is {offer.precision}, and the router's is {self._precision}"
         for role, theirs, ours in (
             ("model", offer.target, self._target),
             ("draft model", offer.drafter, self._drafter),

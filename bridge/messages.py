@@ -49,7 +49,7 @@ class Deployment(Struct, frozen=True):
 
     target: ModelName
     drafter: ModelName | Literal["ngram", "none"]
-    precision: Precision
+    precision: Precision | None  # For workers that were given none. None is each device's usual.
     max_context: int | None
     tuning: Tuning = Tuning()
     trace: bool = False  # Whether heartbeats carry spans.
@@ -90,6 +90,7 @@ class Offer(Struct, frozen=True):
     kv_tokens: Annotated[int, Meta(ge=1, lt=2**40)] = 1  # That each model has room for.
     token_bytes: Count = 0  # Of the target's KV.
     speed: Speed = Speed()
+    block_tokens: Annotated[int, Meta(ge=32, le=4096)] = 32
 
 
 class Hello(Message, frozen=True):

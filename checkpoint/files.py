@@ -12,7 +12,8 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
-from .config import CheckpointError, ModelConfig, read_config, read_json
+from .config import CheckpointError, ModelConfig, read_json
+from .families import ORIGINAL, read_config
 from .store import stored
 
 _DESCRIPTIONS = [
@@ -42,7 +43,8 @@ class Checkpoint:
         for path in paths:
             if not path.exists():
                 raise CheckpointError(
-                    f"{self.name} has no {path.name}; choose a checkpoint in safetensors format"
+                    f"{self.name} has no {path.name}, and pickled weights are never loaded; "
+                    "choose a checkpoint in safetensors format"
                 )
         return paths
 
@@ -85,6 +87,8 @@ def find(name: str, revision: str | None = None) -> Checkpoint:
     folder = Path(name).expanduser()
     if revision is None and folder.is_dir():
         return Checkpoint(name, None, folder.resolve(), read_config(name, folder))
+    if name.lower().endswith(".gguf"):
+        raise CheckpointError(f"{name} is in GGUF format; {ORIGINAL}")
     if folder.is_file():
         raise CheckpointError(f"{name} is a file; name the folder that holds config.json")
     if name.startswith(("/", ".", "~")):
@@ -95,10 +99,8 @@ def find(name: str, revision: str | None = None) -> Checkpoint:
 
 
 def check_drafter(target: Checkpoint, drafter: Checkpoint) -> None:
-    if (
-        drafter.config.vocabulary != target.config.vocabulary
-        or drafter.identity["tokenizer"] != target.identity["tokenizer"]
-    ):
+    """Their logits may differ in number, since models pad their vocabularies."""
+    if drafter.identity["tokenizer"] != target.identity["tokenizer"]:
         raise CheckpointError(
             f"{drafter.name} has another vocabulary than {target.name}; "
             "give --draft-model a model of the same family, or ngram"
@@ -116,7 +118,8 @@ def _download(name: str, revision: str | None, files: list[str]) -> Path:
         return Path(snapshot_download(name, revision=revision, allow_patterns=files))
     except GatedRepoError:
         raise CheckpointError(
-            f"{name} is gated; accept its terms on huggingface.co, then set HF_TOKEN"
+            f"{name} is gated; accept its terms on huggingface.co, "
+            "then run `hf auth login` or set HF_TOKEN"
         ) from None
     except Exception as error:  # The hub's, its HTTP client's, or the disk's.
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].split(". ")[0]

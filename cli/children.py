@@ -2,38 +2,41 @@
 
 import logging
 import os
+import signal
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import msgspec
 from msgspec.structs import replace
 
 from ..bridge.messages import PoolName
+from ..worker.addresses import dialled
+from ..worker.devices import assign, gpus
 from ..worker.host import Share, free_memory, usable_cores
 from .failure import PREFIX
 
 log = logging.getLogger(__name__)
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.25, 30.0  # Seconds before a restart; each is twice the last.
-_SETTLED_SECONDS = 5.0  # A worker that has served this long is not failing at start-up.
+_SETTLED_SECONDS = 2.0  # A worker that has served this long is not failing at start-up.
 _FROZEN_SECONDS = 10.0  # For one that the router has dropped to join again by itself.
 _STOP_SECONDS = 7.0  # To finish writing to the disk cache.
 # These are meant for workers that are started by hand.
-_NOT_INHERITED = "MEMORY", "THREADS", "BRIDGE_PORT", "BRIDGE_HOST", "ADVERTISE"
+_NOT_INHERITED = "MEMORY", "BLOCK_SIZE", "THREADS", "BRIDGE_PORT", "BRIDGE_HOST", "ADVERTISE"
 
 
 @dataclass(frozen=True)
 class PoolSettings:
     name: PoolName
-    workers: int
-    device: str
-    memory: int | None
+    devices: list[str]  # One for each worker.
+    options: Mapping[str, object]
     first_port: int | None = None
 
 
@@ -125,24 +128,28 @@ def divide(cores: list[int], pools: list[PoolName], memory: int, busy_file: str)
 
 
 @contextmanager
-def started(family: Family, router: str, folder: Path) -> Iterator[list[Child]]:
-    workers = [(pool, index) for pool in family.pools for index in range(pool.workers)]
+def started(family: Family, bridge: str, folder: Path) -> Iterator[list[Child]]:
+    workers = [(pool, index) for pool in family.pools for index in range(len(pool.devices))]
+    wanted: list[tuple[PoolName, str]] = [(pool.name, pool.devices[i]) for pool, i in workers]
+    devices = assign(wanted, gpus() if any(device != "cpu" for _, device in wanted) else [])
     busy_file = folder / "busy"
     busy_file.write_bytes(bytes(len(workers)))
     names: list[PoolName] = [pool.name for pool, _ in workers]
     shares = divide(usable_cores(), names, free_memory(), str(busy_file))
     children: list[Child] = []
     try:
-        for (pool, index), share in zip(workers, shares, strict=True):
-            port = pool.first_port + index if pool.first_port and "tcp:" in router else None
+        for (pool, index), share, device in zip(workers, shares, devices, strict=True):
+            port = pool.first_port + index if pool.first_port and "tcp:" in bridge else None
             own = {
-                "router": router,
-                "device": pool.device,
-                "memory": pool.memory,
+                "router": bridge.replace("//0.0.0.0:", "//127.0.0.1:"),
+                "device": device,
                 "bridge_port": port,
             }
+            if "//0.0.0.0:" in bridge:
+                own |= {"bridge_host": "0.0.0.0", "advertise": urlsplit(dialled(bridge)).hostname}
             share = replace(share, borrowed=share.borrowed * family.lend, folder=str(folder))
-            children.append(Child(pool.name, share, family.options | own))
+            share = replace(share, card_workers=devices.count(device))
+            children.append(Child(pool.name, share, {**family.options, **pool.options, **own}))
         yield children
     finally:
         _stop([child.process for child in children], gently=bool(family.options.get("disk_cache")))
@@ -151,7 +158,7 @@ def started(family: Family, router: str, folder: Path) -> Iterator[list[Child]]:
 def _stop(processes: list[subprocess.Popen[str]], gently: bool) -> None:
     deadline = time.monotonic() + _STOP_SECONDS * gently
     for process in processes:
-        process.terminate()
+        process.send_signal(signal.SIGUSR1)
     for process in processes:
         with suppress(subprocess.TimeoutExpired):
             process.wait(max(0, deadline - time.monotonic()))

@@ -67,7 +67,7 @@ class RouterOptions:
     chat_template: o.ChatTemplate = None
     cors_origins: o.CorsOrigins = ""
     no_prefix_cache: o.NoPrefixCache = False
-    precision: o.Precision = "int8"
+    precision: o.Precision = "auto"
     max_context: o.MaxContext = None
     tbt_target: o.TbtTarget = None
     no_overlap: o.NoOverlap = False
@@ -87,7 +87,7 @@ class RouterOptions:
             model=model,
             draft_model=self.draft_model or usual_drafter,
             path=None if self.path == "auto" else self.path,
-            precision=self.precision,
+            precision=None if self.precision == "auto" else self.precision,
             max_context=self.max_context,
             api_key=self.api_key,
             served_name=self.served_model_name or model,

@@ -4,6 +4,7 @@ import logging
 import signal
 import sys
 from dataclasses import asdict
+from itertools import cycle, islice
 from typing import TYPE_CHECKING
 
 import typer
@@ -32,12 +33,16 @@ def serve(
     shared: RouterOptions,
     joining: BridgeOptions,
     caches: CacheOptions,
-    prefill_workers: o.PrefillWorkers = 1,
+    prefill_workers: o.PrefillWorkers = None,
     prefill_device: o.PrefillDevice = "auto",
     prefill_memory: o.PrefillMemory = None,
-    decode_workers: o.DecodeWorkers = 1,
+    prefill_precision: o.PrefillPrecision = "auto",
+    prefill_block_size: o.PrefillBlockSize = None,
+    decode_workers: o.DecodeWorkers = None,
     decode_device: o.DecodeDevice = "auto",
     decode_memory: o.DecodeMemory = None,
+    decode_precision: o.DecodePrecision = "auto",
+    decode_block_size: o.DecodeBlockSize = None,
     no_lend: o.NoLend = False,
     bridge: o.ServeBridge = None,
     bridge_port: o.ServeBridgePort = None,
@@ -46,13 +51,28 @@ def serve(
     from .children import Family, PoolSettings
     from .running import run_all
 
+    prefill = {
+        "memory": prefill_memory,
+        "precision": prefill_precision,
+        "block_size": prefill_block_size,
+    }
+    decode = {
+        "memory": decode_memory,
+        "precision": decode_precision,
+        "block_size": decode_block_size,
+    }
     pools = [
-        PoolSettings("prefill", prefill_workers, prefill_device, prefill_memory),
-        PoolSettings("decode", decode_workers, decode_device, decode_memory, bridge_port),
+        PoolSettings("prefill", _devices(prefill_device, prefill_workers), prefill),
+        PoolSettings("decode", _devices(decode_device, decode_workers), decode, bridge_port),
     ]
     family = Family(pools, lend=not no_lend, options=asdict(joining) | asdict(caches))
     with one_line_failures():
         run_all(shared.settings(joining), shared.host, shared.port, bridge, family)
+
+
+def _devices(listed: str, workers: int | None) -> list[str]:
+    devices = listed.split(",")
+    return devices if workers is None else list(islice(cycle(devices), workers))
 
 
 @app.command()
@@ -76,6 +96,8 @@ def _add_worker_command(pool: "PoolName") -> None:
         router: o.Router = o.DEFAULT_BRIDGE,
         device: o.Device = "auto",
         memory: o.Memory = None,
+        precision: o.WorkerPrecision = "auto",
+        block_size: o.BlockSize = None,
         threads: o.Threads = None,
         bridge_port: o.BridgePort = None,
         bridge_host: o.BridgeHost = None,
@@ -83,13 +105,18 @@ def _add_worker_command(pool: "PoolName") -> None:
         share: o.Share = None,
     ) -> None:
         from ..worker.addresses import Addresses
+        from ..worker.devices import assign, gpus
+        from ..worker.loading import Choices
         from ..worker.shell import WorkerSettings
         from .workers import run_one
 
         addresses = Addresses(router, bridge_port, advertise, bridge_host)
         with one_line_failures():
             keys = joining.keys()
-        settings = WorkerSettings(addresses, keys, memory, caches.settings(), joining.drain_time)
+            if not share:  # `serve` has chosen for its own.
+                (device,) = assign([(pool, device)], [] if device == "cpu" else gpus())
+        choices = Choices(None if precision == "auto" else precision, block_size, caches.settings())
+        settings = WorkerSettings(addresses, keys, memory, device, choices, joining.drain_time)
         run_one(pool, settings, threads, share)
 
 

@@ -16,8 +16,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 PathChoice = Literal["auto", "split", "draft", "local"]
-PrecisionChoice = Literal["int8", "bfloat16", "float32"]
-DeviceChoice = Literal["auto", "cpu"]
+PrecisionChoice = Literal["auto", "int8", "bfloat16", "float32"]
 
 
 def option(name: str, help: str, variable: str = "", **settings: Any) -> Any:
@@ -77,6 +76,36 @@ def parse_address(text: str) -> str:
     raise typer.BadParameter(f"{text!r} is not an address, such as {DEFAULT_BRIDGE}")
 
 
+def parse_devices(text: str) -> str:
+    """With commas between them, and a number for each card."""
+    devices = [{"cuda": "cuda:0"}.get(d, d) for d in str(text).lower().replace(",", " ").split()]
+    if not devices or not all(re.fullmatch("auto|cpu|mps|cuda:[0-9]+", d) for d in devices):
+        raise typer.BadParameter(f"{text!r} is not auto, cpu, mps or cuda:N, or a list of those")
+    return ",".join(devices)
+
+
+def _parse_device(text: str) -> str:
+    if "," in (device := parse_devices(text)):
+        raise typer.BadParameter("a worker has one device")
+    return device
+
+
+def _parse_block_size(text: str) -> int:
+    if str(text) not in ("32", "64", "128", "256"):
+        raise typer.BadParameter(f"{text!r} is not 32, 64, 128 or 256")
+    return int(text)
+
+
+def _devices(pool: str) -> Any:
+    help = "auto, cpu, mps or cuda:N. A list starts a worker on each."
+    return option(f"{pool}-device", help, parser=parse_devices, metavar="DEVICES")
+
+
+def _block_size(name: str) -> Any:
+    help = "Tokens in a block of KV. Default: 32 on a CPU, 64 on a GPU."
+    return option(name, help, parser=_parse_block_size, metavar="N")
+
+
 def _memory(name: str, whose: str) -> Any:
     help = f"Budget of {whose}, such as 4GiB. Default: from free memory."
     return option(name, help, parser=parse_size, metavar="SIZE")
@@ -124,7 +153,9 @@ NoPrefixCache = Annotated[bool, option("no-prefix-cache", "Let no request use an
 Quiet = Annotated[bool, option("quiet", "Log no line for each request.")]
 Url = Annotated[str, option("url", "The server.")]
 ClientKey = Annotated[str | None, option("api-key", "The server's bearer token.")]
-Precision = Annotated[PrecisionChoice, option("precision", "int8 runs on the tuned kernels.")]
+Precision = Annotated[
+    PrecisionChoice, option("precision", "auto is int8 on a CPU, bfloat16 on a GPU.")
+]
 MaxContext = Annotated[
     int | None,
     option("max-context", "Tokens of prompt and answer. Default: the most that fit.", min=2),
@@ -200,17 +231,29 @@ Trace = Annotated[
     str | None, option("trace", "Write a Perfetto timeline of the workers.", metavar="FILE")
 ]
 
-PrefillWorkers = Annotated[int, option("prefill-workers", "Workers in the pool.", min=1, max=64)]
-DecodeWorkers = Annotated[int, option("decode-workers", "Workers in the pool.", min=0, max=64)]
-PrefillDevice = Annotated[DeviceChoice, option("prefill-device", "What the pool computes on.")]
-DecodeDevice = Annotated[DeviceChoice, option("decode-device", "What the pool computes on.")]
+PrefillWorkers = Annotated[
+    int | None, option("prefill-workers", "Default: one for each device.", min=1, max=64)
+]
+DecodeWorkers = Annotated[
+    int | None, option("decode-workers", "Default: one for each device.", min=0, max=64)
+]
+PrefillDevice = Annotated[str, _devices("prefill")]
+DecodeDevice = Annotated[str, _devices("decode")]
+PrefillPrecision = Annotated[PrecisionChoice, option("prefill-precision", "Default: --precision.")]
+DecodePrecision = Annotated[PrecisionChoice, option("decode-precision", "Default: --precision.")]
+PrefillBlockSize = Annotated[int | None, _block_size("prefill-block-size")]
+DecodeBlockSize = Annotated[int | None, _block_size("decode-block-size")]
 PrefillMemory = Annotated[int | None, _memory("prefill-memory", "each prefill worker")]
 DecodeMemory = Annotated[int | None, _memory("decode-memory", "each decode worker")]
 
 Router = Annotated[
     str, option("router", "The router's --bridge.", parser=parse_address, metavar="tcp://HOST:PORT")
 ]
-Device = Annotated[DeviceChoice, option("device", "What this worker computes on.")]
+Device = Annotated[
+    str, option("device", "auto, cpu, mps or cuda:N.", parser=_parse_device, metavar="DEVICE")
+]
+WorkerPrecision = Annotated[PrecisionChoice, option("precision", "Default: the router's.")]
+BlockSize = Annotated[int | None, _block_size("block-size")]
 Memory = Annotated[int | None, _memory("memory", "this worker")]
 Threads = Annotated[
     int | None, option("threads", "Default: one for each usable core.", min=1, max=1024)

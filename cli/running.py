@@ -19,11 +19,11 @@ from typing import Any
 
 import uvicorn
 
-from ..bridge.secret import VARIABLE
+from ..bridge.secret import VARIABLE, stays_on_this_machine
 from ..server.app import create_app
 from ..server.edge import Connection
 from ..server.router import Router, RouterSettings
-from ..server.routing import NEEDS, PATHS, serves, usual_path
+from ..server.routing import NEEDS, PATHS, serves, usual_placement
 from ..worker.addresses import dialled
 from ..worker.budget import size_text
 from .children import Child, Family, started
@@ -51,9 +51,9 @@ def run_all(
     http = _listen(host, port)
     parent = "/tmp" if len(tempfile.gettempdir()) > _LONGEST_SOCKET_FOLDER else None
     with tempfile.TemporaryDirectory(prefix="twinpool-", dir=parent) as folder:
-        workers = sum(pool.workers for pool in family.pools)
+        workers = sum(len(pool.devices) for pool in family.pools)
         router = Router(settings, bridge or f"ipc://{folder}/router", workers)
-        with started(family, dialled(router.bridge), Path(folder)) as children:
+        with started(family, router.bridge, Path(folder)) as children:
             _serve(router, http, _watch(router, _url(http), children, is_open=bool(bridge)))
 
 
@@ -160,7 +160,7 @@ async def _watch(router: Router, url: str, children: list[Child], is_open: bool)
 def _how_to_join(router: Router) -> str:
     secret = f"{VARIABLE}=... " if router.settings.keys else ""
     command = f"{secret}twinpool %s --router {dialled(router.bridge)}"
-    where = "any machine, with the same secret" if secret else "this machine"
+    where = "this machine" if stays_on_this_machine(router.bridge) else "any machine"
     return f"To add one, run on {where}:\n  {command % 'prefill'}\n  {command % 'decode'}"
 
 
@@ -172,16 +172,18 @@ def _url(http: socket.socket) -> str:
 
 def _announcement(router: Router, url: str) -> str:
     settings = router.settings
+    usual = usual_placement(router.roster, settings.path)
+    assert usual, "it is healthy"
     lines = [
         f"twinpool is serving {settings.served_name} at {url}",
-        f"  {settings.precision}, context {router.context}, drafts from {settings.draft_model}, "
-        f"path {usual_path(router.roster, settings.path)}",
+        f"  context {router.context}, drafts from {settings.draft_model}, "
+        f"path {usual.path} ({usual.reason})",
     ]
     for member in router.roster.pool("prefill") + router.roster.pool("decode"):
         offer = member.offer
-        paths = [p for p in PATHS if serves(member, p) and usual_path(router.roster, p)]
+        paths = [p for p in PATHS if serves(member, p) and usual_placement(router.roster, p)]
         lines.append(
-            f"  {offer.pool:8} {offer.device} ({offer.kernels}), "
+            f"  {offer.pool:8} {offer.device} ({offer.kernels}, {offer.precision}), "
             f"{offer.cores} {'core' if offer.cores == 1 else 'cores'}, "
             f"{size_text(offer.memory)}, paths: {', '.join(paths)}"
         )

@@ -8,7 +8,7 @@ from ..bridge.messages import Fetch, Handover, KvChunk, Lent, Message, Received,
 from ..engine.scheduler import Limits
 from ..engine.sequence import Sequence
 from ..kvcache.portable import BadKv
-from ..kvcache.prefix import BLOCK_TOKENS, extend_names, root_name
+from ..kvcache.prefix import extend_names, root_name
 from ..worker.base import Models, Worker
 from ..worker.pool import Pool
 from ..worker.transfer import Incoming, Outgoing, send_some
@@ -70,6 +70,8 @@ class DecodeWorker(Worker):
     def end(self, id: str, now: float) -> None:
         super().end(id, now)
         self._arriving.pop(id, None)
+        if id in self._lending:
+            self._end_loan(id)
 
     def clear(self, now: float) -> None:
         super().clear(now)
@@ -102,7 +104,7 @@ class DecodeWorker(Worker):
         scheduler, length = self.target.scheduler, len(fetch.tokens)
         names = extend_names([root_name(fetch.salt)], fetch.tokens, length)
         match = scheduler.blocks.index.match(names, fetch.tokens, length)
-        wanted = match.blocks[fetch.has // BLOCK_TOKENS :]
+        wanted = match.blocks[fetch.has // scheduler.blocks.size :]
         to_spare = scheduler.blocks.free - len(scheduler.running)
         if (
             match.length <= fetch.has
@@ -115,13 +117,14 @@ class DecodeWorker(Worker):
         return match.length
 
     def _end_loan(self, id: str) -> None:
-        loan = self._lending.pop(id)
-        self.target.scheduler.blocks.release(loan.blocks[loan.tokens.start // BLOCK_TOKENS :])
+        loan, blocks = self._lending.pop(id), self.target.scheduler.blocks
+        blocks.release(loan.blocks[loan.tokens.start // blocks.size :])
 
 
 DECODE = Pool(
     name="decode",
     worker=DecodeWorker,
     limits=Limits(sequences=32, decode_rows=48, chunk=48),
+    gpu_limits=Limits(sequences=128, decode_rows=256, chunk=256),
     holdings=(("target", "drafter"), ("target",), ("drafter",)),
 )

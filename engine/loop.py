@@ -7,23 +7,21 @@ computes, and it touches nothing that the other methods do, so it can have a thr
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 from ..bridge.messages import Attempt, Finish, Logprob
 from ..checkpoint.config import ModelConfig
 from ..kvcache.blocks import Blocks
-from ..kvcache.prefix import BLOCK_TOKENS
+from ..kvcache.prefix import SPAN
 from ..kvcache.tiers import Tiers
-from .backends.base import Backend, Capacity, Logits, Slice
+from .backends.base import Backend, Capacity, Logits, Outputs, Slice
 from .costs import Load
 from .pace import Pace, plain_load
 from .proposers import Proposal
-from .sampling import BadLogits, Sampler
+from .sampling import BadLogits, Sampler, draw_for, with_shares
 from .scheduler import Limits, Scheduler, Work
 from .sequence import Sequence
-from .shaping import shaped, stop_tokens
-
-# Runners-up kept beside a pick: enough to say how sure the model was.
-_CHOICES = 8
+from .shaping import is_shaped, shaped, stop_tokens
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class Step:
     def load(self) -> Load:
         load = Load()
         for part in self.slices:
-            load = load.with_sequence(len(part.tokens), part.start + len(part.tokens))
+            load = load.with_sequence(len(part.tokens), part.end)
         return load
 
 
@@ -75,7 +73,9 @@ class Engine:
         self.config = config
         self.context = context
         self.backend = backend
-        self.scheduler = Scheduler(Blocks(blocks), limits, backend.cache.copy)
+        self.scheduler = Scheduler(
+            Blocks(blocks, backend.cache.block_tokens), limits, backend.cache.copy
+        )
         self.pace = pace
         self._committed_at = 0.0
         self._sampler = Sampler(config.vocabulary)
@@ -117,9 +117,11 @@ class Engine:
             return self.scheduler.admit(has_time_for)
         self._awaits_tiers = False
         admitted: list[Sequence] = []
+        size = self.scheduler.blocks.size
         for sequence in self.scheduler.admit(has_time_for, self._may_evict):
-            first, end = (n // BLOCK_TOKENS for n in (sequence.computed, sequence.logits_from))
-            if job := self.tiers.load(sequence.names[first + 1 : end + 1], sequence.blocks[first:]):
+            first, end = (n // size for n in (sequence.computed, sequence.logits_from))
+            names = sequence.names[:: size // SPAN][first + 1 : end + 1]
+            if job := self.tiers.load(names, sequence.blocks[first:]):
                 sequence.loading, self._loads[sequence] = True, job
             else:
                 admitted.append(sequence)
@@ -167,13 +169,13 @@ class Engine:
                 work.sequence.first_step_at = now
             if work.sequence in drafts:
                 work.sequence.proposer.verifying(work.sequence.tokens, work.draft, now)
-        slices = [_slice_of(work) for work in plan.work]
+        slices = [_slice_of(work, self.backend.picks) for work in plan.work]
         return Step(plan.work, slices, cores) if slices else None, plan.preempted
 
-    def run(self, step: Step) -> Logits:
+    def run(self, step: Step) -> Outputs:
         return self.backend.run(step.slices)
 
-    def commit(self, step: Step, logits: Logits, seconds: float, now: float) -> list[Advance]:
+    def commit(self, step: Step, logits: Outputs, seconds: float, now: float) -> list[Advance]:
         """Sequences that finish keep their blocks until they are removed."""
         self.pace.costs.learn(step.cores, step.load, seconds)
         self._committed_at, self._in_flight = now, set()
@@ -196,11 +198,12 @@ class Engine:
         return not self._awaits_tiers
 
     def _loaded(self) -> list[Sequence]:
+        size = self.scheduler.blocks.size
         done = [sequence for sequence, job in self._loads.items() if job.done()]
         for sequence in done:
             sequence.loading = False
             if count := self._loads.pop(sequence).result():
-                self.give(sequence, (sequence.computed // BLOCK_TOKENS + count) * BLOCK_TOKENS)
+                self.give(sequence, (sequence.computed // size + count) * size)
             if sequence in self._doomed:
                 self.remove(sequence)
         return [sequence for sequence in done if sequence.blocks]
@@ -231,7 +234,7 @@ class Engine:
         context = sum(prompt.computed for prompt in prompts)
         return self.pace.rows_within(load, context, self.pace.bound(plain), most)
 
-    def _decide(self, work: Work, logits: Logits) -> Advance:
+    def _decide(self, work: Work, logits: Outputs) -> Advance:
         advance = Advance(work.sequence, drafted=len(work.draft))
         try:
             logits = self._score(advance, logits)
@@ -241,7 +244,7 @@ class Engine:
             advance.broken = True
         return advance
 
-    def _score(self, advance: Advance, logits: Logits) -> Logits:
+    def _score(self, advance: Advance, logits: Outputs) -> Outputs:
         """Use the rows that foretell known tokens, and return the others."""
         sequence = advance.sequence
         if (first := sequence.score_from) is None:
@@ -249,11 +252,13 @@ class Engine:
         known = sequence.tokens[first : first + len(logits)]
         count = sequence.sampling.logprobs or 0
         advance.scored_from = first
-        advance.scores = [self._sampler.logprob(logits[i], t, count) for i, t in enumerate(known)]
+        advance.scores = [
+            self._sampler.logprob(cast(Logits, logits[i]), t, count) for i, t in enumerate(known)
+        ]
         sequence.score_from = first + len(known) if len(known) == len(logits) else None
         return logits[len(known) :]
 
-    def _pick(self, advance: Advance, logits: Logits, draft: list[int]) -> None:
+    def _pick(self, advance: Advance, logits: Outputs, draft: list[int]) -> None:
         """Commit the target's own picks, one by one, for as long as the draft foresaw them."""
         sequence = advance.sequence
         sampling, grammar = sequence.sampling, sequence.grammar
@@ -265,14 +270,17 @@ class Engine:
             if grammar and grammar.allowed.error:
                 advance.grammar_error = grammar.allowed.error
                 return
-            scores = shaped(row, sequence, stops)
-            advance.choices = self._sampler.choices(scores, sampling, position, _CHOICES)
+            if isinstance(row, list):
+                advance.choices = with_shares(row)
+            else:
+                scores, draw = shaped(row, sequence, stops), draw_for(sampling, position)
+                advance.choices = with_shares(self._sampler.rank(scores, draw))
             token = advance.choices[0][0]
             sequence.computed = position
             sequence.tokens.append(token)
             advance.tokens.append(token)
             advance.accepted += token == guess
-            if sampling.logprobs is not None:
+            if sampling.logprobs is not None and not isinstance(row, list):
                 advance.logprobs.append(self._sampler.logprob(row, token, sampling.logprobs))
             if token in stops:
                 advance.finish = "stop"
@@ -290,8 +298,11 @@ def _proposal(sequence: Sequence, now: float) -> Proposal:
     return proposal
 
 
-def _slice_of(work: Work) -> Slice:
+def _slice_of(work: Work, picks: bool) -> Slice:
     sequence, start = work.sequence, work.sequence.computed
     tokens = sequence.tokens[start : start + work.count] + work.draft
     outputs = max(0, start + len(tokens) - max(start, sequence.logits_from))
-    return Slice(start, tokens, outputs, sequence.blocks)
+    sampling, draws = sequence.sampling, ()
+    if picks and not (is_shaped(sequence) or sequence.score_from or sampling.logprobs is not None):
+        draws = tuple(draw_for(sampling, len(sequence.tokens) + i) for i in range(outputs))
+    return Slice(start, tokens, outputs, sequence.blocks, draws, sequence.id)

@@ -3,6 +3,7 @@
 Every choice comes from the measured costs. No torch and no clock.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
@@ -142,12 +143,13 @@ class Pace:
 
     def rows_within(self, load: Load, context: int, seconds: float, most: int) -> int:
         """How many fit beside `load` in a step of `seconds`. At least one, so that none starves."""
-        rows = 1
-        while (
-            rows < most and self.roofline.seconds(load.with_sequence(rows + 1, context)) <= seconds
-        ):
-            rows += 1
-        return rows
+        line = self.roofline
+        fitting = bisect_right(
+            range(1, most + 1),
+            seconds,
+            key=lambda rows: line.seconds(load.with_sequence(rows, context)),
+        )
+        return max(1, fitting)
 
     def chunk_rows(self, most: int) -> int:
         """For a step in which nothing decodes."""

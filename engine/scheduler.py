@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count as count_up
 
 from ..kvcache.blocks import Blocks
-from ..kvcache.prefix import BLOCK_TOKENS, Label, Match, blocks_for, common_length, extend_names
+from ..kvcache.prefix import SPAN, Label, Match, common_length, extend_names
 from .sequence import Sequence
 
 
@@ -72,7 +72,7 @@ class Scheduler:
         for sequence in list(self.waiting):
             if len(self.running) >= self.limits.sequences:
                 break
-            needed = blocks_for(len(sequence.tokens))
+            needed = self.blocks.needed_for(len(sequence.tokens))
             if self._still_follows(sequence) or (overtaken and not fits(needed)):
                 continue
             if sequence.decodes_here and (out_of_time or not has_time_for(sequence)):
@@ -82,7 +82,9 @@ class Scheduler:
             match = self.blocks.index.match(names, sequence.tokens, sequence.logits_from)
             if self._finds_leader(sequence, match.length):
                 continue
-            needed -= sum(map(self.blocks.is_held, match.whole))
+            needed -= sum(
+                map(self.blocks.is_held, match.blocks[: match.length // self.blocks.size])
+            )
             if not fits(needed):
                 younger = [s for s in self.running if s.serial > sequence.serial]
                 to_spare -= needed + sum(len(s.blocks) + 1 for s in younger) + 1
@@ -102,17 +104,20 @@ class Scheduler:
         if length <= sequence.published:
             return
         names = extend_names(sequence.names, sequence.tokens, length)
-        for i in range(sequence.published // BLOCK_TOKENS, blocks_for(length)):
-            tokens = sequence.tokens[i * BLOCK_TOKENS : min(length, (i + 1) * BLOCK_TOKENS)]
-            name = names[i + 1] if len(tokens) == BLOCK_TOKENS else None
-            self.blocks.index.put(sequence.blocks[i], Label(names[i], tuple(tokens), name))
+        size = self.blocks.size
+        for first in range(sequence.published // size * size, length, size):
+            tokens, at = tuple(sequence.tokens[first : min(length, first + size)]), first // SPAN
+            ended = tuple(names[at + 1 : at + 1 + size // SPAN]) if len(tokens) == size else ()
+            self.blocks.index.put(sequence.blocks[first // size], Label(names[at], tokens, ended))
         sequence.published = length
 
     def fork(self, parent: Sequence, child: Sequence) -> bool:
         """Run `child` at once, on the KV of `parent`'s first `child.computed` tokens."""
         if len(self.running) >= min(self.limits.sequences, self.blocks.free):
             return False
-        self._start(child, Match(parent.blocks[: blocks_for(child.computed)], child.computed))
+        self._start(
+            child, Match(parent.blocks[: self.blocks.needed_for(child.computed)], child.computed)
+        )
         child.published = min(child.published, parent.published)
         return True
 
@@ -149,13 +154,13 @@ class Scheduler:
 
     def _start(self, sequence: Sequence, match: Match) -> None:
         """It shares the whole blocks of `match`, and copies the partial one."""
-        whole = self.blocks.share(match.whole)
-        own = self.blocks.take(blocks_for(len(sequence.tokens)) - len(whole))
+        whole = self.blocks.share(match.blocks[: match.length // self.blocks.size])
+        own = self.blocks.take(self.blocks.needed_for(len(sequence.tokens)) - len(whole))
         if len(match.blocks) > len(whole):
             self._copy(match.blocks[-1], own[0])
         sequence.blocks = whole + own
         sequence.computed = sequence.cached = match.length
-        sequence.published = len(whole) * BLOCK_TOKENS
+        sequence.published = len(whole) * self.blocks.size
         self.running.append(sequence)
 
     def _finds_leader(self, sequence: Sequence, cached: int) -> bool:
@@ -164,7 +169,7 @@ class Scheduler:
         A much longer prompt does not count, since that would go after this one; nor does one
         that may have to wait for another grammar.
         """
-        reach = min(cached + BLOCK_TOKENS, sequence.logits_from)
+        reach = min(cached + SPAN, sequence.logits_from)
         for other in self.running if reach > cached else ():
             if (
                 other.published < reach
@@ -188,7 +193,7 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence, preempted: list[Sequence]) -> None:
         """Find blocks for its known tokens, at the cost of the youngest sequences."""
-        needed = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
+        needed = self.blocks.needed_for(len(sequence.tokens)) - len(sequence.blocks)
         while needed > self.blocks.free:
             victim = next(s for s in reversed(self.running) if not (s.paused or s.loading))
             self.remove(victim)
@@ -199,9 +204,9 @@ class Scheduler:
 
     def _fit(self, sequence: Sequence, draft: list[int]) -> list[int]:
         """As much of a draft as free blocks can hold. A guess is not worth a preemption."""
-        reach = (len(sequence.blocks) + self.blocks.free) * BLOCK_TOKENS
+        reach = (len(sequence.blocks) + self.blocks.free) * self.blocks.size
         draft = draft[: reach - len(sequence.tokens)]
-        needed = blocks_for(len(sequence.tokens) + len(draft)) - len(sequence.blocks)
+        needed = self.blocks.needed_for(len(sequence.tokens) + len(draft)) - len(sequence.blocks)
         sequence.blocks += self.blocks.take(max(0, needed))
         return draft
 

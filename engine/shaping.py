@@ -15,29 +15,36 @@ def stop_tokens(sequence: Sequence, end_tokens: Set[int]) -> Set[int]:
     return {*(() if sampling.ignore_eos else end_tokens), *sampling.stop_tokens}
 
 
-def shaped(logits: Logits, sequence: Sequence, stops: Set[int]) -> Logits:
-    sampling, tokens, start = sequence.sampling, sequence.tokens, sequence.prompt_length
-    too_short = len(tokens) - start < sampling.min_tokens
-    counts_matter = sampling.presence_penalty or sampling.frequency_penalty
-    repetition = sampling.repetition_penalty
-    if not (
-        sampling.logit_bias or repetition != 1 or counts_matter or too_short or sequence.grammar
-    ):
-        return logits
+def is_shaped(sequence: Sequence) -> bool:
+    """Once false, it stays so."""
+    sampling = sequence.sampling
+    return bool(
+        sampling.logit_bias
+        or sampling.repetition_penalty != 1
+        or sampling.presence_penalty
+        or sampling.frequency_penalty
+        or len(sequence.tokens) - sequence.prompt_length < sampling.min_tokens
+        or sequence.grammar
+    )
 
+
+def shaped(logits: Logits, sequence: Sequence, stops: Set[int]) -> Logits:
+    if not is_shaped(sequence):
+        return logits
+    sampling, tokens, start = sequence.sampling, sequence.tokens, sequence.prompt_length
     logits = logits.copy()
     if bias := sampling.logit_bias:
         logits[list(bias)] += np.fromiter(bias.values(), np.float32)
-    if repetition != 1:
+    if (repetition := sampling.repetition_penalty) != 1:
         seen = np.array(tokens)
         plain = logits[seen]
         logits[seen] = np.where(plain > 0, plain / repetition, plain * repetition)
-    if counts_matter and len(tokens) > start:
+    if (sampling.presence_penalty or sampling.frequency_penalty) and len(tokens) > start:
         written, counts = np.unique(tokens[start:], return_counts=True)
         logits[written] -= sampling.presence_penalty + sampling.frequency_penalty * counts
     if sequence.grammar:
         np.putmask(logits, sequence.grammar.allowed.forbidden, -np.inf)
-    if too_short:
+    if len(tokens) - start < sampling.min_tokens:
         ends = [token for token in stops if token < len(logits)]
         kept = logits[ends]
         logits[ends] = -np.inf

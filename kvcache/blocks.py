@@ -2,13 +2,14 @@
 
 from itertools import islice
 
-from .prefix import PrefixIndex
+from .prefix import SPAN, PrefixIndex, blocks_for
 
 
 class Blocks:
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, size: int = SPAN) -> None:
         self.total = total
-        self.index = PrefixIndex()
+        self.size = size  # Tokens in each.
+        self.index = PrefixIndex(size)
         # A stack, so that a lightly loaded cache keeps to the same few pages of memory.
         self._empty = list(reversed(range(total)))
         self._idle: dict[int, None] = {}  # Labelled and not held; the longest unused first.
@@ -21,6 +22,9 @@ class Blocks:
     @property
     def in_use(self) -> int:
         return len(self._holders)
+
+    def needed_for(self, tokens: int) -> int:
+        return blocks_for(tokens, self.size)
 
     def is_held(self, block: int) -> bool:
         return block in self._holders

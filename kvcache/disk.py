@@ -80,6 +80,7 @@ class Disk:
     def _store(self, name: bytes | None, header: bytes, block: NDArray[np.uint8]) -> None:
         partial, size = self._folder / "kv.partial", len(header) + block.nbytes
         try:
+            self._folder.mkdir(mode=0o700, exist_ok=True)  # It may have been deleted.
             with self._lock:
                 self._make_room(size, recount=name is None)
                 if name is None:

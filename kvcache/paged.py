@@ -1,4 +1,4 @@
-"""A worker's KV, in blocks, in host memory."""
+"""A worker's KV, in blocks, in host memory, as the C++ kernels read it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -6,13 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .portable import STORAGE, KvFormat, Region
-from .prefix import BLOCK_TOKENS, blocks_for
+from .layout import STORAGE, KvFormat, Region
+from .prefix import SPAN, blocks_for
+
+BLOCK_TOKENS = SPAN
 
 Allocate = Callable[[tuple[int, ...], Any], NDArray[Any]]
 
 
 class PagedCache:
+    block_tokens = BLOCK_TOKENS
+
     def __init__(self, kv_format: KvFormat, blocks: int, zeros: Allocate = np.zeros) -> None:
         self.format = kv_format
         outer = kv_format.layers, kv_format.heads, blocks
@@ -20,12 +24,7 @@ class PagedCache:
         self.keys = zeros((*outer, kv_format.head_size, BLOCK_TOKENS), STORAGE[kv_format.dtype])
         self.values = zeros((*outer, BLOCK_TOKENS, kv_format.head_size), STORAGE[kv_format.dtype])
 
-    @property
-    def block_bytes(self) -> int:
-        return self.format.token_bytes * BLOCK_TOKENS
-
     def save(self, block: int, data: NDArray[np.uint8]) -> None:
-        """A block's bytes as they lie here, which only a cache like this one can restore."""
         for cached, part in self._halves(block, data):
             part[...] = cached
 
@@ -38,7 +37,6 @@ class PagedCache:
             half[:, :, destination] = half[:, :, source]
 
     def read(self, blocks: Sequence[int], region: Region) -> NDArray[Any]:
-        """A copy of a sequence's KV, in the portable layout."""
         portable = np.empty(self.format.shape(region), self.format.storage)
         for cached, part in self._pair(blocks, region, portable):
             part[...] = cached

@@ -1,10 +1,5 @@
-"""The layout in which KV travels, whatever a cache's device or block size.
+"""Checking KV that arrives in the portable layout."""
 
-A region of KV is the little-endian array [keys, values][layer][head][token][dim].
-"""
-
-from collections.abc import Iterator
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -12,58 +7,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-# Caches hold bit patterns, because numpy has no bfloat16.
-STORAGE: dict[str, type[np.unsignedinteger]] = {
-    "float16": np.uint16,
-    "bfloat16": np.uint16,
-    "float32": np.uint32,
-}
-
-# Small enough that copying one delays no step for long.
-MAX_REGION_BYTES = 1 << 20
+from .layout import STORAGE, KvFormat, Region, converted
 
 
 class BadKv(Exception):
     """KV that is damaged, or is not what the receiver made room for."""
-
-
-@dataclass(frozen=True)
-class Region:
-    layers: range
-    heads: range
-    tokens: range
-
-
-@dataclass(frozen=True)
-class KvFormat:
-    dtype: str
-    layers: int
-    heads: int
-    head_size: int
-
-    @property
-    def storage(self) -> np.dtype[Any]:
-        return np.dtype(STORAGE[self.dtype])
-
-    @property
-    def token_bytes(self) -> int:
-        return 2 * self.layers * self.heads * self.head_size * self.storage.itemsize
-
-    def shape(self, region: Region) -> tuple[int, ...]:
-        return 2, len(region.layers), len(region.heads), len(region.tokens), self.head_size
-
-    def regions(self, tokens: range) -> Iterator[Region]:
-        """Bounded regions that together hold these tokens; give a block's worth or so."""
-        head_bytes = 2 * len(tokens) * self.head_size * self.storage.itemsize
-        heads = max(1, min(self.heads, MAX_REGION_BYTES // head_bytes))
-        layers = max(1, MAX_REGION_BYTES // (head_bytes * self.heads))
-        for layer in range(0, self.layers, layers):
-            for head in range(0, self.heads, heads):
-                yield Region(
-                    range(layer, min(layer + layers, self.layers)),
-                    range(head, min(head + heads, self.heads)),
-                    tokens,
-                )
 
 
 def checksum(region: Region, data: memoryview) -> int:
@@ -85,20 +33,22 @@ class Arrivals:
         return self._missing == 0
 
     def check(self, region: Region, dtype: str, data: memoryview, expected: int) -> NDArray[Any]:
-        """The region's array, which now counts as arrived."""
+        """The region's array in our precision, which now counts as arrived."""
         tokens = range(region.tokens.start - self._first, region.tokens.stop - self._first)
         spans = region.layers, region.heads, tokens
-        if dtype != self._format.dtype:
-            raise BadKv(f"KV came as {dtype!r}, and this cache holds {self._format.dtype}")
+        if dtype not in STORAGE:
+            raise BadKv(f"KV came as {dtype[:20]!r}")
         for span, size in zip(spans, self._arrived.shape, strict=True):
             if not 0 <= span.start < span.stop <= size:
                 raise BadKv("KV came for a place outside what was reserved")
         shape = self._format.shape(region)
-        if data.nbytes != prod(shape) * self._format.storage.itemsize:
+        if data.nbytes != prod(shape) * np.dtype(STORAGE[dtype]).itemsize:
             raise BadKv("KV came with the wrong length")
         if checksum(region, data) != expected:
             raise BadKv("KV came with the wrong checksum")
         arrived = self._arrived[tuple(slice(span.start, span.stop) for span in spans)]
         self._missing -= arrived.size - np.count_nonzero(arrived)
         arrived[...] = True
-        return np.frombuffer(data, self._format.storage).reshape(shape)
+        return converted(
+            np.frombuffer(data, STORAGE[dtype]).reshape(shape), dtype, self._format.dtype
+        )

@@ -8,25 +8,26 @@ from hashlib import blake2b
 
 from .census import Census
 
-BLOCK_TOKENS = 32
+SPAN = 32  # Prefixes are named at every multiple of this, and a block is a whole number of spans.
 
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+def blocks_for(tokens: int, block_tokens: int = SPAN) -> int:
+    return -(-tokens // block_tokens)
 
 
-def _digest(data: bytes) -> bytes:
-    return blake2b(data, digest_size=16).digest()  # A tenant must not be able to forge another's.
+def _digest(data: bytes, kind: bytes = b"") -> bytes:
+    """Cryptographic, since a tenant must not be able to forge another's."""
+    return blake2b(data, digest_size=16, person=kind).digest()
 
 
 def root_name(salt: str) -> bytes:
-    return _digest(salt.encode())
+    return _digest(salt.encode(), b"salt")
 
 
 def extend_names(names: list[bytes], tokens: Sequence[int], length: int) -> list[bytes]:
-    """`names[i]` names the first i blocks of `tokens`. Add those within `length` that it lacks."""
-    for end in range(len(names) * BLOCK_TOKENS, length + 1, BLOCK_TOKENS):
-        names.append(_digest(names[-1] + array("I", tokens[end - BLOCK_TOKENS : end]).tobytes()))
+    """`names[i]` names the first i spans of `tokens`. Add those within `length` that it lacks."""
+    for end in range(len(names) * SPAN, length + 1, SPAN):
+        names.append(_digest(names[-1] + array("I", tokens[end - SPAN : end]).tobytes()))
     return names
 
 
@@ -41,7 +42,11 @@ class Label:
 
     after: bytes
     tokens: tuple[int, ...]
-    name: bytes | None = None  # Of the prefix that it ends, if it is whole.
+    names: tuple[bytes, ...] = ()  # Of the prefixes that end in it, if it is whole.
+
+    @property
+    def name(self) -> bytes | None:
+        return self.names[-1] if self.names else None
 
 
 @dataclass(frozen=True)
@@ -51,13 +56,10 @@ class Match:
     blocks: list[int]
     length: int
 
-    @property
-    def whole(self) -> list[int]:
-        return self.blocks[: self.length // BLOCK_TOKENS]
-
 
 class PrefixIndex:
-    def __init__(self) -> None:
+    def __init__(self, block_tokens: int) -> None:
+        self._size = block_tokens
         self.census = Census()
         self.labels: dict[int, Label] = {}
         # Sorted, so that the block which agrees longest with some tokens is their neighbour.
@@ -66,14 +68,14 @@ class PrefixIndex:
     def put(self, block: int, label: Label) -> None:
         self.drop(block)
         self.labels[block] = label
-        if label.name:
-            self.census.count(label.name, 1)
+        for name in label.names:
+            self.census.count(name, 1)
         insort(self._after.setdefault(label.after, []), (label.tokens, block))
 
     def drop(self, block: int) -> None:
         if label := self.labels.pop(block, None):
-            if label.name:
-                self.census.count(label.name, -1)
+            for name in label.names:
+                self.census.count(name, -1)
             siblings = self._after[label.after]
             del siblings[bisect_left(siblings, (label.tokens, block))]
             if not siblings:
@@ -83,9 +85,9 @@ class PrefixIndex:
         """The longest prefix of `tokens` that is here, to the token, and up to `most`."""
         blocks: list[int] = []
         length = 0
-        while length < most and length == len(blocks) * BLOCK_TOKENS:
-            wanted = tuple(tokens[length : min(most, length + BLOCK_TOKENS)])
-            siblings = self._after.get(names[len(blocks)], [])
+        while length < most and length == len(blocks) * self._size:
+            wanted = tuple(tokens[length : min(most, length + self._size)])
+            siblings = self._after.get(names[length // SPAN], [])
             at = bisect_left(siblings, (wanted,))
             agreed, block = max(
                 (

@@ -16,11 +16,12 @@ from numpy.typing import NDArray
 from .blocks import Blocks
 from .census import Census
 from .disk import Disk
-from .paged import PagedCache
+from .layout import Cache, block_bytes
 from .prefix import Label
 
 Bytes = NDArray[np.uint8]
 
+READ_SECONDS = 2.0  # For one block.
 _MOST_UNWRITTEN = 8192  # Past this, the disk is too slow to be told of more.
 
 
@@ -67,7 +68,7 @@ class HostMemory:
 class Tiers:
     def __init__(
         self,
-        cache: PagedCache,
+        cache: Cache,
         blocks: Blocks,
         host: HostMemory | None,
         disk: Disk | None,
@@ -75,14 +76,15 @@ class Tiers:
     ) -> None:
         self._cache, self._blocks = cache, blocks
         self._host, self._disk = host, disk
-        self._mover, self._writer = thread(), thread()  # A sequence waits only for the first.
-        self._moved, self._written = np.empty((2, cache.block_bytes), np.uint8)
+        self._mover, self._reader, self._writer = thread(), thread(), thread()
+        self._reading: Future[bool] | None = None
+        self._moved, self._read, self._written = np.empty((3, block_bytes(cache)), np.uint8)
         self._saves: dict[int, tuple[Label, Future[None]]] = {}
         self._writes: dict[bytes, Future[None]] = {}
 
     @property
     def sizes(self) -> dict[str, int]:
-        host = 0 if self._host is None else len(self._host) * self._cache.block_bytes
+        host = 0 if self._host is None else len(self._host) * block_bytes(self._cache)
         return {"host": host, "disk": self._disk.bytes if self._disk else 0}
 
     def make_way(self, count: int) -> bool:
@@ -120,12 +122,21 @@ class Tiers:
         wait(self._writes.values(), seconds)
 
     def _load(self, names: list[bytes], blocks: list[int]) -> int:
-        tiers = [tier for tier in (self._host, self._disk) if tier is not None]
-        count = 0
-        while count < len(names) and any(tier.read(names[count], self._moved) for tier in tiers):
-            self._cache.restore(blocks[count], self._moved)
-            count += 1
-        return count
+        for count, (name, block) in enumerate(zip(names, blocks, strict=False)):
+            if self._host is not None and self._host.read(name, self._moved):
+                self._cache.restore(block, self._moved)
+            elif self._read_disk(name):
+                self._cache.restore(block, self._read)
+            else:
+                return count
+        return len(names)
+
+    def _read_disk(self, name: bytes) -> bool:
+        """A disk that has stalled is a miss, until it answers again."""
+        if not self._disk or (self._reading and not self._reading.done()):
+            return False
+        self._reading = self._reader.submit(self._disk.read, name, self._read)
+        return bool(wait([self._reading], READ_SECONDS).done) and self._reading.result()
 
     def _save(self, block: int, label: Label) -> None:
         assert self._host is not None and label.name

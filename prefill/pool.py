@@ -157,5 +157,6 @@ PREFILL = Pool(
     name="prefill",
     worker=PrefillWorker,
     limits=Limits(sequences=64, decode_rows=64, chunk=192),
+    gpu_limits=Limits(sequences=128, decode_rows=256, chunk=4096),
     holdings=(("target", "drafter"), ("target",)),
 )

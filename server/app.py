@@ -75,7 +75,9 @@ class Routes:
         reader = router.reader
 
         def prepare(fields: Json) -> tuple[Generating, Order]:
-            body = kind.parse(fields)
+            body = kind.parse(
+                fields | {k: v for k, v in reader.defaults.items() if fields.get(k) is None}
+            )
             self._check_model(body.model)
             return body, body.order(reader)
 

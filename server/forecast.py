@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ..bridge.membership import Member
-from ..kvcache.prefix import BLOCK_TOKENS, extend_names, root_name
+from ..kvcache.prefix import SPAN, extend_names, root_name
 
 _UNMEASURED_BANDWIDTH = 125e6  # Bytes a second, for the moment before a new link has been tried.
 _CHUNK_SHARE = 1 / 3  # Of a step's time, for a prompt beside chats.
@@ -33,13 +33,14 @@ class Job:
 
 
 def cached_lengths(tokens: list[int], salt: str, members: list[Member]) -> dict[str, int]:
-    """In whole blocks, and hashing no further than somebody has them."""
+    """In whole spans. A worker with large blocks may know only the name at the end of each."""
     names, lengths = [root_name(salt)], {}
-    for end in range(BLOCK_TOKENS, len(tokens), BLOCK_TOKENS):
-        name = extend_names(names, tokens, end)[-1]
-        if not (members := [member for member in members if name in member.prefixes]):
+    for end in range(SPAN, len(tokens), SPAN):
+        members = [m for m in members if end <= lengths.get(m.id, 0) + m.offer.block_tokens]
+        if not members:
             break
-        lengths |= {member.id: end for member in members}
+        name = extend_names(names, tokens, end)[-1]
+        lengths |= {member.id: end for member in members if name in member.prefixes}
     return lengths
 
 

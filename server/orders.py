@@ -39,6 +39,8 @@ class Reader:
     prompts: Prompts
     grammars: Grammars
     context: int
+    shorter: list[int] = field(default_factory=list)  # Contexts that some workers are kept to.
+    defaults: dict[str, float] = field(default_factory=dict)  # For sampling.
 
     def check_length(self, characters: int) -> None:
         """Before tokenizing, which takes a second for each megabyte."""
@@ -68,7 +70,9 @@ class Reader:
             wanted = f" and max_tokens is {max_tokens}" if max_tokens else ""
             raise self._too_long(f"the prompt has {len(tokens)}{wanted}")
         self.check_tokens(tokens, "prompt")
-        return self.context if max_tokens is None else len(tokens) + max_tokens
+        if max_tokens is None:  # As many workers as can should be able to take it.
+            return next((size for size in self.shorter if size >= 2 * len(tokens)), self.context)
+        return len(tokens) + max_tokens
 
     def _too_long(self, detail: str) -> ApiError:
         # Clients that shorten their history look for OpenAI's words as well as its code.

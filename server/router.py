@@ -16,12 +16,13 @@ from ..bridge.membership import HEARTBEAT_SECONDS, Roster
 from ..bridge.messages import Deployment, Heartbeat, Message, ModelName, Precision, Tuning
 from ..bridge.secret import Keys
 from ..checkpoint.config import CheckpointError
+from ..checkpoint.families import sampling_defaults
 from ..checkpoint.files import Checkpoint, check_drafter, find
 from .dispatch import Dispatcher
 from .errors import ApiError
 from .metrics import Metrics
 from .orders import Reader
-from .routing import Path, context_of, usual_path
+from .routing import Path, contexts_of, usual_placement
 from .text.grammars import Grammars
 from .text.prompts import Prompts
 from .text.vocabulary import Vocabulary
@@ -36,7 +37,7 @@ class RouterSettings:
     model: str
     draft_model: str  # Or "ngram", or "none".
     path: Path | None  # None is `auto`.
-    precision: Precision
+    precision: Precision | None
     max_context: int | None
     api_key: str | None
     served_name: str
@@ -60,8 +61,14 @@ class Router:
         deployment, drafter = _deploy(settings, self.target)
         vocabulary = Vocabulary(self.target)
         prompts = Prompts(self.target, vocabulary, settings.chat_template)
-        self._reader = Reader(vocabulary, prompts, Grammars(vocabulary), context=0)
-        self.roster = Roster(settings.precision, self.target.identity, drafter and drafter.identity)
+        self._reader = Reader(
+            vocabulary,
+            prompts,
+            Grammars(vocabulary),
+            0,
+            defaults=sampling_defaults(self.target.folder),
+        )
+        self.roster = Roster(self.target.identity, drafter and drafter.identity)
         self.metrics = Metrics(self.roster)
         self._links = _LoopLinks("router", settings.keys)
         self.bridge = self._links.listen(bridge)
@@ -78,16 +85,19 @@ class Router:
 
     @property
     def healthy(self) -> bool:
-        can_serve = usual_path(self.roster, self.settings.path) is not None
+        can_serve = usual_placement(self.roster, self.settings.path) is not None
         return can_serve and self.started and not self.is_closing
 
     @property
     def context(self) -> int:
-        return context_of(self.roster) or self.settings.max_context or self.target.config.context
+        return max(
+            contexts_of(self.roster),
+            default=self.settings.max_context or self.target.config.context,
+        )
 
     @property
     def reader(self) -> Reader:
-        return replace(self._reader, context=self.context)
+        return replace(self._reader, context=self.context, shorter=contexts_of(self.roster))
 
     def salt(self, given: str) -> str:
         """With one of its own, a request's samples still share their prompt."""

@@ -74,16 +74,14 @@ def last_resort(roster: Roster, job: Job, loads: Mapping[str, Load]) -> Placemen
     return _Options(list(roster.members.values()), job, loads).best()
 
 
-def usual_path(roster: Roster, wanted: Path | None) -> Path | None:
-    """That a short request would take, if one can be served."""
-    placement = place(roster, wanted, Job(1, 2, 256), {})
-    return placement and placement.path
+def usual_placement(roster: Roster, wanted: Path | None) -> Placement | None:
+    """Of a short request, if one can be served."""
+    return place(roster, wanted, Job(1, 2, 256), {})
 
 
-def context_of(roster: Roster) -> int | None:
-    """The longest sequence that every worker with the target can hold."""
-    offers = [member.offer for member in roster.members.values()]
-    return min((offer.context for offer in offers if offer.target), default=None)
+def contexts_of(roster: Roster) -> list[int]:
+    """Of the workers that hold the target, shortest first."""
+    return sorted({m.offer.context for m in roster.members.values() if m.offer.target})
 
 
 @dataclass(frozen=True)
@@ -125,7 +123,9 @@ class _Options:
             return alone and alone.because("there is no prefill worker")
         if split and split.decoder:
             lone_steps = [forecast.step(m, 1, job.length) for m in (split.decoder, local.reader)]
-            if (slower := lone_steps[0] / lone_steps[1]) > _TOO_SLOW:
+            if (
+                slower := lone_steps[0] / lone_steps[1]
+            ) > _TOO_SLOW and local.seconds < split.seconds:
                 return local.because(f"a step takes {slower:.1f} times as long in the decode pool")
 
         usual = min(local.reading, split.reading + split.moving) if split else local.reading

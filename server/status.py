@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..bridge.membership import Member
-from ..kvcache.prefix import BLOCK_TOKENS
+from ..kvcache.prefix import SPAN
 from .forecast import Load
 from .router import Router
 from .routing import PATHS, serves
@@ -51,6 +51,8 @@ def _worker(member: Member, load: Load) -> Json:
         "address": offer.address,
         "device": offer.device,
         "kernels": offer.kernels,
+        "precision": offer.precision,
+        "block_tokens": offer.block_tokens,
         "cores": offer.cores,
         "memory_bytes": offer.memory,
         "context": offer.context,
@@ -61,7 +63,7 @@ def _worker(member: Member, load: Load) -> Json:
         "prompt_tokens_per_second": 1 / member.speed.token,
         "kv_blocks": offer.kv_blocks,
         "kv_blocks_in_use": member.kv_blocks_in_use,
-        "tokens_in_cache": len(member.prefixes) * BLOCK_TOKENS,
+        "tokens_in_cache": len(member.prefixes) * SPAN,
         "host_cache_bytes": member.tiers.get("host", 0),
         "disk_cache_bytes": member.tiers.get("disk", 0),
         "prompt_tokens": member.prompt_tokens,

@@ -1,6 +1,8 @@
 import os
 import shutil
 
+os.environ["TRITON_INTERPRET"] = "1"  # Before anything imports Triton.
+
 import pytest
 from hypothesis import settings
 

@@ -10,13 +10,17 @@ import psutil
 
 from ..bridge.links import LinkError, Links
 
+_VIRTUAL = "docker", "br-", "veth", "virbr", "tun", "utun", "wg", "tailscale"  # Interfaces.
+
 
 def dialled(bound: str) -> str:
     """An address that others can dial, for one that may be bound to every interface."""
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     hosts = [
         each.address
-        for name, addresses in psutil.net_if_addrs().items()
+        for name, addresses in sorted(
+            psutil.net_if_addrs().items(), key=lambda each: each[0].startswith(_VIRTUAL)
+        )
         for each in addresses
         if name in up and each.family == socket.AF_INET and not each.address.startswith("127.")
     ]

@@ -31,7 +31,7 @@ from ..bridge.messages import (
     Verdict,
     Verifying,
 )
-from ..engine.backends.base import Logits
+from ..engine.backends.base import Outputs
 from ..engine.grammar import Grammar, Grammars
 from ..engine.loop import Advance, Engine, Step
 from ..engine.proposers import NgramProposer, NgramRecord, Proposer
@@ -70,7 +70,7 @@ class Turn:
     engine: Engine
     step: Step
 
-    def run(self) -> Logits:
+    def run(self) -> Outputs:
         return self.engine.run(self.step)
 
 
@@ -146,7 +146,7 @@ class Worker:
         self._settle_drafts(now)  # Planning can preempt, and so end a wait or free a line.
         return None
 
-    def commit(self, turn: Turn, logits: Logits, seconds: float, now: float) -> None:
+    def commit(self, turn: Turn, logits: Outputs, seconds: float, now: float) -> None:
         if self._drafter and turn.engine is self._drafter.engine:
             self._drafter.commit(turn.step, logits, seconds, now)
             return

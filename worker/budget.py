@@ -1,21 +1,22 @@
 """What fits in a worker's memory: which models, how many blocks, and how long a context."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..bridge.messages import Precision
 from ..checkpoint.config import ModelConfig
-from ..engine.backends.choose import footprint
+from ..engine.backends.choose import Storage, footprint
 from ..engine.loop import capacity_for
 from ..engine.scheduler import Limits
-from ..kvcache.prefix import BLOCK_TOKENS, blocks_for
-from .drafter import DRAFTER_LIMITS
+from ..kvcache.prefix import blocks_for
+from .drafter import DRAFTER_LIMITS, GPU_DRAFTER_LIMITS
 from .pool import Pool, Role
 
 _SMALLEST_CONTEXT = 1024  # Unless --max-context asks for less, a smaller one is of no use.
 _SPARE_TOKENS = 4096  # With no budget given, KV for one whole context and some chats beside it.
 _USUAL_HOST_CACHE = 1 << 30
 _USABLE = 0.8  # Of free memory.
+_USABLE_CARD = 0.92
+_CARD_RESERVE = 512 << 20  # For CUDA's own context, its graphs and its libraries.
 
 
 class BudgetError(Exception):
@@ -25,9 +26,11 @@ class BudgetError(Exception):
 @dataclass(frozen=True)
 class Budget:
     chosen: int | None  # Bytes, if the user said.
-    free: int  # Bytes free on the machine before its workers started.
-    workers: int  # On the machine.
+    free: int  # Bytes free before the workers started.
+    workers: int  # That share them.
     option: str  # That sets `chosen`.
+    card_workers: int = 1
+    on_card: bool = False  # Then it is the card's memory, and the cache fills it.
 
 
 @dataclass(frozen=True)
@@ -38,18 +41,20 @@ class Holding:
     memory: int
 
 
-def limits_of(pool: Pool, role: Role) -> Limits:
-    return pool.limits if role == "target" else DRAFTER_LIMITS
+def limits_of(pool: Pool, role: Role, on_gpu: bool) -> Limits:
+    if role == "drafter":
+        return GPU_DRAFTER_LIMITS if on_gpu else DRAFTER_LIMITS
+    return pool.gpu_limits if on_gpu else pool.limits
 
 
 def fit(
     pool: Pool,
-    configs: Mapping[Role, ModelConfig],
-    precision: Precision,
+    models: Mapping[Role, tuple[ModelConfig, Storage]],
     max_context: int | None,
     budget: Budget,
 ) -> Holding:
-    longest = max_context or configs["target"].context
+    config, storage = models["target"]
+    longest, size = max_context or config.context, storage.block_tokens
     shortest = max_context or min(longest, _SMALLEST_CONTEXT)
     if budget.chosen and budget.chosen > budget.free:
         raise BudgetError(
@@ -57,24 +62,25 @@ def fit(
             f"{size_text(budget.free)} of memory is free; lower {budget.option}"
         )
     shortfall = None
-    for roles in _possible(pool, configs):
+    for roles in (roles for roles in pool.holdings if all(role in models for role in roles)):
         parts = [
-            footprint(configs[role], precision, capacity_for(limits_of(pool, role), longest))
+            footprint(*models[role], capacity_for(limits_of(pool, role, budget.on_card), longest))
             for role in roles
         ]
         weights = sum(part.weights for part in parts)
         fixed = weights + sum(part.workspace for part in parts)
         block = sum(part.block for part in parts)
         memory = budget.chosen
-        if memory is None:
-            shared = weights if precision == "int8" else 0  # Packed weights are mapped once.
+        if memory is None and budget.on_card:
+            memory = int(_USABLE_CARD * budget.free) - _CARD_RESERVE
+        elif memory is None:
+            shared = weights * storage.is_packed  # Packed weights are mapped once.
             share = shared + int(_USABLE * budget.free - shared) // budget.workers
-            memory = min(share, fixed + block * blocks_for(longest + _SPARE_TOKENS))
+            memory = min(share, fixed + block * blocks_for(longest + _SPARE_TOKENS, size))
         blocks = (memory - fixed) // block
-        if blocks >= blocks_for(shortest):
-            context = min(longest, blocks * BLOCK_TOKENS)
-            return Holding(roles, blocks, context, fixed + blocks * block)
-        shortfall = roles, max(0, memory), fixed + block * blocks_for(shortest)
+        if blocks >= blocks_for(shortest, size):
+            return Holding(roles, blocks, min(longest, blocks * size), fixed + blocks * block)
+        shortfall = roles, max(0, memory), fixed + block * blocks_for(shortest, size)
 
     assert shortfall, "every pool can hold the target alone"
     roles, memory, needed = shortfall
@@ -86,18 +92,18 @@ def fit(
     )
 
 
-def host_cache(chosen: int | None, holding: Holding, budget: Budget, wanted: bool) -> int:
+def host_cache(chosen: int | None, held: int, budget: Budget, wanted: bool) -> int:
     """Bytes for evicted KV. A budget that the user gave is not exceeded unasked."""
     if chosen is not None:
-        if chosen + holding.memory > budget.free:
+        if chosen + held > budget.free:
             raise BudgetError(
                 f"--host-cache is {size_text(chosen)}, and only "
-                f"{size_text(max(0, budget.free - holding.memory))} of memory is left; lower it"
+                f"{size_text(max(0, budget.free - held))} of memory is left; lower it"
             )
         return chosen
     if budget.chosen and not wanted:
         return 0
-    spare = int(_USABLE * budget.free) // budget.workers - holding.memory
+    spare = int(_USABLE * budget.free) // budget.workers - held
     return max(0, min(_USUAL_HOST_CACHE, spare))
 
 
@@ -106,7 +112,3 @@ def size_text(size: int) -> str:
     if size < 2**30:
         return f"{-(-size // 2**20)}MiB"
     return f"{-(-10 * size // 2**30) / 10:g}GiB"
-
-
-def _possible(pool: Pool, configs: Mapping[Role, ModelConfig]) -> Iterator[tuple[Role, ...]]:
-    return (roles for roles in pool.holdings if all(role in configs for role in roles))

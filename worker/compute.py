@@ -6,7 +6,7 @@ import time
 from queue import SimpleQueue
 from threading import Thread
 
-from ..engine.backends.base import Logits
+from ..engine.backends.base import Outputs
 from .base import Turn
 
 
@@ -15,7 +15,7 @@ class Compute:
         self.turn: Turn | None = None  # Launched and not yet collected.
         self.finished, self._signal = os.pipe()  # Readable when `collect` would not wait.
         self._turns: SimpleQueue[Turn] = SimpleQueue()
-        self._results: SimpleQueue[tuple[Logits, float, float] | Exception] = SimpleQueue()
+        self._results: SimpleQueue[tuple[Outputs, float, float] | Exception] = SimpleQueue()
         Thread(target=self._work, name="compute", daemon=True).start()
 
     def launch(self, turn: Turn) -> None:
@@ -26,7 +26,7 @@ class Compute:
         """Whether `collect` can go ahead."""
         return bool(select.select([self.finished], [], [], seconds)[0])
 
-    def collect(self) -> tuple[Turn, Logits, float, float]:
+    def collect(self) -> tuple[Turn, Outputs, float, float]:
         """The launched turn, its logits, when it started, and the seconds that it took."""
         assert self.turn, "nothing was launched"
         os.read(self.finished, 1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ..bridge.draft import DrafterSide, Order, ToDrafter
 from ..bridge.messages import Draft
-from ..engine.backends.base import Logits
+from ..engine.backends.base import Outputs
 from ..engine.costs import Load
 from ..engine.loop import Engine, Step
 from ..engine.proposers import Average, outcomes
@@ -16,6 +16,7 @@ from .proposer import Send
 
 # Chunks are small because someone's next draft may be waiting behind one.
 DRAFTER_LIMITS = Limits(sequences=64, decode_rows=64, chunk=24)
+GPU_DRAFTER_LIMITS = Limits(sequences=128, decode_rows=128, chunk=512)
 
 # With more tokens than this to read, a sequence is catching up, and its verifier does not wait.
 _BEHIND = 6
@@ -112,7 +113,7 @@ class Drafter:
             if catch_up and tree.order.prices.rows and tree.trunk.sequence.pending > 1:
                 tree.trunk.sequence.paused = False
 
-        chunk = DRAFTER_LIMITS.chunk
+        chunk = self.engine.scheduler.limits.chunk
         if catch_up and spare_seconds is not None:
             fitting = self.engine.pace.rows_within(Load(), 0, spare_seconds, chunk)
             chunk = min(chunk, max(fitting, self.engine.pace.roofline.free_rows))
@@ -123,7 +124,7 @@ class Drafter:
                 self._give_up(tree)
         return step
 
-    def commit(self, step: Step, logits: Logits, seconds: float, now: float) -> None:
+    def commit(self, step: Step, logits: Outputs, seconds: float, now: float) -> None:
         for advance in self.engine.commit(step, logits, seconds, now):
             tree = self._trees[advance.sequence.id]
             if not advance.tokens:
@@ -172,7 +173,9 @@ class Drafter:
         trunk, pinned = tree.trunk, self.engine.pace.tuning.draft_branches
         # A branch is another row in each step, and all must be done before the verdict lands.
         seconds = self._verdict_seconds.value / _STEPS_AHEAD
-        rows = self.engine.pace.rows_within(Load(), 0, seconds, DRAFTER_LIMITS.decode_rows)
+        rows = self.engine.pace.rows_within(
+            Load(), 0, seconds, self.engine.scheduler.limits.decode_rows
+        )
         spare = max(0, rows // len(self._trees) - 1)
         likeliest = trunk.corrections(self._confidence)[: spare if pinned is None else pinned]
         for chance, kept, token in likeliest:

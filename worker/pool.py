@@ -15,5 +15,6 @@ class Pool:
     name: PoolName
     worker: type[Worker]
     limits: Limits
+    gpu_limits: Limits
     # The models that a worker would hold, best first. It takes the first set that fits.
     holdings: tuple[tuple[Role, ...], ...]

@@ -37,7 +37,7 @@ from .base import ROUTER, Models, Worker
 from .budget import Budget
 from .compute import Compute
 from .host import Share
-from .loading import TierSettings, load, time_steps
+from .loading import Choices, load, time_steps
 from .pool import Pool
 from .timeline import Timeline
 
@@ -48,6 +48,7 @@ _POLL_SECONDS = 0.002  # How closely we watch a draft's deadline, or another thr
 _FAILED_HANDSHAKES = 12
 _STEP_SECONDS = 60.0  # For a step to end, once the router has given up on it.
 _FLUSH_SECONDS = 5.0
+_STOP_SIGNALS = signal.SIGTERM, signal.SIGUSR1  # `serve` sends the second, once its router is gone.
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ class WorkerSettings:
     addresses: Addresses
     keys: Keys | None
     memory: int | None
-    tiers: TierSettings
+    device: str
+    choices: Choices
     drain_seconds: float
 
 
@@ -64,22 +66,32 @@ def run_worker(pool: Pool, settings: WorkerSettings, share: Share) -> NoReturn:
     share.move_in()
     flags = share.map_busy_flags()
     busy = flags[share.index :].data
-    processor = Processor.seated(share.seats, flags)
-    budget = Budget(settings.memory, share.free_memory, share.workers, share.memory_option)
+    processor = Processor.seated(share.seats, flags, settings.device)
+    budget = Budget(
+        settings.memory, share.free_memory, share.workers, share.memory_option, share.card_workers
+    )
     compute = Compute()
     calls = _Calls(pool, settings)
 
     def serve(deployment: Deployment) -> Deployment:
         """Across any loss of the router, until it comes back with another deployment."""
-        if deployment.precision == "int8" and not processor.tuned:
-            log.warning("This CPU has no tuned kernels; the %s pool will be slow.", pool.name)
         busy[0] = True
-        loaded = load(pool, deployment, budget, processor, settings.tiers)
+        loaded = load(pool, deployment, budget, processor, settings.choices)
+        if loaded.offer.kernels == "portable":
+            log.warning("This CPU has no tuned kernels; the %s pool will be slow.", pool.name)
         time_steps(loaded.models, compute)
         gc.freeze()  # Or a full collection walks all that was imported, between two steps.
+        has_listened = False
         while True:
             with closing(calls.router()) as links:
-                address = settings.addresses.listen(links)
+                try:
+                    address = settings.addresses.listen(links)
+                except LinkError as error:
+                    if not has_listened:
+                        raise
+                    calls.failed(Broken(str(error)), after_joining=False)  # The network is down.
+                    continue
+                has_listened = True
                 offer = replace(loaded.offer, address=address, speed=loaded.models.speed)
                 links.send(ROUTER, Join(offer, deployment), time.monotonic())
                 timeline = Timeline(deployment.trace)
@@ -179,7 +191,7 @@ class _Shell:
 
     def run(self) -> Broken | Welcome | None:
         """Serve until the router is lost, or wants something else, or we are told to stop."""
-        usual = signal.signal(signal.SIGTERM, lambda *_: self._begin_stopping())
+        usual = {each: signal.signal(each, self._begin_stopping) for each in _STOP_SIGNALS}
         try:
             end = self._serve()
         except KeyboardInterrupt:
@@ -187,7 +199,8 @@ class _Shell:
             raise
         finally:
             self._busy[0] = False
-            signal.signal(signal.SIGTERM, usual)
+            for each, handler in usual.items():
+                signal.signal(each, handler)
         if self._stop_at is not None:
             self._links.send(ROUTER, Left(self._worker.id), time.monotonic())
             end = None
@@ -239,9 +252,9 @@ class _Shell:
         else:
             self._worker.hear(peer, news, now)
 
-    def _begin_stopping(self) -> None:
-        """A second signal ends the wait."""
-        self._stop_at = time.monotonic() + self._drain_seconds if self._stop_at is None else 0.0
+    def _begin_stopping(self, number: int, frame: object) -> None:
+        is_patient = number == signal.SIGTERM and self._stop_at is None
+        self._stop_at = time.monotonic() + self._drain_seconds * is_patient
 
     def _has_drained(self, deadline: float, now: float) -> bool:
         if not self._has_asked_to_drain:

@@ -15,9 +15,9 @@ from collections.abc import Iterable
 
 from ..bridge.links import Post
 from ..bridge.messages import KvChunk
-from ..kvcache.paged import PagedCache
-from ..kvcache.portable import Arrivals, Region, checksum
-from ..kvcache.prefix import BLOCK_TOKENS
+from ..kvcache.layout import Cache, Region
+from ..kvcache.portable import Arrivals, checksum
+from ..kvcache.prefix import SPAN
 
 
 class Outgoing:
@@ -33,10 +33,10 @@ class Outgoing:
     def is_sent(self) -> bool:
         return not (self._unqueued or self._regions)
 
-    def next_chunk(self, cache: PagedCache, computed: int) -> KvChunk | None:
+    def next_chunk(self, cache: Cache, computed: int) -> KvChunk | None:
         """A copy of some KV that is computed and has not been sent."""
         if not self._regions:
-            tokens = self._unqueued[: BLOCK_TOKENS - self._unqueued.start % BLOCK_TOKENS]
+            tokens = self._unqueued[: SPAN - self._unqueued.start % SPAN]
             if not tokens or tokens.stop > computed:
                 return None
             self._regions += cache.format.regions(tokens)
@@ -51,7 +51,7 @@ class Outgoing:
 
 
 def send_some(
-    transfers: Iterable[tuple[Outgoing, int]], cache: PagedCache, post: Post, now: float
+    transfers: Iterable[tuple[Outgoing, int]], cache: Cache, post: Post, now: float
 ) -> bool:
     """A chunk of each, up to what is computed, so that no short prompt waits for a long one."""
     sent = False
@@ -63,7 +63,7 @@ def send_some(
 
 
 class Incoming:
-    def __init__(self, cache: PagedCache, blocks: list[int], tokens: range) -> None:
+    def __init__(self, cache: Cache, blocks: list[int], tokens: range) -> None:
         self.tokens = tokens
         self._cache, self._blocks = cache, blocks
         self._arrivals = Arrivals(cache.format, tokens)

@@ -1,15 +1,48 @@
 """What the engine asks of a back end."""
 
+import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from hashlib import blake2b
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kvcache.paged import PagedCache
+from ...kvcache.layout import Cache
+from ..model import Weight
+
+if TYPE_CHECKING:
+    import torch
 
 Logits = NDArray[np.float32]
+Ranked = list[tuple[int, float]]  # The best tokens by logit plus noise, with those scores.
+Outputs = Sequence[Logits | Ranked] | Logits  # One for each row that is wanted.
+
+CHOICES = 8  # Runners-up kept beside a pick: enough to say how sure the model was.
+
+_KEY = struct.Struct("<QQQ")
+
+
+@dataclass(frozen=True)
+class Draw:
+    """All that a pick depends on, beside its logits."""
+
+    temperature: float  # Zero is greedy.
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int = 0
+    sample: int = 0
+    position: int = 0
+
+    @property
+    def key(self) -> int:
+        packed = _KEY.pack(self.seed, self.sample, self.position)
+        return int.from_bytes(blake2b(packed, digest_size=8).digest(), "little")
+
+    def following(self) -> "Draw":
+        return replace(self, position=self.position + 1)
 
 
 @dataclass(frozen=True)
@@ -20,6 +53,18 @@ class Slice:
     tokens: list[int]
     outputs: int
     blocks: list[int]
+    draws: tuple[Draw, ...] = ()  # One for each output, if its picks will do for its logits.
+    owner: str = ""  # Another sequence may come to have the same blocks, with other KV in them.
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class Source(Protocol):
+    def read(self, weight: Weight, dtype: "torch.dtype") -> "torch.Tensor":
+        """[rows][width]"""
+        ...
 
 
 @dataclass(frozen=True)
@@ -32,7 +77,10 @@ class Capacity:
 
 
 class Backend(Protocol):
-    cache: PagedCache
+    picks: bool  # Whether it takes draws.
+
+    @property
+    def cache(self) -> Cache: ...
 
     @property
     def progress(self) -> int:
@@ -44,6 +92,6 @@ class Backend(Protocol):
         """Those that it could use just now, borrowed ones included."""
         ...
 
-    def run(self, slices: Sequence[Slice]) -> Logits:
-        """One forward pass. The logits, [output][token], last until the next."""
+    def run(self, slices: Sequence[Slice]) -> Outputs:
+        """One forward pass. The outputs last until the next."""
         ...

@@ -8,22 +8,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...checkpoint.config import ModelConfig
-from ...checkpoint.files import Checkpoint
-from ...kernels import cpu, zeros
+from ...kernels.native import cpu, zeros
 from ...kvcache.paged import PagedCache
 from ...kvcache.prefix import blocks_for
-from ..model import Weight, llama, rotary_turns
+from ..model import Attention, Weight, decoder, rotary_turns
 from .base import Capacity, Logits, Slice
-from .packed import map_packed
 
 # Floats are [row][width]. Quantised rows are plain bytes.
 Buffer = NDArray[Any]
 
 
 class CpuBackend:
+    picks = False
+
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        config: ModelConfig,
+        weights: dict[Weight, NDArray[Any]],
         cache: PagedCache,
         capacity: Capacity,
         team: cpu.Team,
@@ -31,7 +32,6 @@ class CpuBackend:
     ) -> None:
         self.cache = cache
         self._team = team
-        config = checkpoint.config
         self._program = cpu.Program(
             isa,
             team,
@@ -41,8 +41,8 @@ class CpuBackend:
             blocks=cache.keys.shape[2],
             vocabulary=config.vocabulary,
         )
-        recorder = _Recorder(self._program, config, map_packed(checkpoint, isa), cache, capacity)
-        self._logits = llama(recorder, config)
+        recorder = _Recorder(self._program, config, weights, cache, capacity)
+        self._logits = decoder(recorder, config)
 
     @property
     def progress(self) -> int:
@@ -59,7 +59,7 @@ class CpuBackend:
         for part in slices:
             tokens += part.tokens
             described += part.start, len(part.tokens), part.outputs, len(tables)
-            tables += part.blocks[: blocks_for(part.start + len(part.tokens))]
+            tables += part.blocks[: blocks_for(part.end, cpu.BLOCK)]
         self._program.run(tokens, described, tables)
         return self._logits[: sum(part.outputs for part in slices)]
 
@@ -107,10 +107,16 @@ class _Recorder:
         self._used_up(gate_up)
         return out
 
-    def attend(self, qkv: Buffer, layer: int) -> Buffer:
-        out = self._floats(self._config.heads * self._config.head_size)
+    def attend(self, qkv: Buffer, attention: Attention) -> Buffer:
+        config, layer = self._config, attention.layer
+        if attention.bias:
+            self._program.add(qkv, self._weights[attention.bias].reshape(-1))
+        if attention.gains:
+            gains = self._weights[attention.gains]
+            self._program.norm_heads(qkv, config.heads, config.kv_heads, gains, config.norm_epsilon)
+        out = self._floats(config.heads * config.head_size)
         keys, values = self._cache.keys[layer], self._cache.values[layer]
-        self._program.attend(qkv, self._turns, keys, values, out)
+        self._program.attend(qkv, self._turns, keys, values, attention.window, out)
         self._used_up(qkv)
         return out
 

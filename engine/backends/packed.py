@@ -1,7 +1,7 @@
 """A model's weights as the kernels read them, cached in one file that workers map and share.
 
 The file is a page that names the format, the instruction set and the model, then each weight in the
-order of `weights_of`, on a cache line: gains in float32, the embedding table in bfloat16, and
+order of `weights_of`, on a cache line: vectors in float32, the embedding table in bfloat16, and
 matrices as kernels/cpu/weights.h lays them out.
 """
 
@@ -19,8 +19,9 @@ from rich.progress import track
 from ...checkpoint.config import ModelConfig
 from ...checkpoint.files import Checkpoint
 from ...checkpoint.store import stored
-from ...kernels import claim_pages, cpu, zeros
+from ...kernels.native import claim_pages, cpu, zeros
 from ..model import Weight, weights_of
+from .base import Source
 
 _HEADER_BYTES = 4096
 _LINE_BYTES = 64
@@ -61,7 +62,7 @@ def map_packed(checkpoint: Checkpoint, isa: str) -> dict[Weight, NDArray[Any]]:
 def _layout(weight: Weight) -> tuple[tuple[int, ...], type[np.generic]]:
     if weight.use == "matrix":
         return (cpu.packed_bytes(weight.rows, weight.width),), np.uint8
-    return (weight.rows, weight.width), np.float32 if weight.use == "gain" else np.uint16
+    return (weight.rows, weight.width), np.float32 if weight.use == "vector" else np.uint16
 
 
 def _stored_bytes(weight: Weight) -> int:
@@ -69,27 +70,27 @@ def _stored_bytes(weight: Weight) -> int:
     return -(-prod(shape) * np.dtype(dtype).itemsize // _LINE_BYTES) * _LINE_BYTES
 
 
-def _write(checkpoint: Checkpoint, isa: str, header: bytes, file: BinaryIO) -> None:
+def pack(source: Source, weight: Weight, isa: str) -> NDArray[Any]:
     import torch  # Slow to import, and a start that finds the file does without it.
 
+    if weight.use == "table":
+        return source.read(weight, torch.bfloat16).view(torch.uint16).numpy()
+    plain = source.read(weight, torch.float32).numpy()
+    if weight.use == "vector":
+        return plain
+    packed = zeros(_layout(weight)[0], np.uint8)
+    cpu.pack(isa, plain, packed)
+    return packed
+
+
+def _write(checkpoint: Checkpoint, isa: str, header: bytes, file: BinaryIO) -> None:
     from .tensors import Tensors
 
     tensors = Tensors(checkpoint)
-
-    def pack(weight: Weight) -> NDArray[Any]:
-        if weight.use == "table":
-            return tensors.read(weight, torch.bfloat16).view(torch.uint16).numpy()
-        plain = tensors.read(weight, torch.float32).numpy()
-        if weight.use == "gain":
-            return plain
-        packed = zeros(_layout(weight)[0], np.uint8)
-        cpu.pack(isa, plain, packed)
-        return packed
-
     pending = bytearray(header)
     label = f"Packing {Path(checkpoint.name).name} to int8".replace("[", r"\[")
     for weight in track(weights_of(checkpoint.config), label, console=Console(stderr=True)):
-        pending += pack(weight).tobytes().ljust(_stored_bytes(weight), b"\0")
+        pending += pack(tensors, weight, isa).tobytes().ljust(_stored_bytes(weight), b"\0")
         whole = len(pending) - len(pending) % _WRITE_BYTES
         file.write(pending[:whole])
         del pending[:whole]

@@ -27,7 +27,9 @@ class Tensors:
     def _part(self, name: str, rows: int, width: int) -> torch.Tensor:
         if name not in self._files:
             raise CheckpointError(f"{self._name} lacks the tensor {name}; check its config.json")
-        tensor = torch.atleast_2d(self._files[name].get_tensor(name))
+        tensor = self._files[name].get_tensor(name)
+        if tensor.shape == (rows * width,):
+            tensor = tensor.view(rows, width)
         if tensor.shape != (rows, width) or tensor.dtype.itemsize < 2:
             raise CheckpointError(
                 f"{self._name}: {name} is {tensor.dtype} {list(tensor.shape)}, and config.json "

@@ -85,8 +85,10 @@ ALWAYS_INLINE void mix(const Mix& m, int column = 0) {
     if constexpr (Vectors > 1) mix<Count, Vectors / 2>(m, column);
 }
 
-// Scores become unnormalised weights, zero from `visible` to `padded`. Returns their sum.
-ALWAYS_INLINE float soften(float* scores, int visible, int padded, float scale) {
+// Scores become unnormalised weights, zero before `hidden` and from `visible` to `padded`.
+// Returns their sum.
+ALWAYS_INLINE float soften(float* scores, int hidden, int visible, int padded, float scale) {
+    for (int i = 0; i < hidden; i++) scores[i] = -INFINITY;
     for (int i = visible; i < padded; i++) scores[i] = -INFINITY;
     Floats tops = splat(-INFINITY), sums{};
     for (int i = 0; i < padded; i += kLanes) tops = most(tops, load(scores + i));
@@ -106,35 +108,40 @@ void attend(const Queries& queries, const LayerCache& cache, float* scores, int 
     }
     const int dim = cache.dim, tokens = queries.position[Count - 1] + 1;
     const int blocks = pieces(tokens, kBlock);
+    auto oldest = [&](int q) {
+        return queries.window ? most(0, queries.position[q] + 1 - queries.window) : 0;
+    };
+    const int first = oldest(0) / kBlock, skipped = first * kBlock;
     auto offset = [&](int block) { return cache.offset(queries.head, queries.blocks[block]); };
 
     Mix m;
     m.rows = dim, m.columns = kBlock, m.fresh = true;
-    for (int block = 0; block < blocks; block++) {
+    for (int block = first; block < blocks; block++) {
         for (int q = 0; q < Count; q++) {
             m.factors[q] = queries.in[q];
             m.out[q] = scores + q * stride + block * kBlock;
         }
         m.matrix = cache.keys + offset(block);
-        m.next = block + 1 < blocks ? cache.keys + offset(block + 1) : cache.values + offset(0);
+        m.next = block + 1 < blocks ? cache.keys + offset(block + 1) : cache.values + offset(first);
         mix<Count>(m);
     }
 
     float sums[Count];
     for (int q = 0; q < Count; q++) {
         sums[q] =
-            soften(scores + q * stride, queries.position[q] + 1, blocks * kBlock, 1 / sqrtf(dim));
+            soften(scores + q * stride + skipped, oldest(q) - skipped,
+                   queries.position[q] + 1 - skipped, blocks * kBlock - skipped, 1 / sqrtf(dim));
     }
 
     m.columns = dim;
-    for (int block = 0; block < blocks; block++) {
+    for (int block = first; block < blocks; block++) {
         for (int q = 0; q < Count; q++) {
             m.factors[q] = scores + q * stride + block * kBlock;
             m.out[q] = queries.out[q];
         }
         m.matrix = cache.values + offset(block);
         m.next = cache.values + offset(least(block + 1, blocks - 1));
-        m.rows = least(kBlock, tokens - block * kBlock), m.fresh = block == 0;
+        m.rows = least(kBlock, tokens - block * kBlock), m.fresh = block == first;
         mix<Count>(m);
     }
     for (int q = 0; q < Count; q++) {

@@ -25,6 +25,7 @@ struct Queries {
     int position[kMaxQueries];
     int count, head;
     const int32_t* blocks;
+    int window = 0;  // Tokens that a query sees, its own included. Zero is all.
 };
 
 struct Heads {
@@ -35,7 +36,7 @@ struct Draw {
     float temperature;  // Zero is greedy.
     int top_k;          // Zero keeps all.
     float top_p;
-    uint64_t key;  // With a token's id, all that its noise depends on.
+    uint64_t key;     // With a token's id, all that its noise depends on.
     float min_p = 0;  // Of the likeliest token's chance.
 };
 

@@ -57,7 +57,8 @@ struct Ranker {
     std::vector<float> scratch = std::vector<float>(vocabulary + kScratchPadding);
 
     std::vector<std::pair<int, double>> rank(Array<const float, 1> logits, float temperature,
-                                             int top_k, float top_p, float min_p, uint64_t key, int count) {
+                                             int top_k, float top_p, float min_p, uint64_t key,
+                                             int count) {
         constexpr int kMostChoices = 32;
         require(logits.size() == size_t(vocabulary), "wrong number of logits");
         require(0 < count && count <= kMostChoices, "too many choices");
@@ -141,18 +142,33 @@ void bind_program(nb::module_& module) {
             },
             exact("x"), "width"_a, exact("weights"), exact("out"), "add"_a)
         .def(
+            "add",
+            [](Recording& r, Rows x, Array<const float, 1> bias) {
+                r.program.add(r.floats(x), {r.hold(bias).data(), bias.size()});
+            },
+            exact("x"), exact("bias"))
+        .def(
+            "norm_heads",
+            [](Recording& r, Rows qkv, int heads, int kv_heads, Array<const float, 2> gains,
+               float epsilon) {
+                r.program.norm_heads(r.floats(qkv), {heads, kv_heads}, matrix(r.hold(gains)),
+                                     epsilon);
+            },
+            exact("qkv"), "heads"_a, "kv_heads"_a, exact("gains"), "epsilon"_a)
+        .def(
             "attend",
             [](Recording& r, Rows qkv, Array<const float, 2> turns, Array<Half, 4> keys,
-               Array<Half, 4> values, Rows out) {
+               Array<Half, 4> values, int window, Rows out) {
                 int dim = int(values.shape(3));
                 require(dim > 0 && keys.size() == values.size() && values.shape(2) == kBlock,
                         "wrong cache shape");
                 LayerCache cache{r.hold(keys).data(), r.hold(values).data(), int(values.shape(1)),
                                  dim};
                 Heads heads{int(out.shape(1)) / dim, int(values.shape(0))};
-                r.program.attend(r.floats(qkv), matrix(r.hold(turns)), heads, cache, r.floats(out));
+                r.program.attend(r.floats(qkv), matrix(r.hold(turns)), heads, cache, window,
+                                 r.floats(out));
             },
-            exact("qkv"), exact("turns"), exact("keys"), exact("values"), exact("out"))
+            exact("qkv"), exact("turns"), exact("keys"), exact("values"), "window"_a, exact("out"))
         .def(
             "keep_outputs", [](Recording& r, Rows x) { r.program.keep_outputs(r.floats(x)); },
             exact("x"))

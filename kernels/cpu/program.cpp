@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstring>
 
 namespace twinpool {
@@ -89,11 +90,37 @@ void Program::multiply(std::span<InputGroup> x, int width, std::span<const uint8
     });
 }
 
+void Program::add(Matrix<float> x, std::span<const float> bias) {
+    check(x);
+    require(bias.size() == size_t(x.width), "wrong bias shape");
+    record_for_each_row([=](int row) {
+        for (int i = 0; i < x.width; i++) x[row][i] += bias[i];
+    });
+}
+
+void Program::norm_heads(Matrix<float> qkv, Heads heads, Matrix<const float> gains, float epsilon) {
+    check(qkv);
+    const int dim = gains.width;
+    require(gains.rows == 2 && heads.queries > 0 && heads.kv > 0 &&
+                qkv.width == (heads.queries + 2 * heads.kv) * dim,
+            "wrong gain shape");
+    record_for_each_row([=](int row) {
+        for (int head = 0; head < heads.queries + heads.kv; head++) {
+            float *x = qkv[row] + head * dim, squares = 0;
+            for (int i = 0; i < dim; i++) squares += x[i] * x[i];
+            const float scale = 1 / std::sqrt(squares / dim + epsilon),
+                        *gain = gains[head >= heads.queries];
+            for (int i = 0; i < dim; i++) x[i] *= scale * gain[i];
+        }
+    });
+}
+
 void Program::attend(Matrix<float> qkv, Matrix<const float> turns, Heads heads, LayerCache cache,
-                     Matrix<float> out) {
+                     int window, Matrix<float> out) {
     check(qkv), check(out);
     require(cache.dim % kScratchPadding == 0, "the head size must be a multiple of 16");
-    require(heads.kv > 0 && heads.queries % heads.kv == 0 && cache.blocks == shape_.blocks &&
+    require(window >= 0 && heads.kv > 0 && heads.queries % heads.kv == 0 &&
+                cache.blocks == shape_.blocks &&
                 qkv.width == (heads.queries + 2 * heads.kv) * cache.dim &&
                 out.width == heads.queries * cache.dim && turns.rows >= shape_.context &&
                 turns.width == cache.dim,
@@ -103,11 +130,11 @@ void Program::attend(Matrix<float> qkv, Matrix<const float> turns, Heads heads, 
         kernels_.remember(qkv[row], turns[position], heads, cache, blocks[position / kBlock],
                           position % kBlock);
     });
-    operations_.push_back([=, this] { attend_tiles(qkv, heads, cache, out); });
+    operations_.push_back([=, this] { attend_tiles(qkv, heads, cache, window, out); });
 }
 
 // A tile is one KV head of one slice, so a thread fetches that head's KV from memory once.
-void Program::attend_tiles(Matrix<float> qkv, Heads heads, const LayerCache& cache,
+void Program::attend_tiles(Matrix<float> qkv, Heads heads, const LayerCache& cache, int window,
                            Matrix<float> out) {
     const int sharing = heads.queries / heads.kv, stride = padded_context(shape_);
     // With few heads and many threads, a head's queries are divided as well.
@@ -118,6 +145,7 @@ void Program::attend_tiles(Matrix<float> qkv, Heads heads, const LayerCache& cac
         for (int batch = part; batch < batches; batch += parts) {
             Queries queries;
             queries.count = 0, queries.head = head, queries.blocks = &tables_[slice.table];
+            queries.window = window;
             for (int i = count * batch / batches; i < count * (batch + 1) / batches; i++) {
                 int row = first_row + i / sharing;
                 int column = (head * sharing + i % sharing) * cache.dim;

@@ -46,8 +46,11 @@ class Program {
     void swiglu(Matrix<float> gate_up, std::span<InputGroup> out);
     void multiply(std::span<InputGroup> x, int width, std::span<const uint8_t> weights,
                   Matrix<float> out, bool add);
+    void add(Matrix<float> x, std::span<const float> bias);
+    // In place. `gains` has a row for the query heads, and one for the key heads.
+    void norm_heads(Matrix<float> qkv, Heads heads, Matrix<const float> gains, float epsilon);
     void attend(Matrix<float> qkv, Matrix<const float> turns, Heads heads, LayerCache cache,
-                Matrix<float> out);
+                int window, Matrix<float> out);
     // From here on, only the rows that want logits.
     void keep_outputs(Matrix<float> x);
 
@@ -64,7 +67,8 @@ class Program {
 
     void begin(std::span<const int32_t> tokens, std::span<const Slice> slices,
                std::span<const int32_t> tables);
-    void attend_tiles(Matrix<float> qkv, Heads heads, const LayerCache& cache, Matrix<float> out);
+    void attend_tiles(Matrix<float> qkv, Heads heads, const LayerCache& cache, int window,
+                      Matrix<float> out);
     void check(Matrix<float> buffer) const;
     void check(std::span<InputGroup> buffer, int width) const;
     template <class Work>

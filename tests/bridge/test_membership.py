@@ -14,17 +14,16 @@ OFFER = Offer("prefill", 1, "memory", "cpu", "avx2", 1, 1, 1, 1, "int8", IDENTIT
         ({"target": IDENTITY | {"weights": "other"}}, "model differs from the router's in weights"),
         ({"target": IDENTITY | {"tokenizer": "other"}}, "in tokenizer"),
         ({"drafter": IDENTITY}, "draft model"),
-        ({"precision": "float32"}, "precision"),
     ],
 )
 def test_a_worker_that_differs_is_turned_away_with_the_field_named(change, named):
-    roster = Roster("int8", IDENTITY, None)
+    roster = Roster(IDENTITY, None)
     assert roster.objection(OFFER) is None
     assert named in roster.objection(replace(OFFER, **change))
 
 
 def test_heartbeats_must_come_and_must_show_that_a_step_moves():
-    roster = Roster("int8", IDENTITY, None)
+    roster = Roster(IDENTITY, None)
     for name in "idle", "slow", "stuck", "silent":
         roster.join(name, OFFER, 0)
     for now in range(1, 10):
@@ -35,6 +34,6 @@ def test_heartbeats_must_come_and_must_show_that_a_step_moves():
 
 
 def test_a_pause_of_the_routers_own_loses_no_worker():
-    roster = Roster("int8", IDENTITY, None)
+    roster = Roster(IDENTITY, None)
     roster.join("worker", OFFER, 0)
     assert not roster.overdue(0.1) and not roster.overdue(60)

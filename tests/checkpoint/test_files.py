@@ -6,7 +6,8 @@ import pytest
 import tiny
 from twinpool.checkpoint.config import CheckpointError
 from twinpool.checkpoint.files import check_drafter, find
-from twinpool.server.prompts import Prompts
+from twinpool.server.text.prompts import Prompts
+from twinpool.server.text.vocabulary import Vocabulary
 
 
 @pytest.fixture
@@ -21,10 +22,13 @@ def edit(path, **changes):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "mamba"}, "architecture 'mamba'"),
-        ({"quantization_config": {"bits": 4}}, "quantised"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "rotary scaling 'yarn'"),
-        ({"attention_bias": True}, "biases"),
+        ({"model_type": "mamba"}, "recurrent layers"),
+        ({"model_type": "mine", "auto_map": {"AutoModel": "x.Y"}}, "remote code"),
+        ({"model_type": "t5"}, "not decoder-only"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq.*original checkpoint"),
+        ({"rope_scaling": {"rope_type": "new"}}, "rotary scaling 'new'"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "factor is None"),
+        ({"attention_bias": True}, "lacks the tensor.*bias"),
         ({"hidden_size": "wide"}, "hidden_size is 'wide'"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
         ({"num_key_value_heads": 3}, "does not divide"),
@@ -35,7 +39,7 @@ def edit(path, **changes):
 def test_what_cannot_be_served_is_named(folder, change, named):
     edit(folder / "config.json", **change)
     with pytest.raises(CheckpointError, match=named):
-        tiny.backend(find(str(folder)))
+        tiny.backend(find(str(folder)), None)
 
 
 @pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])
@@ -53,7 +57,18 @@ def test_files_saved_on_windows_read_like_clean_ones(target, folder, encoding):
         path.write_text(path.read_text(), encoding, newline="\r\n")
     saved, chat = find(str(folder)), [{"role": "user", "content": "Hi"}]
     assert saved.identity == target.identity
-    assert Prompts(saved).chat(chat) == Prompts(target).chat(chat)
+    ours, clean = (Prompts(each, Vocabulary(each)).chat(chat, [], {}) for each in (saved, target))
+    assert ours == clean
+
+
+def test_gguf_and_pickle_are_refused_by_name(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(CheckpointError, match="pickled"):
+        find(str(folder)).weight_files()
+    (folder / "config.json").rename(folder / "model.gguf")
+    for name in folder, folder / "model.gguf":
+        with pytest.raises(CheckpointError, match=r"GGUF.*original checkpoint"):
+            find(str(name))
 
 
 def test_end_tokens_come_from_both_configurations(folder):

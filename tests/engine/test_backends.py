@@ -9,9 +9,9 @@ from twinpool.checkpoint.config import CheckpointError
 from twinpool.checkpoint.files import find
 from twinpool.engine.backends import native
 from twinpool.engine.backends.base import Capacity, Slice
-from twinpool.engine.backends.choose import footprint
-from twinpool.kernels import cpu, zeros
-from twinpool.kvcache.prefix import BLOCK_TOKENS
+from twinpool.engine.backends.choose import Storage, footprint
+from twinpool.kernels.native import cpu, zeros
+from twinpool.kvcache.paged import BLOCK_TOKENS
 
 TOKENS = tiny.random_tokens(150)
 
@@ -98,9 +98,10 @@ def test_an_int8_step_allocates_nothing_for_kv_or_activations(target):
 
 def test_the_footprint_covers_what_is_allocated(target, monkeypatch):
     made = []
+    tiny.backend(target)  # Its trial has buffers of its own.
     monkeypatch.setattr(native, "zeros", lambda *shape: made.append(zeros(*shape)) or made[-1])
     cache = tiny.backend(target).cache
-    planned = footprint(target.config, "int8", Capacity(256, 256, 256))
+    planned = footprint(target.config, Storage("portable", "int8"), Capacity(256, 256, 256))
     assert 0 < sum(buffer.nbytes for buffer in made) <= planned.workspace
     assert cache.keys.nbytes + cache.values.nbytes == 32 * planned.block
 

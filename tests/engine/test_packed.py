@@ -4,7 +4,8 @@ import pytest
 import tiny
 from twinpool.checkpoint.config import CheckpointError
 from twinpool.checkpoint.files import find
-from twinpool.kernels import cpu
+from twinpool.engine.backends.choose import storage_for
+from twinpool.kernels.native import cpu
 
 
 @pytest.fixture
@@ -35,6 +36,7 @@ def test_an_interrupted_pack_leaves_no_file(target, cache, monkeypatch):
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
+    storage_for(target, tiny.processor(), "int8", None)
     monkeypatch.setattr(cpu, "pack", full_disk)
     with pytest.raises(CheckpointError, match=r"No space left.*TWINPOOL_CACHE"):
         logits(target)

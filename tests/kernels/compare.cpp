@@ -53,7 +53,7 @@ std::vector<float> exercise(const Kernels& kernels) {
     }
     for (int count = 1; count <= kMaxQueries; count++) {
         std::vector<float> out(count * dim), scores(kMaxQueries * stride);
-        Queries queries{.count = count, .head = 0, .blocks = blocks};
+        Queries queries{.count = count, .head = 0, .blocks = blocks, .window = count % 2 * 20};
         for (int q = 0; q < count; q++) {
             queries.position[q] = 61 + q;
             queries.in[q] = &qkv[(61 + q) * 3 * dim], queries.out[q] = &out[q * dim];

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.linalg import hadamard
 
-from twinpool.kernels import cpu, zeros
+from twinpool.kernels.native import cpu, zeros
 
 ISAS = cpu.instruction_sets()
 

@@ -46,7 +46,7 @@ def test_the_built_extension_runs_on_older_cpus(need, model, expected):
     need(shutil.which("qemu-x86_64"), "qemu-user")
     code = """
 import numpy as np
-from twinpool.kernels import best_isa, cpu, zeros
+from twinpool.kernels.native import best_isa, cpu, zeros
 isa, packed = best_isa(), zeros((cpu.packed_bytes(1, 64),), np.uint8)
 cpu.pack(isa, np.ones((1, 64), np.float32), packed)
 program = cpu.Program(isa, cpu.Team([(-1, -1)] * 2), 1, 1, 1, 1, 1)

@@ -7,7 +7,7 @@ import pytest
 import tiny
 from twinpool.engine.backends.base import Capacity, Slice
 from twinpool.engine.backends.choose import Processor, load_backend
-from twinpool.kernels import best_isa, cpu
+from twinpool.kernels.native import best_isa, cpu
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="reads each thread's time from /proc")

@@ -3,17 +3,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from twinpool.kvcache.blocks import Blocks
+from twinpool.kvcache.layout import MAX_REGION_BYTES, KvFormat, Region, converted
 from twinpool.kvcache.paged import PagedCache
-from twinpool.kvcache.portable import (
-    MAX_REGION_BYTES,
-    Arrivals,
-    BadKv,
-    KvFormat,
-    Region,
-    checksum,
-)
+from twinpool.kvcache.portable import Arrivals, BadKv, checksum
 
 FORMAT = KvFormat("float16", layers=3, heads=2, head_size=16)
 
@@ -66,3 +61,15 @@ def test_a_block_cannot_be_freed_twice():
     with pytest.raises(KeyError):
         blocks.release(held)
     assert (blocks.free, blocks.in_use) == (2, 0)
+
+
+@pytest.mark.parametrize("source", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("destination", ["float16", "bfloat16", "float32"])
+def test_precisions_convert_as_torch_does_but_never_to_infinity(source, destination):
+    def bits(tensor):
+        return tensor.view(torch.uint32 if tensor.itemsize == 4 else torch.uint16).numpy()
+
+    given = (torch.randn(999, generator=torch.manual_seed(0)) * 100).to(getattr(torch, source))
+    expected = given.to(getattr(torch, destination))
+    assert np.array_equal(converted(bits(given), source, destination), bits(expected))
+    assert converted(bits(torch.tensor([1e9])), "float32", "float16").view(np.float16) == 65504

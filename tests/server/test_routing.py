@@ -12,7 +12,7 @@ LONG = Job(2000, 2200, 100)
 
 
 def deployment(*names, mbit=10_000, round_trip=0.001):
-    roster = Roster("int8", MODEL, MODEL)
+    roster = Roster(MODEL, MODEL)
     for name in names:
         pool = "prefill" if name[0] == "p" else "decode"
         offer = Offer(pool, 1, "", "cpu", "", 1, 1, 256, 8192, "int8", MODEL, MODEL, 8192, 196_608)
@@ -88,3 +88,4 @@ def test_a_much_slower_decode_pool_is_passed_over():
     roster = deployment("p", "d")
     roster.members["p"].speed = Speed(0.005, 0.0001)
     assert chosen(roster) == ("local", "p")
+    assert chosen(roster, p=Load(requests=900, decoding=900))[0] == "split"

@@ -17,7 +17,7 @@ from twinpool.server.dispatch import Dispatcher
 from twinpool.server.metrics import Metrics
 from twinpool.server.request import Ask
 from twinpool.worker.budget import Budget
-from twinpool.worker.loading import TierSettings, load
+from twinpool.worker.loading import Choices, TierSettings, load
 
 GREEDY = Sampling()
 NO_TIERS = TierSettings()
@@ -89,10 +89,11 @@ class Cluster:
         blocks=None,
         context=256,
         tiers=NO_TIERS,
+        storages=(),
         **pinned,
     ):
         self.random = random.Random(seed)
-        self.now = 0.0
+        self.now, storages = 0.0, dict(storages)
         self.wires = defaultdict(deque)
         self.sent, self.sent_bytes = Counter(), Counter()
         self.tamper = lambda message: message
@@ -105,14 +106,18 @@ class Cluster:
         drafts = ModelName(drafter.name, drafter.revision) if named else drafter
         name = ModelName(target.name, target.revision)
         deployment = Deployment(name, drafts, precision, context, Tuning(**pinned))
-        roster = Roster(precision, target.identity, drafter.identity if named else None)
+        roster = Roster(target.identity, drafter.identity if named else None)
         self.router = Dispatcher(deployment, roster, Mailbox(self, "router"), Metrics(roster))
         self.workers = {}
         for pool in PREFILL, DECODE:
             if chunk and pool is PREFILL:
                 pool = replace(pool, limits=replace(pool.limits, chunk=chunk))
             loaded = load(
-                pool, deployment, Budget(None, 2**34, 1, "--memory"), tiny.processor(threads), tiers
+                pool,
+                deployment,
+                Budget(None, 2**34, 1, "--memory"),
+                tiny.processor(threads),
+                Choices(*storages.get(pool.name, (None, None)), tiers),
             )
             for engine in loaded.models.engines if blocks else ():
                 engine.scheduler.blocks.total = blocks

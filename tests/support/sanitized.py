@@ -22,4 +22,4 @@ def _guarded_zeros(shape, dtype):
     return np.frombuffer((ctypes.c_char * size).from_address(address.value), dtype).reshape(shape)
 
 
-importlib.import_module("twinpool.kernels").zeros = _guarded_zeros
+importlib.import_module("twinpool.kernels.native").zeros = _guarded_zeros

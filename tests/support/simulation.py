@@ -40,8 +40,8 @@ from twinpool.engine.grammar import Grammars
 from twinpool.engine.loop import Engine
 from twinpool.engine.pace import Pace
 from twinpool.engine.scheduler import Limits
+from twinpool.kvcache.layout import KvFormat, block_bytes
 from twinpool.kvcache.paged import PagedCache
-from twinpool.kvcache.portable import KvFormat
 from twinpool.kvcache.tiers import HostMemory, Tiers
 from twinpool.prefill.pool import PREFILL
 from twinpool.server.dispatch import Dispatcher
@@ -80,7 +80,7 @@ def grammars():
 
 
 class ToyBackend:
-    cores = 1
+    cores, picks = 1, False
 
     def __init__(self, blocks, logits):
         self.cache, self.progress, self._logits = PagedCache(FORMAT, blocks), 0, logits
@@ -196,7 +196,7 @@ class Node:
         )
         if chance.random() < 0.5:
             cache, blocks = target.backend.cache, target.scheduler.blocks
-            host = HostMemory(np.empty((4, cache.block_bytes), np.uint8), blocks.index.census)
+            host = HostMemory(np.empty((4, block_bytes(cache)), np.uint8), blocks.index.census)
             target.tiers = Tiers(cache, blocks, host, None, self._thread)
         self.models = Models(target, drafter, grammars=grammars())
         self.turn, self.frozen_until = None, 0
@@ -279,9 +279,7 @@ class World:
         self.noise, self.delay = 0.0, self.chance.choice([0, 0.1])
         metrics = SimpleNamespace(count_work=lambda *_: None, failovers=Mock())
         self.post = Post(self, "router")
-        self.router = Dispatcher(
-            DEPLOYMENT, Roster("float32", IDENTITY, IDENTITY), self.post, metrics
-        )
+        self.router = Dispatcher(DEPLOYMENT, Roster(IDENTITY, IDENTITY), self.post, metrics)
         self.nodes = [
             Node(self, pool) for pool in (PREFILL, DECODE) for _ in range(self.chance.randint(1, 2))
         ]

@@ -5,11 +5,11 @@ import json
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from twinpool.engine.backends.base import Capacity, Slice
-from twinpool.engine.backends.choose import Processor, load_backend
-from twinpool.kernels import best_isa, cpu
+from twinpool.engine.backends.choose import Processor, load_backend, storage_for
+from twinpool.kernels.native import best_isa, cpu
 
 CONTROLS = ["<|start|>", "<|end|>"]
 VOCABULARY = 256 + len(CONTROLS)
@@ -31,7 +31,14 @@ def byte_tokenizer(controls=(), added=()):
 
 
 def save_model(
-    folder, seed=0, blur=0.0, shard="1GB", tokenizer=None, template=TEMPLATE, **settings
+    folder,
+    seed=0,
+    blur=0.0,
+    shard="1GB",
+    tokenizer=None,
+    template=TEMPLATE,
+    family="llama",
+    **settings,
 ):
     """No size is a multiple of a kernel's tile. `blur` makes a drafter that is often right."""
     tokenizer = tokenizer or byte_tokenizer()
@@ -45,14 +52,14 @@ def save_model(
         "head_dim": 48,
         "max_position_embeddings": 256,
         "initializer_range": 0.12,
-        "bos_token_id": None,
-        "eos_token_id": None,
     }
+    config = {name: value for name, value in (config | settings).items() if value is not None}
+    tokens = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(**config | settings))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **tokens | config))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            spread = 0.2 if "norm" in name else 0
+            spread = 0.2 if "norm" in name or "bias" in name else 0
             parameter += torch.randn_like(parameter) * spread + torch.randn_like(parameter) * blur
     model.save_pretrained(folder, max_shard_size=shard)
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -62,7 +69,8 @@ def save_model(
 
 
 def expected_logits(checkpoint, tokens):
-    model = LlamaForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
+    settings = {"dtype": torch.float32, "attn_implementation": "eager"}
+    model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, **settings)
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].numpy()
 
@@ -71,14 +79,20 @@ def processor(threads=1, isa=None):
     return Processor(isa or best_isa(), cpu.Team([(-1, -1)] * threads), threads)
 
 
-def backend(checkpoint, precision="int8", threads=1, isa=None):
-    return load_backend(checkpoint, precision, Capacity(256, 256, 256), 32, processor(threads, isa))
+def backend(checkpoint, precision="int8", threads=1, isa=None, block_tokens=None):
+    own = processor(threads, isa)
+    storage = storage_for(checkpoint, own, precision, block_tokens)
+    assert precision != "int8" or storage.kernels == own.isa, "the kernels failed their trial"
+    return load_backend(checkpoint, storage, Capacity(256, 256, 256), 32, own)
 
 
 def logits_in_chunks(backend, tokens, chunk, blocks=tuple(range(8))):
     parts = [(start, tokens[start : start + chunk]) for start in range(0, len(tokens), chunk)]
     return np.vstack(
-        [backend.run([Slice(start, part, len(part), list(blocks))]).copy() for start, part in parts]
+        [
+            np.array(backend.run([Slice(start, part, len(part), list(blocks))]))
+            for start, part in parts
+        ]
     )
 
 

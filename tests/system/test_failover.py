@@ -21,7 +21,6 @@ EVERYTHING = {
     "n": 2,
     "seed": 1,
     "frequency_penalty": 0.7,
-    "stop": ['", "never'],
     "response_format": {"type": "json_schema", "json_schema": {"schema": WORDS}},
     "stream": True,
 }
@@ -42,9 +41,11 @@ def server(module_server):
     assert "Traceback" not in module_server.process.output()
 
 
-def stream(server, path, choices):
+def stream(server, path, choices, stop=None):
     headers = {"X-Twinpool-Path": path}
-    with server.http.stream("POST", "/v1/completions", json=EVERYTHING, headers=headers) as reply:
+    with server.http.stream(
+        "POST", "/v1/completions", json=EVERYTHING | {"stop": stop}, headers=headers
+    ) as reply:
         for line in reply.iter_lines():
             if line.startswith("data: {"):
                 event = json.loads(line[6:])
@@ -57,13 +58,17 @@ def stream(server, path, choices):
 
 @cache
 def undisturbed(server):
-    texts = stream(server, "local", [])
+    """A stop string from late in the first sample, and the texts with it."""
+    text = stream(server, "local", [])[0]
+    stop = text[-40:-15]
+    texts = stream(server, "local", [], stop)
+    assert texts[0] == f"{text[:-40]}stop"
     server.wait_until_idle()
-    return texts
+    return stop, texts
 
 
 def disturbed(server, phase, harm):
-    expected, choices = undisturbed(server), []
+    (stop, expected), choices = undisturbed(server), []
     sent = server.metric("bridge_bytes_total", kind="kv")
     path, has_come = {
         "prefill": ("draft", lambda: server.metric("kv_blocks_in_use", pool="prefill")),
@@ -72,10 +77,10 @@ def disturbed(server, phase, harm):
         "decode": ("split", lambda: len(choices) > 8),
     }[phase]
     with ThreadPoolExecutor(1) as pool:
-        streaming = pool.submit(stream, server, path, choices)
+        streaming = pool.submit(stream, server, path, choices, stop)
         wait_for(has_come)
+        assert not any(choice["finish_reason"] for choice in choices), "the harm comes too late"
         harm()
-        assert not any(choice["finish_reason"] for choice in choices), "the harm came too late"
         assert streaming.result() == expected
 
 
@@ -84,9 +89,14 @@ def disturbed(server, phase, harm):
 @pytest.mark.parametrize("pool", ["prefill", "decode"])
 def test_a_stream_goes_on_unchanged_when_a_worker_dies_or_freezes(server, pool, phase, fate):
     victim, before = server.worker(pool), server.metric("failovers_total")
+
+    def harm():
+        os.kill(victim["pid"], fate)
+        deadline = 1 if fate == signal.SIGKILL else 5
+        wait_for(lambda: (server.worker(pool) or {}).get("id") != victim["id"], deadline)
+
     try:
-        disturbed(server, phase, lambda: os.kill(victim["pid"], fate))
-        wait_for(lambda: (server.worker(pool) or {}).get("id") != victim["id"])
+        disturbed(server, phase, harm)
     finally:
         if not is_gone(victim["pid"]):
             os.kill(victim["pid"], signal.SIGCONT)

@@ -23,3 +23,29 @@ def test_float32_gives_the_greedy_text_of_transformers_on_every_path():
 
 def test_int8_keeps_to_the_divergence_bar():
     assert 0 < mean_divergence(find(SMALL), ordinary_text()) <= 0.006
+
+
+def test_unlike_pools_serve_together():
+    options = "--prefill-precision", "bfloat16", "--prefill-block-size", 64, "--max-context", 256
+    with serving(SMALL, *options) as server:
+        workers = [server.worker(pool) for pool in ("prefill", "decode")]
+        assert [(w["precision"], w["block_tokens"]) for w in workers] == [
+            ("bfloat16", 64),
+            ("int8", 32),
+        ]
+        counting = "".join(f"{n}, " for n in range(1, 31)) + "31,"
+        reply = server.complete(counting, "split", temperature=0, max_tokens=12)
+        assert reply.choices[0].text == " 32, 33, 34,"
+
+
+def test_gpt2_with_distilgpt2_drafting_gives_the_text_of_transformers_on_every_path():
+    name, prompt = "openai-community/gpt2", "The history of the bicycle begins"
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer(prompt, return_tensors="pt")
+    output = AutoModelForCausalLM.from_pretrained(name).generate(**inputs, max_new_tokens=24)
+    options = "--draft-model", "distilbert/distilgpt2", "--draft-tokens", 2, "--max-context", 128
+    with serving(name, *options) as server:
+        for path in "split", "draft", "local":
+            reply = server.complete(prompt, path, temperature=0, max_tokens=24)
+            assert prompt + reply.choices[0].text == tokenizer.decode(output[0])
+            assert reply.timings["draft_tokens_accepted"]

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
+import tiny
 from processes import TWINPOOL, Server, free_port, running, serving, wait_for
 
 SECRET = "correct horse battery staple"
@@ -91,6 +92,16 @@ def test_the_last_worker_finishes_its_requests_before_it_stops(target):
         worker.terminate()
         assert sum(chunk.choices[0].finish_reason == "length" for chunk in chunks) == 100
         assert worker.wait(20) == 0
+
+
+def test_generation_config_gives_the_defaults(tmp_path):
+    folder = tiny.save_model(tmp_path)
+    (folder / "generation_config.json").write_text('{"top_k": 1, "temperature": 99}')
+    with serving(folder) as server:
+        texts = [
+            server.complete("Hi", extra_body={"top_k": k}).choices[0].text for k in (None, None, 0)
+        ]
+        assert texts[0] == texts[1] != texts[2]
 
 
 def test_a_second_turn_is_cached_in_memory_and_on_disk_after_a_restart(target, tmp_path):

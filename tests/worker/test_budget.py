@@ -5,8 +5,10 @@ import pytest
 from twinpool.checkpoint.config import ModelConfig
 from twinpool.cli.options import parse_size
 from twinpool.decode.pool import DECODE
+from twinpool.engine.backends.choose import Storage
 from twinpool.prefill.pool import PREFILL
 from twinpool.worker.budget import Budget, BudgetError, fit
+from twinpool.worker.devices import assign
 
 GIB = 2**30
 CONFIGS = {
@@ -15,8 +17,9 @@ CONFIGS = {
 }
 
 
-def held(pool, chosen=None, free=64 * GIB, max_context=None):
-    return fit(pool, CONFIGS, "int8", max_context, Budget(chosen, free, 2, "--memory"))
+def held(pool, chosen=None, free=64 * GIB, max_context=None, on_card=False):
+    models = {role: (config, Storage("avx2", "int8")) for role, config in CONFIGS.items()}
+    return fit(pool, models, max_context, Budget(chosen, free, 2, "--memory", on_card=on_card))
 
 
 def test_a_budget_is_filled_and_never_passed():
@@ -41,6 +44,26 @@ def test_a_budget_too_small_for_anything_names_one_that_works(pool):
     with pytest.raises(BudgetError, match="raise --memory") as error:
         held(pool, 0)
     assert held(pool, parse_size(re.search(r"needs (\S+)", str(error.value))[1])).blocks
+
+
+def test_on_a_card_the_cache_fills_free_memory():
+    assert 0.85 * 24 * GIB < held(PREFILL, free=24 * GIB, on_card=True).memory < 23 * GIB
+
+
+@pytest.mark.parametrize(
+    ("wanted", "found", "expected"),
+    [
+        ("auto auto", "", "cpu cpu"),
+        ("auto auto", "cuda:0", "cuda:0 cpu"),
+        ("auto auto", "mps", "mps cpu"),
+        ("auto auto", "cuda:0 cuda:1", "cuda:0 cuda:1"),
+        ("auto cuda:0", "cuda:0 cuda:1", "cuda:1 cuda:0"),
+        ("cpu auto", "cuda:0", "cpu cuda:0"),
+    ],
+)
+def test_auto_gives_prefill_the_first_gpu(wanted, found, expected):
+    workers = list(zip(["prefill", "decode"], wanted.split(), strict=True))
+    assert assign(workers, found.split()) == expected.split()
 
 
 def test_a_budget_larger_than_the_machine_is_refused():

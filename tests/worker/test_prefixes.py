@@ -1,12 +1,15 @@
 """Cached prefixes save work, in every tier, and change no token."""
 
 import random
+import threading
 
 import pytest
 
 import tiny
 from cluster import Cluster
 from twinpool.bridge.messages import KvChunk, Sampling
+from twinpool.kvcache import tiers
+from twinpool.kvcache.disk import Disk
 from twinpool.worker.loading import TierSettings
 
 PATHS = "split", "draft", "local"
@@ -83,11 +86,22 @@ def test_the_disk_outlives_its_workers_and_serves_only_their_like(target, drafte
     assert turn(drafter)[1] == turn(target, precision="bfloat16")[1] == 0
 
 
+def test_a_stalled_disk_is_a_miss(target, tmp_path, monkeypatch):
+    go = threading.Event()
+    monkeypatch.setattr(tiers, "READ_SECONDS", 0.01)
+    monkeypatch.setattr(Disk, "read", lambda *_: not go.wait(60))
+    try:
+        cluster = Cluster(target, tiers=TierSettings(0, tmp_path, 2**30))
+        assert [len(cluster.generate(PROMPT, 5, "split").tokens) for _ in range(2)] == [5, 5]
+    finally:
+        go.set()
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_no_hit_eviction_or_abort_changes_a_token(target, drafter, tmp_path, seed):
     chance, plain = random.Random(seed), Cluster(target)
-    tiers = TierSettings(6 * 32 * TOKEN_BYTES * (seed % 2), tmp_path if seed > 3 else None, 2**19)
-    cluster = Cluster(target, drafter, blocks=10, seed=seed, chunk=16, tiers=tiers)
+    lower = TierSettings(6 * 32 * TOKEN_BYTES * (seed % 2), tmp_path if seed > 3 else None, 2**19)
+    cluster = Cluster(target, drafter, blocks=10, seed=seed, chunk=16, tiers=lower)
     histories, hits = [PROMPT], 0
     for _ in range(8):
         asked = []

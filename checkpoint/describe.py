@@ -1,0 +1,87 @@
+"""Prints what transformers makes of a config.json that we have no definition for.
+
+It is a program of its own, because the router must not import torch. No weights are read.
+"""
+
+import json
+import sys
+from typing import Any
+
+import torch
+import transformers
+
+
+class _Refused(Exception):
+    pass
+
+
+def describe(raw: dict[str, Any]) -> dict[str, Any]:
+    kind = raw.pop("model_type", None)
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        unknown = f"the architecture {kind!r}"
+        raise _Refused(f"remote code, for {unknown}" if raw.get("auto_map") else unknown)
+    whole = transformers.AutoConfig.for_model(kind, **raw)
+    if type(whole) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or whole.is_encoder_decoder:
+        raise _Refused(f"the architecture {kind!r}, which is not decoder-only")
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(whole, trust_remote_code=False)
+    config = whole.get_text_config()
+    _check(kind, model, config)
+
+    def setting(*names: str) -> Any:
+        return next((value for name in names if (value := getattr(config, name, None))), None)
+
+    heads, window = config.num_attention_heads, setting("sliding_window") or 0
+    kinds = setting("layer_types") or ["sliding_attention"] * config.num_hidden_layers
+    return {
+        "layers": config.num_hidden_layers,
+        "width": config.hidden_size,
+        "inner_width": setting("intermediate_size", "n_inner", "ffn_dim") or 4 * config.hidden_size,
+        "heads": heads,
+        "kv_heads": 1 if setting("multi_query") else setting("num_key_value_heads") or heads,
+        "head_size": setting("head_dim") or config.hidden_size // heads,
+        "vocabulary": config.vocab_size,
+        "context": _steady_context(config),
+        "windows": [window * (each == "sliding_attention") for each in kinds],
+        "parameters": model.num_parameters(),
+    }
+
+
+def _check(kind: str, model: Any, config: Any) -> None:
+    other_layers = set(getattr(config, "layer_types", None) or ())
+    other_layers -= {"full_attention", "sliding_attention"}
+    if getattr(model, "_is_stateful", False):
+        raise _Refused(f"recurrent layers ({kind!r})")
+    if other_layers:
+        raise _Refused(f"layers of the kind {min(other_layers)!r}")
+    if not getattr(config, "is_decoder", True) or getattr(
+        config, "use_bidirectional_attention", None
+    ):
+        raise _Refused(f"the architecture {kind!r}, which is not decoder-only")
+    if not model._supports_attention_backend:
+        raise _Refused(f"the architecture {kind!r}, whose attention cannot be replaced")
+    if getattr(config, "kv_lora_rank", None):
+        raise _Refused("latent attention")
+    if any(name.endswith(".sinks") for name, _ in model.named_parameters()):
+        raise _Refused("attention sinks")
+
+
+def _steady_context(config: Any) -> int:
+    """Past this length some rotary scalings turn every position anew, and cached keys go stale."""
+    rotary = getattr(config, "rope_parameters", None) or {}
+    kinds = [rotary, *(each for each in rotary.values() if isinstance(each, dict))]
+    short = [
+        k["original_max_position_embeddings"] for k in kinds if k.get("rope_type") == "longrope"
+    ]
+    return min([config.max_position_embeddings, *short])
+
+
+if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
+    try:
+        answer = describe(json.load(sys.stdin))
+    except _Refused as feature:
+        answer = {"refused": str(feature)}
+    except Exception as error:  # transformers raises many kinds.
+        answer = {"refused": f"a configuration that transformers rejects ({str(error)[:200]})"}
+    print(json.dumps(answer))

@@ -1,0 +1,157 @@
+"""One step on a GPU, from one buffer of inputs to buffers of outputs, with no word to the host.
+
+So it can be captured as a CUDA graph. Under Triton's interpreter it also runs on a CPU.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from ...checkpoint.config import ModelConfig
+from ...kernels import gpu
+from ...kvcache.device import DeviceCache
+from ..model import Attention, Weight, decoder, rotary_turns, weights_of
+from .base import CHOICES, Capacity, Slice, Source
+
+LAST_PICK = -1  # As a token: the one that the step before picked in this row.
+
+
+@dataclass(frozen=True)
+class Shape:
+    rows: int
+    tiles: int
+    outputs: int
+
+
+class FixedStep:
+    def __init__(
+        self,
+        config: ModelConfig,
+        source: Source,
+        cache: DeviceCache,
+        capacity: Capacity,
+        int8: bool,
+    ) -> None:
+        self._config, self._cache = config, cache
+        dtype, device = cache.kv.dtype, cache.kv.device
+        self._floats: dict[object, Tensor] = {}
+        self._int8: dict[Weight, gpu.Int8] = {}
+        for weight in weights_of(config):
+            if int8 and weight.use == "matrix":
+                self._int8[weight] = gpu.Int8.of(source.read(weight, dtype).to(device))
+            elif weight.parts not in self._floats:
+                self._floats[weight.parts] = source.read(weight, dtype).to(device)
+        self._turns = torch.from_numpy(rotary_turns(config, capacity.context)).to(device)
+
+        rows, outputs = capacity.rows, capacity.outputs
+        sizes = {
+            "tokens": rows,
+            "positions": rows,
+            "slots": rows,
+            "outputs": outputs,
+            "draws": outputs * gpu.DRAW_FIELDS,
+            "tiles": rows * gpu.TILE_FIELDS,
+            # Last, since only its start is in use. Each sequence could want an output.
+            "tables": outputs * -(-capacity.context // cache.block_tokens),
+        }
+        *starts, end = accumulate((-(-size // 4) * 4 for size in sizes.values()), initial=0)
+        self._starts = dict(zip(sizes, starts, strict=True))
+        self.inputs = torch.zeros(end, dtype=torch.int32, device=device)
+        self.logits = torch.zeros(outputs, config.vocabulary, device=device)
+        self.choices = min(CHOICES, config.vocabulary)
+        # [output][tokens, scores][choice]. float32 holds any token id exactly.
+        self.ranked = torch.zeros(outputs, 2, self.choices, device=device)
+
+    def exact_shape(self, slices: Sequence[Slice]) -> Shape:
+        rows = sum(len(part.tokens) for part in slices)
+        tiles = sum(-(-len(part.tokens) // self._tile_queries(rows)) for part in slices)
+        return Shape(rows, tiles, max(1, sum(part.outputs for part in slices)))
+
+    def describe(self, slices: Sequence[Slice], shape: Shape, inputs: NDArray[np.int32]) -> int:
+        """Fill a host copy of `inputs`, and return how much of it matters."""
+        at = {name: inputs[start:] for name, start in self._starts.items()}
+        inputs[: self._starts["tables"]] = 0
+        at["slots"][: shape.rows] = -1
+        size, queries = self._cache.block_tokens, self._tile_queries(shape.rows)
+        draws = at["draws"][: shape.outputs * gpu.DRAW_FIELDS].reshape(-1, gpu.DRAW_FIELDS)
+        tiles: list[int] = []
+        row = output = table = 0
+        for part in slices:
+            count, blocks = len(part.tokens), part.blocks[: -(-part.end // size)]
+            rows, positions = slice(row, row + count), np.arange(part.start, part.end)
+            at["tables"][table : table + len(blocks)] = blocks
+            at["tokens"][rows], at["positions"][rows] = part.tokens, positions
+            at["slots"][rows] = at["tables"][table + positions // size] * size + positions % size
+            at["outputs"][output : output + part.outputs] = range(
+                rows.stop - part.outputs, rows.stop
+            )
+            for first in range(0, count, queries):
+                tiles += row + first, min(queries, count - first), part.start + first, table
+            for fields, draw in zip(draws[output:], part.draws, strict=False):
+                fields.view(np.float32)[:3] = draw.temperature, draw.top_p, draw.min_p
+                fields.view(np.uint32)[3:] = draw.top_k, draw.key % 2**32, draw.key >> 32
+            row, output, table = rows.stop, output + part.outputs, table + len(blocks)
+        at["tiles"][: len(tiles)] = tiles
+        return self._starts["tables"] + table
+
+    def run(self, shape: Shape) -> None:
+        self._shape = shape
+        logits = self.logits[: shape.outputs].copy_(decoder(self, self._config))
+        scores = gpu.score(logits, self._input("draws", shape.outputs * gpu.DRAW_FIELDS))
+        best, tokens = scores.topk(self.choices)
+        self.ranked[: shape.outputs].copy_(torch.stack([tokens.float(), best], dim=1))
+
+    def embed(self, table: Weight) -> Tensor:
+        tokens = self._input("tokens", self._shape.rows)
+        if len(tokens) <= len(self.ranked):
+            tokens = torch.where(
+                tokens == LAST_PICK, self.ranked[: len(tokens), 0, 0].int(), tokens
+            )
+        return functional.embedding(tokens, self._floats[table.parts])
+
+    def norm(self, x: Tensor, gain: Weight) -> Tensor:
+        return gpu.norm(x, self._floats[gain.parts], self._config.norm_epsilon)
+
+    def linear(self, x: Tensor, matrix: Weight, add_to: Tensor | None = None) -> Tensor:
+        if matrix in self._int8:
+            return gpu.multiply(x, self._int8[matrix], add_to)
+        weights = self._floats[matrix.parts].T
+        return x @ weights if add_to is None else add_to.addmm_(x, weights)
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return (functional.silu(gate) * up).contiguous()
+
+    def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
+        cache, shape = self._cache, self._shape
+        keys, values = cache.keys[attention.layer], cache.values[attention.layer]
+        bias, gains = (
+            self._floats[w.parts] if w else None for w in (attention.bias, attention.gains)
+        )
+        places = self._input("positions", shape.rows), self._input("slots", shape.rows)
+        gpu.remember(
+            qkv, bias, gains, self._config.norm_epsilon, self._turns, *places, keys, values
+        )
+        tiles = self._input("tiles", shape.tiles * gpu.TILE_FIELDS)
+        tables, tiling = self.inputs[self._starts["tables"] :], self._tiling(shape.rows)
+        return gpu.attend(
+            qkv, keys, values, tiles, tables, cache.block_tokens, attention.window, tiling
+        )
+
+    def keep_outputs(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self._input("outputs", self._shape.outputs))
+
+    def _input(self, name: str, size: int) -> Tensor:
+        return self.inputs[self._starts[name] : self._starts[name] + size]
+
+    def _tiling(self, rows: int) -> gpu.Tiling:
+        return gpu.Tiling.of(rows, self._config.heads, self._config.kv_heads)
+
+    def _tile_queries(self, rows: int) -> int:
+        return self._tiling(rows).lanes // (self._config.heads // self._config.kv_heads)

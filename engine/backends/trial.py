@@ -1,0 +1,99 @@
+"""Trying a tuned back end against the reference, on a small random model of the same build."""
+
+import zlib
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from ...checkpoint.config import ModelConfig
+from ...kvcache.device import DeviceCache
+from ...kvcache.layout import KvFormat
+from ..model import Weight
+from .base import Backend, Capacity, Draw, Slice
+from .reference import TorchBackend
+
+CAPACITY = Capacity(rows=320, outputs=40, context=320)
+TOLERANCE = 0.1  # Of a row's length. Rounding gives up to a third of this, and a fault about 1.
+
+_WINDOW = 45
+# Each step's (sequence, tokens): a long prompt, short ones beside it, drafts, and plain decoding.
+_STEPS = [(0, 270)], [(0, 1), (1, 70)], [(0, 4), (1, 1), (2, 33)], [(0, 1), (1, 3)], [(2, 1)]
+
+
+class RandomWeights:
+    """The same for the same names, and scaled so that every layer matters."""
+
+    def __init__(self, device: str = "cpu") -> None:
+        self._device = device
+
+    def read(self, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+        seeded = torch.Generator(self._device).manual_seed(zlib.crc32(repr(weight.parts).encode()))
+        noise = torch.randn(weight.rows, weight.width, generator=seeded, device=self._device)
+        return (1 + 0.2 * noise if weight.use == "vector" else noise * weight.width**-0.5).to(dtype)
+
+
+def miniature(config: ModelConfig) -> ModelConfig:
+    """Its heads are the model's, since kernels are specialised for those."""
+    windows = (_WINDOW, 0) if any(config.windows) else ()
+    sizes = {"width": min(config.width, 200), "inner_width": 150, "vocabulary": 301}
+    return replace(
+        config, layers=2, context=CAPACITY.context, windows=windows, tied_head=False, **sizes
+    )
+
+
+def blocks_needed(block_tokens: int) -> int:
+    return 3 * -(-CAPACITY.context // block_tokens)
+
+
+def disagreement(backend: Backend, config: ModelConfig, device: torch.device) -> float:
+    """The worst row's relative error, for a back end that holds `config` with RandomWeights."""
+    size, total = backend.cache.block_tokens, blocks_needed(backend.cache.block_tokens)
+    kv = KvFormat("float32", config.layers, config.kv_heads, config.head_size)
+    reference = TorchBackend(
+        config, RandomWeights(), DeviceCache(kv, total, size, device), CAPACITY, 1
+    )
+    tokens = np.random.default_rng(0).integers(config.vocabulary, size=(3, CAPACITY.context))
+    starts, errors = [0, 0, 0], []
+    for step in _STEPS:
+        slices: list[Slice] = []
+        for which, count in step:
+            start, starts[which] = starts[which], starts[which] + count
+            blocks = list(range(total))[which::3][::-1]
+            slices.append(
+                Slice(start, tokens[which, start : start + count].tolist(), min(4, count), blocks)
+            )
+        for ours, expected in zip(backend.run(slices), reference.run(slices), strict=True):
+            errors.append(np.linalg.norm(np.asarray(ours) - expected) / np.linalg.norm(expected))
+    if backend.picks and not _picks_well(backend, Slice(0, [1], 1, [0])):
+        return float("inf")
+    return float(np.max(np.nan_to_num(errors, nan=np.inf)))
+
+
+def _picks_well(backend: Backend, part: Slice) -> bool:
+    logits = np.array(backend.run([part])[0])
+    for draw in Draw(0, 0, 1, 0), Draw(0.7, 0, 1, 0, 1, 2, 3), Draw(1.3, 40, 0.9, 0.05, 4, 5, 6):
+        (ranked,) = backend.run([replace(part, draws=(draw,))])
+        if not len(ranked) or ranked[0][0] != expected_pick(logits, draw):
+            return False
+    return True
+
+
+def expected_pick(logits: np.ndarray, draw: Draw) -> int:
+    """The definition of sampling, written to be read."""
+    if not draw.temperature:
+        return int(logits.argmax())
+
+    def scramble(x: np.ndarray) -> np.ndarray:
+        x = (x ^ x >> 16) * 0x85EBCA6B % 2**32
+        x = (x ^ x >> 13) * 0xC2B2AE35 % 2**32
+        return x ^ x >> 16
+
+    weights = np.exp((logits.astype(np.float64) - logits.max()) / draw.temperature)
+    kept = np.argsort(-weights)[: draw.top_k or None]
+    before = np.cumsum(weights[kept]) - weights[kept]
+    kept = kept[(before <= draw.top_p * weights[kept].sum()) & (weights[kept] >= draw.min_p)]
+    noise = scramble(
+        (scramble(kept.astype(np.uint64) ^ draw.key % 2**32) + (draw.key >> 32)) % 2**32
+    )
+    return int(kept[np.argmax(weights[kept] / -np.log1p(-(noise + 0.5) / 2**32))])

@@ -1,0 +1,84 @@
+"""A worker's KV as a torch tensor, on any device. It comes and goes through host memory."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .layout import KvFormat, Region
+
+
+class DeviceCache:
+    """On a CUDA card, writes queue behind the steps, and reads overtake them on a side stream."""
+
+    def __init__(
+        self, kv_format: KvFormat, blocks: int, block_tokens: int, device: torch.device
+    ) -> None:
+        self.format, self.block_tokens = kv_format, block_tokens
+        shape = 2, kv_format.layers, blocks * block_tokens, kv_format.heads, kv_format.head_size
+        self.kv = torch.zeros(shape, dtype=getattr(torch, kv_format.dtype), device=device)
+        self.keys, self.values = self.kv  # Each is [layer][slot][head][dim].
+        self._side = torch.cuda.Stream(device) if _is_card(device) else None
+
+    def copy(self, source: int, destination: int) -> None:
+        self._block(destination).copy_(self._block(source))
+        self._wrote()
+
+    def read(self, blocks: Sequence[int], region: Region) -> NDArray[Any]:
+        data = self._to_host(list(self._parts(blocks, region)), dim=3)
+        return data.view(self.format.storage).reshape(self.format.shape(region))
+
+    def write(self, blocks: Sequence[int], region: Region, portable: NDArray[Any]) -> None:
+        arrived, parts = self._to_device(portable), list(self._parts(blocks, region))
+        pieces = arrived.view(portable.shape).split([part.shape[3] for part in parts], dim=3)
+        for part, piece in zip(parts, pieces, strict=True):
+            part.copy_(piece)
+        self._wrote()
+
+    def save(self, block: int, data: NDArray[np.uint8]) -> None:
+        data[:] = self._to_host([self._block(block)], dim=0)
+
+    def restore(self, block: int, data: NDArray[np.uint8]) -> None:
+        self._block(block).copy_(self._to_device(data).view(self._block(block).shape))
+        self._wrote()
+
+    def _block(self, block: int) -> Tensor:
+        return self.kv[:, :, block * self.block_tokens : (block + 1) * self.block_tokens]
+
+    def _parts(self, blocks: Sequence[int], region: Region) -> Iterator[Tensor]:
+        """Views in the portable order, a block at a time."""
+        layers, heads = (slice(span.start, span.stop) for span in (region.layers, region.heads))
+        first, end, size = region.tokens.start, region.tokens.stop, self.block_tokens
+        for index in range(first // size, -(-end // size)):
+            slots = slice(max(0, first - index * size), end - index * size)
+            yield self._block(blocks[index])[:, layers, slots, heads].transpose(2, 3)
+
+    def _to_host(self, parts: list[Tensor], dim: int) -> NDArray[np.uint8]:
+        def gathered() -> Tensor:
+            return torch.cat(parts, dim).contiguous().flatten().view(torch.uint8)
+
+        if self._side is None:
+            return gathered().cpu().numpy()
+        with torch.cuda.stream(self._side):
+            data = gathered()
+            pinned = torch.empty(data.shape, dtype=torch.uint8, pin_memory=True)
+            pinned.copy_(data, non_blocking=True)
+        self._side.synchronize()
+        return pinned.numpy()
+
+    def _to_device(self, array: NDArray[Any]) -> Tensor:
+        # torch keeps pinned memory from reuse until the copy out of it has run.
+        staged = torch.empty(array.nbytes, dtype=torch.uint8, pin_memory=self._side is not None)
+        staged.numpy()[:] = array.reshape(-1).view(np.uint8)
+        return staged.to(self.kv.device, non_blocking=self._side is not None).view(self.kv.dtype)
+
+    def _wrote(self) -> None:
+        if self._side is not None:
+            self._side.wait_stream(torch.cuda.default_stream(self.kv.device))
+
+
+def _is_card(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_available()

@@ -1,0 +1,99 @@
+"""The layout in which KV travels, whatever a cache's device, precision or block size.
+
+A region of KV is the little-endian array [keys, values][layer][head][token][dim].
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Caches hold bit patterns, because numpy has no bfloat16.
+STORAGE: dict[str, type[np.unsignedinteger]] = {
+    "float16": np.uint16,
+    "bfloat16": np.uint16,
+    "float32": np.uint32,
+}
+
+# Small enough that copying one delays no step for long.
+MAX_REGION_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Region:
+    layers: range
+    heads: range
+    tokens: range
+
+
+@dataclass(frozen=True)
+class KvFormat:
+    dtype: str
+    layers: int
+    heads: int
+    head_size: int
+
+    @property
+    def storage(self) -> np.dtype[Any]:
+        return np.dtype(STORAGE[self.dtype])
+
+    @property
+    def token_bytes(self) -> int:
+        return 2 * self.layers * self.heads * self.head_size * self.storage.itemsize
+
+    def shape(self, region: Region) -> tuple[int, ...]:
+        return 2, len(region.layers), len(region.heads), len(region.tokens), self.head_size
+
+    def regions(self, tokens: range) -> Iterator[Region]:
+        """Bounded regions that together hold these tokens; give a block's worth or so."""
+        head_bytes = 2 * len(tokens) * self.head_size * self.storage.itemsize
+        heads = max(1, min(self.heads, MAX_REGION_BYTES // head_bytes))
+        layers = max(1, MAX_REGION_BYTES // (head_bytes * self.heads))
+        for layer in range(0, self.layers, layers):
+            for head in range(0, self.heads, heads):
+                yield Region(
+                    range(layer, min(layer + layers, self.layers)),
+                    range(head, min(head + heads, self.heads)),
+                    tokens,
+                )
+
+
+class Cache(Protocol):
+    """A worker's KV. Any thread may call these, on blocks that no running step writes to."""
+
+    format: KvFormat
+    block_tokens: int
+
+    def copy(self, source: int, destination: int) -> None: ...
+
+    def read(self, blocks: Sequence[int], region: Region) -> NDArray[Any]:
+        """A copy of a sequence's KV, in the portable layout."""
+        ...
+
+    def write(self, blocks: Sequence[int], region: Region, portable: NDArray[Any]) -> None: ...
+
+    def save(self, block: int, data: NDArray[np.uint8]) -> None:
+        """A block's bytes as they lie here, which only a cache like this one can restore."""
+        ...
+
+    def restore(self, block: int, data: NDArray[np.uint8]) -> None: ...
+
+
+def block_bytes(cache: Cache) -> int:
+    return cache.format.token_bytes * cache.block_tokens
+
+
+def converted(bits: NDArray[Any], source: str, destination: str) -> NDArray[Any]:
+    """To the nearest value, and never to infinity."""
+    if source == destination:
+        return bits
+    wide = bits.astype(np.uint32) << 16 if source == "bfloat16" else bits
+    floats = wide.view(np.float16 if source == "float16" else np.float32).astype(np.float32)
+    if destination == "float16":
+        return np.clip(floats, -65504, 65504).astype(np.float16).view(np.uint16)
+    if destination == "float32":
+        return floats.view(np.uint32)
+    words = np.clip(floats, -3.38e38, 3.38e38).view(np.uint32)
+    return ((words + 0x7FFF + (words >> 16 & 1)) >> 16).astype(np.uint16)

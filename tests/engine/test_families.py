@@ -1,0 +1,93 @@
+"""Tiny random checkpoints of each family, saved by transformers, give its logits."""
+
+import numpy as np
+import pytest
+
+import tiny
+from cluster import Cluster
+from twinpool.bridge.messages import Sampling
+from twinpool.checkpoint.files import find
+from twinpool.engine.backends.base import Capacity
+from twinpool.engine.backends.choose import Storage, load_backend
+
+TOKENS = tiny.random_tokens(110)
+
+
+def rotary(kind, **numbers):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4} | numbers}
+
+
+TRAINED = {"factor": 4.0, "original_max_position_embeddings": 64}
+WINDOWED = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
+NATIVE = {
+    "llama 2": {"num_key_value_heads": 4} | rotary("linear", factor=2.0),
+    "llama 3": {"tie_word_embeddings": True, "shard": "100KB"}
+    | rotary("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **TRAINED),
+    "mistral": {"family": "mistral", "sliding_window": 37},
+    "qwen2": {"family": "qwen2", "num_attention_heads": 6, "hidden_size": 102} | WINDOWED,
+    "qwen3": {"family": "qwen3", "vocab_size": 301} | rotary("yarn", **TRAINED),
+}
+PLAIN_HEADS = {"head_dim": None, "hidden_size": 96}
+LONG = {"short_factor": [1.5] * 12, "long_factor": [4.0] * 12}
+OTHERS = {
+    "gemma 2": {"family": "gemma2", "sliding_window": 21, "attn_logit_softcapping": 0.5},
+    "gemma 3": {"family": "gemma3_text", "sliding_window": 21, "sliding_window_pattern": 2},
+    "phi 2": {"family": "phi", "head_dim": None, "hidden_size": 80},
+    "phi 3": {"family": "phi3", "sliding_window": 37, "original_max_position_embeddings": 128}
+    | PLAIN_HEADS
+    | rotary("longrope", **LONG),
+}
+
+
+@pytest.fixture(scope="module", params=[*NATIVE, *OTHERS])
+def model(request, tmp_path_factory):
+    settings = (NATIVE | OTHERS)[request.param]
+    found = find(str(tiny.save_model(tmp_path_factory.mktemp("family"), **settings)))
+    assert found.config.is_native == (request.param in NATIVE)
+    assert found.config.context == (128 if request.param == "phi 3" else 256)
+    return found, tiny.expected_logits(found, TOKENS)
+
+
+def test_every_back_end_that_claims_it_gives_its_logits(model):
+    checkpoint, expected = model
+    ours = tiny.logits_in_chunks(
+        tiny.backend(checkpoint, "float32", block_tokens=64), TOKENS, 37, [5, 1]
+    )
+    np.testing.assert_allclose(ours, expected, atol=2e-4)
+    if not checkpoint.config.is_native:
+        return
+    int8 = tiny.logits_in_chunks(tiny.backend(checkpoint), TOKENS, 37)
+    assert np.linalg.norm(int8 - expected) < 0.08 * np.linalg.norm(expected)
+    assert np.array_equal(
+        int8, tiny.logits_in_chunks(tiny.backend(checkpoint, threads=2), TOKENS, 1)
+    )
+
+    pytest.importorskip("triton", reason="Triton runs only on Linux")
+    storage, capacity = Storage("cuda", "float32", 32), Capacity(64, 64, 128)
+    interpreted = load_backend(checkpoint, storage, capacity, 4, tiny.processor())
+    ours = tiny.logits_in_chunks(interpreted, TOKENS[:50], 45, [3, 1])
+    np.testing.assert_allclose(ours, expected[:50], atol=2e-4)
+
+
+def test_every_path_gives_its_logprobs_across_unlike_blocks(model, drafter):
+    checkpoint, _ = model
+    storages = {"prefill": (None, 64), "decode": (None, 32)}
+    cluster = Cluster(
+        checkpoint, drafter, precision="float32", context=128, storages=storages, draft_tokens=2
+    )
+    for path in "split", "draft", "local":
+        answer = cluster.generate(TOKENS[:70], 20, path, Sampling(logprobs=0), salt="")
+        logits = tiny.expected_logits(checkpoint, TOKENS[:70] + answer.tokens)[69:-1]
+        assert answer.tokens == logits.argmax(-1).tolist()
+        expected = logits.max(-1) - np.log(np.exp(logits).sum(-1))
+        np.testing.assert_allclose([each.logprob for each in answer.logprobs], expected, atol=1e-3)
+    assert answer.request.cached == 69
+
+
+@pytest.mark.parametrize("path", ["split", "draft"])
+def test_a_drafter_may_have_a_longer_vocabulary(target, tmp_path, path):
+    padded, request = find(str(tiny.save_model(tmp_path, vocab_size=400))), (TOKENS[:9], 30, path)
+    answer = Cluster(target, padded, draft_tokens=2).generate(*request)
+    assert (
+        answer.drafted and answer.tokens == Cluster(target).generate(*request[:2], "local").tokens
+    )
