@@ -40,7 +40,7 @@ BUILDS = {
     "Mistral": replace(MODELS["8b"], windows=(1,)),
     "Qwen2": replace(MODELS["8b"], heads=28, kv_heads=4, qkv_bias=True),
     "Qwen3": replace(MODELS["8b"], heads=16, head_norm=True),
-    "odd sizes": replace(MODELS["small"], width=100, heads=3, head_size=48, windows=(1,)),
+    "odd sizes": replace(MODELS["small"], width=100, heads=2, head_size=48, windows=(1,)),
 }
 BLOCK_TOKENS = 64
 
@@ -62,7 +62,7 @@ def decode(
     picks = [[1] * len(tables)]
     for position in range(start, start + steps):
         slices = [
-            Slice(position, [token], 1, table, (Draw(0.7, 0, 1, 0, 1, i, position + 1),))
+            Slice(position, [token], 1, table, (Draw(0.7, 20, 0.95, 0, 1, i, position + 1),))
             for i, (token, table) in enumerate(zip(picks[-1], tables, strict=True))
         ]
         picks.append([ranked[0][0] for ranked in backend.run(slices)])
@@ -84,7 +84,10 @@ def check(device: torch.device) -> bool:
     agreed = True
     for name, build in BUILDS.items() if device.type == "cuda" else list(BUILDS.items())[-1:]:
         for precision in ("float32", "bfloat16", "int8")[2 * (device.type == "cpu") :]:
-            small, blocks = trial.miniature(build), trial.blocks_needed(BLOCK_TOKENS)
+            small, blocks = (
+                trial.miniature(build, device.type == "cuda"),
+                trial.blocks_needed(BLOCK_TOKENS),
+            )
             backend = backend_for(small, precision, device, trial.CAPACITY, blocks)
             error = trial.disagreement(backend, small, device)
             bar = 1e-3 if precision == "float32" else trial.TOLERANCE

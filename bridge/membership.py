@@ -23,6 +23,8 @@ class Member:
     draining: bool = False
     progress: int = 0
     kv_blocks_in_use: int = 0
+    waiting: int = 0
+    running: int = 0
     links: dict[str, LinkState] = field(default_factory=dict)
     prefixes: set[bytes] = field(default_factory=set)
     tiers: dict[str, int] = field(default_factory=dict)
@@ -49,6 +51,7 @@ class Member:
             self.moved_at = now
         self.progress = heartbeat.progress
         self.kv_blocks_in_use = heartbeat.kv_blocks_in_use
+        self.waiting, self.running = heartbeat.waiting, heartbeat.running
         self.speed = heartbeat.speed or self.speed
         self.links, self.tiers = dict(heartbeat.links), heartbeat.tiers
         self.prefixes.difference_update(heartbeat.prefixes_lost)

@@ -52,7 +52,7 @@ class Deployment(Struct, frozen=True):
     precision: Precision | None  # For workers that were given none. None is each device's usual.
     max_context: int | None
     tuning: Tuning = Tuning()
-    trace: bool = False  # Whether heartbeats carry spans.
+    trace: bool = False  # Whether heartbeats carry a span for each message, as for each step.
     prefix_cache: bool = True
 
 
@@ -135,6 +135,9 @@ class Heartbeat(Message, frozen=True):
     prefixes_gained: list[Name] = []
     prefixes_lost: list[Name] = []
     tiers: dict[str, int] = {}  # Bytes in each.
+    waiting: Count = 0  # Sequences.
+    running: Count = 0
+    clock: float = 0.0  # That the spans are by, as this was sent.
 
 
 class Draining(Message, frozen=True):

@@ -54,7 +54,8 @@ def _check(kind: str, model: Any, config: Any) -> None:
         raise _Refused(f"recurrent layers ({kind!r})")
     if other_layers:
         raise _Refused(f"layers of the kind {min(other_layers)!r}")
-    if not getattr(config, "is_decoder", True) or getattr(
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if (is_encoder and not getattr(config, "is_decoder", False)) or getattr(
         config, "use_bidirectional_attention", None
     ):
         raise _Refused(f"the architecture {kind!r}, which is not decoder-only")

@@ -44,7 +44,8 @@ ORIGINAL = "name the original checkpoint, which twinpool quantises itself"
 
 def read_config(name: str, folder: Path) -> ModelConfig:
     raw = read_json(folder / "config.json")
-    if not raw and ("gguf" in name.lower() or any(folder.glob("*.gguf"))):
+    says_gguf = "gguf" in Path(name).name.lower() or any(folder.glob("*.gguf"))
+    if says_gguf and not any(folder.glob("*.safetensors*")):
         raise CheckpointError(f"{name} is in GGUF format; {ORIGINAL}")
     if not raw:
         raise CheckpointError(f"{name} has no config.json; name a Hugging Face checkpoint")
@@ -96,6 +97,7 @@ def _native(name: str, settings: Json, scaling: str) -> ModelConfig:
     layers, width = positive("num_hidden_layers"), positive("hidden_size")
     heads, (needed, optional) = positive("num_attention_heads"), _SCALINGS[scaling]
     numbers = {k: positive(k, whole=False) for k in needed + [k for k in optional if raw.get(k)]}
+    stretched = int(numbers["factor"] * numbers.get(_TRAINED, 0)) if scaling == "yarn" else 0
     windows = ()
     if raw.get("sliding_window") and (family == "mistral" or raw.get("use_sliding_window")):
         kinds = raw.get("layer_types")
@@ -111,7 +113,7 @@ def _native(name: str, settings: Json, scaling: str) -> ModelConfig:
         kv_heads=positive("num_key_value_heads", heads),
         head_size=positive("head_dim", width // heads),
         vocabulary=positive("vocab_size"),
-        context=positive("max_position_embeddings"),
+        context=max(positive("max_position_embeddings"), stretched),
         norm_epsilon=positive("rms_norm_eps", 1e-6, whole=False),
         rotary_base=positive("rope_theta", 10_000, whole=False),
         tied_head=bool(raw.get("tie_word_embeddings")),

@@ -29,7 +29,15 @@ _SETTLED_SECONDS = 2.0  # A worker that has served this long is not failing at s
 _FROZEN_SECONDS = 10.0  # For one that the router has dropped to join again by itself.
 _STOP_SECONDS = 7.0  # To finish writing to the disk cache.
 # These are meant for workers that are started by hand.
-_NOT_INHERITED = "MEMORY", "BLOCK_SIZE", "THREADS", "BRIDGE_PORT", "BRIDGE_HOST", "ADVERTISE"
+_NOT_INHERITED = (
+    "MEMORY",
+    "BLOCK_SIZE",
+    "HEALTH_FILE",
+    "THREADS",
+    "BRIDGE_PORT",
+    "BRIDGE_HOST",
+    "ADVERTISE",
+)
 
 
 @dataclass(frozen=True)
@@ -131,7 +139,10 @@ def divide(cores: list[int], pools: list[PoolName], memory: int, busy_file: str)
 def started(family: Family, bridge: str, folder: Path) -> Iterator[list[Child]]:
     workers = [(pool, index) for pool in family.pools for index in range(len(pool.devices))]
     wanted: list[tuple[PoolName, str]] = [(pool.name, pool.devices[i]) for pool, i in workers]
-    devices = assign(wanted, gpus() if any(device != "cpu" for _, device in wanted) else [])
+    found = gpus() if any(device != "cpu" for _, device in wanted) else {}
+    if family.options.get("precision") == "int8" and all(device != "mps" for _, device in wanted):
+        found.pop("mps", None)  # It has no int8.
+    devices = assign(wanted, found)
     busy_file = folder / "busy"
     busy_file.write_bytes(bytes(len(workers)))
     names: list[PoolName] = [pool.name for pool, _ in workers]
@@ -148,7 +159,8 @@ def started(family: Family, bridge: str, folder: Path) -> Iterator[list[Child]]:
             if "//0.0.0.0:" in bridge:
                 own |= {"bridge_host": "0.0.0.0", "advertise": urlsplit(dialled(bridge)).hostname}
             share = replace(share, borrowed=share.borrowed * family.lend, folder=str(folder))
-            share = replace(share, card_workers=devices.count(device))
+            if device in found:
+                share = replace(share, card_memory=found[device] // devices.count(device))
             children.append(Child(pool.name, share, {**family.options, **pool.options, **own}))
         yield children
     finally:

@@ -70,6 +70,8 @@ class RouterOptions:
     precision: o.Precision = "auto"
     max_context: o.MaxContext = None
     tbt_target: o.TbtTarget = None
+    ttft_limit: o.TtftLimit = 5
+    tbt_limit: o.TbtLimit = 0.5
     no_overlap: o.NoOverlap = False
     draft_tokens: o.DraftTokens = None
     draft_branches: o.DraftBranches = None
@@ -79,6 +81,7 @@ class RouterOptions:
 
     def settings(self, joining: BridgeOptions) -> "RouterSettings":
         from ..bridge.messages import Tuning
+        from ..server.metrics import LatencyLimits
         from ..server.router import RouterSettings
 
         model = self.model or o.DEFAULT_MODEL
@@ -103,6 +106,7 @@ class RouterOptions:
             ),
             trace=self.trace,
             quiet=self.quiet,
+            limits=LatencyLimits(self.ttft_limit, self.tbt_limit),
             keys=joining.keys(),
             drain_seconds=joining.drain_time,
         )

@@ -5,6 +5,7 @@ import signal
 import sys
 from dataclasses import asdict
 from itertools import cycle, islice
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import typer
@@ -65,7 +66,11 @@ def serve(
         PoolSettings("prefill", _devices(prefill_device, prefill_workers), prefill),
         PoolSettings("decode", _devices(decode_device, decode_workers), decode, bridge_port),
     ]
-    family = Family(pools, lend=not no_lend, options=asdict(joining) | asdict(caches))
+    family = Family(
+        pools,
+        lend=not no_lend,
+        options=asdict(joining) | asdict(caches) | {"precision": shared.precision},
+    )
     with one_line_failures():
         run_all(shared.settings(joining), shared.host, shared.port, bridge, family)
 
@@ -102,10 +107,12 @@ def _add_worker_command(pool: "PoolName") -> None:
         bridge_port: o.BridgePort = None,
         bridge_host: o.BridgeHost = None,
         advertise: o.Advertise = None,
+        health_file: o.HealthFile = None,
         share: o.Share = None,
     ) -> None:
         from ..worker.addresses import Addresses
         from ..worker.devices import assign, gpus
+        from ..worker.health import HealthFile
         from ..worker.loading import Choices
         from ..worker.shell import WorkerSettings
         from .workers import run_one
@@ -116,7 +123,10 @@ def _add_worker_command(pool: "PoolName") -> None:
             if not share:  # `serve` has chosen for its own.
                 (device,) = assign([(pool, device)], [] if device == "cpu" else gpus())
         choices = Choices(None if precision == "auto" else precision, block_size, caches.settings())
-        settings = WorkerSettings(addresses, keys, memory, device, choices, joining.drain_time)
+        health = HealthFile(Path(health_file) if health_file else None)
+        settings = WorkerSettings(
+            addresses, keys, memory, device, choices, joining.drain_time, health
+        )
         run_one(pool, settings, threads, share)
 
 

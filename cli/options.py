@@ -96,6 +96,14 @@ def _parse_block_size(text: str) -> int:
     return int(text)
 
 
+def _parse_threads(text: str) -> int:
+    from ..worker.host import usable_cores
+
+    if not (match := re.fullmatch(r"\s*([1-9][0-9]{0,2})\s*(%?)\s*", str(text))):
+        raise typer.BadParameter(f"{text!r} is not a count, such as 4, or a share, such as 50%")
+    return max(1, len(usable_cores()) * int(match[1]) // 100) if match[2] else int(match[1])
+
+
 def _devices(pool: str) -> Any:
     help = "auto, cpu, mps or cuda:N. A list starts a worker on each."
     return option(f"{pool}-device", help, parser=parse_devices, metavar="DEVICES")
@@ -215,6 +223,24 @@ TbtTarget = Annotated[
         metavar="TIME",
     ),
 ]
+TtftLimit = Annotated[
+    float,
+    option(
+        "ttft-limit",
+        "For goodput: the longest wait for a first token.",
+        parser=parse_duration,
+        metavar="TIME",
+    ),
+]
+TbtLimit = Annotated[
+    float,
+    option(
+        "tbt-limit",
+        "For goodput: the longest gap in an answer.",
+        parser=parse_duration,
+        metavar="TIME",
+    ),
+]
 NoOverlap = Annotated[bool, option("no-overlap", "Draft and verify in lock-step.")]
 NoLend = Annotated[bool, option("no-lend", "Keep each pool to its own cores.")]
 DraftTokens = Annotated[
@@ -256,7 +282,16 @@ WorkerPrecision = Annotated[PrecisionChoice, option("precision", "Default: the r
 BlockSize = Annotated[int | None, _block_size("block-size")]
 Memory = Annotated[int | None, _memory("memory", "this worker")]
 Threads = Annotated[
-    int | None, option("threads", "Default: one for each usable core.", min=1, max=1024)
+    int | None,
+    option(
+        "threads",
+        "A count, or a share of the usable cores, such as 50%. Default: all.",
+        parser=_parse_threads,
+        metavar="N",
+    ),
+]
+HealthFile = Annotated[
+    str | None, option("health-file", "Keep `joined` or `waiting` in this file.", metavar="FILE")
 ]
 BridgePort = Annotated[
     int | None,

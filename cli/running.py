@@ -187,6 +187,7 @@ def _announcement(router: Router, url: str) -> str:
             f"{offer.cores} {'core' if offer.cores == 1 else 'cores'}, "
             f"{size_text(offer.memory)}, paths: {', '.join(paths)}"
         )
+    lines.append(f"Watch it, and chat, at {url}/")
     body = {"model": settings.served_name, "messages": [{"role": "user", "content": "Hello!"}]}
     key = ' -H "Authorization: Bearer $TWINPOOL_API_KEY"' if settings.api_key else ""
     lines.append(

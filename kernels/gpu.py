@@ -69,16 +69,17 @@ class Int8:
     scales: Tensor  # [group][output]
 
     @classmethod
-    def of(cls, matrix: Tensor) -> "Int8":
-        padded = torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % GROUP))
-        groups = padded.unflatten(1, (-1, GROUP))
-        scales = (
-            (groups.abs().amax(-1, keepdim=True).float() / 127).clamp(min=1e-7).to(matrix.dtype)
-        )
-        whole = torch.empty_like(groups, dtype=torch.int8)
-        for first in range(0, len(groups), 4096):  # A whole head in float32 would be gigabytes.
-            part = slice(first, first + 4096)
-            whole[part] = (groups[part].float() / scales[part].float()).round().clamp(-127, 127)
+    def of(cls, matrix: Tensor, device: torch.device) -> "Int8":
+        rows, groups = len(matrix), triton.cdiv(matrix.shape[1], GROUP)
+        whole = torch.empty(rows, groups, GROUP, dtype=torch.int8, device=device)
+        scales = torch.empty(rows, groups, 1, dtype=matrix.dtype, device=device)
+        for first in range(0, rows, 1024):  # A whole head in floats would be gigabytes.
+            part, padding = slice(first, first + 1024), (0, -matrix.shape[1] % GROUP)
+            plain = torch.nn.functional.pad(matrix[part].to(device).float(), padding).unflatten(
+                1, (-1, GROUP)
+            )
+            scales[part] = (plain.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-7)
+            whole[part] = (plain / scales[part]).round().clamp(-127, 127)
         return cls(whole.flatten(1), scales[..., 0].T.contiguous())
 
 

@@ -62,7 +62,8 @@ class DeviceCache:
 
         if self._side is None:
             return gathered().cpu().numpy()
-        with torch.cuda.stream(self._side):
+        # Leaving a stream would otherwise make a context on card 0.
+        with torch.cuda.device(self.kv.device), torch.cuda.stream(self._side):
             data = gathered()
             pinned = torch.empty(data.shape, dtype=torch.uint8, pin_memory=True)
             pinned.copy_(data, non_blocking=True)

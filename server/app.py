@@ -9,7 +9,7 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from . import status
+from . import pages, status
 from .api.chat import ChatBody
 from .api.completions import CompletionBody
 from .api.fields import Body, Json
@@ -50,6 +50,9 @@ def create_app(router: Router) -> ASGIApp:
     app.get("/v1/models/{name:path}")(routes.model)
     app.get("/workers")(routes.workers)
     app.get("/status")(routes.status)
+    app.get("/status/recent")(routes.recent)
+    for route in pages.ROUTES:
+        app.get(route, include_in_schema=False)(routes.page)
     app.get("/health")(routes.health)
     app.get("/metrics")(routes.metrics)
     for kind in ApiError, HTTPException, Exception:
@@ -115,6 +118,12 @@ class Routes:
 
     async def status(self) -> Response:
         return json_response(status.status(self._router))
+
+    async def recent(self) -> Response:
+        return json_response(self._router.metrics.recent.describe(time.monotonic()))
+
+    async def page(self, request: Request) -> Response:
+        return pages.page(request.scope["route"].path, bool(self._router.settings.api_key))
 
     async def health(self) -> Response:
         if not self._router.healthy:

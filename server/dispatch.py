@@ -78,6 +78,10 @@ class Dispatcher:
     def open_requests(self) -> int:
         return len(self._open)
 
+    @property
+    def answering(self) -> int:
+        return sum(bool(request.current and request.current.is_read) for request in self._open)
+
     # What the HTTP side calls.
 
     def check_room(self, requests: int, tokens: int) -> None:
@@ -164,6 +168,7 @@ class Dispatcher:
             return
         log.log(logging.INFO if orderly else logging.WARNING, "Lost %r: %s.", worker, reason)
         self._lost_at = now
+        self.metrics.workers_lost.inc(not orderly)
         for other in self.roster.members:
             self._post.send(other, Left(worker), now)
         error = ApiError(

@@ -15,6 +15,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from . import pages
 from .errors import ApiError
 from .generation import Generation
 from .replies import PATH_HEADER, REASON_HEADER, WARNING_HEADER, error_response
@@ -24,8 +25,8 @@ log = logging.getLogger(__name__)
 ID_HEADER = "X-Request-Id"
 UNREAD_SECONDS = 30.0
 
-_OPEN_ROUTES = "/health", "/metrics"
-_POLLED_ROUTES = *_OPEN_ROUTES, "/workers", "/status"  # They would drown the log.
+_OPEN_ROUTES = "/health", "/metrics", *pages.ROUTES
+_POLLED_ROUTES = *_OPEN_ROUTES, "/workers", "/status", "/status/recent"  # They would drown the log.
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_.:/=+-]{1,128}")
 
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ..bridge.messages import Scores, Tokens
 from .dispatch import Dispatcher
 from .errors import ApiError
-from .metrics import PathMetrics
+from .metrics import PHASES, PathMetrics
 from .orders import Order
 from .request import Ask
 from .routing import Path
@@ -58,7 +58,8 @@ class Generation:
         self._dispatcher = dispatcher
         self._pieces: list[Piece] = []  # Bounded by the limit on tokens, however slow the client.
         self._news = asyncio.Event()
-        self._answered = False
+        self._ttft: float | None = None
+        self.longest_gap = 0.0
 
         prompts = [prompt for prompt in order.prompts for _ in range(order.samples)]
         self._streams = [
@@ -80,6 +81,7 @@ class Generation:
         self._open = dict(zip(self._streams, self._requests, strict=True))
         self.path: Path = self._requests[0].placement.path
         self.reason = self._requests[0].placement.reason
+        self.overall = dispatcher.metrics
         self.metrics: PathMetrics = dispatcher.metrics.paths[self.path]
         for stream in self._streams:
             self._pieces += stream.sample.echo()
@@ -130,15 +132,16 @@ class Generation:
         """Idempotent, and synchronous, so that it survives a cancel."""
         if self.outcome is None:
             self.outcome = outcome
-            self.metrics.requests[outcome].inc()
+            self._count(outcome)
             for stream in list(self._open):
                 self._close(stream)
             self.wake()
 
     def add(self, stream: "_Stream", piece: Piece, now: float) -> None:
-        if stream.first_at and not self._answered:
-            self._answered = True
-            self.metrics.time_to_first_token.observe(now - self.arrived_at)
+        if stream.first_at and self._ttft is None:
+            self._ttft = now - self.arrived_at
+            self.metrics.time_to_first_token.observe(self._ttft)
+            self.overall.recent.add_latency(self._ttft, now, first=True)
         if piece.parts or piece.logprobs or piece.finish:
             self._pieces.append(piece)
             self.pieces_made += 1
@@ -147,6 +150,17 @@ class Generation:
             self._close(stream)
             if not self._open:
                 self.end(piece.finish)
+
+    def _count(self, outcome: str) -> None:
+        metrics, limits, usage = self.metrics, self.overall.limits, self.usage()
+        metrics.requests[outcome].inc()
+        metrics.prompt_tokens.inc(usage.prompt)
+        metrics.cached_tokens.inc(usage.cached)
+        if outcome in ("stop", "length"):
+            for phase, histogram in zip(PHASES, metrics.phases, strict=True):
+                histogram.observe(getattr(usage.timings, f"{phase}_ms") / 1000)
+            if (self._ttft or 0) <= limits.ttft and self.longest_gap <= limits.tbt:
+                metrics.within_limits.inc()
 
     def _close(self, stream: "_Stream") -> None:
         self._dispatcher.abort(self._open.pop(stream), time.monotonic())
@@ -172,14 +186,20 @@ class _Stream:
         if self.first_at is None:
             self.first_at = now
         else:
-            metrics.time_between_tokens.observe(now - self.last_at)
+            gap = now - self.last_at
+            metrics.time_between_tokens.observe(gap)
+            generation.overall.recent.add_latency(gap, now, first=False)
+            generation.longest_gap = max(generation.longest_gap, gap)
         self.last_at = now
+        metrics.output_tokens.inc(len(tokens.tokens))
         if tokens.drafted:
+            generation.overall.count_draft(tokens.drafted, tokens.accepted)
             generation.drafted += tokens.drafted
             generation.accepted += tokens.accepted
             metrics.drafted.inc(tokens.drafted)
             metrics.accepted.inc(tokens.accepted)
-        generation.add(self, self.sample.written(tokens), now)
+        for piece in self.sample.written(tokens):
+            generation.add(self, piece, now)
 
     def on_error(self, error: ApiError) -> None:
         self._generation.error = self._generation.error or error

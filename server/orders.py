@@ -29,6 +29,7 @@ class Order:
     salt: str
     form: Form | None = None  # Of a chat's answer. A completion is plain text.
     warning: str | None = None
+    marks_drafts: bool = False  # Accepted drafts come as pieces of their own.
 
 
 @dataclass(frozen=True)

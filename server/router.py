@@ -20,7 +20,8 @@ from ..checkpoint.families import sampling_defaults
 from ..checkpoint.files import Checkpoint, check_drafter, find
 from .dispatch import Dispatcher
 from .errors import ApiError
-from .metrics import Metrics
+from .gauges import Gauges
+from .metrics import LatencyLimits, Metrics
 from .orders import Reader
 from .routing import Path, contexts_of, usual_placement
 from .text.grammars import Grammars
@@ -47,6 +48,7 @@ class RouterSettings:
     tuning: Tuning
     trace: str | None  # A file.
     quiet: bool
+    limits: LatencyLimits
     keys: Keys | None
     drain_seconds: float
 
@@ -69,10 +71,11 @@ class Router:
             defaults=sampling_defaults(self.target.folder),
         )
         self.roster = Roster(self.target.identity, drafter and drafter.identity)
-        self.metrics = Metrics(self.roster)
+        self.metrics = Metrics(settings.limits)
         self._links = _LoopLinks("router", settings.keys)
         self.bridge = self._links.listen(bridge)
         self.dispatcher = Dispatcher(deployment, self.roster, self._links, self.metrics)
+        self.metrics.registry.register(Gauges(self.dispatcher))
         self._awaited_workers = awaited_workers
         self.is_closing = False
 
@@ -127,6 +130,7 @@ class Router:
                         self.dispatcher.hear(peer, news, now)
                     if isinstance(news, Heartbeat) and peer in self.roster.members:
                         self._trace.write(peer, news.spans)
+                        self.metrics.recent.add_steps(peer, news.spans, now - news.clock)
                 if now - ticked_at >= _TICK_SECONDS:
                     ticked_at = now
                     self.dispatcher.tick(now)

@@ -3,6 +3,8 @@
 from collections import deque
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ..bridge.messages import Finish, Logprob, Scores, Tokens
 from .orders import Order, Prompt
 from .text.answer import Answer, Part
@@ -25,6 +27,7 @@ class Piece(NamedTuple):
     logprobs: list[TokenScore]
     finish: Finish | None = None
     cuts_a_call: bool = False
+    is_draft: bool = False  # Its tokens were accepted drafts.
 
 
 class Sample:
@@ -33,6 +36,7 @@ class Sample:
         self.reasoning_tokens = 0
         self._index = index
         self._prompt = prompt
+        self._marks_drafts = order.marks_drafts
         form = order.form
         # A completion goes on from its prompt, down to a leading space; a chat starts afresh.
         self._detokenizer = Detokenizer(vocabulary.tokenizer, [] if form else prompt.tokens)
@@ -56,7 +60,18 @@ class Sample:
         pairs = zip(scores.logprobs, offsets, strict=False)
         return Piece(self._index, [], [_placed(logprob, offset) for logprob, offset in pairs])
 
-    def written(self, tokens: Tokens) -> Piece:
+    def written(self, tokens: Tokens) -> list[Piece]:
+        if not (self._marks_drafts and (count := tokens.accepted)):
+            return [self._piece(tokens)]
+        drafts, own = (
+            replace(tokens, tokens=tokens.tokens[part], logprobs=tokens.logprobs[part])
+            for part in (slice(count), slice(count, None))
+        )
+        first = self._piece(replace(drafts, finish=None) if own.tokens else drafts)
+        rest = [self._piece(own)] if own.tokens and not first.finish else []
+        return [first._replace(is_draft=True), *rest]
+
+    def _piece(self, tokens: Tokens) -> Piece:
         parts: list[Part] = []
         finish, stops = tokens.finish, self._stops
         for at, token in enumerate(tokens.tokens):

@@ -39,12 +39,13 @@ def wrong_drafter(tmp_path_factory):
     return find(str(tiny.save_model(tmp_path_factory.mktemp("wrong"), seed=1, hidden_size=64)))
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def need():
     """Skips a test whose program is missing, except in CI, which installs them all."""
 
-    def check(present, package):
+    def check(present, package, installer="apt install"):
         if not present:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs: apt install {package}")
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs: {installer} {package}")
+        return present
 
     return check

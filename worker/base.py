@@ -96,6 +96,10 @@ class Worker:
         return sum(engine.scheduler.blocks.in_use for engine in self.models.engines)
 
     @property
+    def has_admitted(self) -> bool:
+        return any(engine.scheduler.running for engine in self.models.engines)
+
+    @property
     def has_work_ahead(self) -> bool:
         return bool(self.models.target and self.target.has_work_ahead)
 
@@ -169,6 +173,8 @@ class Worker:
             counts=counts,
             speed=self.models.speed,
             links=self._neighbours.report(),
+            waiting=len(engines[0].scheduler.waiting),
+            running=len(engines[0].scheduler.running),
             prefixes_gained=gained,
             prefixes_lost=lost,
             tiers=target.tiers.sizes if target and target.tiers else {},

@@ -29,7 +29,7 @@ class Budget:
     free: int  # Bytes free before the workers started.
     workers: int  # That share them.
     option: str  # That sets `chosen`.
-    card_workers: int = 1
+    card_memory: int | None = None  # Its part of a card that it shares.
     on_card: bool = False  # Then it is the card's memory, and the cache fills it.
 
 

@@ -1,34 +1,35 @@
 """Which devices a machine has, and which worker gets which. It leaves torch unloaded if it can."""
 
+import json
 import os
 import platform
 import subprocess
 import sys
+from collections.abc import Collection
 from itertools import cycle
 
 from ..bridge.messages import PoolName
 from .budget import BudgetError
 
 _ASK = """
-import torch
-cards = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
-print(*cards or ["mps"] * torch.backends.mps.is_available())
+import json, torch
+cards = {f"cuda:{i}": torch.cuda.mem_get_info(i)[0] for i in range(torch.cuda.device_count())}
+print(json.dumps(cards or ({"mps": 0} if torch.backends.mps.is_available() else {})))
 """
 _DRIVERS = "/dev/nvidiactl", "/dev/dxg"  # The second is WSL's.
 
 
-def gpus() -> list[str]:
-    if not (
-        any(map(os.path.exists, _DRIVERS))
-        or (sys.platform, platform.machine()) == ("darwin", "arm64")
-    ):
-        return []
-    return subprocess.run(
-        [sys.executable, "-P", "-c", _ASK], capture_output=True, text=True
-    ).stdout.split()
+def gpus() -> dict[str, int]:
+    """With the bytes that are free on each card, the roomiest first."""
+    is_mac = (sys.platform, platform.machine()) == ("darwin", "arm64")
+    if not (is_mac or any(map(os.path.exists, _DRIVERS))):
+        return {}
+    asked = subprocess.run([sys.executable, "-P", "-c", _ASK], stdout=subprocess.PIPE)
+    found: dict[str, int] = {} if asked.returncode else json.loads(asked.stdout.splitlines()[-1])
+    return dict(sorted(found.items(), key=lambda card: -(card[1] >> 30)))
 
 
-def assign(wanted: list[tuple[PoolName, str]], found: list[str]) -> list[str]:
+def assign(wanted: list[tuple[PoolName, str]], found: Collection[str]) -> list[str]:
     """A device for each worker. `auto` gives cards to prefill first, and shares one only there."""
     if missing := [d for _, d in wanted if d not in ("auto", "cpu", *found)]:
         raise BudgetError(
@@ -44,10 +45,8 @@ def assign(wanted: list[tuple[PoolName, str]], found: list[str]) -> list[str]:
     return devices
 
 
-def free_memory_of(device: str, workers: int) -> int:
-    """For one of the workers on a card, whether the others have taken their parts yet or not."""
+def free_memory_of(device: str) -> int:
     import torch
 
     torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    return min(free, total // workers)
+    return torch.cuda.mem_get_info(device)[0]

@@ -24,7 +24,7 @@ class Share(Struct, frozen=True):
     index: int = 0  # Among the machine's workers.
     borrowed: list[tuple[int, int]] = []  # A CPU, and the index of its owner.
     busy_file: str | None = None  # A byte for each worker, set while it has work.
-    card_workers: int = 1  # On its GPU, if it has one.
+    card_memory: int | None = None  # Its part of a card that it shares.
     folder: str | None = None  # Of `serve`, which cannot remove it if it is killed.
 
     @property

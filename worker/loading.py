@@ -1,6 +1,7 @@
 """From what the router deploys to engines that are ready to step."""
 
 import os
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -62,7 +63,7 @@ def load(
     storages = _storages(checkpoints, processor, choices.precision or deployment.precision, choices)
     own = budget
     if processor.device.startswith("cuda"):
-        free = free_memory_of(processor.device, budget.card_workers)
+        free = min(free_memory_of(processor.device), budget.card_memory or sys.maxsize)
         own = replace(budget, free=free, workers=1, on_card=True)
     configs: dict[Role, ModelConfig] = {role: checkpoints[role].config for role in names}
     holding = fit(pool, {r: (configs[r], storages[r]) for r in names}, deployment.max_context, own)
@@ -72,9 +73,16 @@ def load(
         limits = limits_of(pool, role, own.on_card)
         context = min(holding.context, configs[role].context)
         capacity = capacity_for(limits, context)
-        backend = load_backend(
-            checkpoints[role], storages[role], capacity, holding.blocks, processor
-        )
+        try:
+            backend = load_backend(
+                checkpoints[role], storages[role], capacity, holding.blocks, processor
+            )
+        except RuntimeError as error:  # torch's own kind would need torch to be imported.
+            if "out of memory" not in str(error):
+                raise
+            raise BudgetError(
+                f"{processor.device} ran out of memory; give each worker on it a lower {budget.option}"
+            ) from None
         cores = processor.own_cores if storages[role].is_packed else backend.cores
         pace = Pace(Costs(configs[role], cores), deployment.tuning)
         engines[role] = Engine(configs[role], backend, holding.blocks, limits, context, pace)

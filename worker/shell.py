@@ -36,6 +36,7 @@ from .addresses import Addresses
 from .base import ROUTER, Models, Worker
 from .budget import Budget
 from .compute import Compute
+from .health import HealthFile
 from .host import Share
 from .loading import Choices, load, time_steps
 from .pool import Pool
@@ -59,6 +60,7 @@ class WorkerSettings:
     device: str
     choices: Choices
     drain_seconds: float
+    health: HealthFile
 
 
 def run_worker(pool: Pool, settings: WorkerSettings, share: Share) -> NoReturn:
@@ -68,7 +70,7 @@ def run_worker(pool: Pool, settings: WorkerSettings, share: Share) -> NoReturn:
     busy = flags[share.index :].data
     processor = Processor.seated(share.seats, flags, settings.device)
     budget = Budget(
-        settings.memory, share.free_memory, share.workers, share.memory_option, share.card_workers
+        settings.memory, share.free_memory, share.workers, share.memory_option, share.card_memory
     )
     compute = Compute()
     calls = _Calls(pool, settings)
@@ -97,7 +99,7 @@ def run_worker(pool: Pool, settings: WorkerSettings, share: Share) -> NoReturn:
                 timeline = Timeline(deployment.trace)
                 links.observe = timeline.message
                 worker = pool.worker(links.identity, links, loaded.models)
-                shell = _Shell(worker, links, compute, busy, timeline, settings.drain_seconds)
+                shell = _Shell(worker, links, compute, busy, timeline, settings)
                 end = shell.run()
             if end is None:
                 _stop(loaded.models)
@@ -152,6 +154,7 @@ class _Calls:
             what = "Lost" if after_joining else "Waiting for"
             log.warning("%s the router at %s: %s.", what, self._settings.addresses.router, reason)
         self._complaint = str(reason)
+        self._settings.health.say(False, time.monotonic())
         if not after_joining:
             time.sleep(HEARTBEAT_SECONDS)
 
@@ -174,7 +177,7 @@ class _Shell:
         compute: Compute,
         busy: memoryview,
         timeline: Timeline,
-        drain_seconds: float,
+        settings: WorkerSettings,
     ) -> None:
         self.has_joined = False
         self._worker = worker
@@ -184,7 +187,7 @@ class _Shell:
         self._timeline = timeline
         self._beat_at = 0.0
         self._reported_blocks = 0
-        self._drain_seconds = drain_seconds
+        self._settings = settings
         self._stop_at: float | None = None
         self._has_asked_to_drain = self._is_relieved = False
         links.poller.register(compute.finished, zmq.POLLIN)
@@ -216,7 +219,10 @@ class _Shell:
         worker, links, compute = self._worker, self._links, self._compute
         wait = 0.0
         while True:
+            polled_at = time.monotonic()
             ready = dict(links.poller.poll(int(1000 * wait)))
+            if worker.has_admitted and not compute.turn:
+                worker.counts["waiting_microseconds"] += round(1e6 * (time.monotonic() - polled_at))
             if compute.finished in ready:
                 self._commit()
             now = time.monotonic()
@@ -254,7 +260,7 @@ class _Shell:
 
     def _begin_stopping(self, number: int, frame: object) -> None:
         is_patient = number == signal.SIGTERM and self._stop_at is None
-        self._stop_at = time.monotonic() + self._drain_seconds * is_patient
+        self._stop_at = time.monotonic() + self._settings.drain_seconds * is_patient
 
     def _has_drained(self, deadline: float, now: float) -> bool:
         if not self._has_asked_to_drain:
@@ -278,6 +284,7 @@ class _Shell:
         self._worker.counts.update(self._links.sent_bytes)
         self._links.sent_bytes.clear()
         heartbeat = self._worker.heartbeat(self._compute.turn is not None, now)
-        self._links.send(ROUTER, replace(heartbeat, spans=self._timeline.take()), now)
+        self._links.send(ROUTER, self._timeline.added_to(heartbeat, now), now)
+        self._settings.health.say(self.has_joined, now)
         self._reported_blocks = blocks
         self._beat_at = now + HEARTBEAT_SECONDS

@@ -1,20 +1,20 @@
-"""What a worker did since its last heartbeat, when the router is writing a trace."""
+"""What a worker did since its last heartbeat: its steps, and for a trace its messages too."""
 
 import time
 
-from ..bridge.messages import DRAFT_MESSAGES, KV_MESSAGES, Message, Span
+from msgspec.structs import replace
+
+from ..bridge.messages import DRAFT_MESSAGES, KV_MESSAGES, Heartbeat, Message, Span
 from .base import Turn
 
 
 class Timeline:
-    def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled
+    def __init__(self, with_messages: bool) -> None:
+        self._with_messages = with_messages
         self._spans: list[Span] = []
         self._to_wall_clock = time.time() - time.monotonic()
 
     def step(self, turn: Turn, is_target: bool, started: float, seconds: float) -> None:
-        if not self._enabled:
-            return
         work = turn.step.work
         details = {
             "sequences": len(work),
@@ -32,11 +32,11 @@ class Timeline:
         self._spans.append(Span("steps", name, started + self._to_wall_clock, seconds, details))
 
     def message(self, message: Message, sent: bool, size: int) -> None:
-        if self._enabled and isinstance(message, (*KV_MESSAGES, *DRAFT_MESSAGES)):
+        if self._with_messages and isinstance(message, (*KV_MESSAGES, *DRAFT_MESSAGES)):
             name = f"{'send' if sent else 'receive'} {type(message).__name__}"
             now = time.monotonic() + self._to_wall_clock
             self._spans.append(Span("bridge", name, now, 0.0, {"bytes": size}))
 
-    def take(self) -> list[Span]:
+    def added_to(self, heartbeat: Heartbeat, now: float) -> Heartbeat:
         spans, self._spans = self._spans, []
-        return spans
+        return replace(heartbeat, spans=spans, clock=now + self._to_wall_clock)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...kvcache.device import DeviceCache
-from .base import Slice
+from .base import MOST_SCORES, Slice
 
 
 class PagedAttention:
@@ -46,16 +46,18 @@ class PagedAttention:
         attended: list[Tensor] = []
         queries = query.to(keys.dtype).split([len(part.tokens) for part in self._slices])
         for part, slots, rows in zip(self._slices, self._slots, queries, strict=True):
-            first = max(0, part.start - window + 1) if window else 0
-            seen = torch.arange(first, part.end, device=keys.device)
-            age = seen[part.start - first :, None] - seen
-            visible = (age >= 0) & (age < (window or part.end))
-            heads = (
-                x.transpose(0, 1)[None] for x in (rows, keys[slots[first:]], values[slots[first:]])
-            )
-            attended.append(
-                _attend(*heads, visible=visible, scale=scale, cap=cap)[0].transpose(0, 1)
-            )
+            most = max(1, MOST_SCORES // (query.shape[1] * part.end))
+            for start, some in zip(
+                range(part.start, part.end, most), rows.split(most), strict=True
+            ):
+                first, end = max(0, start - window + 1) if window else 0, start + len(some)
+                seen, places = torch.arange(first, end, device=keys.device), slots[first:end]
+                age = seen[start - first :, None] - seen
+                visible = (age >= 0) & (age < (window or end))
+                heads = (x.transpose(0, 1)[None] for x in (some, keys[places], values[places]))
+                attended.append(
+                    _attend(*heads, visible=visible, scale=scale, cap=cap)[0].transpose(0, 1)
+                )
         return torch.cat(attended)
 
 

@@ -20,6 +20,7 @@ Ranked = list[tuple[int, float]]  # The best tokens by logit plus noise, with th
 Outputs = Sequence[Logits | Ranked] | Logits  # One for each row that is wanted.
 
 CHOICES = 8  # Runners-up kept beside a pick: enough to say how sure the model was.
+MOST_SCORES = 1 << 24  # Of attention in torch, which may hold them all, and in several copies.
 
 _KEY = struct.Struct("<QQQ")
 

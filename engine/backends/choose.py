@@ -21,7 +21,7 @@ from ...kernels.native import best_isa, cpu, zeros
 from ...kvcache.layout import KvFormat
 from ...kvcache.paged import PagedCache
 from ..model import weights_of
-from .base import Backend, Capacity
+from .base import MOST_SCORES, Backend, Capacity
 from .native import CpuBackend
 from .packed import map_packed, pack, packed_bytes
 
@@ -142,6 +142,8 @@ def footprint(config: ModelConfig, storage: Storage, capacity: Capacity) -> Foot
         + capacity.outputs * (row + logits)
         + capacity.context * config.head_size
     )
+    if storage.kernels in ("torch", "transformers"):
+        floats += 3 * min(MOST_SCORES, config.heads * capacity.rows * capacity.context)
     return Footprint(weights, 4 * floats, kv.token_bytes * storage.block_tokens)
 
 
@@ -209,7 +211,7 @@ def _try(storage: Storage, config: ModelConfig, processor: Processor) -> None:
     from . import trial
 
     small, source, device = (
-        trial.miniature(config),
+        trial.miniature(config, processor.device != "cpu"),
         trial.RandomWeights(),
         torch.device(processor.device),
     )

@@ -44,7 +44,7 @@ class FixedStep:
         self._int8: dict[Weight, gpu.Int8] = {}
         for weight in weights_of(config):
             if int8 and weight.use == "matrix":
-                self._int8[weight] = gpu.Int8.of(source.read(weight, dtype).to(device))
+                self._int8[weight] = gpu.Int8.of(source.read(weight, dtype), device)
             elif weight.parts not in self._floats:
                 self._floats[weight.parts] = source.read(weight, dtype).to(device)
         self._turns = torch.from_numpy(rotary_turns(config, capacity.context)).to(device)
@@ -105,6 +105,7 @@ class FixedStep:
         logits = self.logits[: shape.outputs].copy_(decoder(self, self._config))
         scores = gpu.score(logits, self._input("draws", shape.outputs * gpu.DRAW_FIELDS))
         best, tokens = scores.topk(self.choices)
+        tokens[:, 0] = scores.argmax(-1)  # Of equals it takes the first, as the CPU does.
         self.ranked[: shape.outputs].copy_(torch.stack([tokens.float(), best], dim=1))
 
     def embed(self, table: Weight) -> Tensor:

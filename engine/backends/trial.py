@@ -33,12 +33,21 @@ class RandomWeights:
         return (1 + 0.2 * noise if weight.use == "vector" else noise * weight.width**-0.5).to(dtype)
 
 
-def miniature(config: ModelConfig) -> ModelConfig:
-    """Its heads are the model's, since kernels are specialised for those."""
-    windows = (_WINDOW, 0) if any(config.windows) else ()
-    sizes = {"width": min(config.width, 200), "inner_width": 150, "vocabulary": 301}
+def miniature(config: ModelConfig, on_card: bool = False) -> ModelConfig:
+    """Kernels are specialised for a model's heads, and for which of its sizes 16 divides."""
+
+    def like(size: int, usual: int) -> int:
+        return min(size, usual + size % 16)
+
     return replace(
-        config, layers=2, context=CAPACITY.context, windows=windows, tied_head=False, **sizes
+        config,
+        layers=2,
+        width=like(config.width, 256),
+        inner_width=like(config.inner_width, 192),
+        vocabulary=like(config.vocabulary, 9216 if on_card else 288),
+        context=CAPACITY.context,
+        windows=(_WINDOW, 0) if any(config.windows) else (),
+        tied_head=False,
     )
 
 
@@ -65,17 +74,22 @@ def disagreement(backend: Backend, config: ModelConfig, device: torch.device) ->
             )
         for ours, expected in zip(backend.run(slices), reference.run(slices), strict=True):
             errors.append(np.linalg.norm(np.asarray(ours) - expected) / np.linalg.norm(expected))
-    if backend.picks and not _picks_well(backend, Slice(0, [1], 1, [0])):
+    if backend.picks and not _picks_well(backend):
         return float("inf")
     return float(np.max(np.nan_to_num(errors, nan=np.inf)))
 
 
-def _picks_well(backend: Backend, part: Slice) -> bool:
-    logits = np.array(backend.run([part])[0])
-    for draw in Draw(0, 0, 1, 0), Draw(0.7, 0, 1, 0, 1, 2, 3), Draw(1.3, 40, 0.9, 0.05, 4, 5, 6):
-        (ranked,) = backend.run([replace(part, draws=(draw,))])
-        if not len(ranked) or ranked[0][0] != expected_pick(logits, draw):
-            return False
+def _picks_well(backend: Backend) -> bool:
+    """Over enough steps of plain decoding for it to run ahead."""
+    for draw in Draw(0, 0, 1, 0), Draw(1.3, 40, 0.9, 0.05, seed=4):
+        tokens, draws = [1], [replace(draw, position=i) for i in range(3)]
+        for i, each in enumerate(draws):
+            (ranked,) = backend.run([Slice(i, tokens[-1:], 1, [0], (each,))])
+            tokens.append(int(ranked[0][0]) if len(ranked) else 0)
+        for i, each in enumerate(draws):
+            (logits,) = backend.run([Slice(i, [tokens[i]], 1, [1])])
+            if tokens[i + 1] != expected_pick(np.asarray(logits), each):
+                return False
     return True
 
 
@@ -90,9 +104,12 @@ def expected_pick(logits: np.ndarray, draw: Draw) -> int:
         return x ^ x >> 16
 
     weights = np.exp((logits.astype(np.float64) - logits.max()) / draw.temperature)
-    kept = np.argsort(-weights)[: draw.top_k or None]
-    before = np.cumsum(weights[kept]) - weights[kept]
-    kept = kept[(before <= draw.top_p * weights[kept].sum()) & (weights[kept] >= draw.min_p)]
+    falling = np.sort(weights)[::-1]  # Equal weights are kept or cut together.
+    falling = falling[falling >= falling[: draw.top_k or None][-1]]
+    enough = min(
+        len(falling) - 1, int(np.searchsorted(falling.cumsum(), draw.top_p * falling.sum()))
+    )
+    (kept,) = np.nonzero(weights >= max(falling[enough], draw.min_p))
     noise = scramble(
         (scramble(kept.astype(np.uint64) ^ draw.key % 2**32) + (draw.key >> 32)) % 2**32
     )

@@ -76,7 +76,7 @@ class _ChatWriter(Writer):
             "finish_reason": "tool_calls" if piece.finish == "stop" and called else piece.finish,
         }
         if self.stream:
-            return [self._chunk(chunk)]
+            return [self._chunk(chunk | {"accepted_draft": True} if piece.is_draft else chunk)]
         choice.chunks.append(chunk)
         return []
 

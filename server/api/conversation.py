@@ -251,4 +251,5 @@ class ConversationBody(GenerationBody, ToolFields):
             self.cache_salt,
             form,
             warning=f"Skipped tools of type {', '.join(skipped[:8])}." if skipped else None,
+            marks_drafts=self.stream_options.include_drafts,
         )

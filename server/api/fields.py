@@ -113,6 +113,7 @@ class ResponseFormat(Nested):
 
 class StreamOptions(Nested):
     include_usage: bool = False
+    include_drafts: bool = False
 
 
 Token = Annotated[int, Field(ge=0, lt=2**31)]

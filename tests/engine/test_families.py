@@ -7,6 +7,7 @@ import tiny
 from cluster import Cluster
 from twinpool.bridge.messages import Sampling
 from twinpool.checkpoint.files import find
+from twinpool.engine.backends import attention
 from twinpool.engine.backends.base import Capacity
 from twinpool.engine.backends.choose import Storage, load_backend
 
@@ -32,6 +33,7 @@ LONG = {"short_factor": [1.5] * 12, "long_factor": [4.0] * 12}
 OTHERS = {
     "gemma 2": {"family": "gemma2", "sliding_window": 21, "attn_logit_softcapping": 0.5},
     "gemma 3": {"family": "gemma3_text", "sliding_window": 21, "sliding_window_pattern": 2},
+    "neox": {"family": "gpt_neox", "num_key_value_heads": None} | PLAIN_HEADS,
     "phi 2": {"family": "phi", "head_dim": None, "hidden_size": 80},
     "phi 3": {"family": "phi3", "sliding_window": 37, "original_max_position_embeddings": 128}
     | PLAIN_HEADS
@@ -82,6 +84,12 @@ def test_every_path_gives_its_logprobs_across_unlike_blocks(model, drafter):
         expected = logits.max(-1) - np.log(np.exp(logits).sum(-1))
         np.testing.assert_allclose([each.logprob for each in answer.logprobs], expected, atol=1e-3)
     assert answer.request.cached == 69
+
+
+def test_attention_in_torch_is_the_same_a_few_queries_at_a_time(target, monkeypatch):
+    monkeypatch.setattr(attention, "MOST_SCORES", 2000)
+    ours = tiny.logits_in_chunks(tiny.backend(target, "float32"), TOKENS, 60)
+    np.testing.assert_allclose(ours, tiny.expected_logits(target, TOKENS), atol=2e-4)
 
 
 @pytest.mark.parametrize("path", ["split", "draft"])

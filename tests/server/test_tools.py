@@ -64,7 +64,7 @@ class Served:
         if isinstance(answer.ends[0], ApiError):
             raise answer.ends[0]
         writer, sample = body.writer(self.words), Sample(0, prompt, order, self.words)
-        writer.add(sample.written(Tokens("", 0, begun + answer.tokens, answer.ends[0])))
+        writer.add(*sample.written(Tokens("", 0, begun + answer.tokens, answer.ends[0])))
         return writer.whole(USAGE)["choices"][0]
 
 

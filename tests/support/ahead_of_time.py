@@ -48,13 +48,15 @@ class Recorder:
                 signature[parameter.name], constants[parameter.name] = "constexpr", value
             else:
                 signature[parameter.name] = TYPES[type(value)]
+                if type(value) is int and value % 16 == 0 and not parameter.do_not_specialize:
+                    aligned.append(at)
         source = (
             self.kernel,
             signature,
             constants,
             {(at,): [["tt.divisibility", 16]] for at in aligned},
         )
-        self.launches[repr(source[:3])] = source, options
+        self.launches[repr(source)] = source, options
 
 
 class Empty:

@@ -14,7 +14,7 @@ from twinpool.bridge.messages import Deployment, Join, ModelName, Sampling, Tuni
 from twinpool.decode.pool import DECODE
 from twinpool.prefill.pool import PREFILL
 from twinpool.server.dispatch import Dispatcher
-from twinpool.server.metrics import Metrics
+from twinpool.server.metrics import LatencyLimits, Metrics
 from twinpool.server.request import Ask
 from twinpool.worker.budget import Budget
 from twinpool.worker.loading import Choices, TierSettings, load
@@ -107,7 +107,9 @@ class Cluster:
         name = ModelName(target.name, target.revision)
         deployment = Deployment(name, drafts, precision, context, Tuning(**pinned))
         roster = Roster(target.identity, drafter.identity if named else None)
-        self.router = Dispatcher(deployment, roster, Mailbox(self, "router"), Metrics(roster))
+        self.router = Dispatcher(
+            deployment, roster, Mailbox(self, "router"), Metrics(LatencyLimits(1, 1))
+        )
         self.workers = {}
         for pool in PREFILL, DECODE:
             if chunk and pool is PREFILL:

@@ -277,7 +277,7 @@ class World:
         self.chance, self.now = random.Random(seed), 100.0
         self.posts, self.names, self.cut, self.seen = {}, [], {}, Counter()
         self.noise, self.delay = 0.0, self.chance.choice([0, 0.1])
-        metrics = SimpleNamespace(count_work=lambda *_: None, failovers=Mock())
+        metrics = SimpleNamespace(count_work=lambda *_: None, failovers=Mock(), workers_lost=Mock())
         self.post = Post(self, "router")
         self.router = Dispatcher(DEPLOYMENT, Roster(IDENTITY, IDENTITY), self.post, metrics)
         self.nodes = [

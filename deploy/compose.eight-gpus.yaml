@@ -1,0 +1,61 @@
+# Eight cards: 0 to 3 read prompts, and 4 to 7 decode. To move one, change the service that it extends.
+x-on-a-card: &on-a-card
+  image: twinpool:cuda
+  build: {target: cuda}
+  environment: {TWINPOOL_DEVICE: "cuda:0"}  # A container sees only its own card.
+
+services:
+  prefill:
+    <<: *on-a-card
+    deploy:
+      resources:
+        reservations:
+          devices: !override [{driver: nvidia, device_ids: ["0"], capabilities: [gpu]}]
+  prefill-1:
+    <<: *on-a-card
+    extends: {file: compose.yaml, service: prefill}
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, device_ids: ["1"], capabilities: [gpu]}]
+  prefill-2:
+    <<: *on-a-card
+    extends: {file: compose.yaml, service: prefill}
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, device_ids: ["2"], capabilities: [gpu]}]
+  prefill-3:
+    <<: *on-a-card
+    extends: {file: compose.yaml, service: prefill}
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, device_ids: ["3"], capabilities: [gpu]}]
+  decode:
+    <<: *on-a-card
+    deploy:
+      resources:
+        reservations:
+          devices: !override [{driver: nvidia, device_ids: ["4"], capabilities: [gpu]}]
+  decode-5:
+    <<: *on-a-card
+    extends: {file: compose.yaml, service: decode}
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, device_ids: ["5"], capabilities: [gpu]}]
+  decode-6:
+    <<: *on-a-card
+    extends: {file: compose.yaml, service: decode}
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, device_ids: ["6"], capabilities: [gpu]}]
+  decode-7:
+    <<: *on-a-card
+    extends: {file: compose.yaml, service: decode}
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, device_ids: ["7"], capabilities: [gpu]}]

@@ -1,0 +1,128 @@
+name: twinpool
+
+x-twinpool: &twinpool
+  image: twinpool:cpu
+  pull_policy: build
+  build: {context: .., dockerfile: deploy/Dockerfile, target: cpu}
+  init: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-environment: &environment
+  HF_TOKEN: ${HF_TOKEN:-}
+  TWINPOOL_BRIDGE_SECRET: ${BRIDGE_SECRET:-}
+  TWINPOOL_BRIDGE_SECRET_FILE: /secret/bridge
+  TWINPOOL_DRAIN_TIME: 60s
+
+x-serving: &serving
+  <<: *twinpool
+  restart: unless-stopped
+  stop_grace_period: 75s  # The drain time, and a little more.
+  volumes: ["models:/models", "secret:/secret:ro"]
+
+x-worker: &worker
+  <<: *serving
+  shm_size: 1gb
+  depends_on:
+    secret: {condition: service_completed_successfully}
+  healthcheck:
+    test:
+      - CMD-SHELL
+      - grep -q joined "$$TWINPOOL_HEALTH_FILE" && find "$$TWINPOOL_HEALTH_FILE" -newermt "-10 seconds" | grep -q .
+    interval: 10s
+    start_period: 30m  # The first start downloads the model.
+
+x-worker-environment: &worker-environment
+  <<: *environment
+  TWINPOOL_ROUTER: tcp://router:8100
+  TWINPOOL_HEALTH_FILE: /tmp/twinpool-health
+
+services:
+  secret:
+    <<: *twinpool
+    command:
+      - sh
+      - -ec
+      - |
+        umask 077
+        [ -s /secret/bridge ] || python -c "import secrets; print(secrets.token_hex(32))" >/secret/bridge
+    volumes: ["secret:/secret"]
+    network_mode: none
+    restart: "no"
+
+  router:
+    <<: *serving
+    command: [twinpool, router, --host, 0.0.0.0, --port, "8000", --bridge, "tcp://0.0.0.0:8100"]
+    environment:
+      <<: *environment
+      TWINPOOL_MODEL: ${MODEL:-}
+      TWINPOOL_DRAFT_MODEL: ${DRAFT_MODEL:-}
+      TWINPOOL_MAX_CONTEXT: ${MAX_CONTEXT:-}
+      TWINPOOL_API_KEY: ${API_KEY:-}
+    ports: ["${API_ADDRESS:-127.0.0.1}:8000:8000"]
+    depends_on:
+      secret: {condition: service_completed_successfully}
+      # Compose stops services in the reverse order, and the router needs its workers to drain.
+      prefill: {condition: service_started}
+      decode: {condition: service_started}
+    healthcheck:
+      test: [CMD, python, -c, "from urllib.request import urlopen; urlopen('http://127.0.0.1:8000/health')"]
+      interval: 10s
+      start_period: 30m
+
+  prefill:
+    <<: *worker
+    command: [twinpool, prefill]
+    environment:
+      <<: *worker-environment
+      TWINPOOL_THREADS: ${PREFILL_THREADS:-50%}
+      TWINPOOL_MEMORY: ${PREFILL_MEMORY:-}
+
+  decode:
+    <<: *worker
+    command: [twinpool, decode]
+    environment:
+      <<: *worker-environment
+      TWINPOOL_THREADS: ${DECODE_THREADS:-50%}
+      TWINPOOL_MEMORY: ${DECODE_MEMORY:-}
+
+  demo:
+    <<: *twinpool
+    profiles: [demo]
+    command: [python, -m, twinpool.bench.traffic, "http://router:8000"]
+    environment:
+      TWINPOOL_API_KEY: ${API_KEY:-}
+    restart: unless-stopped
+    depends_on:
+      router: {condition: service_healthy}
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    restart: unless-stopped
+    volumes: ["./prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
+    ports: ["${DASHBOARD_ADDRESS:-127.0.0.1}:9090:9090"]
+    healthcheck:
+      test: [CMD, wget, -q, --spider, "http://127.0.0.1:9090/-/ready"]
+      interval: 10s
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    restart: unless-stopped
+    environment:
+      # Anyone who reaches it may look, and nobody can log in.
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/twinpool.json
+    volumes: ["./grafana:/etc/grafana/provisioning:ro"]
+    ports: ["${DASHBOARD_ADDRESS:-127.0.0.1}:3000:3000"]
+    healthcheck:
+      test: [CMD, wget, -q, --spider, "http://127.0.0.1:3000/api/health"]
+      interval: 10s
+
+volumes:
+  models:
+  secret:
+  prometheus:

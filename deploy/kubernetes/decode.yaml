@@ -1,0 +1,73 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: decode
+  labels: {app.kubernetes.io/component: decode}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/component: decode}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/component: decode}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false  # They would set TWINPOOL_PORT, which is one of our options.
+      terminationGracePeriodSeconds: 75
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 10001
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: decode
+          image: twinpool-cuda
+          command: [twinpool, decode, --device, "cuda:0", --bridge-port, "8101"]
+          envFrom:
+            - configMapRef: {name: twinpool}
+            - secretRef: {name: twinpool}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          resources:
+            requests: {cpu: "2", memory: 8Gi}
+            limits: {nvidia.com/gpu: 1}
+          startupProbe:  # The first start downloads the model.
+            exec: {command: [test, -s, /tmp/twinpool-health]}
+            failureThreshold: 360
+          livenessProbe:
+            exec: {command: [sh, -c, "find /tmp/twinpool-health -mmin -10 | grep -q ."]}
+          readinessProbe:
+            exec: {command: [grep, -q, joined, /tmp/twinpool-health]}
+          volumeMounts:
+            - {name: models, mountPath: /models}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - name: models
+          persistentVolumeClaim: {claimName: models}
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: 1Gi}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: decode
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app.kubernetes.io/component: decode}
+---
+# The pool grows with the sequences that it decodes, or that wait to be.
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: decode
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: decode}
+  minReplicas: 1
+  maxReplicas: 4
+  metrics:
+    - type: External
+      external:
+        metric: {name: twinpool_decoding_sequences}
+        target: {type: AverageValue, averageValue: "48"}
+  behavior:
+    scaleDown: {stabilizationWindowSeconds: 600}  # A worker takes its cache with it.

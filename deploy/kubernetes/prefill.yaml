@@ -1,0 +1,73 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: prefill
+  labels: {app.kubernetes.io/component: prefill}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/component: prefill}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/component: prefill}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false  # They would set TWINPOOL_PORT, which is one of our options.
+      terminationGracePeriodSeconds: 75
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 10001
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: prefill
+          image: twinpool-cuda
+          command: [twinpool, prefill, --device, "cuda:0"]
+          envFrom:
+            - configMapRef: {name: twinpool}
+            - secretRef: {name: twinpool}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          resources:
+            requests: {cpu: "2", memory: 8Gi}
+            limits: {nvidia.com/gpu: 1}
+          startupProbe:  # The first start downloads the model.
+            exec: {command: [test, -s, /tmp/twinpool-health]}
+            failureThreshold: 360
+          livenessProbe:
+            exec: {command: [sh, -c, "find /tmp/twinpool-health -mmin -10 | grep -q ."]}
+          readinessProbe:
+            exec: {command: [grep, -q, joined, /tmp/twinpool-health]}
+          volumeMounts:
+            - {name: models, mountPath: /models}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - name: models
+          persistentVolumeClaim: {claimName: models}
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: 1Gi}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: prefill
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app.kubernetes.io/component: prefill}
+---
+# The pool grows with the prompt tokens that wait to be read.
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: prefill
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: prefill}
+  minReplicas: 1
+  maxReplicas: 4
+  metrics:
+    - type: External
+      external:
+        metric: {name: twinpool_unread_tokens}
+        target: {type: AverageValue, averageValue: "8000"}
+  behavior:
+    scaleDown: {stabilizationWindowSeconds: 600}  # A worker takes its cache with it.

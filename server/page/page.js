@@ -1,0 +1,99 @@
+import { call, key } from "./api.js";
+import { drawLatency, drawTimeline } from "./charts.js";
+import { setUpChat } from "./chat.js";
+import { byId, duration, element, rate, share } from "./show.js";
+
+const POLL_MILLISECONDS = 1000;
+const RATE_POLLS = 5;
+
+let model = "";
+const totals = []; // The bridge's byte counts at the last few polls.
+
+function say(text, bad = false) {
+  if (byId("summary").textContent !== text) byId("summary").textContent = text;
+  byId("summary").className = bad ? "bad" : "";
+}
+
+function workerItem(worker) {
+  const { kv_blocks_in_use: used, kv_blocks: blocks } = worker;
+  const meter = Object.assign(element("meter", ""), { max: blocks, value: used, ariaLabel: "KV in use" });
+  const held = `${worker.device}, ${worker.precision}${worker.state === "ready" ? "" : `, ${worker.state}`}`;
+  return element(
+    "li",
+    "worker",
+    element("strong", "", worker.id),
+    ` ${held}`,
+    element("small", "", `${worker.requests} open · step ${duration(worker.step_seconds)} · KV ${share(used, blocks)} `, meter),
+    element(
+      "small",
+      "",
+      `cache hits ${share(worker.prompt_tokens_cached, worker.prompt_tokens)} · ` +
+        `drafts accepted ${share(worker.draft_tokens_accepted, worker.draft_tokens)}`,
+    ),
+  );
+}
+
+function bridgeItems(links, bytes) {
+  totals.push({ at: performance.now(), ...bytes });
+  totals.splice(0, totals.length - RATE_POLLS);
+  const [first, last] = [totals[0], totals.at(-1)];
+  const flow = (kind) => rate(Math.max(0, (1000 * (last[kind] - first[kind])) / (last.at - first.at) || 0));
+  const measured = links.filter((link) => link.reachable && link.bytes_per_second);
+  const slowest = measured.sort((a, b) => a.bytes_per_second - b.bytes_per_second)[0];
+  const limit = slowest && `link ${rate(slowest.bytes_per_second)}, ${duration(slowest.round_trip_seconds)}`;
+  return [
+    element("li", "", `KV → ${flow("kv")}`),
+    element("li", "", `drafts ↔ ${flow("draft")}`),
+    element("li", "", element("small", "", limit ?? "")),
+    ...links.filter((link) => !link.reachable).map((l) => element("li", "bad", `${l.prefill} cannot reach ${l.decode}`)),
+  ];
+}
+
+function show(status, recent) {
+  model = status.model;
+  byId("login").hidden = true;
+  document.querySelector("main").hidden = false;
+  const state = status.healthy ? "serving" : "waiting for workers";
+  say(`${status.model} · ${state} · context ${status.context}`, !status.healthy);
+  for (const pool of ["prefill", "decode"]) {
+    const items = status.workers.filter((worker) => worker.pool === pool).map(workerItem);
+    byId(pool).replaceChildren(...(items.length ? items : [element("li", "bad", "No worker")]));
+  }
+  byId("bridge").replaceChildren(...bridgeItems(status.links, recent.bridge_bytes));
+  for (const name of ["ttft", "tbt"]) {
+    const latest = recent[name].at(-1);
+    byId(`${name}-now`).textContent = latest ? `lately ${duration(latest[1])}` : "no requests lately";
+    drawLatency(byId(name), recent[name]);
+  }
+  drawTimeline(byId("timeline"), status.workers, recent.steps);
+}
+
+function askForKey(why) {
+  document.querySelector("main").hidden = true;
+  byId("login").hidden = false;
+  byId("key").focus();
+  say(why);
+}
+
+async function poll() {
+  try {
+    const get = async (route) => (await call(route, { signal: AbortSignal.timeout(5000) })).json();
+    if (!document.hidden) show(await get("status"), await get("status/recent"));
+  } catch (error) {
+    if (error.status === 401) return askForKey("That key is not the server's.");
+    say(`The router does not answer (${error.message}).`, true);
+  }
+  setTimeout(poll, POLL_MILLISECONDS);
+}
+
+byId("login").addEventListener("submit", (event) => {
+  event.preventDefault();
+  key.set(byId("key").value.trim());
+  byId("key").value = "";
+  byId("login").hidden = true;
+  poll();
+});
+
+setUpChat(() => model);
+if (document.documentElement.dataset.needsKey === "true" && !key.get()) askForKey("This server needs its API key.");
+else poll();
