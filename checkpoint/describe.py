@@ -50,7 +50,7 @@ def describe(raw: dict[str, Any]) -> dict[str, Any]:
 def _check(kind: str, model: Any, config: Any) -> None:
     other_layers = set(getattr(config, "layer_types", None) or ())
     other_layers -= {"full_attention", "sliding_attention"}
-    if getattr(model, "_is_stateful", False):
+    if getattr(model, "_is_stateful", False) or other_layers & {"linear_attention", "mamba"}:
         raise _Refused(f"recurrent layers ({kind!r})")
     if other_layers:
         raise _Refused(f"layers of the kind {min(other_layers)!r}")

@@ -52,7 +52,7 @@ class PoolSettings:
 class Family:
     pools: list[PoolSettings]
     lend: bool
-    options: dict[str, object]  # That every worker gets.
+    options: Mapping[str, object]  # That every worker gets.
 
 
 class Child:

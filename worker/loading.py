@@ -16,7 +16,6 @@ from ..engine.costs import Costs
 from ..engine.grammar import Grammars
 from ..engine.loop import Engine, Step, capacity_for
 from ..engine.pace import Pace
-from ..kernels.native import cpu
 from ..kvcache.disk import Disk
 from ..kvcache.layout import block_bytes
 from ..kvcache.tiers import HostMemory, Tiers
@@ -81,7 +80,7 @@ def load(
             if "out of memory" not in str(error):
                 raise
             raise BudgetError(
-                f"{processor.device} ran out of memory; give each worker on it a lower {budget.option}"
+                f"{processor.device} ran out of memory; give its workers a lower {budget.option}"
             ) from None
         cores = processor.own_cores if storages[role].is_packed else backend.cores
         pace = Pace(Costs(configs[role], cores), deployment.tuning)
@@ -90,7 +89,7 @@ def load(
     identities = {role: checkpoints[role].identity for role in holding.roles}
     storage, tiers = storages[holding.roles[0]], choices.tiers
     if "target" in engines and deployment.prefix_cache:
-        maker = repr((identities["target"], storage, processor.device[:3], cpu.WEIGHT_FORMAT))
+        maker = repr((identities["target"], storage.arithmetic, processor.device[:3]))
         held, wanted = holding.memory * (not own.on_card), bool(tiers.disk or own.on_card)
         _add_tiers(
             engines["target"], host_cache(tiers.host_bytes, held, budget, wanted), tiers, maker

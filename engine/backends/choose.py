@@ -62,6 +62,11 @@ class Storage:
     def is_packed(self) -> bool:
         return self.kernels not in ("cuda", "torch", "transformers")
 
+    @property
+    def arithmetic(self) -> str:
+        """Differs wherever the same tokens could give another block of KV."""
+        return f"{self.kernels} {self.precision} {self.block_tokens} {cpu.WEIGHT_FORMAT}"
+
     def kv_format(self, config: ModelConfig) -> KvFormat:
         narrow = "float16" if self.is_packed else "bfloat16"
         dtype = narrow if self.precision == "int8" else self.precision

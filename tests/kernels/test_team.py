@@ -6,7 +6,7 @@ import pytest
 
 import tiny
 from twinpool.engine.backends.base import Capacity, Slice
-from twinpool.engine.backends.choose import Processor, load_backend
+from twinpool.engine.backends.choose import Processor, Storage, load_backend
 from twinpool.kernels.native import best_isa, cpu
 
 
@@ -23,7 +23,13 @@ def test_a_borrowed_core_is_used_only_while_its_owner_is_idle(target):
     busy, before = np.array([0, 1], np.uint8), threads()
     team = cpu.Team([(-1, -1), (-1, 1)], busy)
     (helper,) = threads().keys() - before
-    backend = load_backend(target, "int8", Capacity(200, 1, 256), 8, Processor(best_isa(), team, 1))
+    backend = load_backend(
+        target,
+        Storage(best_isa(), "int8"),
+        Capacity(200, 1, 256),
+        8,
+        Processor(best_isa(), team, 1),
+    )
 
     work_for(0.3)
     assert threads()[helper] == 0

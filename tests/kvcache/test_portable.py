@@ -43,7 +43,7 @@ def test_damaged_or_misplaced_kv_is_refused_and_does_not_count():
     data = memoryview(bytes(4 * FORMAT.token_bytes))
     good, arrivals = checksum(region, data), Arrivals(FORMAT, range(5))
     for arguments, complaint in [
-        ((region, "bfloat16", data, good), "holds float16"),
+        ((region, "float8", data, good), "came as .float8"),
         ((replace(region, tokens=range(2, 6)), "float16", data, good), "outside"),
         ((replace(region, tokens=range(1, 5)), "float16", data, good), "checksum"),
         ((region, "float16", data[1:], good), "length"),
