@@ -59,10 +59,12 @@ def load_templates(checkpoint: Checkpoint, file: str | None) -> dict[str, ChatTe
     }
     path = Path(file).expanduser() if file else checkpoint.folder / "chat_template.jinja"
     try:
-        if path.suffix == ".json":
+        if is_json := path.suffix.lower() == ".json":
             settings = json.loads(path.read_bytes())
-        in_file = path.suffix != ".json" and (file or path.exists())
+        in_file = not is_json and (file or path.exists())
         source = read_text(path) if in_file else settings.get("chat_template")
+        if file and isinstance(source, str):
+            source = source.rstrip()  # Blank lines that an editor left would end every prompt.
         if file and not (source and "messages" in str(source)):
             raise ValueError("it never reads `messages`")
         if not isinstance(source, list):

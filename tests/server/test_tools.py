@@ -246,12 +246,12 @@ def test_a_grammar_that_breaks_is_an_error_and_no_normal_stop(thinker):
 
 @pytest.mark.parametrize(
     ("name", "encoding"),
-    [("t.jinja", "utf-8"), ("t.jinja", "utf-8-sig"), ("t.txt", "utf-16"), ("t.json", "utf-8-sig")],
+    [("t.jinja", "utf-8"), ("t.jinja", "utf-8-sig"), ("t.txt", "utf-16"), ("t.JSON", "utf-8-sig")],
 )
 def test_a_template_file_reads_alike_however_it_was_saved(target, tmp_path, name, encoding):
     source = "{% for m in messages %}\n{% generation %}é{{ m.content }}{% endgeneration %}"
-    source += "!\n{% endfor %}\n"
-    text = json.dumps({"chat_template": source}) if name.endswith("json") else source
+    source += "!\n{% endfor %}\n\n "
+    text = json.dumps({"chat_template": source}) if name.endswith("JSON") else source
     (tmp_path / name).write_text(text, encoding, newline="\r\n")
     words = Vocabulary(target)
     tokens, _ = Prompts(target, words, str(tmp_path / name)).chat(ASKED, [], {})
