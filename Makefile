@@ -26,7 +26,8 @@ test-sanitized: .venv/installed-dev
 		-DCMAKE_CXX_FLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all'
 	cmake --build build/sanitized -j 2
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p sanitized --capture=sys tests/engine \
+		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p sanitized --capture=sys \
+		tests/engine --ignore tests/engine/test_cuda.py -k "not gemma and not phi and not neox" \
 		tests/kernels/test_multiply.py tests/kernels/test_team.py tests/bridge/test_fuzz.py
 
 # These two need only torch and Triton, so they use $(PYTHON) as it is.

@@ -7,9 +7,10 @@ RUN apt-get update \
 ENV PATH=/opt/twinpool/bin:$PATH
 
 FROM base AS tools
+# Debian's own pip is too old to read PyTorch's index.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends g++ python3-dev python3-venv \
-    && python3 -m venv /opt/twinpool
+    && python3 -m venv --upgrade-deps /opt/twinpool
 ENV PIP_NO_CACHE_DIR=1
 WORKDIR /source
 COPY constraints.txt .

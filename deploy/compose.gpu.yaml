@@ -1,7 +1,8 @@
 # Prefill on a GPU: card 0, or the one that PREFILL_GPU names.
 services:
   prefill:
-    image: twinpool:cuda
+    image: twinpool-prefill:cuda
+    pull_policy: never
     build: {target: cuda}
     environment: {TWINPOOL_DEVICE: "cuda:0"}
     deploy:

@@ -5,6 +5,7 @@ services:
     environment:
       TWINPOOL_ROUTER: tcp://${ROUTER_HOST:-set-ROUTER_HOST.invalid}:8100
       TWINPOOL_ADVERTISE: ${THIS_HOST:-set-THIS_HOST.invalid}
+      TWINPOOL_BRIDGE_SECRET_FILE: ""  # Only the first host's secret will do.
       TWINPOOL_BRIDGE_HOST: 0.0.0.0
       TWINPOOL_BRIDGE_PORT: "8101"
       TWINPOOL_THREADS: ${DECODE_THREADS:-100%}

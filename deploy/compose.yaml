@@ -1,8 +1,7 @@
 name: twinpool
 
+# Each service has its own tag, since builds that race for one can fail. They share their layers.
 x-twinpool: &twinpool
-  image: twinpool:cpu
-  pull_policy: build
   build: {context: .., dockerfile: deploy/Dockerfile, target: cpu}
   init: true
   cap_drop: [ALL]

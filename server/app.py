@@ -73,6 +73,14 @@ class Routes:
         self._bodies = Bodies()
 
     async def generate(self, request: Request) -> Response:
+        try:
+            return await self._generate(request)
+        except ApiError as error:
+            if refused := self._router.metrics.refused.get(error.code or ""):
+                refused.inc()
+            raise
+
+    async def _generate(self, request: Request) -> Response:
         router, kind = self._router, _GENERATING[request.scope["route"].path]
         visit: Visit = request.scope["visit"]
         reader = router.reader

@@ -80,7 +80,7 @@ class Dispatcher:
 
     @property
     def answering(self) -> int:
-        return sum(bool(request.current and request.current.is_read) for request in self._open)
+        return sum(bool(request.output) for request in self._open)
 
     # What the HTTP side calls.
 
@@ -216,7 +216,7 @@ class Dispatcher:
             case Scores(_, position, logprobs) if position == request.score_from:
                 request.score_from, request.moved_at = position + len(logprobs), now
                 request.ask.listener.on_scores(message, now)
-            case PromptRead(_, cached, seconds):
+            case PromptRead(_, cached, seconds) if not request.output:
                 request.cached, request.prefill_seconds = cached, seconds
                 member.prompt_tokens += len(request.ask.prompt)
                 member.cached_tokens += cached

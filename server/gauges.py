@@ -39,7 +39,6 @@ class Gauges(Collector):
             return dispatcher.loads.get(member.id) or Load()
 
         running = dispatcher.answering
-        decoders = [member for member in pools["decode"] if member.offer.target]
         for name, meaning, value in (
             (
                 "num_requests_waiting",
@@ -56,7 +55,7 @@ class Gauges(Collector):
             (
                 "decoding_sequences",
                 "The decode pool's load.",
-                sum(load(m).decoding for m in decoders),
+                sum(m.running + m.waiting for m in pools["decode"]),
             ),
         ):
             yield _gauge(name, meaning, [], [([], value)])

@@ -154,8 +154,9 @@ class Generation:
     def _count(self, outcome: str) -> None:
         metrics, limits, usage = self.metrics, self.overall.limits, self.usage()
         metrics.requests[outcome].inc()
-        metrics.prompt_tokens.inc(usage.prompt)
-        metrics.cached_tokens.inc(usage.cached)
+        if self._ttft is not None:
+            metrics.prompt_tokens.inc(usage.prompt)
+            metrics.cached_tokens.inc(usage.cached)
         if outcome in ("stop", "length"):
             for phase, histogram in zip(PHASES, metrics.phases, strict=True):
                 histogram.observe(getattr(usage.timings, f"{phase}_ms") / 1000)

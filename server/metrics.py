@@ -26,6 +26,7 @@ _SECONDS = (
 )
 _BRIDGE_KINDS = "kv", "draft", "activations"
 _FINISH_REASONS = "stop", "length", "abort", "error"
+_REFUSALS = "overloaded", "no_worker", "shutting_down"
 _DRAFT_POSITIONS = 8
 
 
@@ -76,7 +77,7 @@ class Metrics:
         counters = [
             by_path("draft_tokens", "Draft tokens that were verified."),
             by_path("draft_tokens_accepted", "Draft tokens accepted."),
-            by_path("prompt_tokens", "Of requests that ended."),
+            by_path("prompt_tokens", "Of requests that were answered and ended."),
             by_path("prompt_tokens_cached", "Prompt tokens that were not computed."),
             by_path("output_tokens", "Tokens written."),
             by_path("requests_within_limits", "Requests that finished within the latency limits."),
@@ -84,6 +85,8 @@ class Metrics:
         requests = counter("requests", "Requests that ended.", ["path", "finish_reason"])
         tried = counter("draft_position_tokens", "Draft tokens verified, by place.", ["position"])
         held = counter("draft_position_accepted", "Draft tokens accepted, by place.", ["position"])
+        refused = counter("requests_refused", "Turned away for want of room.", ["reason"])
+        self.refused = {reason: refused.labels(reason) for reason in _REFUSALS}
         self.failovers = counter("failovers", "Attempts that a loss or a fault made necessary.")
         self.workers_lost = counter("workers_lost", "Workers that died, froze or were cut off.")
         self._ahead = counter("drafts_ahead", "Drafts that were there when their verdict landed.")

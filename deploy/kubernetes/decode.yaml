@@ -4,6 +4,8 @@ metadata:
   name: decode
   labels: {app.kubernetes.io/component: decode}
 spec:
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}  # There may be no card to spare.
   selector:
     matchLabels: {app.kubernetes.io/component: decode}
   template:
@@ -31,10 +33,10 @@ spec:
             requests: {cpu: "2", memory: 8Gi}
             limits: {nvidia.com/gpu: 1}
           startupProbe:  # The first start downloads the model.
-            exec: {command: [test, -s, /tmp/twinpool-health]}
+            exec: {command: [grep, -q, joined, /tmp/twinpool-health]}
             failureThreshold: 360
-          livenessProbe:
-            exec: {command: [sh, -c, "find /tmp/twinpool-health -mmin -10 | grep -q ."]}
+          livenessProbe:  # Long, for a worker that is loading another model.
+            exec: {command: [sh, -c, "find /tmp/twinpool-health -mmin -60 | grep -q ."]}
           readinessProbe:
             exec: {command: [grep, -q, joined, /tmp/twinpool-health]}
           volumeMounts:

@@ -24,6 +24,13 @@ groups:
         annotations:
           summary: More than 2% of requests fail.
           action: Find end=error in the router's log, and read the workers' logs from that time.
+      - alert: TwinpoolRequestsRefused
+        expr: sum by (reason) (rate(twinpool_requests_refused_total[5m])) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: Requests are being turned away.
+          action: For overloaded, add workers; for no_worker, see twinpool status.
       - alert: TwinpoolFirstTokenSlow
         expr: >
           histogram_quantile(0.95, sum by (le) (rate(twinpool_time_to_first_token_seconds_bucket[5m])))

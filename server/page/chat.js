@@ -31,8 +31,7 @@ export function setUpChat(model) {
   byId("ask").addEventListener("submit", async (event) => {
     event.preventDefault();
     const question = byId("question").value.trim();
-    if (answering) return answering.abort();
-    if (!question) return;
+    if (answering || !question) return;
     const shown = element("p", "answer");
     transcript.append(element("p", "user", question), shown);
     transcript.scrollTop = transcript.scrollHeight;
@@ -47,6 +46,11 @@ export function setUpChat(model) {
     setBusy(null);
   });
 
+  byId("stop").addEventListener("click", () => {
+    answering?.abort();
+    byId("question").focus();
+  });
+
   byId("clear").addEventListener("click", () => {
     answering?.abort();
     messages = [];
@@ -55,7 +59,7 @@ export function setUpChat(model) {
 
   function setBusy(controller) {
     answering = controller;
-    byId("send").textContent = controller ? "Stop" : "Send";
+    byId("stop").hidden = !controller;
     transcript.ariaBusy = String(Boolean(controller)); // A screen reader then waits for the whole.
   }
 }

@@ -7,6 +7,7 @@ const POLL_MILLISECONDS = 1000;
 const RATE_POLLS = 5;
 
 let model = "";
+let timer;
 const totals = []; // The bridge's byte counts at the last few polls.
 
 function say(text, bad = false) {
@@ -51,8 +52,9 @@ function bridgeItems(links, bytes) {
 
 function show(status, recent) {
   model = status.model;
+  Object.assign(document.querySelector("main"), { hidden: false, className: "" });
+  if (!byId("login").hidden) byId("question").focus({ preventScroll: true });
   byId("login").hidden = true;
-  document.querySelector("main").hidden = false;
   const state = status.healthy ? "serving" : "waiting for workers";
   say(`${status.model} · ${state} · context ${status.context}`, !status.healthy);
   for (const pool of ["prefill", "decode"]) {
@@ -76,21 +78,22 @@ function askForKey(why) {
 }
 
 async function poll() {
+  clearTimeout(timer);
   try {
     const get = async (route) => (await call(route, { signal: AbortSignal.timeout(5000) })).json();
     if (!document.hidden) show(await get("status"), await get("status/recent"));
   } catch (error) {
     if (error.status === 401) return askForKey("That key is not the server's.");
+    document.querySelector("main").className = "stale";
     say(`The router does not answer (${error.message}).`, true);
   }
-  setTimeout(poll, POLL_MILLISECONDS);
+  timer = setTimeout(poll, POLL_MILLISECONDS);
 }
 
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
   key.set(byId("key").value.trim());
   byId("key").value = "";
-  byId("login").hidden = true;
   poll();
 });
 

@@ -160,3 +160,15 @@ tests:
             exp_annotations:
               summary: Workers keep dying or freezing.
               action: Look for out-of-memory kills and for breaks in the network.
+  - interval: 1m
+    input_series:
+      - {series: 'twinpool_requests_refused_total{reason="no_worker"}', values: 3x30}
+      - {series: 'twinpool_requests_refused_total{reason="overloaded"}', values: 0+1x30}
+    alert_rule_test:
+      - alertname: TwinpoolRequestsRefused
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: critical, reason: overloaded}
+            exp_annotations:
+              summary: Requests are being turned away.
+              action: For overloaded, add workers; for no_worker, see twinpool status.

@@ -71,6 +71,13 @@ def test_the_demo_fills_every_panel_and_promtool_accepts_the_metrics(stack, quer
     try:
         wait_for(lambda: len(query(asked[0])) == 3, 120)  # Every path has been taken.
         wait_for(lambda: all(map(query, asked)), 120)
+        for name in (
+            "worker_bridge_wait_seconds",
+            "output_tokens",
+            "prompt_tokens_cached",
+            "requests_within_limits",
+        ):
+            wait_for(lambda name=name: query(f"sum(twinpool_{name}_total) > 0"))
     finally:
         demo.kill()
     page = stack.server.http.get("/metrics").text
@@ -115,9 +122,6 @@ def test_the_page_chats_charts_and_sees_a_worker_leave(stack, need):
             ),
         )
         before = drawn()
-        for _ in range(5):
-            if page.evaluate("document.activeElement.id") != "question":
-                page.keyboard.press("Tab")
         page.keyboard.type(f"{MARKUP}\n")
         expect(page.locator(".answer")).to_contain_text("drafts accepted")
         expect(page.locator(".answer")).to_contain_text(MARKUP * 3)

@@ -34,6 +34,7 @@ def test_a_small_decode_pool_drafts_and_auto_follows(tmp_path, drafter):
         assert server.http.post("/v1/completions", json=body).headers["X-Twinpool-Path"] == "draft"
         with pytest.raises(openai.InternalServerError, match="decode worker that holds the model"):
             server.complete("Hi", "split")
+        assert server.metric("requests_refused_total", reason="no_worker") == 1
 
 
 def test_workers_may_start_first_and_follow_a_router_that_restarts(target):

@@ -6,4 +6,4 @@ datasources:
     access: proxy
     url: http://prometheus:9090
     isDefault: true
-    jsonData: {timeInterval: 5s}
+    jsonData: {timeInterval: 15s}  # Rates then span a minute, which sparse traffic needs.
