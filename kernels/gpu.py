@@ -22,7 +22,7 @@ DRAW_FIELDS = 6  # Temperature, top_p and min_p as float32 bits; top_k; the key,
 
 def _up(size: int) -> int:
     """A size that `tl.dot` takes."""
-    return max(16, triton.next_power_of_2(size))
+    return max(16, 1 << (size - 1).bit_length())
 
 
 @triton.jit
