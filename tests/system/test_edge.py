@@ -78,7 +78,8 @@ def test_a_request_has_an_id_and_one_line_in_the_log_without_its_text(server):
 
 
 def test_a_replys_times_add_up_to_no_more_than_the_client_saw(server):
-    reply = server.http.post(CHAT, json=ASKED | {"max_tokens": 200, "ignore_eos": True})
+    body = ASKED | {"max_tokens": 200, "ignore_eos": True, "cache_salt": "so that KV moves"}
+    reply = server.http.post(CHAT, json=body, headers={"X-Twinpool-Path": "split"})
     times = [reply.json()["timings"][f"{n}_ms"] for n in ("queue", "prefill", "transfer", "decode")]
     assert min(times) > 0
     assert sum(times) < 1000 * reply.elapsed.total_seconds() + 1
@@ -88,7 +89,9 @@ def test_a_stream_that_waits_is_kept_alive(server):
     pid = server.worker("prefill")["pid"]
     os.kill(pid, signal.SIGSTOP)
     try:
-        with server.http.stream("POST", CHAT, json=ASKED | {"stream": True}) as reply:
+        with server.http.stream(
+            "POST", CHAT, json=ASKED | {"stream": True}, headers={"X-Twinpool-Path": "split"}
+        ) as reply:
             lines = reply.iter_lines()
             assert ": keep-alive" in lines
             os.kill(pid, signal.SIGCONT)
