@@ -23,6 +23,7 @@ NEEDS: dict[Path, str] = {
 _WORTH_PAYING = 0.05
 # and while a lone step in the decode pool takes less than this many of the prefill pool's.
 _TOO_SLOW = 2.0
+_UNNOTICED = 0.02  # Seconds of moving KV that are always worth paying.
 _SHORT_SUFFIX = 256  # Tokens. More would stretch the decode pool's steps for long.
 _SUFFIX_FAVOUR = 1.5  # A suffix that is read in place also spares the link and the prefill pool.
 _READERS_TRIED = 3  # The quickest few, each with every decode worker.
@@ -104,6 +105,12 @@ class _Option:
         return Placement(self.path, reason, self.reader, self.decoder, self.drafter, self.lender)
 
 
+def _are_alike(one: Member, other: Member) -> bool:
+    """On one machine, and held in the same way: any difference in their steps is noise."""
+    ours, theirs = ((m.offer.device, m.offer.precision) for m in (one, other))
+    return ours == theirs and all(m.offer.address.startswith("ipc://") for m in (one, other))
+
+
 def _quickest(options: list[_Option]) -> _Option | None:
     return min(options, key=lambda option: option.seconds, default=None)
 
@@ -121,7 +128,7 @@ class _Options:
         if not local:
             alone = _quickest([self._alone(member) for member in self._decoders])
             return alone and alone.because("there is no prefill worker")
-        if split and split.decoder:
+        if split and split.decoder and not _are_alike(split.decoder, local.reader):
             lone_steps = [forecast.step(m, 1, job.length) for m in (split.decoder, local.reader)]
             if (
                 slower := lone_steps[0] / lone_steps[1]
@@ -137,7 +144,7 @@ class _Options:
             return self._without_kv(local, f"no decode worker {lack}")
 
         saved = max(0.0, local.seconds - split.reading - split.writing)
-        if split.moving + split.waiting <= saved + _WORTH_PAYING * local.seconds:
+        if split.moving + split.waiting <= saved + max(_UNNOTICED, _WORTH_PAYING * local.seconds):
             return split.because(f"moving KV adds {1000 * split.moving:.0f} ms")
         if split.waiting > split.moving:
             return local.because("the decode pool is full")

@@ -84,6 +84,14 @@ def test_either_pool_serves_alone():
     assert chosen(deployment("d")) == ("split", "d")
 
 
+def test_noise_does_not_move_requests_off_split():
+    roster = deployment("p", "d")
+    for member in roster.members.values():
+        member.offer, member.speed = replace(member.offer, address="ipc://x"), Speed(1e-4, 1e-5)
+    roster.members["d"].speed = Speed(3e-4, 1e-5)
+    assert chosen(roster, Job(10, 14, 4))[0] == "split"
+
+
 def test_a_much_slower_decode_pool_is_passed_over():
     roster = deployment("p", "d")
     roster.members["p"].speed = Speed(0.005, 0.0001)
