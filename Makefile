@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -P -m pip install --disable-pip-version-check -c constraints.txt
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/cpu/*)
 
-.PHONY: test-gpu bench-gpu
+.PHONY: test-gpu bench-gpu test-compose test-floors wheels
 .PHONY: serve demo test test-sanitized simulate soak bench-elastic bench-attention bench-planning bench-ranks
 .PHONY: bench-steps bench-ratios bench-fidelity bench-router prerequisites
 
@@ -19,6 +19,23 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-compose: .venv/installed-dev wheels
+	sh tests/compose/stand-ins.sh
+	$(BIN)/pytest tests/compose --timeout 2400 $(ARGS)
+
+# Serves a chat with the lowest version of each dependency that pyproject.toml allows.
+test-floors: .venv/installed-dev
+	$(PYTHON) -m venv build/floors
+	$(BIN)/python scripts/requirements.py floors >build/floors/requirements.txt
+	build/floors/bin/pip install -r build/floors/requirements.txt -C build-dir=build/floors/kernels . \
+		openai pytest pytest-timeout hypothesis
+	build/floors/bin/pytest $(or $(ARGS),tests/system/test_openai.py tests/system/test_api.py tests/engine/test_families.py)
+
+# All that the Dockerfile installs, for its Python and this machine's architecture.
+wheels: | $(BIN)/pip
+	$(BIN)/python scripts/requirements.py run build | $(BIN)/pip download --quiet -c constraints.txt \
+		--python-version 3.11 --only-binary :all: --dest wheels -r /dev/stdin
 
 test-sanitized: .venv/installed-dev
 	cmake -S . -B build/sanitized -DCMAKE_BUILD_TYPE=RelWithDebInfo -DPython_EXECUTABLE=$(abspath $(BIN))/python \
@@ -79,4 +96,4 @@ $(BIN)/pip: | prerequisites
 	$(PYTHON) -m venv .venv
 
 prerequisites:
-	@PYTHON='$(PYTHON)' CXX='$(CXX)' sh scripts/prerequisites.sh
+	@PYTHON='$(PYTHON)' CXX='$(CXX)' GOALS='$(MAKECMDGOALS)' sh scripts/prerequisites.sh

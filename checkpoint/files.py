@@ -1,6 +1,8 @@
 """Finding a model, in a folder or on the hub, and telling it from every other model."""
 
 import hashlib
+import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -46,6 +48,7 @@ class Checkpoint:
         if self.revision and not all(path.exists() for path in paths):
             _download(self.name, self.revision, [path.name for path in paths])
         for path in paths:
+            _check_permission(path)
             if not path.exists():
                 raise CheckpointError(
                     f"{self.name} has no {path.name}, and pickled weights are never loaded; "
@@ -90,6 +93,8 @@ class Checkpoint:
 def find(name: str, revision: str | None = None) -> Checkpoint:
     """Open a folder or a hub model. Its weights are not downloaded yet."""
     folder = Path(name).expanduser()
+    for path in folder, *(folder / file for file in _DESCRIPTIONS):
+        _check_permission(path)
     if revision is None and folder.is_dir():
         return Checkpoint(name, None, folder.resolve(), read_config(name, folder))
     if name.lower().endswith(".gguf"):
@@ -116,6 +121,17 @@ def read_text(path: Path) -> str:
     """A text file as editors save it: UTF-8 or UTF-16, with or without a mark, any line ends."""
     marked_wide = path.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff")
     return path.read_text("utf-16" if marked_wide else "utf-8-sig")
+
+
+def _check_permission(path: Path) -> None:
+    """A folder that is mounted into a container often belongs to another user."""
+    with suppress(OSError):  # Whoever reads the file says what else is wrong.
+        try:
+            os.close(os.open(path, os.O_RDONLY))
+        except PermissionError:
+            raise CheckpointError(
+                f"cannot read {path} as user {os.getuid()}; allow that, as `chmod -R a+rX` does"
+            ) from None
 
 
 def _download(name: str, revision: str | None, files: list[str]) -> Path:

@@ -1,5 +1,6 @@
 """The worker processes that `serve` starts and keeps alive, and their shares of the machine."""
 
+import dataclasses
 import logging
 import os
 import signal
@@ -9,8 +10,9 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import accumulate, cycle, pairwise
+from itertools import accumulate, cycle, islice, pairwise
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -18,6 +20,8 @@ from msgspec.structs import replace
 
 from ..bridge.messages import PoolName
 from ..worker.addresses import dialled
+from ..worker.budget import PROCESS_BYTES
+from ..worker.cgroups import MemoryLimit, memory_limit
 from ..worker.devices import assign, check_group, gpus
 from ..worker.host import Share, free_memory, usable_cores
 from .failure import PREFIX
@@ -46,7 +50,7 @@ class PoolSettings:
     name: PoolName
     devices: list[str]  # One for each rank of each worker.
     ranks: int
-    options: Mapping[str, object]
+    options: Mapping[str, Any]
     first_port: int | None = None
 
     @property
@@ -57,6 +61,7 @@ class PoolSettings:
 @dataclass(frozen=True)
 class Family:
     pools: list[PoolSettings]
+    cards: dict[str, int]  # The bytes that are free on each.
     lend: bool
     options: Mapping[str, object]  # That every worker gets.
 
@@ -155,19 +160,27 @@ def grouped(by_rank: list[Share], sizes: list[int]) -> list[Share]:
     ]
 
 
+def on_devices(
+    pools: list[PoolSettings], precision: str, require_gpu: bool
+) -> tuple[list[PoolSettings], dict[str, int]]:
+    """The pools with a device in place of each `auto`, and the machine's GPUs."""
+    wanted: list[tuple[PoolName, str]] = [(p.name, each) for p in pools for each in p.devices]
+    found = gpus() if any(device != "cpu" for _, device in wanted) else {}
+    if precision == "int8" and all(device != "mps" for _, device in wanted):
+        found.pop("mps", None)  # It has no int8.
+    devices = iter(assign(wanted, found, require_gpu))
+    placed = [dataclasses.replace(p, devices=list(islice(devices, len(p.devices)))) for p in pools]
+    return placed, found
+
+
 @contextmanager
 def started(family: Family, bridge: str, folder: Path) -> Iterator[list[Child]]:
-    wanted: list[tuple[PoolName, str]] = [
-        (p.name, each) for p in family.pools for each in p.devices
-    ]
-    found = gpus() if any(device != "cpu" for _, device in wanted) else {}
-    if family.options.get("precision") == "int8" and all(device != "mps" for _, device in wanted):
-        found.pop("mps", None)  # It has no int8.
-    devices = assign(wanted, found)
+    names: list[PoolName] = [pool.name for pool in family.pools for _ in pool.devices]
+    devices = [device for pool in family.pools for device in pool.devices]
     busy_file = folder / "busy"
-    busy_file.write_bytes(bytes(len(wanted)))
+    busy_file.write_bytes(bytes(len(devices)))
     workers = [(pool, index) for pool in family.pools for index in range(pool.workers)]
-    by_rank = divide(usable_cores(), [name for name, _ in wanted], free_memory(), str(busy_file))
+    by_rank, limit = divide(usable_cores(), names, free_memory(), str(busy_file)), memory_limit()
     children: list[Child] = []
     try:
         for (pool, index), share in zip(
@@ -183,13 +196,29 @@ def started(family: Family, bridge: str, folder: Path) -> Iterator[list[Child]]:
             }
             if "//0.0.0.0:" in bridge:
                 own |= {"bridge_host": "0.0.0.0", "advertise": urlsplit(dialled(bridge)).hostname}
-            share = replace(share, borrowed=share.borrowed * family.lend, folder=str(folder))
-            if device in found:
-                share = replace(share, card_memory=found[device] // devices.count(device))
+            share = replace(
+                share,
+                borrowed=share.borrowed * family.lend,
+                folder=str(folder),
+                memory_limit=limit and _part_of(limit, family, share.index, pool.ranks),
+            )
+            if device in family.cards:
+                share = replace(share, card_memory=family.cards[device] // devices.count(device))
             children.append(Child(pool.name, share, {**family.options, **pool.options, **own}))
         yield children
     finally:
         _stop([child.process for child in children], gently=bool(family.options.get("disk_cache")))
+
+
+def _part_of(limit: MemoryLimit, family: Family, first: int, ranks: int) -> MemoryLimit:
+    """As one worker has it: beside the other workers, and the router, which is yet to grow."""
+    budgets = [
+        pool.options["memory"] if device == "cpu" else 0
+        for pool in family.pools
+        for device in pool.devices
+    ]
+    del budgets[first : first + ranks]
+    return MemoryLimit(limit.size, limit.taken + PROCESS_BYTES // 2, tuple(budgets))
 
 
 def _stop(processes: list[subprocess.Popen[str]], gently: bool) -> None:

@@ -48,12 +48,13 @@ def serve(
     prefill_context_parallel: o.PrefillContextParallel = 1,
     decode_tensor_parallel: o.DecodeTensorParallel = 1,
     no_lend: o.NoLend = False,
+    require_gpu: o.RequireGpu = False,
     bridge: o.ServeBridge = None,
     bridge_port: o.ServeBridgePort = None,
 ) -> None:
     """Run the router and both pools on this machine."""
     from ..worker.devices import for_ranks
-    from .children import Family, PoolSettings
+    from .children import Family, PoolSettings, on_devices
     from .running import run_all
 
     prefill = {
@@ -80,7 +81,8 @@ def serve(
             ),
             PoolSettings("decode", writers, writing, decode, bridge_port),
         ]
-        family = Family(pools, not no_lend, options)
+        pools, cards = on_devices(pools, shared.precision, require_gpu)
+        family = Family(pools, cards, not no_lend, options)
         run_all(shared.settings(joining), shared.host, shared.port, bridge, family)
 
 
@@ -116,6 +118,8 @@ def _add_worker_command(pool: "PoolName") -> None:
         precision: o.WorkerPrecision = "auto",
         block_size: o.BlockSize = None,
         threads: o.Threads = None,
+        lend_folder: o.LendFolder = None,
+        require_gpu: o.RequireGpu = False,
         tensor_parallel: o.TensorParallel = 1,
         context_parallel: o.ContextParallel = 1,
         bridge_port: o.BridgePort = None,
@@ -142,14 +146,15 @@ def _add_worker_command(pool: "PoolName") -> None:
                 found = [] if device == "cpu" else gpus()
                 if is_under_torchrun():  # Each rank chooses for itself, and all must agree.
                     found = sorted(found, key=lambda name: (len(name), name))
-                check_group(devices := assign([(pool, each) for each in devices], found))
+                devices = assign([(pool, each) for each in devices], found, require_gpu)
+                check_group(devices)
         parallel = "context" if context_parallel > 1 else "tensor"
         choices = Choices(None if precision == "auto" else precision, block_size, caches.settings())
         health = HealthFile(Path(health_file) if health_file else None)
         settings = WorkerSettings(
             addresses, keys, memory, devices, ranks, parallel, choices, joining.drain_time, health
         )
-        run_one(pool, settings, threads, share)
+        run_one(pool, settings, threads, lend_folder, share)
 
 
 _add_worker_command("prefill")

@@ -241,6 +241,15 @@ TbtLimit = Annotated[
 ]
 NoOverlap = Annotated[bool, option("no-overlap", "Let the pools take turns, in lock-step.")]
 NoLend = Annotated[bool, option("no-lend", "Keep each pool to its own cores.")]
+LendFolder = Annotated[
+    str | None,
+    option(
+        "lend-folder",
+        "Lend idle cores to a worker of the other pool that names this folder too.",
+        metavar="FOLDER",
+    ),
+]
+RequireGpu = Annotated[bool, option("require-gpu", "Stop if the device auto finds no GPU.")]
 DraftTokens = Annotated[
     int | None, option("draft-tokens", "Pin the length of drafts.", min=0, max=16)
 ]

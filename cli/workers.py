@@ -5,37 +5,41 @@ import os
 import shutil
 import signal
 import sys
+from pathlib import Path
 from threading import Thread
 
 import msgspec
+from msgspec.structs import replace
 
 from ..bridge.messages import PoolName
 from ..decode.pool import DECODE
 from ..prefill.pool import PREFILL
+from ..worker.cgroups import cpu_quota, is_main_process, memory_limit
 from ..worker.host import Share, free_memory, usable_cores
+from ..worker.lending import paired
 from ..worker.shell import WorkerSettings, run_worker
 from .failure import one_line_failures
 from .ranks import form
 
+log = logging.getLogger(__name__)
+
 
 def run_one(
-    name: PoolName, settings: WorkerSettings, threads: int | None, given: str | None
+    name: PoolName,
+    settings: WorkerSettings,
+    threads: int | None,
+    lend_folder: str | None,
+    given: str | None,
 ) -> None:
-    if given:
-        share = msgspec.json.decode(given, type=Share)
-        logging.getLogger("twinpool").setLevel(logging.WARNING)
-        Thread(target=_die_with_parent, args=[share.folder], daemon=True).start()
-    else:
-        # A worker of the other pool may be starting on this machine too.
-        share = Share(
-            [-1] * (threads or len(usable_cores())),
-            free_memory(),
-            1 + len(settings.devices),
-            "--memory",
-        )
     try:
         # A child's last words go to its parent, which repeats those of only one.
         with one_line_failures(last_words := sys.stdout if given else sys.stderr):
+            if given:
+                share = msgspec.json.decode(given, type=Share)
+                logging.getLogger("twinpool").setLevel(logging.WARNING)
+                Thread(target=_die_with_parent, args=[share.folder], daemon=True).start()
+            else:
+                share = _own_share(name, len(settings.devices), threads, lend_folder)
             group = None
             if settings.ranks > 1:
                 group, share = form(settings.devices, share, last_words)
@@ -44,6 +48,24 @@ def run_one(
         os._exit(128 + signal.SIGINT)
     except SystemExit as stop:
         os._exit(1 if stop.code else 0)  # Finalising would wait for a step, or free its buffers.
+
+
+def _own_share(name: PoolName, ranks: int, threads: int | None, lend_folder: str | None) -> Share:
+    """Of a worker that `serve` did not start."""
+    cores, limit = len(usable_cores()), memory_limit()
+    if (threads := threads or cores) > (quota := cpu_quota()):
+        log.warning(
+            "The CPU limit is %g cores and --threads is %d, so steps will stall; %s.",
+            quota,
+            threads,
+            "lower --threads" if quota >= 1 else "raise the limit to 1",
+        )
+    if limit and is_main_process():  # Whoever set the limit has divided the machine's memory.
+        workers, limit = ranks, replace(limit, taken=0)
+    else:  # A worker of the other pool may be starting here too.
+        workers, limit = ranks + 1, limit and replace(limit, neighbours=(None,))
+    share = Share([-1] * threads, free_memory(), workers, "--memory", memory_limit=limit)
+    return paired(share, name, Path(lend_folder).expanduser(), cores) if lend_folder else share
 
 
 def _die_with_parent(folder: str | None) -> None:

@@ -1,14 +1,25 @@
 name: twinpool
 
-# Each service has its own tag, since builds that race for one can fail. They share their layers.
-x-twinpool: &twinpool
-  build: {context: .., dockerfile: deploy/Dockerfile, target: cpu}
-  init: true
+x-confined: &confined
+  read_only: true
+  tmpfs: ["/tmp:size=64m,mode=1777"]
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
+# Each service has its own tag, since builds that race for one can fail. They share their layers.
+x-twinpool: &twinpool
+  <<: *confined
+  build:
+    context: ..
+    dockerfile: deploy/Dockerfile
+    target: cpu
+    args: [BASE_IMAGE, BUILD_IMAGE, WHEELS, TORCH_INDEX]  # Each only if it is set.
+  init: true
+
 x-environment: &environment
   HF_TOKEN: ${HF_TOKEN:-}
+  HF_ENDPOINT:  # These two only if they are set.
+  HF_HUB_OFFLINE:
   TWINPOOL_BRIDGE_SECRET: ${BRIDGE_SECRET:-}
   TWINPOOL_BRIDGE_SECRET_FILE: /secret/bridge
   TWINPOOL_DRAIN_TIME: 60s
@@ -17,7 +28,11 @@ x-serving: &serving
   <<: *twinpool
   restart: unless-stopped
   stop_grace_period: 75s  # The drain time, and a little more.
-  volumes: ["models:/models", "secret:/secret:ro"]
+  volumes:
+    - models:/models
+    - ${MODEL_FOLDER:-models}:/mnt/models:ro
+    - secret:/secret:ro
+    - cores:/cores
 
 x-worker: &worker
   <<: *serving
@@ -35,6 +50,7 @@ x-worker-environment: &worker-environment
   <<: *environment
   TWINPOOL_ROUTER: tcp://router:8100
   TWINPOOL_HEALTH_FILE: /tmp/twinpool-health
+  TWINPOOL_LEND_FOLDER: /cores
 
 services:
   secret:
@@ -56,6 +72,7 @@ services:
       <<: *environment
       TWINPOOL_MODEL: ${MODEL:-}
       TWINPOOL_DRAFT_MODEL: ${DRAFT_MODEL:-}
+      TWINPOOL_SERVED_MODEL_NAME: ${SERVED_MODEL_NAME:-}
       TWINPOOL_MAX_CONTEXT: ${MAX_CONTEXT:-}
       TWINPOOL_API_KEY: ${API_KEY:-}
     ports: ["${API_ADDRESS:-127.0.0.1}:8000:8000"]
@@ -76,6 +93,8 @@ services:
       <<: *worker-environment
       TWINPOOL_THREADS: ${PREFILL_THREADS:-50%}
       TWINPOOL_MEMORY: ${PREFILL_MEMORY:-}
+    mem_limit: ${PREFILL_MEMORY_LIMIT:-0}
+    cpus: ${PREFILL_CPU_LIMIT:-0}
 
   decode:
     <<: *worker
@@ -84,6 +103,8 @@ services:
       <<: *worker-environment
       TWINPOOL_THREADS: ${DECODE_THREADS:-50%}
       TWINPOOL_MEMORY: ${DECODE_MEMORY:-}
+    mem_limit: ${DECODE_MEMORY_LIMIT:-0}
+    cpus: ${DECODE_CPU_LIMIT:-0}
 
   demo:
     <<: *twinpool
@@ -96,7 +117,8 @@ services:
       router: {condition: service_healthy}
 
   prometheus:
-    image: prom/prometheus:v3.5.0
+    <<: *confined
+    image: ${PROMETHEUS_IMAGE:-prom/prometheus:v3.5.0}
     restart: unless-stopped
     volumes: ["./prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
     ports: ["${DASHBOARD_ADDRESS:-127.0.0.1}:9090:9090"]
@@ -105,7 +127,8 @@ services:
       interval: 10s
 
   grafana:
-    image: grafana/grafana:12.1.0
+    <<: *confined
+    image: ${GRAFANA_IMAGE:-grafana/grafana:12.1.0}
     restart: unless-stopped
     environment:
       # Anyone who reaches it may look, and nobody can log in.
@@ -115,7 +138,7 @@ services:
       GF_AUTH_DISABLE_LOGIN_FORM: "true"
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/twinpool.json
-    volumes: ["./grafana:/etc/grafana/provisioning:ro"]
+    volumes: ["./grafana:/etc/grafana/provisioning:ro", "grafana:/var/lib/grafana"]
     ports: ["${DASHBOARD_ADDRESS:-127.0.0.1}:3000:3000"]
     healthcheck:
       test: [CMD, wget, -q, --spider, "http://127.0.0.1:3000/api/health"]
@@ -124,4 +147,7 @@ services:
 volumes:
   models:
   secret:
+  cores:  # Where workers say that they are idle, at every step, so it is kept off the disk.
+    driver_opts: {type: tmpfs, device: tmpfs, o: "size=1m,mode=1777"}
   prometheus:
+  grafana:

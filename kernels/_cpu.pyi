@@ -18,8 +18,11 @@ def instruction_sets() -> list[str]:
     """Those that this CPU can run, fastest first."""
 
 def packed_bytes(rows: int, width: int) -> int: ...
-def pack(isa: str, weights: _Floats, out: _Bytes) -> None:
-    """Quantise [outputs, inputs] into `packed_bytes`, in the order that `isa` reads."""
+def pack(isa: str, weights: _Floats, out: _Bytes, first_row: int, rows: int) -> None:
+    """Quantise part of a matrix of `rows` into its `packed_bytes`, in the order that `isa` reads.
+
+    `weights` is [outputs, inputs], from `first_row` on, which is a multiple of 32.
+    """
 
 class Team:
     def __init__(self, seats: Sequence[tuple[int, int]], busy: _Bytes | None = None) -> None:

@@ -22,15 +22,19 @@ _DRIVERS = "/dev/nvidiactl", "/dev/dxg"  # The second is WSL's.
 def gpus() -> dict[str, int]:
     """With the bytes that are free on each card, the roomiest first."""
     is_mac = (sys.platform, platform.machine()) == ("darwin", "arm64")
-    if not (is_mac or any(map(os.path.exists, _DRIVERS))):
+    if not (is_mac or _has_driver()):
         return {}
     asked = subprocess.run([sys.executable, "-P", "-c", _ASK], stdout=subprocess.PIPE)
     found: dict[str, int] = {} if asked.returncode else json.loads(asked.stdout.splitlines()[-1])
     return dict(sorted(found.items(), key=lambda card: -(card[1] >> 30)))
 
 
-def assign(wanted: list[tuple[PoolName, str]], found: Collection[str]) -> list[str]:
+def assign(
+    wanted: list[tuple[PoolName, str]], found: Collection[str], require_gpu: bool = False
+) -> list[str]:
     """A device for each worker. `auto` gives cards to prefill first, and shares one only there."""
+    if not found and any(d.startswith("cuda") or (d == "auto" and require_gpu) for _, d in wanted):
+        raise BudgetError(f"{_why_no_card()}; or choose the device cpu")
     if missing := [d for _, d in wanted if d not in ("auto", "cpu", *found)]:
         raise BudgetError(
             f"torch finds no device {missing[0]}; choose from {', '.join(['cpu', *found])}, "
@@ -43,6 +47,19 @@ def assign(wanted: list[tuple[PoolName, str]], found: Collection[str]) -> list[s
             is_prefill = wanted[index][0] == "prefill"
             devices[index] = spare.pop(0) if spare else next(shared) if is_prefill else "cpu"
     return devices
+
+
+def _has_driver() -> bool:
+    return any(map(os.path.exists, _DRIVERS))
+
+
+def _why_no_card() -> str:
+    if _has_driver():
+        return "torch can use no GPU; install its CUDA build, and an NVIDIA driver as new as that"
+    return (
+        "no GPU is visible; install NVIDIA's driver, and for a container the NVIDIA Container "
+        "Toolkit, and start that with --gpus all"
+    )
 
 
 def for_ranks(listed: str, ranks: int, workers: int | None) -> list[str]:

@@ -3,7 +3,6 @@
 Whatever only Linux offers is optional here.
 """
 
-import math
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -13,17 +12,19 @@ import psutil
 from msgspec import Struct
 from numpy.typing import NDArray
 
-_CGROUP = Path("/sys/fs/cgroup")
+from .cgroups import MemoryLimit, cpu_quota, read
 
 
 class Share(Struct, frozen=True):
     own: list[int]  # CPU numbers; -1 is a core wherever the system finds one.
-    free_memory: int
+    free_memory: int  # Of the machine.
     workers: int
     memory_option: str  # How the user sets this worker's budget.
-    index: int = 0  # Among the machine's workers.
-    borrowed: list[tuple[int, int]] = []  # A CPU, and the index of its owner.
-    busy_file: str | None = None  # A byte for each worker, set while it has work.
+    index: int = 0  # Of its first byte in the busy file.
+    borrowed: list[tuple[int, int]] = []  # A CPU, and the index of its owner's byte.
+    busy_file: str | None = None  # A worker's bytes are set while it has work.
+    flags: int = 1  # How many of those bytes are its.
+    memory_limit: MemoryLimit | None = None
     card_memory: int | None = None  # Its part of a card that it shares.
     folder: str | None = None  # Of `serve`, which cannot remove it if it is killed.
 
@@ -33,13 +34,16 @@ class Share(Struct, frozen=True):
 
     @property
     def is_exclusive(self) -> bool:
-        """Whether no other worker of `serve` may want its cores."""
+        """Whether no other worker may want its cores."""
         return not self.borrowed and (self.busy_file is not None or self.folder is None)
 
     def map_busy_flags(self) -> NDArray[np.uint8]:
         if self.busy_file is None:
             return np.zeros(self.workers, np.uint8)
         return np.asarray(np.memmap(self.busy_file, np.uint8, "r+"))
+
+    def own_flags(self, flags: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        return flags[self.index :][: self.flags]
 
     def move_in(self) -> None:
         """Keep this thread, and those that it starts, off the other workers' cores."""
@@ -54,36 +58,12 @@ def usable_cores() -> list[int]:
         return [-1] * (psutil.cpu_count(logical=False) or 1)
     by_core: dict[str, int] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
-        siblings = _read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
+        siblings = read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
         by_core.setdefault(siblings or str(cpu), cpu)
-    quota = min(_cpu_quotas(), default=math.inf)
+    quota = cpu_quota()
     # Under a quota the cores are other containers' too, and ours would all pick the same ones.
     return [-1] * max(1, int(quota)) if quota < len(by_core) else list(by_core.values())
 
 
 def free_memory() -> int:
-    free = [psutil.virtual_memory().available]
-    for group in _cgroups():
-        if (limit := _read(group / "memory.max")).isdigit():
-            stats = _read(group / "memory.stat").split()
-            free.append(int(limit) - int(stats[stats.index("anon") + 1] if "anon" in stats else 0))
-    return min(free)
-
-
-def _cpu_quotas() -> list[float]:
-    pairs = [_read(group / "cpu.max").split() for group in _cgroups()]
-    pairs.append([_read(_CGROUP / f"cpu/cpu.cfs_{name}_us") for name in ("quota", "period")])
-    return [int(pair[0]) / int(pair[1]) for pair in pairs if len(pair) == 2 and pair[0].isdigit()]
-
-
-def _cgroups() -> list[Path]:
-    """Ours and those above it: the limits of each apply."""
-    ours = Path(_read(Path("/proc/self/cgroup")).rpartition("0::/")[2].partition("\n")[0])
-    return [_CGROUP / group for group in (ours, *ours.parents)]
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+    return psutil.virtual_memory().available

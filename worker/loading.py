@@ -29,7 +29,17 @@ from ..engine.pace import Pace
 from ..kvcache.disk import Disk
 from ..kvcache.layout import block_bytes
 from ..kvcache.tiers import HostMemory, Tiers
-from .budget import Budget, BudgetError, Holding, fit, fit_feeds, host_cache, limits_of
+from .budget import (
+    ROLE_NAMES,
+    Budget,
+    BudgetError,
+    Holding,
+    fit,
+    fit_feeds,
+    host_cache,
+    limits_of,
+    overhead,
+)
 from .devices import free_memory_of
 from .models import Feeding, Models
 from .pool import Pool, Role
@@ -72,10 +82,12 @@ def load(
         role: find(m.name, m.revision) for role, m in names.items()
     }
     storages = _storages(checkpoints, processor, choices.precision or deployment.precision, choices)
-    own = budget
+    configs = [checkpoint.config for checkpoint in checkpoints.values()]
+    threads = processor.own_cores + processor.borrowed_cores
+    own = budget = replace(budget, overhead=overhead(configs, deployment.max_context, threads))
     if processor.device.startswith("cuda"):
         free = min(free_memory_of(processor.device), budget.card_memory or sys.maxsize)
-        own = replace(budget, free=free, workers=1, ranks=1, on_card=True)
+        own = replace(budget, free=free, workers=1, ranks=1, on_card=True, limit=None)
     if (ring := storages["target"].context_ranks) > 1:  # Room for the chunks that its pace picks.
         cpu, gpu = (
             replace(each, chunk=ring * each.chunk) for each in (pool.limits, pool.gpu_limits)
@@ -101,6 +113,8 @@ def load(
         log.warning("This worker serves only the attention path: %s.", error)
         return loaded
 
+    if holding.shortfall:
+        log.info("Holding only %s: %s.", ROLE_NAMES[holding.roles[0]], holding.shortfall)
     loaded, storage = loader.engines(holding, deployment), storages["target"]
     if (target := loaded.models.target) and deployment.prefix_cache:
         maker, tiers = (
@@ -108,7 +122,8 @@ def load(
             choices.tiers,
         )
         held, wanted = holding.memory * (not own.on_card), bool(tiers.disk or own.on_card)
-        _add_tiers(target, host_cache(tiers.host_bytes, held, budget, wanted), tiers, maker)
+        host_bytes = host_cache(tiers.host_bytes, held, holding.shared, budget, wanted)
+        _add_tiers(target, host_bytes, tiers, maker)
     return loaded
 
 

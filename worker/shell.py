@@ -15,8 +15,10 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
+import numpy as np
 import zmq
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from ..bridge.channel import Broken, NoHandshake, WrongVersion
 from ..bridge.links import LinkError, Links, check_address
@@ -36,7 +38,7 @@ from ..bridge.secret import Keys
 from ..engine.backends.choose import Processor
 from .addresses import Addresses
 from .base import ROUTER, Worker
-from .budget import Budget
+from .budget import Budget, check_limit
 from .compute import Compute
 from .health import HealthFile
 from .host import Share
@@ -82,7 +84,7 @@ def run_worker(
     check_address(settings.addresses.router, settings.keys)
     share.move_in()
     flags = share.map_busy_flags()
-    busy = flags[share.index :].data
+    busy = share.own_flags(flags)
     processor = Processor.seated(share.seats, flags, settings.devices[0])
     processor = dataclasses.replace(processor, group=group, parallel=settings.parallel)
     card = group.card_memory if group else share.card_memory
@@ -93,13 +95,15 @@ def run_worker(
         share.memory_option,
         card,
         len(settings.devices),
+        limit=share.memory_limit,
     )
+    check_limit(pool, budget)
     compute = Compute()
     calls = _Calls(pool, settings)
 
     def serve(welcome: Welcome) -> Welcome:
         """Across any loss of the router, until it wants other weights loaded."""
-        busy[0] = True
+        busy.fill(True)
         loaded = load(pool, welcome, budget, processor, settings.choices)
         if loaded.offer.kernels == "portable":
             log.warning("This CPU has no tuned kernels; the %s pool will be slow.", pool.name)
@@ -203,7 +207,7 @@ class _Shell:
         worker: Worker,
         links: Links,
         compute: Compute,
-        busy: memoryview,
+        busy: NDArray[np.uint8],
         timeline: Timeline,
         settings: WorkerSettings,
         may_spin: bool,
@@ -212,7 +216,7 @@ class _Shell:
         self._worker = worker
         self._links = links
         self._compute = compute
-        self._busy = busy  # Its first byte keeps borrowers off our cores.
+        self._busy = busy  # Keeps borrowers off our cores.
         self._timeline = timeline
         self._beat_at = 0.0
         self._reported_blocks = 0
@@ -232,7 +236,7 @@ class _Shell:
             self._links.send(ROUTER, Left(self._worker.id), time.monotonic())
             raise
         finally:
-            self._busy[0] = False
+            self._busy.fill(False)
             for each, handler in usual.items():
                 signal.signal(each, handler)
         if self._stop_at is not None:
@@ -311,7 +315,7 @@ class _Shell:
 
     def _start(self, turn: Turn | Piece | None) -> bool:
         """True if it has also ended."""
-        self._busy[0] = turn is not None
+        self._busy.fill(turn is not None)
         if isinstance(turn, Piece) and self._brief.get(turn.name):
             started = time.monotonic()
             self._commit(turn, turn.run(), started, time.monotonic() - started)

@@ -28,9 +28,10 @@ spec:
             - secretRef: {name: twinpool}
           securityContext:
             allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           resources:
-            requests: {cpu: "2", memory: 8Gi}
+            requests: {cpu: "2", memory: 8Gi, ephemeral-storage: 9Gi}  # The last is for models.
             limits: {nvidia.com/gpu: 1}
           startupProbe:  # The first start downloads the model.
             exec: {command: [grep, -q, joined, /tmp/twinpool-health]}
@@ -41,10 +42,13 @@ spec:
             exec: {command: [grep, -q, joined, /tmp/twinpool-health]}
           volumeMounts:
             - {name: models, mountPath: /models}
+            - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
       volumes:
         - name: models
-          persistentVolumeClaim: {claimName: models}
+          emptyDir: {}
+        - name: tmp
+          emptyDir: {}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: 1Gi}
 ---

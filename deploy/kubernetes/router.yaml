@@ -28,6 +28,7 @@ spec:
             - secretRef: {name: twinpool}
           securityContext:
             allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           resources:
             requests: {cpu: "1", memory: 1Gi}
@@ -45,9 +46,12 @@ spec:
             periodSeconds: 2
           volumeMounts:
             - {name: models, mountPath: /models}
+            - {name: tmp, mountPath: /tmp}
       volumes:
         - name: models
-          persistentVolumeClaim: {claimName: models}
+          emptyDir: {}
+        - name: tmp
+          emptyDir: {}
 ---
 apiVersion: v1
 kind: Service

@@ -10,12 +10,3 @@ kind: Secret
 metadata:
   name: twinpool
 type: Opaque
----
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: models
-spec:
-  accessModes: [ReadWriteMany]  # With file locks, by which first starts take turns.
-  resources:
-    requests: {storage: 100Gi}

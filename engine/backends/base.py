@@ -66,8 +66,8 @@ class Slice:
 
 
 class Source(Protocol):
-    def read(self, weight: Weight, dtype: "torch.dtype") -> "torch.Tensor":
-        """[rows][width]"""
+    def read(self, weight: Weight, dtype: "torch.dtype | None") -> "torch.Tensor":
+        """[rows][width]. With no dtype, as it is stored."""
         ...
 
 

@@ -143,8 +143,8 @@ def load_backend(
 ) -> Backend:
     config = checkpoint.config
     if storage.is_packed:
-        cache = PagedCache(storage.kv_format(config), blocks, zeros)
         weights = map_packed(checkpoint, storage.kernels, weights_of(config))
+        cache = PagedCache(storage.kv_format(config), blocks, zeros)  # Once packing is over.
         return CpuBackend(config, weights, cache, capacity, processor.team, storage.kernels)
     if processor.group and storage.ranks > 1:
         from ..ranks.backend import GroupBackend, Load

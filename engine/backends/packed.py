@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import track
 
+from ...checkpoint.config import ModelConfig
 from ...checkpoint.files import Checkpoint
 from ...checkpoint.store import stored
 from ...kernels.native import claim_pages, cpu, zeros
@@ -27,10 +28,19 @@ from .base import Source
 _HEADER_BYTES = 4096
 _LINE_BYTES = 64
 _WRITE_BYTES = 8 << 20  # A file written in large, aligned pieces is cached in huge pages.
+_SLAB_ROWS = 128  # Of a matrix that are in float32 at a time.
 
 
 def packed_bytes(weights: Iterable[Weight]) -> int:
     return _HEADER_BYTES + sum(map(_stored_bytes, weights))
+
+
+def packing_bytes(config: ModelConfig) -> int:
+    """The most memory that packing takes. Stacked tensors are copied, perhaps as floats."""
+    return max(
+        _stored_bytes(weight) + 4 * weight.rows * weight.width * (len(weight.parts) > 1)
+        for weight in weights_of(config)
+    )
 
 
 def map_packed(
@@ -83,11 +93,11 @@ def pack(source: Source, weight: Weight, isa: str) -> NDArray[Any]:
 
     if weight.use == "table":
         return source.read(weight, torch.bfloat16).view(torch.uint16).numpy()
-    plain = source.read(weight, torch.float32).numpy()
     if weight.use == "vector":
-        return plain
-    packed = zeros(_layout(weight)[0], np.uint8)
-    cpu.pack(isa, plain, packed)
+        return source.read(weight, torch.float32).numpy()
+    plain, packed = source.read(weight, None), zeros(_layout(weight)[0], np.uint8)
+    for first in range(0, weight.rows, _SLAB_ROWS):
+        cpu.pack(isa, plain[first : first + _SLAB_ROWS].float().numpy(), packed, first, weight.rows)
     return packed
 
 
@@ -96,10 +106,17 @@ def _write(checkpoint: Checkpoint, isa: str, header: bytes, file: BinaryIO) -> N
 
     tensors = Tensors(checkpoint)
     pending = bytearray(header)
+
+    def append(array: NDArray[Any]) -> None:
+        data = array.data.cast("B")
+        for start in range(0, len(data), _WRITE_BYTES):
+            pending.extend(data[start : start + _WRITE_BYTES])
+            if len(pending) >= _WRITE_BYTES:
+                file.write(pending[:_WRITE_BYTES])
+                del pending[:_WRITE_BYTES]
+        pending.extend(bytes(-len(data) % _LINE_BYTES))
+
     label = f"Packing {Path(checkpoint.name).name} to int8".replace("[", r"\[")
     for weight in track(weights_of(checkpoint.config), label, console=Console(stderr=True)):
-        pending += pack(tensors, weight, isa).tobytes().ljust(_stored_bytes(weight), b"\0")
-        whole = len(pending) - len(pending) % _WRITE_BYTES
-        file.write(pending[:whole])
-        del pending[:whole]
+        append(pack(tensors, weight, isa))
     file.write(pending)

@@ -1,5 +1,7 @@
 """Reading weights from safetensors files."""
 
+from functools import reduce
+
 import torch
 from safetensors import SafetensorError, safe_open
 
@@ -19,10 +21,16 @@ class Tensors:
                 raise CheckpointError(f"{path} is damaged ({error}); fetch it again") from None
             self._files |= dict.fromkeys(file.keys(), file)
 
-    def read(self, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
-        """[rows][width]"""
-        parts = [self.part(name, rows, weight.width).to(dtype) for name, rows in weight.parts]
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
+    def read(self, weight: Weight, dtype: torch.dtype | None) -> torch.Tensor:
+        """Takes no memory but the result's."""
+        parts = [self.part(name, rows, weight.width) for name, rows in weight.parts]
+        dtype = dtype or reduce(torch.promote_types, (part.dtype for part in parts))
+        if len(parts) == 1:
+            return parts[0].to(dtype)
+        whole = torch.empty(weight.rows, weight.width, dtype=dtype)
+        for place, part in zip(whole.split([len(part) for part in parts]), parts, strict=True):
+            place.copy_(part)
+        return whole
 
     def part(self, name: str, rows: int, width: int) -> torch.Tensor:
         """A view of the mapped file."""

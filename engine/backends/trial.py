@@ -28,10 +28,11 @@ class RandomWeights:
     def __init__(self, device: str = "cpu") -> None:
         self._device = device
 
-    def read(self, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+    def read(self, weight: Weight, dtype: torch.dtype | None) -> torch.Tensor:
         seeded = torch.Generator(self._device).manual_seed(zlib.crc32(repr(weight.parts).encode()))
         noise = torch.randn(weight.rows, weight.width, generator=seeded, device=self._device)
-        return (1 + 0.2 * noise if weight.use == "vector" else noise * weight.width**-0.5).to(dtype)
+        scaled = 1 + 0.2 * noise if weight.use == "vector" else noise * weight.width**-0.5
+        return scaled.to(dtype=dtype)
 
 
 def miniature(config: ModelConfig, on_card: bool = False) -> ModelConfig:

@@ -29,13 +29,13 @@ class SharedSource:
             zip(weights_of(config.share(group.size)), weights_of(config), strict=True)
         )
 
-    def read(self, weight: Weight, dtype: torch.dtype) -> Tensor:
+    def read(self, weight: Weight, dtype: torch.dtype | None) -> Tensor:
         whole, group = self._whole[weight], self._group
         width = weight.width // group.size if is_vocabulary(weight) else weight.width
         parts = [
             self._tensors.part(name, all_rows, whole.width)[
                 share_of(all_rows, rows, group), share_of(whole.width, width, group)
-            ].to(dtype)
+            ].to(dtype=dtype)
             for (name, rows), (_, all_rows) in zip(weight.parts, whole.parts, strict=True)
         ]
         return torch.cat(parts)  # Also a copy, so that the whole can leave memory.

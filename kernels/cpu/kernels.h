@@ -51,8 +51,9 @@ constexpr int kScratchPadding = 16;
 struct Kernels {
     const char* name;
 
-    // The result suits only this table's `multiply`.
-    void (*pack)(const float* weights, int rows, int width, uint8_t* matrix);
+    // Fills a matrix of `panels` from `first_panel` on. It suits only this table's `multiply`.
+    void (*pack)(const float* weights, int rows, int width, uint8_t* matrix, int first_panel,
+                 int panels);
 
     // These three turn one row into InputGroups that lie `stride` apart.
     void (*quantize)(const float* row, int width, InputGroup* out, int stride);

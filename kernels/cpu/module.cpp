@@ -75,12 +75,16 @@ size_t packed_bytes(int rows, int width) {
     return matrix_bytes(size_t(pieces(rows, kPanel)) * pieces(width, kGroup));
 }
 
-void pack(const std::string& isa, Array<const float, 2> weights, Array<uint8_t, 1> out) {
+void pack(const std::string& isa, Array<const float, 2> weights, Array<uint8_t, 1> out,
+          int first_row, int rows) {
     const Kernels& kernels = kernels_named(isa);
     auto plain = matrix(weights);
-    require(out.size() == packed_bytes(plain.rows, plain.width), "wrong packed size");
+    require(out.size() == packed_bytes(rows, plain.width), "wrong packed size");
+    require(0 <= first_row && first_row % kPanel == 0 && plain.rows <= rows - first_row,
+            "the rows do not begin a panel of the matrix");
     nb::gil_scoped_release released;
-    kernels.pack(plain.data, plain.rows, plain.width, out.data());
+    kernels.pack(plain.data, plain.rows, plain.width, out.data(), first_row / kPanel,
+                 pieces(rows, kPanel));
 }
 
 void make_team(Team* team, const std::vector<std::pair<int, int>>& places,
@@ -227,7 +231,7 @@ NB_MODULE(_cpu, module) {
         return names;
     });
     module.def("packed_bytes", packed_bytes);
-    module.def("pack", pack, "isa"_a, "weights"_a, "out"_a.noconvert());
+    module.def("pack", pack, "isa"_a, "weights"_a, "out"_a.noconvert(), "first_row"_a, "rows"_a);
 
     nb::class_<Team>(module, "Team")
         .def("__init__", make_team, "seats"_a, "busy"_a.noconvert() = nb::none(),

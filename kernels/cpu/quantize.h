@@ -65,10 +65,10 @@ ALWAYS_INLINE void round_to_bytes(const Group& group, float scale, int8_t* bytes
     }
 }
 
-void pack(const float* weights, int rows, int width, uint8_t* matrix) {
-    const int groups = pieces(width, kGroup), panels = pieces(rows, kPanel);
-    for (int row = 0; row < panels * kPanel; row++) {
-        Cell cell(matrix, size_t(panels) * groups, size_t(row / kPanel) * groups);
+void pack(const float* weights, int rows, int width, uint8_t* matrix, int first_panel, int panels) {
+    const int groups = pieces(width, kGroup);
+    for (int row = 0; row < pieces(rows, kPanel) * kPanel; row++) {
+        Cell cell(matrix, size_t(panels) * groups, size_t(first_panel + row / kPanel) * groups);
         for (int first = 0; first < width; first += kGroup, cell.advance()) {
             Group group{};
             if (row < rows) group = rotated(group_of(weights + size_t(row) * width, first, width));

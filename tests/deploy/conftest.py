@@ -15,20 +15,27 @@ from processes import SMALL, Server, free_port, running, wait_for
 DEPLOY = Path(__file__).parents[2] / "deploy"
 
 
+def is_compose(program):
+    """Debian's docker-compose is version 1, which cannot read these files."""
+    if not shutil.which(program[0]):
+        return False
+    ran = subprocess.run([*program, "version", "--short"], capture_output=True, text=True)
+    return ran.returncode == 0 and not ran.stdout.startswith("1.")
+
+
 @pytest.fixture(scope="session")
 def compose(need):
-    program = need(
-        shutil.which("docker-compose"), "docker-compose", "micromamba install -c conda-forge"
-    )
+    found = next(filter(is_compose, (["docker-compose"], ["docker", "compose"])), None)
+    program = need(found, "docker-compose", "micromamba install -c conda-forge")
 
     def resolve(*overrides, env_file=os.devnull):
         files = [word for name in ("compose.yaml", *overrides) for word in ("-f", DEPLOY / name)]
-        command = [program, *files, "--env-file", env_file, "--profile", "demo", "config"]
+        command = [*program, *files, "--env-file", env_file, "--profile", "demo", "config"]
         ran = subprocess.run(
             [*command, "--format", "json"],
             capture_output=True,
             text=True,
-            env={"PATH": os.environ["PATH"]},
+            env={k: v for k, v in os.environ.items() if k in ("PATH", "HOME", "DOCKER_CONFIG")},
         )
         assert (ran.returncode, ran.stderr) == (0, "")
         return json.loads(ran.stdout)["services"]
@@ -51,13 +58,14 @@ class Stack:
             "8100": self._bridge,
             "/tmp/": "\0/" + name + "-",
             "/secret/": "\0/",
+            "/cores": "\0/cores",
         }.items():
             text = text.replace(theirs, str(ours))
         return text.replace("\0", str(self._folder))
 
     def _launch(self, name, words):
-        given = self.services[name].get("environment", {})
-        environment = os.environ | {key: self.here(value, name) for key, value in given.items()}
+        given = self.services[name].get("environment", {}).items()
+        environment = os.environ | {k: self.here(v, name) for k, v in given if v is not None}
         environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
         command = [self.here(word, name) for word in words]
         return running(command=command, env=environment, cwd=self._folder)

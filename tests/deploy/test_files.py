@@ -83,7 +83,7 @@ def test_each_alert_fires_and_says_what_to_do(promtool):
     assert fired == {rule["alert"] for rule in group["rules"] if rule["annotations"]["action"]}
 
 
-@pytest.mark.parametrize("components", [[], ["groups"]])
+@pytest.mark.parametrize("components", [[], ["groups"], ["groups", "shared-models"]])
 def test_the_kubernetes_manifests_keep_to_their_schemas(need, tmp_path, components):
     folder = shutil.copytree(DEPLOY / "kubernetes", tmp_path / "kubernetes")
     with (folder / "kustomization.yaml").open("a") as file:
@@ -99,9 +99,22 @@ def test_the_kubernetes_manifests_keep_to_their_schemas(need, tmp_path, componen
     watched = manifests["Service", "bridge"]
     assert monitor["selector"]["matchLabels"].items() <= watched["metadata"]["labels"].items()
     assert monitor["endpoints"][0]["port"] in [port["name"] for port in watched["spec"]["ports"]]
-    assert len(manifests) == 14 + 3 * len(components)
+    has_groups, shares_models = "groups" in components, "shared-models" in components
+    assert len(manifests) == 13 + 3 * has_groups + shares_models
+    assert (("PersistentVolumeClaim", "models") in manifests) == shares_models
+    pods = [
+        m["spec"]["template"]["spec"] for m in manifests.values() if "template" in m.get("spec", ())
+    ]
+    assert len(pods) == 3 + has_groups
+    for pod in pods:
+        (container,), volumes = pod["containers"], {v["name"]: v for v in pod["volumes"]}
+        mounted = {
+            mount["mountPath"]: volumes[mount["name"]] for mount in container["volumeMounts"]
+        }
+        assert container["securityContext"]["readOnlyRootFilesystem"] and "/tmp" in mounted
+        assert ("persistentVolumeClaim" if shares_models else "emptyDir") in mounted["/models"]
     (decode,) = manifests["Deployment", "decode"]["spec"]["template"]["spec"]["containers"]
-    assert decode["resources"]["limits"]["nvidia.com/gpu"] == 1 + len(components)
-    if components:
+    assert decode["resources"]["limits"]["nvidia.com/gpu"] == 1 + has_groups
+    if has_groups:
         (rank,) = manifests["StatefulSet", "ranks"]["spec"]["template"]["spec"]["containers"]
         assert (rank["image"], rank["envFrom"]) == (decode["image"], decode["envFrom"])

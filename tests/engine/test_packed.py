@@ -5,6 +5,9 @@ import tiny
 from twinpool.checkpoint.config import CheckpointError
 from twinpool.checkpoint.files import find
 from twinpool.engine.backends.choose import storage_for
+from twinpool.engine.backends.packed import pack
+from twinpool.engine.backends.trial import RandomWeights
+from twinpool.engine.model import Weight
 from twinpool.kernels.native import cpu
 
 
@@ -16,6 +19,14 @@ def cache(tmp_path, monkeypatch):
 
 def logits(checkpoint):
     return tiny.logits_in_chunks(tiny.backend(checkpoint), [1, 2, 3], 3)
+
+
+def test_a_matrix_packed_in_slabs_is_the_matrix_packed_at_once():
+    weight, source = Weight("matrix", (("a", 200), ("b", 101)), 96), RandomWeights()
+    for isa in cpu.instruction_sets():
+        whole = np.zeros(cpu.packed_bytes(301, 96), np.uint8)
+        cpu.pack(isa, source.read(weight, None).numpy(), whole, 0, 301)
+        assert np.array_equal(pack(source, weight, isa), whole)
 
 
 def test_a_second_load_packs_nothing(target, cache, monkeypatch):

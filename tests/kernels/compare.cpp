@@ -26,7 +26,8 @@ std::vector<float> exercise(const Kernels& kernels) {
     const int width = 150, columns = 70, groups = pieces(width, kGroup);
     const int panels = pieces(columns, kPanel);
     std::vector<uint8_t> packed(matrix_bytes(panels * groups));
-    kernels.pack(floats(columns * width).data(), columns, width, packed.data());
+    kernels.pack(floats(columns * width).data(), columns, width, packed.data(), 0,
+                 pieces(columns, kPanel));
     for (int rows = 1; rows <= 17; rows++) {
         std::vector<InputGroup> inputs(rows * groups);
         for (int row = 0; row < rows; row++) {

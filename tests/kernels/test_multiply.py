@@ -10,7 +10,7 @@ ISAS = cpu.instruction_sets()
 def multiply(isa, x, weights, threads=1):
     rows, width = x.shape
     packed = zeros((cpu.packed_bytes(*weights.shape),), np.uint8)
-    cpu.pack(isa, weights.astype(np.float32), packed)
+    cpu.pack(isa, weights.astype(np.float32), packed, 0, len(weights))
     program = cpu.Program(isa, cpu.Team([(-1, -1)] * threads), rows, rows, 512, 16, 1)
     inputs = zeros((rows * -(-width // cpu.GROUP) * cpu.INPUT_GROUP_BYTES,), np.uint8)
     out = zeros((rows, len(weights)), np.float32)

@@ -48,7 +48,7 @@ def test_the_built_extension_runs_on_older_cpus(need, model, expected):
 import numpy as np
 from twinpool.kernels.native import best_isa, cpu, zeros
 isa, packed = best_isa(), zeros((cpu.packed_bytes(1, 64),), np.uint8)
-cpu.pack(isa, np.ones((1, 64), np.float32), packed)
+cpu.pack(isa, np.ones((1, 64), np.float32), packed, 0, 1)
 program = cpu.Program(isa, cpu.Team([(-1, -1)] * 2), 1, 1, 1, 1, 1)
 inputs, out = zeros((cpu.INPUT_GROUP_BYTES,), np.uint8), zeros((1, 1), np.float32)
 program.quantize(np.ones((1, 64), np.float32), inputs)

@@ -7,7 +7,8 @@ from twinpool.cli.options import parse_size
 from twinpool.decode.pool import DECODE
 from twinpool.engine.backends.storage import Storage
 from twinpool.prefill.pool import PREFILL
-from twinpool.worker.budget import Budget, BudgetError, fit
+from twinpool.worker.budget import Budget, BudgetError, fit, fit_feeds, host_cache
+from twinpool.worker.cgroups import MemoryLimit
 from twinpool.worker.devices import assign, check_group, for_ranks
 
 GIB = 2**30
@@ -44,6 +45,46 @@ def test_a_budget_too_small_for_anything_names_one_that_works(pool):
     with pytest.raises(BudgetError, match="raise --memory") as error:
         held(pool, 0)
     assert held(pool, parse_size(re.search(r"needs (\S+)", str(error.value))[1])).blocks
+
+
+def under(size, chosen=None, neighbours=()):
+    return Budget(chosen, 64 * GIB, 1, "--memory", limit=MemoryLimit(size, 0, neighbours))
+
+
+@pytest.mark.parametrize("neighbours", [(), (None,), (3 * GIB,), (None, 3 * GIB)])
+@pytest.mark.parametrize("chosen", [None, 3 * GIB])
+def test_a_limit_that_is_too_small_names_one_that_works(chosen, neighbours):
+    models = {"target": (CONFIGS["target"], Storage("avx2", "int8"))}
+    with pytest.raises(BudgetError, match="the memory limit is 2GiB") as error:
+        fit(PREFILL, models, None, under(2 * GIB, chosen, neighbours))
+    enough = parse_size(re.search(r"needs one of (\S+)", str(error.value))[1])
+    assert fit(PREFILL, models, None, under(enough, chosen, neighbours)).context >= 1024
+    with pytest.raises(BudgetError):
+        fit(PREFILL, models, None, under(enough - GIB // 9, chosen, neighbours))
+
+
+@pytest.mark.parametrize("size", [4 * GIB, 6 * GIB, 12 * GIB])
+@pytest.mark.parametrize("given", [(None, None), (None, 2 * GIB + GIB // 4), (GIB * 9 // 4,) * 2])
+def test_two_workers_and_their_host_caches_keep_under_one_limit(size, given):
+    models, total = {"target": (CONFIGS["target"], Storage("avx2", "int8"))}, 0
+    for own, other in given, given[::-1]:
+        budget = under(size, own, (other,))
+        holding = fit(PREFILL, models, None, budget)
+        cache = host_cache(None, holding.memory, holding.shared, budget, wanted=True)
+        total += budget.overhead + holding.memory + cache
+    assert total - holding.shared <= size
+
+
+def test_a_worker_of_a_few_layers_needs_room_to_pack_them_all():
+    with pytest.raises(BudgetError, match="for packing the model"):
+        fit_feeds(DECODE, CONFIGS["target"], Storage("avx2", "int8"), under(560 << 20))
+
+
+@pytest.mark.parametrize(("device", "required"), [("auto", True), ("cuda:0", False)])
+def test_a_missing_gpu_is_an_error_that_says_what_to_install(device, required):
+    with pytest.raises(BudgetError, match=r"install .*NVIDIA.* driver"):
+        assign([("prefill", device)], [], required)
+    assert assign([("prefill", "cpu")], [], required) == ["cpu"]
 
 
 def test_on_a_card_the_cache_fills_free_memory():

@@ -44,16 +44,20 @@ spec:
             - secretRef: {name: twinpool}
           securityContext:
             allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           resources:
-            requests: {cpu: "2", memory: 8Gi}
+            requests: {cpu: "2", memory: 8Gi, ephemeral-storage: 9Gi}  # The last is for models.
             limits: {nvidia.com/gpu: 1}
           volumeMounts:
             - {name: models, mountPath: /models}
+            - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
       volumes:
         - name: models
-          persistentVolumeClaim: {claimName: models}
+          emptyDir: {}
+        - name: tmp
+          emptyDir: {}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: 1Gi}
 ---

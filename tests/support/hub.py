@@ -1,0 +1,74 @@
+"""A stand-in for the model hub, which serves what this machine has downloaded from the real one."""
+
+import json
+import re
+import shutil
+from collections import Counter
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+from twinpool.checkpoint.files import find
+
+_ROUTE = re.compile(r"(?:/api/models)?/([^/]+/[^/]+)/(revision|tree|resolve)/[^/?]+/?([^?]*)")
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        if path := self.do_HEAD():
+            self.server.downloads[self._name, path.name] += 1
+            with path.open("rb") as file:
+                shutil.copyfileobj(file, self.wfile)
+
+    def do_HEAD(self):
+        """Answers in full, except with a file, which it returns."""
+        route = _ROUTE.match(self.path)
+        if not route or route[1] not in self.server.models:
+            return self.send_error(404)
+        self._name, kind, wanted = route.groups()
+        model = self.server.models[self._name]
+        files = {path.name: path for path in model.folder.iterdir()}
+        if kind == "revision":
+            return self._json({"id": self._name, "sha": model.revision})
+        if kind == "tree":
+            return self._json(
+                [
+                    {
+                        "type": "file",
+                        "path": name,
+                        "size": p.stat().st_size,
+                        "oid": p.resolve().name,
+                    }
+                    for name, p in files.items()
+                ]
+            )
+        path = files[wanted]
+        self._begin(path.stat().st_size, ETag=path.resolve().name, X_Repo_Commit=model.revision)
+        return path
+
+    def log_message(self, *_):
+        pass
+
+    def _json(self, value):
+        self._begin(len(body := json.dumps(value).encode()))
+        self.wfile.write(body)
+
+    def _begin(self, size, **headers):
+        self.send_response(200)
+        for name, value in {"Content_Length": size, **headers}.items():
+            self.send_header(name.replace("_", "-"), value)
+        self.end_headers()
+
+
+@contextmanager
+def serving_hub(host, names):
+    with ThreadingHTTPServer((host, 0), _Handler) as server:
+        server.url, server.downloads = f"http://{host}:{server.server_port}", Counter()
+        server.models = {name: find(name) for name in names}
+        for model in server.models.values():
+            model.weight_files()
+        Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
