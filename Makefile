@@ -24,13 +24,15 @@ test-compose: .venv/installed-dev wheels
 	sh tests/compose/stand-ins.sh
 	$(BIN)/pytest tests/compose --timeout 2400 $(ARGS)
 
-# Serves a chat with the lowest version of each dependency that pyproject.toml allows.
-test-floors: .venv/installed-dev
+# The tests that lean most on libraries, with the lowest versions that pyproject.toml allows.
+FLOOR_TESTS := tests/bench tests/bridge tests/checkpoint tests/cli tests/server tests/engine/test_families.py \
+	tests/planner/test_command.py $(addprefix tests/system/test_,api.py groups.py openai.py)
+test-floors: | $(BIN)/pip
 	$(PYTHON) -m venv build/floors
 	$(BIN)/python scripts/requirements.py floors >build/floors/requirements.txt
 	build/floors/bin/pip install -r build/floors/requirements.txt -C build-dir=build/floors/kernels . \
 		openai pytest pytest-timeout hypothesis
-	build/floors/bin/pytest $(or $(ARGS),tests/system/test_openai.py tests/system/test_api.py tests/engine/test_families.py)
+	build/floors/bin/pytest $(or $(ARGS),$(FLOOR_TESTS))
 
 # All that the Dockerfile installs, for its Python and this machine's architecture.
 wheels: | $(BIN)/pip
