@@ -36,6 +36,7 @@ test-floors: | $(BIN)/pip
 
 # All that the Dockerfile installs, for its Python and this machine's architecture.
 wheels: | $(BIN)/pip
+	@rm -f wheels/torch-*  # pip would prefer a CPU build that an earlier run left.
 	$(BIN)/python scripts/requirements.py run build | $(BIN)/pip download --quiet -c constraints.txt \
 		--python-version 3.11 --only-binary :all: --dest wheels -r /dev/stdin
 

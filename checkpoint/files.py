@@ -93,8 +93,8 @@ class Checkpoint:
 def find(name: str, revision: str | None = None) -> Checkpoint:
     """Open a folder or a hub model. Its weights are not downloaded yet."""
     folder = Path(name).expanduser()
-    for path in folder, *(folder / file for file in _DESCRIPTIONS):
-        _check_permission(path)
+    for file in _DESCRIPTIONS if revision is None else ():
+        _check_permission(folder / file)
     if revision is None and folder.is_dir():
         return Checkpoint(name, None, folder.resolve(), read_config(name, folder))
     if name.lower().endswith(".gguf"):

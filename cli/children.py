@@ -63,7 +63,7 @@ class Family:
     pools: list[PoolSettings]
     cards: dict[str, int]  # The bytes that are free on each.
     lend: bool
-    options: Mapping[str, object]  # That every worker gets.
+    options: Mapping[str, Any]  # That every worker gets.
 
 
 class Child:
@@ -211,14 +211,18 @@ def started(family: Family, bridge: str, folder: Path) -> Iterator[list[Child]]:
 
 
 def _part_of(limit: MemoryLimit, family: Family, first: int, ranks: int) -> MemoryLimit:
-    """As one worker has it: beside the other workers, and the router, which is yet to grow."""
+    """The limit for the worker whose ranks begin at `first`, with what the others will take."""
     budgets = [
-        pool.options["memory"] if device == "cpu" else 0
+        pool.options["memory"] if device == "cpu" else None
         for pool in family.pools
         for device in pool.devices
     ]
     del budgets[first : first + ranks]
-    return MemoryLimit(limit.size, limit.taken + PROCESS_BYTES // 2, tuple(budgets))
+    host_caches = (family.options.get("host_cache") or 0) * sum(map(bool, budgets))
+    router = PROCESS_BYTES // 2  # It is yet to grow.
+    kinds = {(each, p.ranks, p.options["precision"]) for p in family.pools for each in p.devices}
+    taken = limit.taken + router + host_caches
+    return MemoryLimit(limit.size, taken, tuple(budgets), are_alike=len(kinds) == 1)
 
 
 def _stop(processes: list[subprocess.Popen[str]], gently: bool) -> None:

@@ -1,6 +1,7 @@
 """The `twinpool` command. Each subcommand imports only what it runs, to start quickly."""
 
 import logging
+import os
 import signal
 import sys
 from dataclasses import asdict
@@ -128,6 +129,10 @@ def _add_worker_command(pool: "PoolName") -> None:
         health_file: o.HealthFile = None,
         share: o.Share = None,
     ) -> None:
+        from ..worker.cgroups import memory_limit
+
+        if memory_limit():  # Xet's buffers can take gigabytes. The hub reads this on import.
+            os.environ.setdefault("HF_HUB_DISABLE_XET", "1")
         from ..worker.addresses import Addresses
         from ..worker.devices import assign, check_group, for_ranks, gpus
         from ..worker.health import HealthFile

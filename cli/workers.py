@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from ..bridge.messages import PoolName
 from ..decode.pool import DECODE
 from ..prefill.pool import PREFILL
+from ..worker.budget import check_limit
 from ..worker.cgroups import cpu_quota, is_main_process, memory_limit
 from ..worker.host import Share, free_memory, usable_cores
 from ..worker.lending import paired
@@ -39,20 +40,23 @@ def run_one(
                 logging.getLogger("twinpool").setLevel(logging.WARNING)
                 Thread(target=_die_with_parent, args=[share.folder], daemon=True).start()
             else:
-                share = _own_share(name, len(settings.devices), threads, lend_folder)
-            group = None
+                share = _own_share(name, settings, threads, lend_folder)
+            pool, group = PREFILL if name == "prefill" else DECODE, None
+            check_limit(pool, share.memory_limit, len(settings.devices))
             if settings.ranks > 1:
                 group, share = form(settings.devices, share, last_words)
-            run_worker(PREFILL if name == "prefill" else DECODE, settings, share, group)
+            run_worker(pool, settings, share, group)
     except KeyboardInterrupt:
         os._exit(128 + signal.SIGINT)
     except SystemExit as stop:
         os._exit(1 if stop.code else 0)  # Finalising would wait for a step, or free its buffers.
 
 
-def _own_share(name: PoolName, ranks: int, threads: int | None, lend_folder: str | None) -> Share:
-    """Of a worker that `serve` did not start."""
-    cores, limit = len(usable_cores()), memory_limit()
+def _own_share(
+    name: PoolName, settings: WorkerSettings, threads: int | None, lend_folder: str | None
+) -> Share:
+    """The share of the machine for a worker that `serve` did not start."""
+    cores, limit, ranks = len(usable_cores()), memory_limit(), len(settings.devices)
     if (threads := threads or cores) > (quota := cpu_quota()):
         log.warning(
             "The CPU limit is %g cores and --threads is %d, so steps will stall; %s.",
@@ -63,7 +67,9 @@ def _own_share(name: PoolName, ranks: int, threads: int | None, lend_folder: str
     if limit and is_main_process():  # Whoever set the limit has divided the machine's memory.
         workers, limit = ranks, replace(limit, taken=0)
     else:  # A worker of the other pool may be starting here too.
-        workers, limit = ranks + 1, limit and replace(limit, neighbours=(None,))
+        workers = ranks + 1
+        if limit and settings.memory is None:
+            limit = replace(limit, neighbours=(None,))
     share = Share([-1] * threads, free_memory(), workers, "--memory", memory_limit=limit)
     return paired(share, name, Path(lend_folder).expanduser(), cores) if lend_folder else share
 

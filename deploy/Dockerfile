@@ -1,4 +1,4 @@
-# From the repository's root:  docker build -f deploy/Dockerfile --target cpu .   (or cuda)
+# From the repository's root:  docker buildx build --load -f deploy/Dockerfile --target cpu .  (or cuda)
 # docs/deploy.md shows a build with no network.
 
 # Both need the same version of Python, and the second also its headers and a C++20 compiler.
@@ -46,6 +46,7 @@ ENV PATH=/opt/twinpool/bin:$PATH
 COPY --from=requirements /lists/run.txt /lists/constraints.txt /lists/
 COPY deploy/install.sh /lists/
 RUN --mount=from=wheels,target=/wheels sh /lists/install.sh
+RUN python -c 'import torch; assert torch.version.cuda, "this torch is a CPU build; see docs/deploy.md"'
 COPY --from=kernels /out /
 COPY --from=code /out /
 ENV HF_HOME=/models/hub TWINPOOL_CACHE=/models/twinpool PYTHONUNBUFFERED=1

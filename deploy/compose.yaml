@@ -50,7 +50,7 @@ x-worker-environment: &worker-environment
   <<: *environment
   TWINPOOL_ROUTER: tcp://router:8100
   TWINPOOL_HEALTH_FILE: /tmp/twinpool-health
-  TWINPOOL_LEND_FOLDER: /cores
+  TWINPOOL_LEND_FOLDER: ${LEND_FOLDER-/cores}
 
 services:
   secret:

@@ -1,8 +1,8 @@
 """What fits in a worker's memory: which models, how many blocks, and how long a context."""
 
 import sys
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from ..checkpoint.config import ModelConfig
 from ..engine.backends.packed import packing_bytes
@@ -28,6 +28,8 @@ _SCORES_BYTES = 48  # For each thread and token of context: attention's, for two
 
 ROLE_NAMES = {"target": "the model", "drafter": "the draft model"}
 
+Stored = Mapping[Role, tuple[ModelConfig, Storage]]
+
 
 class BudgetError(Exception):
     """Nothing fits. The message is one line that says what to change."""
@@ -44,34 +46,31 @@ class Budget:
     on_card: bool = False  # Then it is the card's memory, and the cache fills it.
     limit: MemoryLimit | None = None
     overhead: int = PROCESS_BYTES  # Of each process under the limit.
+    common: int = 0  # The packed model, if the workers under the limit map it together.
+    least: int = 0  # The smallest budget that holds it.
 
-    @property
-    def processes(self) -> int:
-        return self.ranks + len(self.limit.neighbours if self.limit else ())
-
-    def room(self, shared: int) -> int:
-        """The largest budget that the limit allows. `shared` bytes are mapped once, for all."""
+    def room(self, holds_model: bool) -> int:
+        """The most that the limit allows for this worker's budget and host cache together."""
         if not self.limit:
             return sys.maxsize
-        fixed, parts = self._division(shared)
-        return shared + (self.limit.size - fixed) // parts
+        fixed, parts = self._division()
+        return self.common * holds_model + (self.limit.size - fixed) // parts
 
-    def over_limit(self, pool: Pool, needed: int, shared: int, what: str) -> str:
+    def over_limit(self, pool: Pool, needed: int, holds_model: bool, what: str) -> str:
         """Begins an error, with a limit that has room for `needed`."""
         assert self.limit
-        fixed, parts = self._division(shared)
-        return (
-            f"the memory limit is {size_text(self.limit.size)}, and the {pool.name} pool needs "
-            f"one of {size_text(fixed + parts * (needed - shared))} for {what}; raise the limit"
-        )
+        fixed, parts = self._division()
+        return _over(self.limit, pool, fixed + parts * (needed - self.common * holds_model), what)
 
-    def _division(self, shared: int) -> tuple[int, int]:
+    def _division(self) -> tuple[int, int]:
         """The bytes of the limit that are spoken for, and how many processes divide the rest."""
         assert self.limit
-        given = [budget for budget in self.limit.neighbours if budget is not None]
-        theirs = sum(max(0, budget - shared) for budget in given)
-        fixed = self.limit.taken + self.processes * self.overhead + shared + theirs
-        return fixed, self.processes - len(given) if self.chosen is None else self.ranks
+        neighbours = self.limit.neighbours
+        given = [budget for budget in neighbours if budget is not None]
+        theirs = sum(budget - self.common * (budget >= self.least) for budget in given)
+        overheads = (self.ranks + len(neighbours)) * self.overhead
+        sharing = len(neighbours) - len(given) if self.chosen is None else 0
+        return self.limit.taken + overheads + self.common + theirs, self.ranks + sharing
 
 
 @dataclass(frozen=True)
@@ -80,24 +79,47 @@ class Holding:
     blocks: int  # For each model.
     context: int
     memory: int
-    shared: int = 0  # Of `memory`, what the machine's workers map together.
     shortfall: str = ""  # Why it holds no more models.
 
 
-def overhead(configs: Collection[ModelConfig], max_context: int | None, threads: int) -> int:
-    context = max_context or max(config.context for config in configs)
-    return (
+def for_models(
+    pool: Pool, models: Stored, max_context: int | None, threads: int, budget: Budget
+) -> Budget:
+    """`budget`, with what these models cost under its memory limit."""
+    configs = [config for config, _ in models.values()]
+    overhead = (
         PROCESS_BYTES
         + _TRANSFORMERS_BYTES * any(not config.is_native for config in configs)
         + _TOKENIZER_BYTES * max(config.vocabulary for config in configs)
-        + _SCORES_BYTES * threads * context
+        + _SCORES_BYTES * threads * (max_context or max(config.context for config in configs))
+    )
+    (config, storage), limit = models["target"], budget.limit
+    if not (limit and limit.neighbours and limit.are_alike and storage.is_packed):
+        return replace(budget, overhead=overhead)
+    shortest, longest = _contexts(config, max_context)
+    model = footprint(config, storage, capacity_for(pool.limits, longest))
+    kv = model.block * blocks_for(shortest, storage.block_tokens)
+    least = model.weights + model.workspace + kv
+    return replace(budget, overhead=overhead, common=model.weights, least=least)
+
+
+def check_limit(pool: Pool, limit: MemoryLimit | None, ranks: int) -> None:
+    """Call it before torch is imported, since the kernel would not wait for a word from us."""
+    if limit and limit.size < limit.taken + ranks * PROCESS_BYTES:
+        needed = limit.taken + (ranks + len(limit.neighbours)) * PROCESS_BYTES
+        raise BudgetError(_over(limit, pool, needed, "Python and torch, before any model"))
+
+
+def _over(limit: MemoryLimit, pool: Pool, needed: int, what: str) -> str:
+    return (
+        f"the memory limit is {size_text(limit.size)}, and the {pool.name} pool needs "
+        f"one of {size_text(needed)} for {what}; raise the limit"
     )
 
 
-def check_limit(pool: Pool, budget: Budget) -> None:
-    """Before torch is imported, since the kernel would not wait for a word from us."""
-    if budget.limit and budget.limit.size - budget.limit.taken < PROCESS_BYTES:
-        raise BudgetError(budget.over_limit(pool, 0, 0, "Python and torch, before any model"))
+def _contexts(config: ModelConfig, max_context: int | None) -> tuple[int, int]:
+    """The shortest that will do, and the longest that is of use."""
+    return max_context or min(config.context, _SMALLEST_CONTEXT), max_context or config.context
 
 
 def limits_of(pool: Pool, role: Role, on_gpu: bool) -> Limits:
@@ -106,15 +128,9 @@ def limits_of(pool: Pool, role: Role, on_gpu: bool) -> Limits:
     return pool.gpu_limits if on_gpu else pool.limits
 
 
-def fit(
-    pool: Pool,
-    models: Mapping[Role, tuple[ModelConfig, Storage]],
-    max_context: int | None,
-    budget: Budget,
-) -> Holding:
+def fit(pool: Pool, models: Stored, max_context: int | None, budget: Budget) -> Holding:
     config, storage = models["target"]
-    longest, size = max_context or config.context, storage.block_tokens
-    shortest = max_context or min(longest, _SMALLEST_CONTEXT)
+    (shortest, longest), size = _contexts(config, max_context), storage.block_tokens
     shortfall = ""
     for roles in (roles for roles in pool.holdings if all(role in models for role in roles)):
         parts = [
@@ -125,57 +141,58 @@ def fit(
         fixed, shared = weights + sum(part.workspace for part in parts), weights * storage.is_packed
         block = sum(part.block for part in parts)
         useful = fixed + block * blocks_for(longest + _SPARE_TOKENS, size)
-        memory = _memory(pool, budget, shared, useful)
+        memory = _memory(pool, budget, "target" in roles, shared, useful)
         blocks = (memory - fixed) // block
         if blocks >= blocks_for(shortest, size):
             context = min(longest, blocks * size)
-            return Holding(roles, blocks, context, fixed + blocks * block, shared, shortfall)
+            return Holding(roles, blocks, context, fixed + blocks * block, shortfall)
         needed = fixed + block * blocks_for(shortest, size)
         what = f"{', '.join(ROLE_NAMES[role] for role in roles)} and {shortest} tokens"
-        shortfall = (
-            f"{_too_little(pool, budget, memory, needed, shared, what)}, or lower --max-context"
-        )
+        shortfall = _too_little(pool, budget, memory, needed, "target" in roles, what)
+        shortfall += ", or lower --max-context"
     raise BudgetError(shortfall)
 
 
 def fit_feeds(pool: Pool, config: ModelConfig, storage: Storage, budget: Budget) -> tuple[int, int]:
     """How many units of feed-forward weights fit with nothing else, and their bytes."""
     one = feed_footprint(config, storage, range(1))
-    memory = _memory(pool, budget, 0, one.workspace + config.units * one.weights)
+    memory = _memory(pool, budget, False, 0, one.workspace + config.units * one.weights)
     if (count := min(config.units, (memory - one.workspace) // one.weights)) < 1:
         needed = one.workspace + one.weights
-        raise BudgetError(_too_little(pool, budget, memory, needed, 0, "one feed-forward layer"))
+        raise BudgetError(
+            _too_little(pool, budget, memory, needed, False, "one feed-forward layer")
+        )
     # A worker that holds a whole model packs it in the memory that it will then map it in.
-    if storage.is_packed and budget.room(0) < (packing := packing_bytes(config)):
-        raise BudgetError(budget.over_limit(pool, packing, 0, "packing the model"))
+    if storage.is_packed and budget.room(False) < (packing := packing_bytes(config)):
+        raise BudgetError(budget.over_limit(pool, packing, False, "packing the model"))
     return count, one.workspace + count * one.weights
 
 
-def _memory(pool: Pool, budget: Budget, shared: int, useful: int) -> int:
+def _memory(pool: Pool, budget: Budget, holds_model: bool, shared: int, useful: int) -> int:
     """`shared` bytes are mapped once, for all the machine's workers."""
     if budget.chosen is None and budget.on_card:
         return int(_USABLE_CARD * budget.free) - _CARD_RESERVE
     if budget.chosen is None:
         share = shared + int(_USABLE * budget.free - shared) // budget.workers
-        return min(useful, share, budget.room(shared))
+        return min(useful, share, budget.room(holds_model))
     if budget.chosen * budget.ranks > budget.free:
         raise BudgetError(
             f"the {pool.name} pool's budget is {size_text(budget.chosen * budget.ranks)}, and only "
             f"{size_text(budget.free)} of memory is free; lower {budget.option}"
         )
-    if budget.chosen > budget.room(shared):
+    if budget.chosen > budget.room(holds_model):
         what = f"a budget of {size_text(budget.chosen)}"
         raise BudgetError(
-            f"{budget.over_limit(pool, budget.chosen, shared, what)}, or lower {budget.option}"
+            f"{budget.over_limit(pool, budget.chosen, holds_model, what)}, or lower {budget.option}"
         )
     return budget.chosen
 
 
 def _too_little(
-    pool: Pool, budget: Budget, memory: int, needed: int, shared: int, what: str
+    pool: Pool, budget: Budget, memory: int, needed: int, holds_model: bool, what: str
 ) -> str:
-    if budget.chosen is None and budget.room(shared) < needed:
-        return f"{budget.over_limit(pool, needed, shared, what)}, use a smaller model"
+    if budget.chosen is None and budget.room(holds_model) < needed:
+        return f"{budget.over_limit(pool, needed, holds_model, what)}, use a smaller model"
     cure = "free some, use a smaller model" if budget.chosen is None else f"raise {budget.option}"
     return (
         f"the {pool.name} pool has {size_text(max(0, memory))} of memory and needs "
@@ -183,9 +200,9 @@ def _too_little(
     )
 
 
-def host_cache(chosen: int | None, held: int, shared: int, budget: Budget, wanted: bool) -> int:
+def host_cache(chosen: int | None, held: int, budget: Budget, wanted: bool) -> int:
     """Bytes for evicted KV. A budget that the user gave is not exceeded unasked."""
-    under_limit = (budget.room(shared) - held) // budget.processes
+    under_limit = budget.room(holds_model=True) - held
     if chosen is not None:
         if chosen > (left := max(0, min(budget.free - held, under_limit))):
             raise BudgetError(
@@ -193,8 +210,11 @@ def host_cache(chosen: int | None, held: int, shared: int, budget: Budget, wante
                 f"left; lower it, or {budget.option}"
             )
         return chosen
-    if budget.chosen and not wanted:
-        return 0
+    if budget.chosen:
+        neighbours = budget.limit.neighbours if budget.limit else ()
+        if not wanted or None in neighbours:  # One with no budget takes what the limit leaves.
+            return 0
+        under_limit //= 1 + len(neighbours)
     spare = int(_USABLE * budget.free) // budget.workers - held
     return max(0, min(_USUAL_HOST_CACHE, spare, under_limit))
 

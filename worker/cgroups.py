@@ -23,6 +23,7 @@ class MemoryLimit(Struct, frozen=True):
     size: int
     taken: int  # By processes that are not workers.
     neighbours: tuple[int | None, ...] = ()  # The other workers under it: each one's given budget.
+    are_alike: bool = True  # Whether all are on the CPU, and hold the model in one precision.
 
 
 def memory_limit() -> MemoryLimit | None:
@@ -31,8 +32,8 @@ def memory_limit() -> MemoryLimit | None:
     machine = psutil.virtual_memory().total
     for group in _groups("memory"):
         for file, pinned in _MEMORY_NAMES:
-            if (size := read(group / file)).isdigit() and int(size) < machine:
-                stats = dict(map(str.split, read(group / "memory.stat").splitlines()))
+            if (size := read_kernel_file(group / file)).isdigit() and int(size) < machine:
+                stats = dict(map(str.split, read_kernel_file(group / "memory.stat").splitlines()))
                 limits.append(MemoryLimit(int(size), sum(int(stats.get(n, 0)) for n in pinned)))
     return min(limits, key=lambda limit: limit.size - limit.taken, default=None)
 
@@ -41,8 +42,8 @@ def cpu_quota() -> float:
     """In cores; infinite if there is none."""
     quotas = [math.inf]
     for group in _groups("cpu"):
-        version_1 = [read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
-        quota, period = read(group / "cpu.max").split() or version_1
+        version_1 = [read_kernel_file(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        quota, period = read_kernel_file(group / "cpu.max").split() or version_1
         if quota.isdigit():
             quotas.append(int(quota) / int(period))
     return min(quotas)
@@ -53,8 +54,8 @@ def is_main_process() -> bool:
     return os.getpid() == 1 or (os.getppid() == 1 and len(psutil.Process(1).children()) == 1)
 
 
-def read(path: Path) -> str:
-    """A file that only some kernels have."""
+def read_kernel_file(path: Path) -> str:
+    """The text of a file in /sys or /proc, or nothing where this kernel lacks it."""
     try:
         return path.read_text().strip()
     except OSError:
@@ -66,7 +67,7 @@ def _groups(controller: str) -> Iterator[Path]:
 
     A container may be told its group's name on the host, and have that group mounted as the root.
     """
-    for line in read(_MEMBERSHIP).splitlines():
+    for line in read_kernel_file(_MEMBERSHIP).splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount, ours = _ROOT / controller if controllers else _ROOT, Path(name.lstrip("/"))

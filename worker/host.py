@@ -12,7 +12,7 @@ import psutil
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from .cgroups import MemoryLimit, cpu_quota, read
+from .cgroups import MemoryLimit, cpu_quota, read_kernel_file
 
 
 class Share(Struct, frozen=True):
@@ -23,7 +23,7 @@ class Share(Struct, frozen=True):
     index: int = 0  # Of its first byte in the busy file.
     borrowed: list[tuple[int, int]] = []  # A CPU, and the index of its owner's byte.
     busy_file: str | None = None  # A worker's bytes are set while it has work.
-    flags: int = 1  # How many of those bytes are its.
+    flag_count: int = 1  # How many of those bytes are its.
     memory_limit: MemoryLimit | None = None
     card_memory: int | None = None  # Its part of a card that it shares.
     folder: str | None = None  # Of `serve`, which cannot remove it if it is killed.
@@ -43,7 +43,7 @@ class Share(Struct, frozen=True):
         return np.asarray(np.memmap(self.busy_file, np.uint8, "r+"))
 
     def own_flags(self, flags: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        return flags[self.index :][: self.flags]
+        return flags[self.index :][: self.flag_count]
 
     def move_in(self) -> None:
         """Keep this thread, and those that it starts, off the other workers' cores."""
@@ -58,7 +58,9 @@ def usable_cores() -> list[int]:
         return [-1] * (psutil.cpu_count(logical=False) or 1)
     by_core: dict[str, int] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
-        siblings = read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
+        siblings = read_kernel_file(
+            Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        )
         by_core.setdefault(siblings or str(cpu), cpu)
     quota = cpu_quota()
     # Under a quota the cores are other containers' too, and ours would all pick the same ones.

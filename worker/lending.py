@@ -41,7 +41,7 @@ def paired(share: Share, pool: PoolName, folder: Path, usable_cores: int) -> Sha
     own = min(len(share.own), _MOST_THREADS)
     spare = min(usable_cores - own, _SEATS_PER_THREAD * own, _MOST_THREADS)
     borrowed = [(-1, theirs + thread) for thread in range(spare)]
-    return replace(share, index=ours, flags=own, borrowed=borrowed, busy_file=str(busy_file))
+    return replace(share, index=ours, flag_count=own, borrowed=borrowed, busy_file=str(busy_file))
 
 
 def _lock_for_life(path: Path) -> bool:

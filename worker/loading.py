@@ -34,11 +34,12 @@ from .budget import (
     Budget,
     BudgetError,
     Holding,
+    Stored,
     fit,
     fit_feeds,
+    for_models,
     host_cache,
     limits_of,
-    overhead,
 )
 from .devices import free_memory_of
 from .models import Feeding, Models
@@ -82,9 +83,9 @@ def load(
         role: find(m.name, m.revision) for role, m in names.items()
     }
     storages = _storages(checkpoints, processor, choices.precision or deployment.precision, choices)
-    configs = [checkpoint.config for checkpoint in checkpoints.values()]
+    stored: Stored = {role: (checkpoints[role].config, storages[role]) for role in names}
     threads = processor.own_cores + processor.borrowed_cores
-    own = budget = replace(budget, overhead=overhead(configs, deployment.max_context, threads))
+    own = budget = for_models(pool, stored, deployment.max_context, threads, budget)
     if processor.device.startswith("cuda"):
         free = min(free_memory_of(processor.device), budget.card_memory or sys.maxsize)
         own = replace(budget, free=free, workers=1, ranks=1, on_card=True, limit=None)
@@ -97,12 +98,7 @@ def load(
     if feeds_only:
         return loader.feeds(welcome.first_unit)
     try:
-        holding = fit(
-            pool,
-            {r: (checkpoints[r].config, storages[r]) for r in names},
-            deployment.max_context,
-            own,
-        )
+        holding = fit(pool, stored, deployment.max_context, own)
     except BudgetError as error:
         if not (pool.feeds and checkpoints["target"].config.is_native):
             raise
@@ -121,8 +117,10 @@ def load(
             repr((loaded.offer.target, storage.arithmetic, processor.device[:3])),
             choices.tiers,
         )
-        held, wanted = holding.memory * (not own.on_card), bool(tiers.disk or own.on_card)
-        host_bytes = host_cache(tiers.host_bytes, held, holding.shared, budget, wanted)
+        if own.on_card:  # Its budget is of the card's memory.
+            host_bytes = host_cache(tiers.host_bytes, 0, replace(budget, chosen=None), True)
+        else:
+            host_bytes = host_cache(tiers.host_bytes, holding.memory, budget, bool(tiers.disk))
         _add_tiers(target, host_bytes, tiers, maker)
     return loaded
 

@@ -38,7 +38,7 @@ from ..bridge.secret import Keys
 from ..engine.backends.choose import Processor
 from .addresses import Addresses
 from .base import ROUTER, Worker
-from .budget import Budget, check_limit
+from .budget import Budget
 from .compute import Compute
 from .health import HealthFile
 from .host import Share
@@ -97,7 +97,6 @@ def run_worker(
         len(settings.devices),
         limit=share.memory_limit,
     )
-    check_limit(pool, budget)
     compute = Compute()
     calls = _Calls(pool, settings)
 

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from containers import DEFAULT, Project, docker, inspect
+from containers import DEFAULT, THROUGH_TRANSFORMERS, Project, docker, inspect
 from hub import serving_hub
 from processes import SMALL
 
@@ -31,7 +31,7 @@ def host():
 
 @pytest.fixture(scope="session")
 def hub(host):
-    with serving_hub(host, [SMALL, DEFAULT]) as server:
+    with serving_hub(host, [SMALL, DEFAULT, THROUGH_TRANSFORMERS]) as server:
         yield server
 
 

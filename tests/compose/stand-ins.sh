@@ -2,7 +2,8 @@
 # Makes stand-ins for the public images from Debian's packages, for an engine that can pull none.
 # Each has what we use of its original, and little else. It needs root and debootstrap.
 set -eu
-if docker image inspect twinpool-stand-in:python >/dev/null 2>&1; then  # It is made last.
+if docker image inspect twinpool-stand-in:python-slim twinpool-stand-in:prometheus \
+    twinpool-stand-in:python >/dev/null 2>&1; then
     exit 0
 fi
 root=$(mktemp -d)

@@ -14,9 +14,10 @@ CONFINED = "--rm", "--read-only", "--tmpfs=/tmp", "--network=none", "--volume=/m
 def build(offline):
     def run(target):
         arguments = [f"--build-arg={name}={value}" for name, value in offline.items()]
-        words = "-f", "deploy/Dockerfile", "--network=none", "--progress=plain", *arguments
+        words = "--load", "--file=deploy/Dockerfile", "--network=none", "--progress=plain"
         tag = f"twinpool-test:{target}"
-        return tag, docker("build", *words, "--target", target, "--tag", tag, ".", cwd=ROOT)
+        words += *arguments, f"--target={target}", f"--tag={tag}"
+        return tag, docker("buildx", "build", *words, ".", cwd=ROOT)
 
     return run
 

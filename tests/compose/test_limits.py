@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from containers import DEFAULT, QUICK, docker, inspect
+from containers import DEFAULT, QUICK, THROUGH_TRANSFORMERS, docker, inspect
 from processes import SMALL, wait_for
 from twinpool.cli.options import parse_size
 
@@ -64,7 +64,13 @@ def fill_caches(stack, tokens, prompts):
 
 @pytest.mark.parametrize(
     ("model", "precision", "context"),
-    [(SMALL, "int8", 1024), (SMALL, "float32", 1024), (DEFAULT, "int8", 256)],
+    [
+        (SMALL, "int8", 1024),
+        (SMALL, "float32", 1024),
+        (SMALL, "bfloat16", 256),
+        (THROUGH_TRANSFORMERS, "float32", 256),
+        (DEFAULT, "int8", 256),
+    ],
 )
 def test_the_limit_that_a_refusal_names_is_enough_from_an_empty_volume(
     stack, model, precision, context
@@ -83,6 +89,20 @@ def test_the_limit_that_a_refusal_names_is_enough_from_an_empty_volume(
     stack.up()
     fill_caches(stack, context - 10, prompts=4)
     assert_none_was_killed(stack)
+
+
+def test_the_limit_that_a_fallback_names_is_enough_to_pack_the_drafter_too(stack):
+    stack.settings |= {"MAX_CONTEXT": 256, "DECODE_MEMORY_LIMIT": "2700m"}
+    stack.compose("run", "--rm", "secret")
+    stack.compose("up", "-d", "--no-deps", "router", "decode")
+    said = wait_for(lambda: re.search("Holding only the model: .*", stack.log("decode")), 200)
+    stack.remove()
+    stack.settings["DECODE_MEMORY_LIMIT"] = wanted_limit(said[0])
+    stack.compose("run", "--rm", "secret")
+    stack.compose("up", "-d", "--no-deps", "router", "decode")
+    wait_for(lambda: stack.workers("decode"), 400)
+    assert stack.log("decode").count("Packing") == 2
+    assert inspect(stack.container("decode"))["RestartCount"] == 0
 
 
 def test_a_limit_too_small_for_torch_is_named_before_the_kernel_acts(stack):

@@ -10,7 +10,7 @@ import pytest
 from containers import QUICK, ROOT, docker, inspect
 from processes import SMALL, wait_for
 
-PATHS = "split", "draft", "attention", "local"
+PATHS = "split", "draft", "attention", "local", "auto"
 LONG = 500  # Tokens, which outlast any docker command.
 
 

@@ -15,6 +15,7 @@ from processes import SMALL, wait_for
 
 ROOT = Path(__file__).parents[2]
 DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+THROUGH_TRANSFORMERS = "openai-community/gpt2"
 QUICK = {"MODEL": SMALL, "DRAFT_MODEL": SMALL, "MAX_CONTEXT": 1024}
 STORY = [{"role": "user", "content": "Write a long story about a lighthouse."}]
 

@@ -109,7 +109,7 @@ def test_it_serves_without_the_calls_that_only_linux_has(target, tmp_path):
         (["{target}", "--bridge-secret-file", "/nowhere"], "cannot read the bridge secret"),
         (["{target}", "--disk-cache", "{target}/config.json"], "give --disk-cache another"),
         (["{target}", "--host-cache", "100TiB"], "lower it"),
-        (["{target}", "--prefill-device", "cuda:99"], "choose from cpu"),
+        (["{target}", "--prefill-device", "cuda:99"], "choose the device cpu"),
         (["{target}", "--decode-block-size", "64"], "give no block size"),
         (["{target}", "--path", "draft"], "--draft-model"),
     ],

@@ -1,26 +1,44 @@
 import re
+from contextlib import suppress
+from itertools import product
 
 import pytest
 
 from twinpool.checkpoint.config import ModelConfig
 from twinpool.cli.options import parse_size
 from twinpool.decode.pool import DECODE
+from twinpool.engine.backends.packed import packed_bytes
 from twinpool.engine.backends.storage import Storage
+from twinpool.engine.model import weights_of
 from twinpool.prefill.pool import PREFILL
-from twinpool.worker.budget import Budget, BudgetError, fit, fit_feeds, host_cache
+from twinpool.worker.budget import (
+    Budget,
+    BudgetError,
+    check_limit,
+    fit,
+    fit_feeds,
+    for_models,
+    host_cache,
+)
 from twinpool.worker.cgroups import MemoryLimit
 from twinpool.worker.devices import assign, check_group, for_ranks
 
 GIB = 2**30
+INT8 = Storage("avx2", "int8")
 CONFIGS = {
     "target": ModelConfig(24, 2048, 8192, 32, 32, 64, 49152, 8192, 1e-5, 1e5, True, frozenset()),
     "drafter": ModelConfig(30, 576, 1536, 9, 3, 64, 49152, 8192, 1e-5, 1e5, True, frozenset()),
 }
 
 
+def stored(storage):
+    return {role: (config, storage) for role, config in CONFIGS.items()}
+
+
 def held(pool, chosen=None, free=64 * GIB, max_context=None, on_card=False):
-    models = {role: (config, Storage("avx2", "int8")) for role, config in CONFIGS.items()}
-    return fit(pool, models, max_context, Budget(chosen, free, 2, "--memory", on_card=on_card))
+    return fit(
+        pool, stored(INT8), max_context, Budget(chosen, free, 2, "--memory", on_card=on_card)
+    )
 
 
 def test_a_budget_is_filled_and_never_passed():
@@ -47,14 +65,16 @@ def test_a_budget_too_small_for_anything_names_one_that_works(pool):
     assert held(pool, parse_size(re.search(r"needs (\S+)", str(error.value))[1])).blocks
 
 
-def under(size, chosen=None, neighbours=()):
-    return Budget(chosen, 64 * GIB, 1, "--memory", limit=MemoryLimit(size, 0, neighbours))
+def under(size, chosen=None, neighbours=(), pool=PREFILL, models=None, are_alike=True):
+    limit = MemoryLimit(size, 0, neighbours, are_alike)
+    budget = Budget(chosen, 64 * GIB, 1, "--memory", limit=limit)
+    return for_models(pool, models or stored(INT8), None, 1, budget)
 
 
-@pytest.mark.parametrize("neighbours", [(), (None,), (3 * GIB,), (None, 3 * GIB)])
+@pytest.mark.parametrize("neighbours", [(), (None,), (GIB,), (3 * GIB,), (None, 3 * GIB)])
 @pytest.mark.parametrize("chosen", [None, 3 * GIB])
 def test_a_limit_that_is_too_small_names_one_that_works(chosen, neighbours):
-    models = {"target": (CONFIGS["target"], Storage("avx2", "int8"))}
+    models = stored(INT8)
     with pytest.raises(BudgetError, match="the memory limit is 2GiB") as error:
         fit(PREFILL, models, None, under(2 * GIB, chosen, neighbours))
     enough = parse_size(re.search(r"needs one of (\S+)", str(error.value))[1])
@@ -63,21 +83,46 @@ def test_a_limit_that_is_too_small_names_one_that_works(chosen, neighbours):
         fit(PREFILL, models, None, under(enough - GIB // 9, chosen, neighbours))
 
 
-@pytest.mark.parametrize("size", [4 * GIB, 6 * GIB, 12 * GIB])
-@pytest.mark.parametrize("given", [(None, None), (None, 2 * GIB + GIB // 4), (GIB * 9 // 4,) * 2])
-def test_two_workers_and_their_host_caches_keep_under_one_limit(size, given):
-    models, total = {"target": (CONFIGS["target"], Storage("avx2", "int8"))}, 0
-    for own, other in given, given[::-1]:
-        budget = under(size, own, (other,))
-        holding = fit(PREFILL, models, None, budget)
-        cache = host_cache(None, holding.memory, holding.shared, budget, wanted=True)
-        total += budget.overhead + holding.memory + cache
-    assert total - holding.shared <= size
+@pytest.mark.parametrize("reader", [INT8, Storage("torch", "bfloat16")])
+@pytest.mark.parametrize("given", [*product([None, 5 * GIB], [None, GIB, 2 * GIB, GIB * 9 // 4])])
+def test_two_workers_and_their_host_caches_keep_under_one_limit(reader, given):
+    def total(size):
+        private, mapped = 0, {}
+        for pool, storage, own, other in (PREFILL, reader, *given), (DECODE, INT8, *given[::-1]):
+            models = stored(storage)
+            budget = under(size, own, (other,), pool, models, are_alike=reader == INT8)
+            holding = fit(pool, models, None, budget)
+            files = {role: packed_bytes(weights_of(CONFIGS[role])) for role in holding.roles}
+            mapped |= files if storage.is_packed else {}
+            private += budget.overhead + holding.memory - sum(files.values()) * storage.is_packed
+            if "target" in holding.roles:
+                private += host_cache(None, holding.memory, budget, wanted=True)
+        return private + sum(mapped.values())
+
+    shares = []
+    for size in range(3 * GIB, 16 * GIB, GIB // 4):
+        with suppress(BudgetError):
+            shares.append(total(size) / size)
+    assert 0.75 < max(shares) <= 1
+
+
+def test_a_host_cache_may_take_what_is_left_of_a_workers_part():
+    budget = under(11 * GIB, neighbours=(None,))
+    held = fit(PREFILL, stored(INT8), None, budget).memory
+    assert host_cache(GIB, held, budget, wanted=False) == GIB
+    with pytest.raises(BudgetError, match="--host-cache is 2GiB"):
+        host_cache(2 * GIB, held, budget, wanted=False)
+
+
+def test_each_rank_needs_room_for_torch():
+    check_limit(PREFILL, MemoryLimit(GIB, 0), ranks=2)
+    with pytest.raises(BudgetError, match="for Python and torch"):
+        check_limit(PREFILL, MemoryLimit(GIB, 0), ranks=3)
 
 
 def test_a_worker_of_a_few_layers_needs_room_to_pack_them_all():
     with pytest.raises(BudgetError, match="for packing the model"):
-        fit_feeds(DECODE, CONFIGS["target"], Storage("avx2", "int8"), under(560 << 20))
+        fit_feeds(DECODE, CONFIGS["target"], INT8, under(700 << 20))
 
 
 @pytest.mark.parametrize(("device", "required"), [("auto", True), ("cuda:0", False)])
