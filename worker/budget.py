@@ -25,6 +25,7 @@ PROCESS_BYTES = 448 << 20  # Python 45 MB, torch's CUDA build 225; the rest is c
 _TRANSFORMERS_BYTES = 192 << 20
 _TOKENIZER_BYTES = 2048  # For each token of the vocabulary.
 _SCORES_BYTES = 48  # For each thread and token of context: attention's, for two models.
+_LIMIT_MARGIN = 16 << 20  # On a limit that we name: what others take varies from start to start.
 
 ROLE_NAMES = {"target": "the model", "drafter": "the draft model"}
 
@@ -112,8 +113,8 @@ def check_limit(pool: Pool, limit: MemoryLimit | None, ranks: int) -> None:
 
 def _over(limit: MemoryLimit, pool: Pool, needed: int, what: str) -> str:
     return (
-        f"the memory limit is {size_text(limit.size)}, and the {pool.name} pool needs "
-        f"one of {size_text(needed)} for {what}; raise the limit"
+        f"the memory limit is {limit.size >> 20}MiB, and the {pool.name} pool needs "
+        f"one of {(needed + _LIMIT_MARGIN) >> 20}MiB for {what}; raise the limit"
     )
 
 

@@ -81,8 +81,7 @@ def test_the_limit_that_a_refusal_names_is_enough_from_an_empty_volume(
     stack.compose("up", "-d", "--no-deps", "router")
     enough = wanted_limit(last_words(stack, "prefill"))
 
-    rounding = MIB if enough < 1024 * MIB else 103 * MIB
-    stack.settings["PREFILL_MEMORY_LIMIT"] = enough - rounding
+    stack.settings["PREFILL_MEMORY_LIMIT"] = enough - 17 * MIB  # Just past its margin.
     assert wanted_limit(last_words(stack, "prefill")) == enough
 
     stack.settings |= {"PREFILL_MEMORY_LIMIT": enough, "DECODE_MEMORY_LIMIT": enough}
@@ -92,7 +91,7 @@ def test_the_limit_that_a_refusal_names_is_enough_from_an_empty_volume(
 
 
 def test_the_limit_that_a_fallback_names_is_enough_to_pack_the_drafter_too(stack):
-    stack.settings |= {"MAX_CONTEXT": 256, "DECODE_MEMORY_LIMIT": "2700m"}
+    stack.settings |= {"MAX_CONTEXT": 256, "DECODE_MEMORY_LIMIT": "2600m"}
     stack.compose("run", "--rm", "secret")
     stack.compose("up", "-d", "--no-deps", "router", "decode")
     said = wait_for(lambda: re.search("Holding only the model: .*", stack.log("decode")), 200)

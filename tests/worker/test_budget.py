@@ -75,12 +75,12 @@ def under(size, chosen=None, neighbours=(), pool=PREFILL, models=None, are_alike
 @pytest.mark.parametrize("chosen", [None, 3 * GIB])
 def test_a_limit_that_is_too_small_names_one_that_works(chosen, neighbours):
     models = stored(INT8)
-    with pytest.raises(BudgetError, match="the memory limit is 2GiB") as error:
+    with pytest.raises(BudgetError, match="the memory limit is 2048MiB") as error:
         fit(PREFILL, models, None, under(2 * GIB, chosen, neighbours))
     enough = parse_size(re.search(r"needs one of (\S+)", str(error.value))[1])
     assert fit(PREFILL, models, None, under(enough, chosen, neighbours)).context >= 1024
     with pytest.raises(BudgetError):
-        fit(PREFILL, models, None, under(enough - GIB // 9, chosen, neighbours))
+        fit(PREFILL, models, None, under(enough - GIB // 50, chosen, neighbours))
 
 
 @pytest.mark.parametrize("reader", [INT8, Storage("torch", "bfloat16")])
