@@ -3,6 +3,7 @@
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import httpx
 import pytest
@@ -112,6 +113,8 @@ def test_each_of_three_decode_workers_can_serve(stack, story):
         assert story.startswith(stack.chat("split"))
         docker("unpause", *everyone - {one})
         stack.wait_for_workers(4)
+    # Docker takes a paused container for unhealthy, until its next check.
+    wait_for(lambda: {inspect(c)["State"]["Health"]["Status"] for c in everyone} == {"healthy"})
     stack.up("--scale", "decode=1")
     stack.wait_for_workers(2)
 
@@ -133,10 +136,14 @@ def test_an_alert_fires_while_the_router_is_down_and_the_workers_then_rejoin(sta
 
 
 def test_down_lets_an_open_stream_finish(stack, story):
+    def takes_requests():
+        with suppress(httpx.TransportError):
+            return stack.http.get("/health").is_success
+
     def down(streaming):
         with ThreadPoolExecutor(1) as pool:
             stopping = pool.submit(stack.compose, "down")
-            wait_for(lambda: not stack.workers())  # The router takes no more requests.
+            wait_for(lambda: not takes_requests())
             assert not streaming.done(), "it was stopped too late"
             stopping.result()
 
