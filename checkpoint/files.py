@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -168,6 +169,6 @@ def _file_digest(path: Path) -> str:
     version = _digest((str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
     return stored(
         f"{version}.digest-v1",
-        is_sound=lambda memo: memo.stat().st_size == 32,
+        is_sound=lambda memo: bool(re.fullmatch(b"[0-9a-f]{32}", memo.read_bytes())),
         write=lambda memo: memo.write(hash_content()),
     ).read_text()

@@ -1,11 +1,18 @@
 """What stops start-up is told in one line, with no traceback."""
 
+import re
+import resource
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
 PREFIX = "twinpool: "
+
+# As the C library, the dynamic linker, Python's threads and torch put it.
+_NO_MEMORY = re.compile(
+    "Cannot allocate memory|failed to map segment|can't start new thread|bad_alloc"
+)
 
 
 class StartError(Exception):
@@ -21,8 +28,23 @@ def one_line_failures(stream: TextIO | None = None) -> Iterator[None]:
     from ..server.trace import TraceError
     from ..worker.budget import BudgetError
 
+    expected = StartError, CheckpointError, BudgetError, LinkError, TraceError, ServerError
     try:
         yield
-    except (StartError, CheckpointError, BudgetError, LinkError, TraceError, ServerError) as error:
-        print(PREFIX + " ".join(str(error).split()), file=stream or sys.stderr, flush=True)
+    except Exception as error:
+        if not (line := _out_of_memory(error) or (isinstance(error, expected) and str(error))):
+            raise
+        print(PREFIX + " ".join(line.split()), file=stream or sys.stderr, flush=True)
         raise SystemExit(1) from None
+
+
+def _out_of_memory(error: BaseException | None) -> str | None:
+    """What to say if a refused allocation is behind `error`."""
+    while error and not (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
+        error = error.__context__
+    if not error:
+        return None
+    for option, kind in ("-v", resource.RLIMIT_AS), ("-d", resource.RLIMIT_DATA):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            return f"there is too little memory under `ulimit {option} {limit >> 10}`; raise that"
+    return f"the system refused memory ({error!r:.200}); free some, or use a smaller model"

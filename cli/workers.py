@@ -18,11 +18,17 @@ from ..worker.budget import check_limit
 from ..worker.cgroups import cpu_quota, is_main_process, memory_limit
 from ..worker.host import Share, free_memory, usable_cores
 from ..worker.lending import paired
-from ..worker.shell import WorkerSettings, run_worker
-from .failure import one_line_failures
+from ..worker.shell import TurnedAway, WorkerSettings, run_worker
+from .failure import StartError, one_line_failures
 from .ranks import form
 
 log = logging.getLogger(__name__)
+
+_CHANGED_UNDER_SERVE = "the model's files changed after twinpool started, so restart twinpool"
+_CHANGED_OR_ANOTHER_COPY = (
+    "if the model's files changed after the router started, restart the router and its workers, "
+    "and otherwise give both the same files"
+)
 
 
 def run_one(
@@ -45,7 +51,11 @@ def run_one(
             check_limit(pool, share.memory_limit, len(settings.devices))
             if settings.ranks > 1:
                 group, share = form(settings.devices, share, last_words)
-            run_worker(pool, settings, share, group)
+            try:
+                run_worker(pool, settings, share, group)
+            except TurnedAway as reason:
+                cure = _CHANGED_UNDER_SERVE if given else _CHANGED_OR_ANOTHER_COPY
+                raise StartError(f"the router turned this worker away: {reason}; {cure}") from None
     except KeyboardInterrupt:
         os._exit(128 + signal.SIGINT)
     except SystemExit as stop:

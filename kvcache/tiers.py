@@ -128,8 +128,15 @@ class Tiers:
             elif self._read_disk(name):
                 self._cache.restore(block, self._read)
             else:
+                self._writer.submit(self._remove_damaged, names[count + 1 :])
                 return count
         return len(names)
+
+    def _remove_damaged(self, names: list[bytes]) -> None:
+        """Entries past a miss are not loaded, and a damaged one would never be written again."""
+        if self._disk:
+            for name in names:
+                self._disk.read(name, self._written)
 
     def _read_disk(self, name: bytes) -> bool:
         """A disk that has stalled is a miss, until it answers again."""

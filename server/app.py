@@ -83,7 +83,8 @@ class Routes:
     async def _generate(self, request: Request) -> Response:
         router, kind = self._router, _GENERATING[request.scope["route"].path]
         visit: Visit = request.scope["visit"]
-        reader = router.reader
+        path = _wanted_path(request.headers.get(PATH_HEADER), router.settings.path)
+        reader = router.reader(path)
 
         def prepare(fields: Json) -> tuple[Generating, Order]:
             body = kind.parse(
@@ -92,7 +93,6 @@ class Routes:
             self._check_model(body.model)
             return body, body.order(reader)
 
-        path = _wanted_path(request.headers.get(PATH_HEADER), router.settings.path)
         router.check_open()
         body, order = await self._bodies.read(request, prepare)
         order = replace(order, salt=router.salt(order.salt))
@@ -104,7 +104,8 @@ class Routes:
         return Reply(visit.generation, body.writer(reader.vocabulary), order.warning)
 
     async def convert(self, request: Request) -> Response:
-        kind, reader = _CONVERTING[request.scope["route"].path], self._router.reader
+        kind = _CONVERTING[request.scope["route"].path]
+        reader = self._router.reader(self._router.settings.path)
 
         def answer(fields: Json) -> Response:
             body = kind.parse(fields)

@@ -93,14 +93,12 @@ class Router:
 
     @property
     def context(self) -> int:
-        return max(
-            contexts_of(self.roster),
-            default=self.settings.max_context or self.target.config.context,
-        )
+        return self.reader(self.settings.path).context
 
-    @property
-    def reader(self) -> Reader:
-        return replace(self._reader, context=self.context, shorter=contexts_of(self.roster))
+    def reader(self, path: Path | None) -> Reader:
+        sizes = contexts_of(self.roster, path)
+        context = max(sizes, default=self.settings.max_context or self.target.config.context)
+        return replace(self._reader, context=context, shorter=sizes)
 
     def salt(self, given: str) -> str:
         """With one of its own, a request's samples still share their prompt."""

@@ -85,10 +85,12 @@ def usual_placement(roster: Roster, wanted: Path | None) -> Placement | None:
     return place(roster, wanted, Job(1, 2, 256), {})
 
 
-def contexts_of(roster: Roster) -> list[int]:
-    """Of the workers that can write an answer, shortest first."""
+def contexts_of(roster: Roster, wanted: Path | None = None) -> list[int]:
+    """The context lengths that workers can serve, on the wanted path if it has any. Ascending."""
     offers = [member.offer for member in roster.members.values()]
-    return sorted({offer.context for offer in offers if offer.target and not offer.reads_only})
+    every = sorted({offer.context for offer in offers if offer.target and not offer.reads_only})
+    on_path = [size for size in every if wanted and place(roster, wanted, Job(1, size, 1), {})]
+    return on_path or every
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,9 @@ def imports_of(path):
     package = path.relative_to(ROOT).parts[:-1]
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom) and node.level:
-            yield ".".join([*package[: len(package) - node.level + 1], node.module or ""])
+            parent = package[: len(package) - node.level + 1]
+            modules = [node.module] if node.module else [alias.name for alias in node.names]
+            yield from (".".join([*parent, module]) for module in modules)
         elif isinstance(node, ast.ImportFrom):
             yield f"^{node.module}"
         elif isinstance(node, ast.Import):
@@ -53,11 +55,25 @@ def test_a_room_imports_only_what_it_may(room):
             assert name[0] == "^" or f"{name}.".startswith(allowed), f"{path} imports {name}"
 
 
+def all_imports_of(path, seen):
+    """Pairs of one of our files and a module of others' that it imports, however indirectly."""
+    seen.add(path)
+    for name in imports_of(path):
+        file = ROOT / f"{name.replace('.', '/')}.py"
+        if name[0] == "^":
+            yield path.relative_to(ROOT).as_posix(), name[1:]
+        elif file.exists() and file not in seen:
+            yield from all_imports_of(file, seen)
+
+
 @pytest.mark.parametrize(
-    "file", ["engine/scheduler.py", "server/routing.py", "server/dispatch.py", "worker/base.py"]
+    "file", ["server/dispatch.py", "prefill/pool.py", "decode/pool.py", "planner/simulation.py"]
 )
-def test_policies_read_no_clock(file):
-    assert not {"^time", "^datetime"} & set(imports_of(ROOT / file))
+def test_policies_and_all_that_they_import_read_no_clock(file):
+    clocks = {"time", "datetime", "timeit", "asyncio"}
+    found = list(all_imports_of(ROOT / file, seen := set()))
+    assert len(seen) > 5
+    assert [(path, name) for path, name in found if name.partition(".")[0] in clocks] == []
 
 
 @pytest.mark.parametrize("module", ["cli.running", "cli.workers", "planner.search"])

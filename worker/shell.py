@@ -65,6 +65,10 @@ _FLUSH_SECONDS = 5.0
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
 
 
+class TurnedAway(Exception):
+    """The worker holds another model than the router. The message names the difference."""
+
+
 @dataclass(frozen=True)
 class WorkerSettings:
     addresses: Addresses
@@ -194,10 +198,7 @@ def _stop_if_refused(reply: Message | Broken) -> None:
     if isinstance(reply, WrongVersion):
         raise LinkError(f"cannot join the router: {reply}; install the same twinpool on both")
     if isinstance(reply, Refused):
-        raise LinkError(
-            f"the router turned this worker away: {reply.reason}; "
-            "give both the same model files, and start this worker again"
-        )
+        raise TurnedAway(reply.reason)
 
 
 class _Shell:

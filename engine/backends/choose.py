@@ -7,6 +7,7 @@ import hashlib
 import logging
 import os
 import platform
+import sys
 from dataclasses import dataclass, replace
 from math import lcm
 from typing import TYPE_CHECKING, Literal, Self
@@ -216,6 +217,8 @@ def _fault_of(storage: Storage, config: ModelConfig, processor: Processor) -> st
     except CheckpointError:
         raise
     except Exception as error:  # Also no Triton, no C compiler for it, or too old a card.
+        if "torch" not in sys.modules:  # It could not be loaded, so nothing else will run either.
+            raise
         return " ".join(str(error).split())[:300] or type(error).__name__
     return None
 

@@ -2,11 +2,12 @@
 
 The file is a page that names the format, the instruction set and the model, then each weight in the
 order of `weights_of`, on a cache line: vectors in float32, the embedding table in bfloat16, and
-matrices as kernels/cpu/weights.h lays them out.
+matrices as kernels/cpu/weights.h lays them out. An XXH3 checksum of each weight ends the file.
 """
 
 import hashlib
 import mmap
+import os
 from collections.abc import Collection, Iterable
 from itertools import groupby
 from math import prod
@@ -14,18 +15,22 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import track
 
-from ...checkpoint.config import ModelConfig
+from ...checkpoint.config import CheckpointError, ModelConfig
 from ...checkpoint.files import Checkpoint
 from ...checkpoint.store import stored
 from ...kernels.native import claim_pages, cpu, zeros
 from ..model import Weight, weights_of
 from .base import Source
 
+FORMAT_VERSION = 2  # Of the file. `cpu.WEIGHT_FORMAT` is that of a matrix.
+
 _HEADER_BYTES = 4096
+_CHECKSUM_BYTES = 8
 _LINE_BYTES = 64
 _WRITE_BYTES = 8 << 20  # A file written in large, aligned pieces is cached in huge pages.
 _SLAB_ROWS = 128  # Of a matrix that are in float32 at a time.
@@ -47,21 +52,38 @@ def map_packed(
     checkpoint: Checkpoint, isa: str, wanted: Collection[Weight]
 ) -> dict[Weight, NDArray[Any]]:
     """Packs the model first, if no process has. Only the wanted weights take memory."""
-    every, wanted = weights_of(checkpoint.config), set(wanted)
-    identity = checkpoint.identity
+    every, identity = weights_of(checkpoint.config), checkpoint.identity
     model = f"{identity['weights']} {identity['configuration']}"
-    title = f"twinpool int8 v{cpu.WEIGHT_FORMAT} {isa} {model}"
-    header = title.encode().ljust(_HEADER_BYTES, b"\0")
+    title = f"twinpool int8 v{cpu.WEIGHT_FORMAT} {isa} {model}".encode()
+    header = (title + b" format %d" % FORMAT_VERSION).ljust(_HEADER_BYTES, b"\0")
+    arrays = None
 
     def is_sound(path: Path) -> bool:
-        with path.open("rb") as file:
-            whole = path.stat().st_size == packed_bytes(every)
-            return whole and file.read(_HEADER_BYTES) == header
+        nonlocal arrays
+        arrays = _map_checked(path, header, every, set(wanted))
+        return arrays is not None
 
-    name = f"{hashlib.sha256(header).hexdigest()[:32]}.int8-v{cpu.WEIGHT_FORMAT}"
-    with stored(name, is_sound, lambda file: _write(checkpoint, isa, header, file)).open(
-        "rb"
-    ) as file:
+    # The format is not in the name, so that a new file replaces an old one of many gigabytes.
+    digest = hashlib.sha256(title.ljust(_HEADER_BYTES, b"\0")).hexdigest()[:32]
+    name = f"{digest}.int8-v{cpu.WEIGHT_FORMAT}"
+    path = stored(name, is_sound, lambda file: _write(checkpoint, isa, header, file))
+    if arrays is None and not is_sound(path):
+        raise CheckpointError(
+            f"{path} was damaged as soon as it was written; set TWINPOOL_CACHE to another disk"
+        )
+    assert arrays is not None
+    return arrays
+
+
+def _map_checked(
+    path: Path, header: bytes, every: list[Weight], wanted: set[Weight]
+) -> dict[Weight, NDArray[Any]] | None:
+    """None if the file is of another format, or a wanted weight is damaged."""
+    end = packed_bytes(every)
+    with path.open("rb") as file:
+        size = end + _CHECKSUM_BYTES * len(every)
+        if os.fstat(file.fileno()).st_size != size or file.read(_HEADER_BYTES) != header:
+            return None
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
     arrays, offset = {}, _HEADER_BYTES
@@ -74,7 +96,14 @@ def map_packed(
             offset += _stored_bytes(weight)
         if is_wanted:
             claim_pages(memory, range(first, offset), writable=False)
+    for weight, at in zip(every, range(end, size, _CHECKSUM_BYTES), strict=True):
+        if weight in wanted and _checksum(arrays[weight]) != memory[at : at + _CHECKSUM_BYTES]:
+            return None
     return arrays
+
+
+def _checksum(array: NDArray[Any]) -> bytes:
+    return xxhash.xxh3_64_digest(array.data)
 
 
 def _layout(weight: Weight) -> tuple[tuple[int, ...], type[np.generic]]:
@@ -105,9 +134,10 @@ def _write(checkpoint: Checkpoint, isa: str, header: bytes, file: BinaryIO) -> N
     from .tensors import Tensors
 
     tensors = Tensors(checkpoint)
-    pending = bytearray(header)
+    pending, checksums = bytearray(header), bytearray()
 
     def append(array: NDArray[Any]) -> None:
+        checksums.extend(_checksum(array))
         data = array.data.cast("B")
         for start in range(0, len(data), _WRITE_BYTES):
             pending.extend(data[start : start + _WRITE_BYTES])
@@ -119,4 +149,4 @@ def _write(checkpoint: Checkpoint, isa: str, header: bytes, file: BinaryIO) -> N
     label = f"Packing {Path(checkpoint.name).name} to int8".replace("[", r"\[")
     for weight in track(weights_of(checkpoint.config), label, console=Console(stderr=True)):
         append(pack(tensors, weight, isa))
-    file.write(pending)
+    file.write(pending + checksums)

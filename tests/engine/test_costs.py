@@ -4,22 +4,22 @@ import pytest
 
 from twinpool.engine.costs import Costs, Load, Roofline
 
+# Measured by `make bench-steps`, with SmolLM2-1.7B on Zen 3: for each count of cores and of rows.
+MILLISECONDS = {
+    1: {1: 87, 2: 91, 3: 91, 4: 106, 6: 140, 8: 192, 12: 300, 48: 1026},
+    2: {1: 68, 2: 68, 3: 68, 4: 72, 6: 89, 8: 114, 12: 166, 48: 646},
+}
 
-def true_seconds(rows, read, row):
-    return (read**4 + (row * rows) ** 4) ** 0.25
 
-
-def test_both_speeds_are_learned_for_each_count_of_cores_despite_noise(target):
+def test_measured_steps_are_predicted_from_a_few_noisy_ones(target):
     costs, chance = Costs(Roofline.guessed(target.config), own_cores=1), random.Random(0)
-    speeds = {1: (0.07, 0.02), 2: (0.06, 0.006)}
     for _ in range(300):
-        cores, rows = chance.choice([1, 2]), chance.choice([1, 2, 4, 8, 48])
+        cores, rows = chance.choice([1, 2]), chance.choice([1, 8, 48])
         noise = chance.choice([20] + [chance.uniform(0.95, 1.05)] * 50)
-        costs.learn(cores, Load(rows), noise * true_seconds(rows, *speeds[cores]))
-    for cores, pair in speeds.items():
-        for rows in 1, 6, 30:
-            expected = pytest.approx(true_seconds(rows, *pair), rel=0.1)
-            assert costs.on(cores).seconds(Load(rows)) == expected
+        costs.learn(cores, Load(rows), noise * MILLISECONDS[cores][rows] / 1000)
+    for cores, steps in MILLISECONDS.items():
+        predicted = {rows: 1000 * costs.on(cores).seconds(Load(rows)) for rows in steps}
+        assert predicted == pytest.approx(steps, rel=0.15)
     assert costs.assured() == costs.on(1)
 
 

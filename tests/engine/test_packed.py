@@ -35,12 +35,30 @@ def test_a_second_load_packs_nothing(target, cache, monkeypatch):
     assert np.array_equal(logits(target), first)
 
 
-@pytest.mark.parametrize("damage", [lambda b: b[:-100], lambda b: b"", lambda b: b"x" + b[1:]])
-def test_a_torn_or_foreign_file_is_packed_again(target, cache, damage):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda b: b[:-100],
+        lambda b: b"",
+        lambda b: b"x" + b[1:],
+        lambda b: b[: len(b) // 2] + bytes(4096) + b[len(b) // 2 + 4096 :],
+        lambda b: b[:-1] + bytes([b[-1] ^ 1]),
+    ],
+    ids=["torn", "empty", "foreign", "zeroed", "checksum"],
+)
+def test_a_damaged_file_is_packed_again(target, cache, damage):
     first = logits(target)
     (file,) = cache.glob(f"*.int8-v{cpu.WEIGHT_FORMAT}")
-    file.write_bytes(damage(file.read_bytes()))
+    file.write_bytes(damage(sound := file.read_bytes()))
     assert np.array_equal(logits(target), first)
+    assert file.read_bytes() == sound
+
+
+def test_a_zeroed_memo_of_a_files_digest_is_made_again(target, cache):
+    identity = find(target.name).identity
+    (memo,) = cache.glob("*.digest-v1")
+    memo.write_bytes(bytes(32))
+    assert find(target.name).identity == identity
 
 
 def test_an_interrupted_pack_leaves_no_file(target, cache, monkeypatch):

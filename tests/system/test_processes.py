@@ -11,7 +11,7 @@ import openai
 import pytest
 
 import tiny
-from processes import SMALL, Server, free_port, is_gone, running, serving, wait_for
+from processes import SMALL, TWINPOOL, Server, free_port, is_gone, running, serving, wait_for
 from twinpool.checkpoint.files import find
 
 
@@ -69,6 +69,42 @@ def test_a_worker_with_other_weights_is_turned_away(target, tmp_path):
         with running("prefill", "--router", bridge) as worker:
             assert worker.wait(60) == 1
             assert "differs from the router's in weights" in worker.output()
+
+
+def test_serve_says_to_restart_when_the_models_files_have_changed(target, tmp_path):
+    folder = shutil.copytree(target.folder, tmp_path / "model")
+    with serving(folder) as server:
+        tiny.save_model(folder, seed=5)
+        os.kill(server.worker("decode")["pid"], signal.SIGKILL)
+        wait_for(
+            lambda: "files changed after twinpool started, so restart" in server.process.output()
+        )
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_too_little_address_space_is_one_line(tmp_path, monkeypatch, is_packed):
+    monkeypatch.setenv("TWINPOOL_CACHE", str(tmp_path))
+    if is_packed:
+        tiny.backend(find(SMALL))
+    limited = ["sh", "-c", 'ulimit -v 1200000; exec "$@"', "sh", *TWINPOOL]
+    with running("serve", SMALL, "--port", 0, command=limited) as process:
+        assert process.wait(120) == 1
+        assert process.output().splitlines() == [
+            "twinpool: there is too little memory under `ulimit -v 1200000`; raise that"
+        ]
+
+
+def test_what_fits_only_the_prefill_pool_is_refused_on_split_with_the_limit():
+    with serving(SMALL, "--path", "split", "--decode-memory", "260MiB") as server:
+        context = server.worker("decode")["context"]
+        assert context < server.worker("prefill")["context"]
+        assert server.openai.models.list().data[0].max_model_len == context
+        with pytest.raises(openai.BadRequestError, match=f"context length is {context} tokens"):
+            server.complete("Hi", "split", max_tokens=context)
+        for path in "local", "auto":
+            assert server.complete(
+                "1, 2", path, max_tokens=context, stop=",", temperature=0
+            ).choices
 
 
 def test_options_come_from_the_environment_and_the_key_guards_the_api(target):
