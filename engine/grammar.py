@@ -1,22 +1,24 @@
 """What a grammar allows next. Its state is rebuilt from a sequence's output alone.
 
-A hard grammar can take seconds over one token, so the work is done on other threads, and a sequence
-whose mask is not there yet sits steps out.
+Each grammar runs in a process of its own, which a thread here calls. A sequence whose mask is not
+there yet sits steps out.
 """
 
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import count
 from weakref import WeakValueDictionary
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
+from ..grammar.messages import Compile, Follow, Reply
+from ..grammar.sandbox import GrammarDied, Process, Sandbox
 from .proposers import Proposal
 
 _PATIENCE_SECONDS = 0.005  # A usual mask takes a twentieth of this.
-_LONGEST_FORCED_BYTES = 4096  # Tokenizing more would hold the GIL for long.
-_LIMITS = LLParserLimits(verbose_errors=False)  # Verbose errors quote the output.
+_QUICK_SECONDS = 0.002  # A grammar whose masks have lately taken longer is not waited for.
 
 
 @dataclass(frozen=True)
@@ -29,24 +31,70 @@ class Allowed:
 class _Lane:
     """One grammar, compiled once, and a thread of its own, so that it delays no other."""
 
-    def __init__(self, source: str, tokenizer: LLTokenizer) -> None:
+    def __init__(self, source: str, sandbox: Sandbox) -> None:
         self.thread = ThreadPoolExecutor(1, "grammar")
-        self.compiled = self.thread.submit(
-            LLMatcher, tokenizer, source, log_level=0, limits=_LIMITS
-        )
+        self.ended: list[int] = []  # Sequences that the process has yet to forget.
+        self.slowest = 0.0  # Of its recent masks: a slow one counts half at each later one.
+        self._source, self._sandbox = source, sandbox
+        self._process: Process | None = None
+        self._followed: dict[int, int] = {}  # How much of each sequence's output it has had.
+        self._compile_fault = ""
+
+    def follow(self, sequence: int, output: list[int]) -> Allowed:
+        """On the lane's thread. If the process dies twice over it, only this sequence fails."""
+        size = self._sandbox.tokens.count
+        try:
+            reply = self._call_old(sequence, output) or self._call(sequence, output)
+        except (GrammarDied, OSError) as death:
+            self._process = None
+            return Allowed(np.zeros(size, np.bool_), error=str(death))
+        self.slowest = max(reply.seconds, self.slowest / 2)
+        bits = np.frombuffer(reply.mask, np.uint8)
+        forbidden = np.unpackbits(~bits, count=size, bitorder="little")
+        return Allowed(forbidden.view(np.bool_), reply.forced, reply.faults[0])
+
+    def _call_old(self, sequence: int, output: list[int]) -> Reply | None:
+        """A process that has served others may have died of what they left in it."""
+        if self._process:
+            with suppress(GrammarDied):
+                return self._call(sequence, output)
+        self._process = None
+        return None
+
+    def _call(self, sequence: int, output: list[int]) -> Reply:
+        process = self._process = self._process or self._compile()
+        ended = self.ended.copy()
+        self.ended.clear()
+        new = output[self._followed.get(sequence, 0) :]
+        self._followed[sequence] = len(output)
+        for each in ended:
+            self._followed.pop(each, None)
+        return process.call(Follow(sequence, new, ended))
+
+    def _compile(self) -> Process:
+        if self._compile_fault:
+            raise GrammarDied(self._compile_fault)
+        process, self._followed = self._sandbox.fork(), {}
+        try:
+            process.call(Compile(self._source))
+        except GrammarDied as death:
+            self._compile_fault = str(death)
+            raise
+        return process
 
 
 class Grammars:
     """A worker's means of following grammars."""
 
-    def __init__(self, tokenizer: LLTokenizer) -> None:
-        self.tokenizer = tokenizer
-        self.patience: float | None = _PATIENCE_SECONDS
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox = sandbox
+        self.patience: float | None = _PATIENCE_SECONDS  # None waits for every mask.
+        self.serials = count()
         self._lanes: WeakValueDictionary[str, _Lane] = WeakValueDictionary()
 
     def lane(self, source: str) -> _Lane:
         return self._lanes.get(source) or self._lanes.setdefault(
-            source, _Lane(source, self.tokenizer)
+            source, _Lane(source, self.sandbox)
         )
 
 
@@ -54,19 +102,21 @@ class Grammar:
     """Serves one sequence, whose output begins at `start`."""
 
     def __init__(self, source: str, start: int, grammars: Grammars) -> None:
-        self.end_tokens = grammars.tokenizer.eos_tokens
+        self.end_tokens = grammars.sandbox.tokens.ends
         self._source = source
         self._grammars = grammars
+        self._serial = next(grammars.serials)
         self._lane: _Lane | None = None  # Not before it is admitted.
-        self._matcher: LLMatcher | None = None
+        self._start = start
         self._position = start  # That the job is for.
         self._job: Future[Allowed] | None = None
         self._is_closed = False
 
     def close(self) -> None:
         self._is_closed = True
-        if self._job:
+        if self._job and self._lane:
             self._job.cancel()
+            self._lane.thread.submit(self._lane.ended.append, self._serial)
 
     @property
     def allowed(self) -> Allowed:
@@ -80,9 +130,10 @@ class Grammar:
             return False
         if self._job is None or (self._position < len(tokens) and self._job.done()):
             lane = self._lane = self._lane or self._grammars.lane(self._source)
-            self._job = lane.thread.submit(self._follow, lane, tokens[self._position :])
+            self._job = lane.thread.submit(lane.follow, self._serial, tokens[self._start :])
             self._position = len(tokens)
-            wait([self._job], self._grammars.patience)
+            if (patience := self._grammars.patience) is None or lane.slowest < _QUICK_SECONDS:
+                wait([self._job], patience)
         return self._position == len(tokens) and self._job.done()
 
     def propose(self, other: Proposal) -> Proposal:
@@ -94,17 +145,3 @@ class Grammar:
         if other.tokens[: len(forced)] != forced:
             return Proposal(forced, sure)
         return Proposal(other.tokens, sure + other.chances[len(forced) :])
-
-    def _follow(self, lane: _Lane, tokens: list[int]) -> Allowed:
-        matcher = self._matcher = self._matcher or lane.compiled.result().deep_copy()
-        matcher.consume_tokens(tokens)
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        forbidden = np.unpackbits(
-            ~bits, count=self._grammars.tokenizer.vocab_size, bitorder="little"
-        )
-        forced = []
-        if 0 < len(matcher.compute_ff_bytes()) <= _LONGEST_FORCED_BYTES:
-            forced = matcher.compute_ff_tokens()
-        # A broken matcher allows only the end token, which would look like a normal stop.
-        error = matcher.get_error().partition("\n")[0].replace("NoExtensionBias", "no text fits it")
-        return Allowed(forbidden.view(np.bool_), forced, error)

@@ -6,16 +6,17 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-WORKER_MAY = ["engine", "bridge", "kvcache"]
+WORKER_MAY = ["engine", "bridge", "kvcache", "grammar"]
 MAY_IMPORT = {
-    "server": ["bridge", "kvcache.prefix"],
+    "server": ["bridge", "kvcache.prefix", "grammar"],
     "prefill": ["worker", *WORKER_MAY],
     "decode": ["worker", *WORKER_MAY],
     "worker": WORKER_MAY,
     "bridge": [],
     "kvcache": [],
-    "engine": ["kvcache", "kernels", "bridge.messages"],
+    "engine": ["kvcache", "kernels", "bridge.messages", "grammar"],
     "kernels": [],
+    "grammar": [],
     "checkpoint": [],
     "bench": ["engine.scheduler", "server.routing"],
     # The scheduler and the routing policy, the plain data that they take, and bench's loads.

@@ -9,6 +9,7 @@ from ..engine.backends.packed import packing_bytes
 from ..engine.backends.storage import Storage, feed_footprint, footprint
 from ..engine.loop import capacity_for
 from ..engine.scheduler import Limits
+from ..grammar.messages import GRAMMAR_BYTES
 from ..kvcache.prefix import blocks_for
 from .cgroups import MemoryLimit
 from .drafter import DRAFTER_LIMITS, GPU_DRAFTER_LIMITS
@@ -90,6 +91,7 @@ def for_models(
     configs = [config for config, _ in models.values()]
     overhead = (
         PROCESS_BYTES
+        + GRAMMAR_BYTES
         + _TRANSFORMERS_BYTES * any(not config.is_native for config in configs)
         + _TOKENIZER_BYTES * max(config.vocabulary for config in configs)
         + _SCORES_BYTES * threads * (max_context or max(config.context for config in configs))

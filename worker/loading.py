@@ -26,6 +26,7 @@ from ..engine.costs import Costs, Roofline
 from ..engine.grammar import Grammars
 from ..engine.loop import Engine, capacity_for
 from ..engine.pace import Pace
+from ..grammar.sandbox import Sandbox
 from ..kvcache.disk import Disk
 from ..kvcache.layout import block_bytes
 from ..kvcache.tiers import HostMemory, Tiers
@@ -139,12 +140,13 @@ class _Loader:
         if self.pool.feeds and target and target.native:
             units = range(target.config.units)
             feeding = Feeding(target.config, target.native, units, target.pace.costs)
-        tokenizer = target and self.checkpoints["target"].grammar_tokenizer()
+        checkpoint = self.checkpoints["target"]
+        tokenizer = target and checkpoint.grammar_tokenizer()
         models = Models(
             target,
             engines.get("drafter"),
             ngram=deployment.drafter == "ngram",
-            grammars=tokenizer and Grammars(tokenizer),
+            grammars=tokenizer and Grammars(Sandbox(checkpoint.tokenizer().to_str(), tokenizer)),
             feeding=feeding,
         )
         return Loaded(models, self._offer(holding, feeding))

@@ -3,11 +3,11 @@
 import json
 import re
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits
-
+from ...grammar.messages import Check
+from ...grammar.sandbox import GrammarDied, Sandbox
 from ..errors import ApiError
 from .answer import Form
 from .vocabulary import Vocabulary
@@ -16,7 +16,6 @@ MAX_GRAMMAR_BYTES = 512 << 10
 
 # Given the choice, a small model fills its whole limit with blanks.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LIMITS = LLParserLimits(verbose_errors=False)
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Schema:
     body: dict[str, Any]
     strict: bool = False  # If not, a keyword that cannot be enforced is ignored.
 
-    @property
+    @cached_property
     def lark(self) -> str:
         options = _SPACING | {"lenient": not self.strict, "coerce_one_of": not self.strict}
         return "%json " + json.dumps(self.body | {"x-guidance": options}, ensure_ascii=False)
@@ -46,7 +45,9 @@ class Calls:
 class Grammars:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._fault = lru_cache(256)(self._find_fault)  # Agents send the same tools every turn.
+        words = vocabulary.for_grammars
+        self._sandbox = words and Sandbox(vocabulary.tokenizer.to_str(), words)
+        self._faults = lru_cache(64)(self._find_faults)  # Agents send the same tools every turn.
 
     def of(self, form: Form, schema: Schema | None, calls: Calls | None) -> str | None:
         if not (schema or (calls and not calls.are_free)):
@@ -59,14 +60,20 @@ class Grammars:
         if sum(len(each.lark.encode()) for each in schemas) > MAX_GRAMMAR_BYTES:
             message = f"The schemas are larger than {MAX_GRAMMAR_BYTES >> 10} KiB."
             raise ApiError(400, message, code="invalid_json_schema", param=param)
+        try:
+            faults = self._faults(tuple(each.lark for each in schemas))
+        except GrammarDied as death:
+            message = f"The schema cannot be enforced: {death}."
+            raise ApiError(400, message, code="invalid_json_schema", param=param) from None
 
         rules = {"TEXT": "/(?s:.*)/"}
         answers: list[str] = []
         if schema and not (calls and calls.required):
-            rules["json"] = self._checked(schema, "response_format", "response_format")
+            rules["json"] = _checked(schema, faults, "response_format", "response_format")
             answers.append("json")
         if calls:
-            answers += self._add_calls(rules, form, calls, free_text=not (schema or calls.required))
+            free_text = not (schema or calls.required)
+            answers += self._add_calls(rules, form, calls, faults, free_text)
         rules["start"] = f"{self._add_thinking(rules, form)} ({' | '.join(answers)})"
         return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
 
@@ -78,7 +85,12 @@ class Grammars:
         return thought if form.is_thinking else f"({self._marker(opening)} {thought})?"
 
     def _add_calls(
-        self, rules: dict[str, str], form: Form, calls: Calls, free_text: bool
+        self,
+        rules: dict[str, str],
+        form: Form,
+        calls: Calls,
+        faults: dict[str, str],
+        free_text: bool,
     ) -> list[str]:
         style = form.calls
 
@@ -88,9 +100,11 @@ class Grammars:
 
         alternatives: list[str] = []
         for index, (name, schema) in enumerate(calls.arguments.items()):
-            if not schema.strict and self._fault(schema.lark):
+            if not schema.strict and faults[schema.lark]:
                 schema = Schema({"type": "object"})
-            rules[f"arguments_{index}"] = self._checked(schema, f"the function {name!r}", "tools")
+            rules[f"arguments_{index}"] = _checked(
+                schema, faults, f"the function {name!r}", "tools"
+            )
             alternatives.append(f"{spelled(style.head % name)} arguments_{index}")
         rules["call"] = f"({' | '.join(alternatives)}) {spelled(style.tail)}"
         more = f"({spelled(style.between)} call)*" if style.between and calls.parallel else ""
@@ -115,13 +129,15 @@ class Grammars:
             return f"<[{token}]>"
         return json.dumps(text)
 
-    def _checked(self, schema: Schema, owner: str, param: str) -> str:
-        if fault := self._fault(schema.lark):
-            message = f"The schema of {owner} cannot be enforced: {fault}."
-            raise ApiError(400, message, code="invalid_json_schema", param=param)
-        return schema.lark
+    def _find_faults(self, larks: tuple[str, ...]) -> dict[str, str]:
+        assert self._sandbox
+        reply = self._sandbox.fork().call(Check(tuple(f"start: {lark}" for lark in larks)))
+        faults = (fault.rpartition("JSON schema: ")[2][:300] for fault in reply.faults)
+        return dict(zip(larks, faults, strict=True))
 
-    def _find_fault(self, lark: str) -> str:
-        words = self._vocabulary.for_grammars
-        fault = LLMatcher.validate_grammar(f"start: {lark}", words, limits=_LIMITS)
-        return fault.partition("\n")[0].rpartition("JSON schema: ")[2][:300]
+
+def _checked(schema: Schema, faults: dict[str, str], owner: str, param: str) -> str:
+    if fault := faults.get(schema.lark):
+        message = f"The schema of {owner} cannot be enforced: {fault}."
+        raise ApiError(400, message, code="invalid_json_schema", param=param)
+    return schema.lark

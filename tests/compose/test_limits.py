@@ -91,7 +91,7 @@ def test_the_limit_that_a_refusal_names_is_enough_from_an_empty_volume(
 
 
 def test_the_limit_that_a_fallback_names_is_enough_to_pack_the_drafter_too(stack):
-    stack.settings |= {"MAX_CONTEXT": 256, "DECODE_MEMORY_LIMIT": "2600m"}
+    stack.settings |= {"MAX_CONTEXT": 256, "DECODE_MEMORY_LIMIT": "2800m"}
     stack.compose("run", "--rm", "secret")
     stack.compose("up", "-d", "--no-deps", "router", "decode")
     said = wait_for(lambda: re.search("Holding only the model: .*", stack.log("decode")), 200)

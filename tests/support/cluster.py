@@ -97,6 +97,7 @@ class Cluster:
         tiers=NO_TIERS,
         storages=(),
         feeders=(),
+        waits_for_masks=True,
         **pinned,
     ):
         self.random = random.Random(seed)
@@ -140,7 +141,7 @@ class Cluster:
                 costs._latest = replace(costs.on(0), kv_share=1e-9, attention_share=1e-9)
             if engine := loaded.models.target:
                 engine.commit = partial(self._count_rows, name, engine.commit)
-            if loaded.models.grammars:
+            if loaded.models.grammars and waits_for_masks:
                 loaded.models.grammars.patience = None
             self.workers[name] = pool.worker(name, Mailbox(self, name), loaded.models)
             offer = replace_struct(loaded.offer, address="memory")

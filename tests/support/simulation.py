@@ -42,6 +42,7 @@ from twinpool.engine.grammar import Grammars
 from twinpool.engine.loop import Engine
 from twinpool.engine.pace import Pace
 from twinpool.engine.scheduler import Limits
+from twinpool.grammar.sandbox import Sandbox
 from twinpool.kvcache.layout import KvFormat, block_bytes
 from twinpool.kvcache.paged import PagedCache
 from twinpool.kvcache.tiers import HostMemory, Tiers
@@ -77,7 +78,7 @@ def grammars():
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|end|>"])
-    made = Grammars(LLTokenizer(tokenizer.to_str(), eos_token=END))
+    made = Grammars(Sandbox(tokenizer.to_str(), LLTokenizer(tokenizer.to_str(), eos_token=END)))
     made.patience = None
     return made
 

@@ -3,6 +3,7 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import openai
 import pytest
@@ -43,6 +44,18 @@ def server(module_server):
 def chat(server, **settings):
     settings = {"messages": STORY, "temperature": 0, "max_tokens": 16} | settings
     return server.openai.chat.completions.create(model=SMALL, **settings)
+
+
+@pytest.mark.parametrize("length", [1000, 5000])
+def test_a_long_chain_of_references_fails_only_its_own_request(server, length):
+    links = {f"d{i}": {"properties": {"a": {"$ref": f"#/$defs/d{i + 1}"}}} for i in range(length)}
+    schema = {"$defs": links | {f"d{length}": {}}, "$ref": "#/$defs/d0"}
+    wanted = {"type": "json_schema", "json_schema": {"name": "chain", "schema": schema}}
+    with suppress(openai.BadRequestError):
+        chat(server, response_format=wanted)
+    assert (
+        chat(server, response_format={"type": "json_object"}).choices[0].message.content[0] == "{"
+    )
 
 
 def test_a_chat_is_the_same_whole_and_streamed(server):

@@ -122,7 +122,7 @@ def test_each_rank_needs_room_for_torch():
 
 def test_a_worker_of_a_few_layers_needs_room_to_pack_them_all():
     with pytest.raises(BudgetError, match="for packing the model"):
-        fit_feeds(DECODE, CONFIGS["target"], INT8, under(700 << 20))
+        fit_feeds(DECODE, CONFIGS["target"], INT8, under(892 << 20))
 
 
 @pytest.mark.parametrize(("device", "required"), [("auto", True), ("cuda:0", False)])

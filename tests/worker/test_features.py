@@ -11,10 +11,12 @@ from transformers import RepetitionPenaltyLogitsProcessor
 
 import tiny
 from cluster import GREEDY, Cluster
+from processes import wait_for
 from twinpool.bridge.messages import DraftOpen, Sampling
 from twinpool.checkpoint.files import find
 from twinpool.engine import grammar
-from twinpool.engine.grammar import Grammar
+from twinpool.grammar.messages import Compile, Follow
+from twinpool.grammar.sandbox import GrammarDied, Process
 from twinpool.server.text.grammars import Schema
 
 PATHS = "split", "draft", "attention", "local"
@@ -136,34 +138,65 @@ def test_forced_text_is_proposed_and_the_drafter_never_gets_the_grammar(model, d
     assert [m.attempt.sampling.grammar for m in sent if isinstance(m, DraftOpen)] == [None]
 
 
-def test_samples_compile_their_grammar_once(model, monkeypatch):
-    compiled, compile = [], grammar.LLMatcher
-    monkeypatch.setattr(
-        grammar, "LLMatcher", lambda *a, **k: compiled.append(a) or compile(*a, **k)
-    )
-    cluster = Cluster(model)
+@pytest.fixture
+def intercept(monkeypatch):
+    """Puts a function of (job, call) in place of each call to a grammar's process."""
+
+    def put(function):
+        call = Process.call
+        monkeypatch.setattr(Process, "call", lambda own, job: function(job, lambda: call(own, job)))
+
+    return put
+
+
+def test_samples_compile_their_grammar_once(model, intercept):
+    jobs, cluster = [], Cluster(model)
+    intercept(lambda job, call: jobs.append(type(job)) or call())
     cluster.submit_samples(
         PROMPT[:9], 90, "local", [replace(FEATURES[-1], sample=i) for i in range(8)]
     )
     cluster.settle()
-    assert len(compiled) == 1
+    assert jobs.count(Compile) == 1
 
 
 @pytest.mark.parametrize("stuck_at", [0, 2, 6])
-def test_a_slow_grammar_holds_up_only_its_own_sequence(model, expected, monkeypatch, stuck_at):
-    cluster, go, calls, follow = Cluster(model), threading.Event(), [], Grammar._follow
+def test_a_stuck_grammar_holds_up_only_its_own_sequence(model, expected, intercept, stuck_at):
+    cluster, go, jobs = Cluster(model, waits_for_masks=False), threading.Event(), []
 
-    def slow(grammar, lane, tokens):
-        calls.append(tokens)
-        assert len(calls) <= stuck_at or go.wait(60)
-        return follow(grammar, lane, tokens)
+    def stuck(job, call):
+        jobs.append(job)
+        if sum(isinstance(each, Follow) for each in jobs) > stuck_at:
+            assert go.wait(60), "the worker waited for this mask"
+        return call()
 
-    monkeypatch.setattr(Grammar, "_follow", slow)
-    for worker in cluster.workers.values():
-        worker.models.grammars.patience = 0.005
+    intercept(stuck)
     guided, free = (cluster.submit(PROMPT[:20], 90, "split", FEATURES[i], salt="") for i in (-1, 0))
     cluster.run_until(lambda: free.ends)
     assert len(guided.tokens) <= stuck_at
     go.set()
-    cluster.settle()
+    wait_for(lambda: cluster.run(100) or guided.ends)
     assert guided.tokens == expected[-1].tokens
+
+
+@pytest.mark.parametrize(("seconds", "is_waited_for"), [(0.0002, True), (0.02, False)])
+def test_steps_wait_only_for_quick_masks(model, intercept, monkeypatch, seconds, is_waited_for):
+    cluster, waits = Cluster(model, waits_for_masks=False), []
+    intercept(lambda job, call: replace(call(), seconds=seconds))
+    monkeypatch.setattr(grammar, "wait", lambda jobs, patience: waits.append(patience))
+    answer = cluster.submit(PROMPT[:20], 90, "local", FEATURES[-1])
+    wait_for(lambda: cluster.run(100) or answer.ends)
+    assert len(waits) == (len(answer.tokens) if is_waited_for else 1)
+
+
+def test_a_crash_in_a_mask_fails_only_the_sequence_that_caused_it(model, expected, intercept):
+    def crash(job, call):
+        if isinstance(job, Follow) and job.sequence == 1 and job.tokens:
+            raise GrammarDied("it is nested too deeply")
+        return call()
+
+    intercept(crash)
+    cluster = Cluster(model)
+    spared, failed = (cluster.submit(PROMPT[:20], 90, "local", FEATURES[-1]) for _ in range(2))
+    cluster.settle()
+    assert spared.tokens == expected[-1].tokens
+    assert [(end.status, "nested too deeply" in str(end)) for end in failed.ends] == [(400, True)]

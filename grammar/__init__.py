@@ -1,0 +1,1 @@
+"""llguidance, run in processes of its own, so that no grammar can harm its caller."""

@@ -1,0 +1,70 @@
+"""One grammar's process: the only code that gives llguidance what a client wrote."""
+
+import signal
+import time
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import msgspec
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from msgspec.structs import replace
+
+from .messages import Check, Compile, Follow, Job, Reply
+
+# Seconds of the processor, so that a busy machine refuses no more than an idle one.
+_CHECK_SECONDS = 1.5
+_COMPILE_SECONDS = 3 * _CHECK_SECONDS  # A worker may be slower than the router that checked it.
+_MASK_SECONDS = 1.0
+_TOKEN_SECONDS = 0.001  # More for each token, since a new attempt feeds a whole output at once.
+_LONGEST_FORCED_BYTES = 4096
+_LIMITS = LLParserLimits(verbose_errors=False)  # Verbose errors quote the output.
+
+
+def serve(tokenizer: LLTokenizer, connection: Connection) -> NoReturn:
+    """Until the caller closes the connection, which raises EOFError."""
+    compiled: LLMatcher | None = None
+    matchers: dict[int, LLMatcher] = {}
+    while True:
+        job = msgspec.msgpack.decode(connection.recv_bytes(), type=Job)
+        started = time.process_time()
+        match job:
+            case Check(sources):
+                _allow(_CHECK_SECONDS)
+                reply = Reply([_fault(source, tokenizer) for source in sources])
+            case Compile(source):
+                _allow(_COMPILE_SECONDS)
+                compiled, reply = _matcher(source, tokenizer), Reply()
+            case Follow(sequence, tokens, ended):
+                assert compiled, "compile first"
+                _allow(_MASK_SECONDS + _TOKEN_SECONDS * len(tokens))
+                for each in ended:
+                    matchers.pop(each, None)
+                matchers[sequence] = matchers.get(sequence) or compiled.deep_copy()
+                reply = _follow(matchers[sequence], tokens)
+        reply = replace(reply, seconds=time.process_time() - started)
+        connection.send_bytes(msgspec.msgpack.encode(reply))
+
+
+def _allow(seconds: float) -> None:
+    """The signal has no handler, so it ends the process even inside the library."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+
+
+def _matcher(source: str, tokenizer: LLTokenizer) -> LLMatcher:
+    return LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
+
+
+def _fault(source: str, tokenizer: LLTokenizer) -> str:
+    if not (fault := LLMatcher.validate_grammar(source, tokenizer, limits=_LIMITS)):
+        _matcher(source, tokenizer).compute_bitmask()  # Most of the time that a worker will need.
+    return fault.partition("\n")[0]
+
+
+def _follow(matcher: LLMatcher, tokens: list[int]) -> Reply:
+    matcher.consume_tokens(tokens)
+    mask, forced = matcher.compute_bitmask(), []
+    if 0 < len(matcher.compute_ff_bytes()) <= _LONGEST_FORCED_BYTES:
+        forced = matcher.compute_ff_tokens()
+    # A broken matcher allows only the end token, which would look like a normal stop.
+    fault = matcher.get_error().partition("\n")[0].replace("NoExtensionBias", "no text fits it")
+    return Reply([fault], mask, forced)

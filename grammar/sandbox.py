@@ -1,0 +1,71 @@
+"""Starting the processes that run llguidance, and calling them.
+
+A schema can overflow the library's stack, or take any amount of time and memory. So each grammar
+gets a process of its own, forked in milliseconds from a server that has the tokenizer loaded.
+"""
+
+import socket
+import subprocess
+import sys
+from multiprocessing.connection import Connection
+from threading import Lock
+
+import msgspec
+from llguidance import LLTokenizer
+
+from .messages import Job, Reply, Tokens
+
+_ANSWER_SECONDS = 60.0  # A process is ended far sooner by its own timer, unless it is frozen.
+
+
+class GrammarDied(Exception):
+    """A grammar's process has ended. The message says why, in words for the client."""
+
+
+class Process:
+    """Ends when this is dropped. One thread may call it at a time."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def call(self, job: Job) -> Reply:
+        try:
+            self._connection.send_bytes(msgspec.msgpack.encode(job))
+            if not self._connection.poll(_ANSWER_SECONDS):
+                raise GrammarDied("it takes too long")
+            reply = msgspec.msgpack.decode(self._connection.recv_bytes(), type=Reply)
+        except (OSError, EOFError, msgspec.DecodeError):
+            raise GrammarDied("the process that followed it was ended") from None
+        if reply.death:
+            raise GrammarDied(reply.death)
+        return reply
+
+
+class Sandbox:
+    """Starts its fork server when that is first needed, and again if it dies. Any thread may."""
+
+    def __init__(self, tokenizer_json: str, tokenizer: LLTokenizer) -> None:
+        self.tokens = Tokens(tokenizer_json, tokenizer.vocab_size, tokenizer.eos_tokens)
+        self._lock = Lock()
+        self._server: subprocess.Popen[bytes] | None = None
+        self._socket: socket.socket | None = None  # The server ends when this closes.
+
+    def fork(self) -> Process:
+        ours, theirs = socket.socketpair()
+        with self._lock, theirs:
+            if not (self._server and self._socket) or self._server.poll() is not None:
+                self._socket = self._start()
+            socket.send_fds(self._socket, [b"."], [theirs.fileno()])
+        return Process(Connection(ours.detach()))
+
+    def _start(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._server = subprocess.Popen(
+                [sys.executable, "-P", "-m", f"{__package__}.forkserver"],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is ours to handle.
+            )
+        Connection(ours.dup().detach()).send_bytes(msgspec.msgpack.encode(self.tokens))
+        return ours

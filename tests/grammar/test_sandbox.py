@@ -1,0 +1,69 @@
+"""Real schemas that harm llguidance, in its real processes."""
+
+import json
+
+import psutil
+import pytest
+
+from processes import is_gone, wait_for
+from twinpool.grammar.messages import Check, Compile, Follow
+from twinpool.grammar.sandbox import GrammarDied, Sandbox
+
+
+def source(schema):
+    return f"start: %json {json.dumps(schema)}"
+
+
+def chain(length):
+    links = {
+        f"d{i}": {"type": "object", "properties": {"next": {"$ref": f"#/$defs/d{i + 1}"}}}
+        for i in range(length)
+    }
+    return source({"$defs": links | {f"d{length}": {"type": "string"}}, "$ref": "#/$defs/d0"})
+
+
+def optional(count):
+    return source({"type": "object", "properties": {f"p{i}": {} for i in range(count)}})
+
+
+@pytest.fixture
+def sandbox(target):
+    return Sandbox(target.tokenizer().to_str(), target.grammar_tokenizer())
+
+
+def works(sandbox):
+    return sandbox.fork().call(Check((chain(3),))).faults == [""]
+
+
+@pytest.mark.parametrize(
+    ("sources", "cause"),
+    [((chain(20_000),), "nested too deeply"), ((optional(1000),) * 500, "takes too long")],
+    ids=["deep", "slow"],
+)
+def test_a_harmful_schema_ends_only_its_own_process(sandbox, sources, cause):
+    beside = sandbox.fork()
+    beside.call(Compile(chain(3)))
+    with pytest.raises(GrammarDied, match=cause):
+        sandbox.fork().call(Check(sources))
+    assert any(beside.call(Follow(0, [], [])).mask) and works(sandbox)
+
+
+def test_a_grammar_that_keeps_growing_is_ended(sandbox):
+    process = sandbox.fork()
+    process.call(Compile(source({"enum": [f"{i * 7919:x}" for i in range(10_000)]})))
+    with pytest.raises(GrammarDied, match="too much memory"):
+        for sequence in range(100_000):
+            process.call(Follow(sequence, [], []))
+
+
+def test_the_fork_server_is_started_again_and_ends_with_its_sandbox(target):
+    sandbox = Sandbox(target.tokenizer().to_str(), target.grammar_tokenizer())
+    assert works(sandbox)
+    sandbox._server.kill()
+    sandbox._server.wait()
+    process = sandbox.fork()
+    process.call(Compile(chain(3)))
+    server = psutil.Process(sandbox._server.pid)
+    pids = [each.pid for each in (server, *server.children())]
+    del sandbox
+    wait_for(lambda: all(map(is_gone, pids)))
