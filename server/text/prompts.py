@@ -9,6 +9,7 @@ from typing import Any
 from ...checkpoint.files import Checkpoint
 from ..errors import ApiError
 from .answer import Form
+from .encoding import encode
 from .template import load_templates
 from .tools import DEFAULT, Json, spelled_out, with_short_ids
 from .vocabulary import Vocabulary
@@ -34,10 +35,7 @@ class Prompts:
         self, text: str, *, with_specials: bool = True, with_offsets: bool = False
     ) -> tuple[list[int], list[int]]:
         """Its tokens, and if asked, where each begins."""
-        tokenizer = self._tokenizer
-        encode = tokenizer.encode_batch if with_offsets else tokenizer.encode_batch_fast
-        (encoded,) = encode([text], add_special_tokens=with_specials)
-        return encoded.ids, [start for start, _ in encoded.offsets] if with_offsets else []
+        return encode(self._tokenizer, text, with_specials, with_offsets)
 
     def chat(
         self,
@@ -87,10 +85,9 @@ class Prompts:
             return self.text(rendered, with_specials=False)[0]
         parts = self._control.split(rendered)
         texts = [self._reveal(text) for text in parts[::2]]
-        first, *rest = self._literal.encode_batch_fast(texts, add_special_tokens=False)
-        tokens = first.ids
-        for control, encoded in zip(parts[1::2], rest, strict=True):
-            tokens += self._controls[control], *encoded.ids
+        tokens, *rest = (encode(self._literal, text)[0] for text in texts)
+        for control, ids in zip(parts[1::2], rest, strict=True):
+            tokens += self._controls[control], *ids
         return tokens
 
 
