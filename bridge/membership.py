@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any
 
 from .messages import Heartbeat, LinkState, Offer, Peer, PoolName, Span, Speed
@@ -14,6 +15,7 @@ STUCK_SECONDS = 3.5  # One piece of a step takes far less, however long the step
 _OWN_PAUSE_SECONDS = 1.0
 _MOST_PREFIXES = 1 << 20  # That we remember of a worker.
 _MOST_STEPS = 1000
+_UNTOLD_MAX_RUNNING = 32  # Until its first heartbeat.
 _UNTRIED = LinkState()
 
 
@@ -29,6 +31,8 @@ class Member:
     kv_blocks_in_use: int = 0
     waiting: int = 0
     running: int = 0
+    max_running: int = _UNTOLD_MAX_RUNNING
+    queue_moved_at: float = -inf  # When it last worked while sequences waited their turn.
     links: dict[str, LinkState] = field(default_factory=dict)
     prefixes: set[bytes] = field(default_factory=set)
     tiers: dict[str, int] = field(default_factory=dict)
@@ -57,7 +61,10 @@ class Member:
         self.heard_at = now
         if heartbeat.progress != self.progress or not heartbeat.stepping:
             self.moved_at = now
+        if heartbeat.progress != self.progress and (heartbeat.waiting or heartbeat.unread):
+            self.queue_moved_at = now
         self.progress = heartbeat.progress
+        self.max_running = heartbeat.max_running or self.max_running
         self.kv_blocks_in_use = heartbeat.kv_blocks_in_use
         self.waiting, self.running = heartbeat.waiting, heartbeat.running
         self.speed = heartbeat.speed or self.speed

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 # Raise when a released message changes. Peers of different versions refuse each other.
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAX_LOGPROBS = 20
 
 PoolName = Literal["prefill", "decode"]
@@ -171,6 +171,8 @@ class Heartbeat(Message, frozen=True):
     clock: float = 0.0  # That the spans are by, as this was sent.
     other_speeds: dict[Literal["borrowing", "drafter"], Speed] = {}
     expert_rows: Annotated[list[Count], Meta(max_length=1024)] = []  # Since the last.
+    max_running: Positive | None = None  # Sequences that it has the time to decode at once.
+    unread: dict[Id, Count] = {}  # Tokens, of each prompt that it is reading.
 
 
 class Draining(Message, frozen=True):
@@ -216,6 +218,8 @@ class Attempt(Struct, frozen=True):
     prompt_length: Count = 0
     score_from: Annotated[int, Meta(ge=1)] | None = None  # Prompt logprobs are wanted from here.
     salt: str = ""  # Only attempts with the same one share KV.
+    request: int = 0  # Counts arrivals at the router. A request's samples have the same.
+    priority: int = 0  # The lowest goes first.
 
 
 class Peer(Struct, frozen=True):
@@ -291,7 +295,7 @@ class HandedOver(Message, frozen=True):
 
 
 class Preempted(Message, frozen=True):
-    """The worker ran out of blocks and let the sequence go."""
+    """The worker needed the sequence's room, and let it go."""
 
     id: Id
 

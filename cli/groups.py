@@ -69,6 +69,7 @@ class RouterOptions:
     no_prefix_cache: o.NoPrefixCache = False
     precision: o.Precision = "auto"
     max_context: o.MaxContext = None
+    max_queue_time: o.MaxQueueTime = 600
     tbt_target: o.TbtTarget = None
     ttft_limit: o.TtftLimit = 5
     tbt_limit: o.TbtLimit = 0.5
@@ -92,6 +93,7 @@ class RouterOptions:
             path=None if self.path == "auto" else self.path,
             precision=None if self.precision == "auto" else self.precision,
             max_context=self.max_context,
+            max_queue_seconds=self.max_queue_time,
             api_key=self.api_key,
             served_name=self.served_model_name or model,
             chat_template=self.chat_template,

@@ -221,6 +221,15 @@ TbtTarget = Annotated[
         metavar="TIME",
     ),
 ]
+MaxQueueTime = Annotated[
+    float,
+    option(
+        "max-queue-time",
+        "A request that would wait longer behind others gets 429.",
+        parser=parse_duration,
+        metavar="TIME",
+    ),
+]
 TtftLimit = Annotated[
     float,
     option(

@@ -4,10 +4,11 @@ A prompt chunk, a decode step and a draft's verification are all the same thing 
 computes, and it touches nothing that the other methods do, so it can have a thread of its own.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import cast
 
 from ..bridge.messages import Attempt, Finish, Logprob
@@ -17,6 +18,7 @@ from ..kvcache.prefix import SPAN
 from ..kvcache.tiers import Tiers
 from .backends.base import Backend, Capacity, Logits, Native, Outputs, Slice
 from .costs import Load
+from .fairness import turns_of
 from .pace import Pace, plain_load
 from .proposers import Proposal
 from .sampling import BadLogits, Sampler, draw_for, with_shares
@@ -103,6 +105,12 @@ class Engine:
         running = self.scheduler.running
         return self._awaits_tiers or any(s.loading or not s.paused for s in running)
 
+    @property
+    def max_running(self) -> int:
+        """How many it would admit to decode, if they were as long as those that it has."""
+        plain, most = plain_load(self.scheduler.running), self.scheduler.limits.sequences
+        return self.pace.most_admitted(plain.cached // max(1, plain.rows), most)
+
     def knows(self, tokens: Iterable[int]) -> bool:
         return max(tokens, default=0) < self.config.vocabulary
 
@@ -120,11 +128,7 @@ class Engine:
 
     def admit(self, *, cutting: bool = False) -> list[Sequence]:
         """Those that now have their blocks, and all that any tier holds of their prefix."""
-
-        def has_time_for(sequence: Sequence) -> bool:
-            staying = [s for s in self.scheduler.running if s.decodes_here]
-            return self.pace.admits([*staying, sequence], cutting)
-
+        has_time_for = partial(self.pace.admits, cutting=cutting)
         if not self.tiers:
             return self.scheduler.admit(has_time_for)
         self._awaits_tiers = False
@@ -175,13 +179,13 @@ class Engine:
         self.pace.cores = self.backend.cores
         decoding = self.scheduler.decoding()
         apart = {s: [] for s in decoding if s.stepping or (cutting and s.feeds_out)}
-        ours = [sequence for sequence in decoding if sequence not in apart]
+        ours = self._fair_share([sequence for sequence in decoding if sequence not in apart])
         drafts = self._next_group(ours, now) if ours or not apart else {}
         return self._step_of(drafts, chunk or self._chunk_beside(drafts | apart), 0, now)
 
     def plan_cut(self, in_flight: int, now: float) -> Planned:
         """Another micro-batch of the sequences whose feed-forward layers run elsewhere."""
-        decoding = [sequence for sequence in self.scheduler.decoding() if sequence.feeds_out]
+        decoding = self._fair_share([s for s in self.scheduler.decoding() if s.feeds_out])
         free = [sequence for sequence in decoding if not sequence.stepping]
         if not free or (count := self.pace.cut_batches(decoding)) <= in_flight:
             return None, []
@@ -246,6 +250,16 @@ class Engine:
             if sequence in self._doomed:
                 self.remove(sequence)
         return [sequence for sequence in done if sequence.blocks]
+
+    def _fair_share(self, decoding: list[Sequence]) -> list[Sequence]:
+        """Those that may step: a request with many samples must not slow one with few."""
+        sizes = Counter(s.request for s in self.scheduler.running if s.decodes_here)
+        if (fewest := min(sizes.values(), default=0)) == max(sizes.values(), default=0):
+            return decoding
+        turns = turns_of(sorted(decoding, key=lambda sequence: sequence.stepped_at))
+        in_order = sorted(turns, key=turns.__getitem__)
+        equal_shares = sum(turn < fewest for turn in turns.values())
+        return in_order[: self.pace.fair_count(in_order, equal_shares)]
 
     def _next_group(self, decoding: list[Sequence], now: float) -> dict[Sequence, list[int]]:
         """The micro-batch that goes now, with its drafts; none while too many await theirs."""

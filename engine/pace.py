@@ -85,13 +85,32 @@ class Pace:
     def admits(self, decoding: list[Sequence], cutting: bool = False) -> bool:
         """Whether so many can decode at once, even after borrowed cores are taken back."""
         roofline = self.costs.assured()
-        alone = roofline.seconds(plain_load(decoding[:1]))
-        limit = self.tuning.tbt_target or max(_CROWDED_SECONDS, _STRETCH * alone)
+        limit = self._crowded_seconds(roofline.seconds(plain_load(decoding[:1])))
         whole = [sequence for sequence in decoding if not (cutting and sequence.feeds_out)]
         seconds = roofline.seconds(plain_load(whole)) if whole else 0.0
         if cut := [sequence for sequence in decoding if cutting and sequence.feeds_out]:
             seconds += min(self._cut_rounds(cut, rows_each=1).values())
         return len(decoding) == 1 or seconds <= limit
+
+    def most_admitted(self, context: int, most: int) -> int:
+        """Of sequences of this length, up to `most`."""
+        roofline = self.costs.assured()
+
+        def seconds(count: int) -> float:
+            return roofline.seconds(Load(count, count * context, count * context))
+
+        limit = self._crowded_seconds(seconds(1))
+        return max(1, bisect_right(range(1, most + 1), limit, key=seconds))
+
+    def fair_count(self, decoding: list[Sequence], assured: int) -> int:
+        """How many may step: the first `assured`, and more while those hardly notice."""
+        line = self.roofline
+        usual = _STRETCH * line.seconds(plain_load(decoding[: max(1, assured)]))
+        return assured + bisect_right(
+            range(assured + 1, len(decoding) + 1),
+            self.tuning.tbt_target or usual,
+            key=lambda count: line.seconds(plain_load(decoding[:count])),
+        )
 
     def cut_batches(self, decoding: list[Sequence]) -> int:
         """Into how many to divide sequences whose feed-forward layers run elsewhere.
@@ -180,6 +199,9 @@ class Pace:
         """For a step in which nothing decodes."""
         units = round(self._ring * _CHUNK_SECONDS / self.roofline.row / _CHUNK_UNIT)
         return min(most, _CHUNK_UNIT * max(1, units))
+
+    def _crowded_seconds(self, alone: float) -> float:
+        return self.tuning.tbt_target or max(_CROWDED_SECONDS, _STRETCH * alone)
 
     def _cut_rounds(self, decoding: list[Sequence], rows_each: float) -> dict[int, float]:
         """The seconds of a round, for each number of micro-batches that is allowed."""

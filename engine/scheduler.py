@@ -7,6 +7,7 @@ from itertools import count as count_up
 
 from ..kvcache.blocks import Blocks
 from ..kvcache.prefix import SPAN, Label, Match, common_length, extend_names
+from .fairness import AdmissionOrder, in_turns, turns_of
 from .sequence import Sequence
 
 
@@ -42,6 +43,9 @@ class Scheduler:
         self.limits = limits
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # In the order of admission.
+        # As of the last `admit`: preempting these would let in a request that has nothing running.
+        self.to_preempt: list[Sequence] = []
+        self._order = AdmissionOrder()
         self._copy = copy  # One block's KV to another.
         self._serials = count_up()
         # Who waits for whom to publish how many tokens.
@@ -53,15 +57,19 @@ class Scheduler:
 
     def admit(
         self,
-        has_time_for: Callable[[Sequence], bool] = lambda _: True,
+        has_time_for: Callable[[list[Sequence]], bool] = lambda _: True,
         may_evict: Callable[[int], bool] = lambda _: True,
     ) -> list[Sequence]:
-        """Give blocks to waiting sequences, in order, beginning with any that hold their prefix.
+        """Give blocks to waiting sequences, in turn, beginning with any that hold their prefix.
 
         One that lacks blocks is overtaken only by those that leave it enough, once the sequences
         ahead of it have ended. So a short prompt need not wait, and a long one cannot starve.
         """
+        self.to_preempt = []
+        if not self.waiting:
+            return []
         admitted: list[Sequence] = []
+        turns = turns_of([*self.running, *self.waiting])
         to_spare = self.blocks.total
         overtaken = out_of_time = False
 
@@ -69,13 +77,20 @@ class Scheduler:
             # A block in hand for each running sequence, or a newcomer is preempted at once.
             return needed <= min(to_spare, self.blocks.free - len(self.running))
 
-        for sequence in list(self.waiting):
-            if len(self.running) >= self.limits.sequences:
+        def stepping_with(sequence: Sequence) -> list[Sequence]:
+            # Samples of a later turn can sit its steps out.
+            peers = [s for s in self.running if s.decodes_here and turns[s] <= turns[sequence]]
+            return [*peers, sequence]
+
+        for sequence in self._order.of(self.waiting, turns):
+            is_full = len(self.running) >= self.limits.sequences
+            spare_samples = [] if turns[sequence] else self._spare_samples(sequence, turns)
+            if is_full and not spare_samples:
                 break
             needed = self.blocks.needed_for(len(sequence.tokens))
             if self._still_follows(sequence) or (overtaken and not fits(needed)):
                 continue
-            if sequence.decodes_here and (out_of_time or not has_time_for(sequence)):
+            if sequence.decodes_here and (out_of_time or not has_time_for(stepping_with(sequence))):
                 out_of_time = True
                 continue
             names = extend_names(sequence.names, sequence.tokens, sequence.logits_from)
@@ -85,7 +100,10 @@ class Scheduler:
             needed -= sum(
                 map(self.blocks.is_held, match.blocks[: match.length // self.blocks.size])
             )
-            if not fits(needed):
+            if is_full or not fits(needed):
+                self.to_preempt = [] if overtaken else self._enough_of(spare_samples, needed)
+                if is_full or self.to_preempt:
+                    break
                 younger = [s for s in self.running if s.serial > sequence.serial]
                 to_spare -= needed + sum(len(s.blocks) + 1 for s in younger) + 1
                 overtaken = True
@@ -94,6 +112,7 @@ class Scheduler:
                 break
             to_spare -= (needed + 1) * overtaken
             self.waiting.remove(sequence)
+            self._order.admitted(sequence)
             self._start(sequence, match)
             admitted.append(sequence)
         return admitted
@@ -166,6 +185,20 @@ class Scheduler:
         sequence.published = len(whole) * self.blocks.size
         self.running.append(sequence)
 
+    def _spare_samples(self, newcomer: Sequence, turns: dict[Sequence, int]) -> list[Sequence]:
+        """All but the first running sequence of each request, unless its priority is better."""
+        return [s for s in self.running if turns[s] and s.priority >= newcomer.priority]
+
+    def _enough_of(self, samples: list[Sequence], needed: int) -> list[Sequence]:
+        """The fewest, from the last in turn, that would leave `needed` blocks; or else none."""
+        samples = in_turns(samples)[::-1]
+        free = self.blocks.free - len(self.running)
+        for count, sample in enumerate(samples, 1):
+            free += self.blocks.freed_by(sample.blocks) + 1
+            if free >= needed:
+                return samples[:count]
+        return []
+
     def _finds_leader(self, sequence: Sequence, cached: int) -> bool:
         """Whether another is about to compute its next tokens, as for the samples of one prompt.
 
@@ -195,13 +228,13 @@ class Scheduler:
         return sequence in self._leaders
 
     def _make_room(self, sequence: Sequence, preempted: list[Sequence]) -> bool:
-        """Find blocks for its known tokens, at the cost of the youngest sequences.
+        """Find blocks for its known tokens, at the cost of the sequences that are last in turn.
 
-        If the youngest is in a step, this one waits for that to end.
+        If the last is in a step, this one waits for that to end.
         """
         needed = self.blocks.needed_for(len(sequence.tokens)) - len(sequence.blocks)
         while needed > self.blocks.free:
-            victim = next(s for s in reversed(self.running) if not (s.paused or s.loading))
+            victim = [s for s in in_turns(self.running) if not (s.paused or s.loading)][-1]
             if victim.stepping:
                 return False
             self.remove(victim)
@@ -221,7 +254,7 @@ class Scheduler:
         return draft
 
     def _chunks(self, budget: int) -> list[Work]:
-        """The shortest prompts go first, but a quarter of each chunk is the oldest one's."""
+        """Requests take turns, shortest prompt first. A quarter of a chunk is the oldest one's."""
         if not (prompts := self.prompts()):
             return []
         if any(prompt.score_from for prompt in prompts):
@@ -229,7 +262,7 @@ class Scheduler:
         counts = dict.fromkeys(prompts, 0)
         counts[prompts[0]] = min(prompts[0].pending, -(-budget // 4))
         budget -= counts[prompts[0]]
-        for sequence in sorted(prompts, key=lambda s: s.pending):
+        for sequence in in_turns(sorted(prompts, key=lambda s: s.pending)):
             more = min(budget, sequence.pending - counts[sequence])
             counts[sequence] += more
             budget -= more

@@ -22,6 +22,8 @@ class Sequence:
     score_from: int | None = None  # The first prompt token whose logprob is wanted.
     proposer: Proposer = field(default_factory=Proposer)
     grammar: Grammar | None = None
+    request: int = 0  # Older requests have lower numbers. Their samples share one.
+    priority: int = 0  # The lowest goes first.
 
     computed: int = 0
     blocks: list[int] = field(default_factory=list)
@@ -48,6 +50,8 @@ class Sequence:
             attempt.sampling,
             attempt.prompt_length,
             attempt.score_from,
+            request=attempt.request,
+            priority=attempt.priority,
             names=[root_name(attempt.salt)],
         )
 

@@ -29,6 +29,10 @@ class Blocks:
     def is_held(self, block: int) -> bool:
         return block in self._holders
 
+    def freed_by(self, blocks: list[int]) -> int:
+        """How many of them have no other holder."""
+        return sum(self._holders[block] == 1 for block in blocks)
+
     def next_evicted(self, count: int) -> list[int]:
         """The blocks that taking `count` would evict."""
         return list(islice(self._idle, max(0, count - len(self._empty))))

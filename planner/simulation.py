@@ -35,6 +35,7 @@ class Call:
     """A request, and what its user saw."""
 
     request: Request
+    serial: int
     sent: float = 0.0
     first_at: float | None = None
     last_at: float = 0.0
@@ -76,7 +77,7 @@ class Simulation:
             member.links = {other.id: link for other in self._roster.pool("decode")}
 
     def run(self, load: Requests) -> list[Call]:
-        calls = [Call(request) for request in load.requests]
+        calls = [Call(request, serial) for serial, request in enumerate(load.requests)]
         if load.concurrency:
             waiting = iter(calls)
             self._on_end = lambda: self._arrive(call) if (call := next(waiting, None)) else None
@@ -144,7 +145,8 @@ class Simulation:
 
         def sequence() -> Sequence:
             id = str(next(self._serials))
-            return Sequence(id, [0] * length, limit, Sampling(), prompt, names=[root_name(id)])
+            tokens, names = [0] * length, [root_name(id)]
+            return Sequence(id, tokens, limit, Sampling(), prompt, request=call.serial, names=names)
 
         moves = bool(placement.decoder) and limit > length + 1
         reading = sequence()

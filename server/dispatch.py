@@ -9,6 +9,7 @@ import logging
 import secrets
 from collections import defaultdict
 from itertools import count, islice
+from math import ceil, inf
 
 from msgspec.structs import replace
 
@@ -36,6 +37,7 @@ from ..bridge.messages import (
     Tokens,
     Welcome,
 )
+from .admission import AnswerLengths, queue_seconds
 from .errors import ApiError
 from .forecast import Job, Load, cached_lengths
 from .metrics import Metrics
@@ -47,7 +49,7 @@ log = logging.getLogger(__name__)
 
 MAX_REQUESTS = 4096  # Samples that are open at once.
 MAX_OPEN_TOKENS = 8_000_000  # In their prompts, which are held here and in a worker's queue.
-STALL_SECONDS = 600.0  # Without a token. A long prompt behind others on a CPU can take minutes.
+STALL_SECONDS = 600.0  # Without a token, or a move of the queue that it waits in.
 RECOVERY_SECONDS = 60.0  # For a lost worker to be replaced.
 # A request may be what kills its workers. Two strikes make it a suspect, and suspects go one at a
 # time, so that those which were only beside it are cleared.
@@ -58,13 +60,19 @@ _AT_ONCE = 32  # Placing and encoding a long prompt take a while, and tokens are
 
 class Dispatcher:
     def __init__(
-        self, deployment: Deployment, roster: Roster, post: Post, metrics: Metrics
+        self,
+        deployment: Deployment,
+        roster: Roster,
+        post: Post,
+        metrics: Metrics,
+        max_queue_seconds: float = inf,
     ) -> None:
         self.roster = roster
         self.metrics = metrics
         self.loads: defaultdict[str, Load] = defaultdict(Load)
         self._deployment = deployment
         self._post = post
+        self._max_queue_seconds = max_queue_seconds
         self._open: dict[Request, None] = {}
         self._open_tokens = 0
         self._unplaced: dict[Request, float] = {}  # Since when there has been no worker for it.
@@ -72,7 +80,8 @@ class Dispatcher:
         self._unsent: dict[str, Try] = {}  # They wait for room on their reader's link.
         self._suspect: Request | None = None
         self._ids = (f"{boot}{n:x}" for boot in [secrets.token_hex(4)] for n in count())
-        self._usual_output = 128.0
+        self._serials = count()
+        self._lengths = AnswerLengths()
         self._lost_at = -RECOVERY_SECONDS
         self._should_place = False
         self._promises = Promises()
@@ -104,6 +113,7 @@ class Dispatcher:
         recovering = now - self._lost_at < RECOVERY_SECONDS
         requests: list[Request] = []
         placement = job = None
+        serial = next(self._serials)
         for ask in asks:
             shares = bool(requests) and requests[-1].ask.prompt is ask.prompt
             if not (shares and placement and job):
@@ -112,7 +122,10 @@ class Dispatcher:
                     for request in requests:
                         self.abort(request, now)
                     raise _no_worker(wanted)
-            request = Request(ask, wanted, placement, now, score_from=1 if ask.scored else None)
+            if not requests:
+                self._check_queue(placement, job, ask.priority)
+            score_from = 1 if ask.scored else None
+            request = Request(ask, wanted, placement, serial, now, score_from=score_from)
             requests.append(request)
             self._open[request] = None
             self._open_tokens += ask.weight
@@ -128,6 +141,7 @@ class Dispatcher:
             self._clear(request)
             del self._open[request]
             self._open_tokens -= request.ask.weight
+            self._lengths.learn(request)
 
     def fail_all(self, error: ApiError, now: float) -> None:
         for request in list(self._open):
@@ -190,7 +204,7 @@ class Dispatcher:
         for worker, reason in self.roster.overdue(now).items():
             self.lose(worker, reason, now)
         self._should_place = bool(self._unplaced)  # A link may have healed.
-        for request in [r for r in self._open if now - r.moved_at > STALL_SECONDS]:
+        for request in [r for r in self._open if now - r.stalled_since > STALL_SECONDS]:
             message = f"The request made no progress for {STALL_SECONDS:.0f} seconds."
             self._fail(request, ApiError(503, message, code="timeout"), now)
 
@@ -205,6 +219,7 @@ class Dispatcher:
                         self._deliver(request, tokens, now)
             case Heartbeat():
                 member.beat(message, now)
+                self._count_unread(message.unread)
                 self.metrics.count_work(member.offer.pool, message.counts)
                 self.metrics.count_experts(message.expert_rows)
             case Draining():
@@ -284,8 +299,13 @@ class Dispatcher:
     def _job(self, ask: Ask, output: list[int]) -> Job:
         tokens, members = ask.prompt + output, list(self.roster.members.values())
         cached = {} if ask.scored and not output else cached_lengths(tokens, ask.salt, members)
-        expected = min(ask.limit - len(tokens), round(self._usual_output))
-        return Job(len(tokens), ask.limit, expected, cached)
+        return Job(len(tokens), ask.limit, self._lengths.still_to_write(ask, len(output)), cached)
+
+    def _check_queue(self, placement: Placement, job: Job, priority: int) -> None:
+        wait = queue_seconds(placement, job, priority, self._open, self._lengths)
+        if wait > (most := self._max_queue_seconds):
+            message = f"The request would wait about {wait:.1f} seconds; the limit is {most:g}."
+            raise ApiError(429, message, code="overloaded", retry_after=ceil(wait - most))
 
     def _place(self, job: Job, wanted: Path | None, any_path: bool) -> Placement | None:
         placement = place(self.roster, wanted, job, self.loads)
@@ -345,6 +365,13 @@ class Dispatcher:
             reader.prompts += sign
             reader.unread += sign * attempt.unread
 
+    def _count_unread(self, unread: dict[str, int]) -> None:
+        for id, tokens in unread.items():
+            if (request := self._tries.get(id)) and (attempt := request.current):
+                self._count(attempt, -1)
+                attempt.unread = tokens
+                self._count(attempt, 1)
+
     def _end_try(self, request: Request, now: float) -> None:
         attempt, request.current = request.current, None
         if attempt:
@@ -358,6 +385,7 @@ class Dispatcher:
         """`error` is what the request ends with, if this has happened to it too often."""
         if request not in self._open:  # Another sample's failure has ended it.
             return
+        request.moved_at = request.stalled_since
         self._end_try(request, now)
         if self._suspect is request:
             self._suspect = None
@@ -392,8 +420,6 @@ class Dispatcher:
             request.moved_at = now
             if tokens.finish:
                 self.abort(request, now)
-            if tokens.finish == "stop":
-                self._usual_output += (len(request.output) - self._usual_output) / 16
             request.ask.listener.on_tokens(tokens, now)
 
     def _fail(self, request: Request, error: ApiError, now: float) -> None:

@@ -52,12 +52,17 @@ def reading(member: Member, load: Load, new: int, length: int) -> float:
     """Seconds to the first token. Shorter prompts go first, so a long one ahead counts in part."""
     speed = member.speed
     tokens = new + min(load.unread, load.prompts * new)
-    seconds = tokens * speed.token * (1 + speed.attention * (length - new / 2))
+    seconds = prompt_seconds(speed, tokens, length - new / 2)
     return max(speed.step, seconds / (_CHUNK_SHARE if load.decoding > load.prompts else 1))
 
 
-def step(member: Member, sequences: int, length: int) -> float:
-    return sum(_halves(member.speed, sequences, length))
+def prompt_seconds(speed: Speed, tokens: int, context: float) -> float:
+    """`context` is the mean number of tokens before each."""
+    return tokens * speed.token * (1 + speed.attention * context)
+
+
+def step(speed: Speed, sequences: int, length: int) -> float:
+    return sum(_halves(speed, sequences, length))
 
 
 def cut_step(
@@ -77,7 +82,8 @@ def cut_step(
         feeding = held * _halves(slowest.speed, rows, 0)[1]
         wire = feeds.layers * held * rows * feeds.row_bytes / bandwidth(member, farthest)
         crossing = feeds.layers * held * round_trip(member, farthest) + 2 * wire
-        queued = count * feeding / len(feeders) + (step(slowest, others, length) if others else 0)
+        theirs = step(slowest.speed, others, length) if others else 0
+        queued = count * feeding / len(feeders) + theirs
         return max(attending + feeding + crossing, count * attending, count * wire, queued)
 
     return min(map(round_seconds, range(1, min(sequences, _MOST_MICRO_BATCHES) + 1)))
@@ -91,7 +97,7 @@ def _halves(speed: Speed, rows: int, length: int) -> tuple[float, float]:
 
 
 def writing(member: Member, load: Load, job: Job) -> float:
-    return job.output * step(member, load.decoding + 1, job.length)
+    return job.output * step(member.speed, load.decoding + 1, job.length)
 
 
 def waiting(member: Member, load: Load, job: Job) -> float:

@@ -74,6 +74,7 @@ class Generation:
                 stream,
                 scored=bool(prompt.offsets),
                 salt=order.salt,
+                priority=order.priority,
             )
             for index, (prompt, stream) in enumerate(zip(prompts, self._streams, strict=True))
         ]

@@ -27,6 +27,7 @@ class Order:
     samples: int
     stop: list[str]
     salt: str
+    priority: int
     form: Form | None = None  # Of a chat's answer. A completion is plain text.
     warning: str | None = None
     marks_drafts: bool = False  # Accepted drafts come as pieces of their own.

@@ -26,6 +26,7 @@ class Ask:
     listener: Listener
     scored: bool = False
     salt: str = ""
+    priority: int = 0
 
     @property
     def weight(self) -> int:
@@ -40,7 +41,7 @@ class Try:
 
     id: str
     placement: Placement
-    unread: int  # Tokens that it adds to its reader's load, until the first token.
+    unread: int  # Tokens that its reader has yet to read.
     awaited: int  # Tokens whose KV it has yet to send.
     is_read: bool = False
     is_handed_over: bool = False
@@ -59,6 +60,7 @@ class Request:
     ask: Ask
     wanted: Path | None
     placement: Placement  # The first.
+    serial: int  # Counts arrivals. Samples that arrived together have the same.
     moved_at: float
     output: list[int] = field(default_factory=list)
     score_from: int | None = None
@@ -74,8 +76,24 @@ class Request:
     def length(self) -> int:
         return len(self.ask.prompt) + len(self.output)
 
+    @property
+    def stalled_since(self) -> float:
+        """Until an attempt's first token, a queue that moves counts as its own progress."""
+        if not self.current or self.current.is_read:
+            return self.moved_at
+        placement = self.current.placement
+        return max(self.moved_at, placement.reader.queue_moved_at, placement.writer.queue_moved_at)
+
     def as_attempt(self, id: str) -> Attempt:
         ask = self.ask
-        score_from = None if self.output else self.score_from
-        tokens = ask.prompt + self.output
-        return Attempt(id, tokens, ask.limit, ask.sampling, len(ask.prompt), score_from, ask.salt)
+        return Attempt(
+            id,
+            ask.prompt + self.output,
+            ask.limit,
+            ask.sampling,
+            len(ask.prompt),
+            None if self.output else self.score_from,
+            ask.salt,
+            self.serial,
+            ask.priority,
+        )

@@ -40,6 +40,7 @@ class RouterSettings:
     path: Path | None  # None is `auto`.
     precision: Precision | None
     max_context: int | None
+    max_queue_seconds: float
     api_key: str | None
     served_name: str
     chat_template: str | None  # A file.
@@ -74,7 +75,9 @@ class Router:
         self.metrics = Metrics(settings.limits)
         self._links = _LoopLinks("router", settings.keys)
         self.bridge = self._links.listen(bridge)
-        self.dispatcher = Dispatcher(self.deployment, self.roster, self._links, self.metrics)
+        self.dispatcher = Dispatcher(
+            self.deployment, self.roster, self._links, self.metrics, settings.max_queue_seconds
+        )
         self.metrics.registry.register(Gauges(self.dispatcher))
         self._awaited_workers = awaited_workers
         self.is_closing = False

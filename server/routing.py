@@ -171,7 +171,9 @@ class _Options:
             alone = _quickest([self._alone(member) for member in self._decoders])
             return alone and alone.because("there is no prefill worker")
         if split and split.decoder and not _are_alike(split.decoder, local.reader):
-            lone_steps = [forecast.step(m, 1, job.length) for m in (split.decoder, local.reader)]
+            lone_steps = [
+                forecast.step(m.speed, 1, job.length) for m in (split.decoder, local.reader)
+            ]
             if (
                 slower := lone_steps[0] / lone_steps[1]
             ) > _TOO_SLOW and local.seconds < split.seconds:
@@ -227,7 +229,7 @@ class _Options:
         """A drafter elsewhere helps only if its drafts can arrive within a step."""
         draft = self.draft()
         if draft and draft.drafter:
-            step = forecast.step(draft.reader, 1, self._job.length)
+            step = forecast.step(draft.reader.speed, 1, self._job.length)
             is_near = forecast.round_trip(draft.reader, draft.drafter) < step
             if is_near or not draft.reader.offer.drafter:
                 return draft.because(reason)

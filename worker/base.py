@@ -179,6 +179,8 @@ class Worker:
             prefixes_lost=lost,
             tiers=target.tiers.sizes if target and target.tiers else {},
             expert_rows=[b - a for a, b in zip(before, self._expert_rows, strict=True)],
+            max_running=target.max_running if target else None,
+            unread={s.id: s.pending for s in target.scheduler.prompts()} if target else {},
         )
 
     def pump(self, now: float) -> bool:
@@ -251,9 +253,12 @@ class Worker:
         return ModelProposer(attempt, record, beside, pace, self.send, self.counts)
 
     def admit(self, now: float) -> None:
-        if self.models.target:
-            for sequence in self.target.admit(cutting=bool(self._neighbours.feeders)):
-                self.admitted(sequence, now)
+        if not self.models.target:
+            return
+        self._admit_waiting(now)
+        if in_the_way := self.target.scheduler.to_preempt:
+            self._preempt(in_the_way, now)
+            self._admit_waiting(now)
 
     def admitted(self, sequence: Sequence, now: float) -> None:
         """It has its blocks."""
@@ -289,6 +294,15 @@ class Worker:
     ) -> None:
         self.send(ROUTER, Failed(id, reason, by_grammar, unreachable), now)
         self.end(id, now)
+
+    def _admit_waiting(self, now: float) -> None:
+        for sequence in self.target.admit(cutting=bool(self._neighbours.feeders)):
+            self.admitted(sequence, now)
+
+    def _preempt(self, sequences: list[Sequence], now: float) -> None:
+        for sequence in sequences:
+            self.send(ROUTER, Preempted(sequence.id), now)
+            self.end(sequence.id, now)
 
     def _model_proposer(self, id: str) -> ModelProposer | None:
         proposer = self.sequences[id].proposer if id in self.sequences else None
@@ -338,9 +352,7 @@ class Worker:
 
     def _planned(self, planned: Planned, now: float) -> Step | None:
         step, preempted = planned
-        for sequence in preempted:
-            self.send(ROUTER, Preempted(sequence.id), now)
-            self.end(sequence.id, now)
+        self._preempt(preempted, now)
         if step:
             self._draft_turn = 0
         return step

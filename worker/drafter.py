@@ -137,7 +137,8 @@ class Drafter:
         attempt, length = order.attempt, len(order.attempt.tokens)
         sequence = Sequence.of(attempt)
         sequence.certain = length
-        sequence.decodes_here = False  # Its verifier has already admitted it.
+        # Its verifier has already admitted it, and given it its turn.
+        sequence.decodes_here, sequence.request, sequence.priority = False, 0, 0
         self.engine.add(sequence)
         tree = self._trees[attempt.id] = _Tree(order, Line(sequence, length, length, sent=True))
         if not self.engine.can_take(attempt):

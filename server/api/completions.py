@@ -51,7 +51,7 @@ class CompletionBody(GenerationBody):
         )
         reader.check_sampling(sampling, limit, len(self.prompt) * self.n)
         prompts = [self._prompt(given, limit, reader) for given in self.prompt]
-        return Order(prompts, sampling, self.n, self.stop, self.cache_salt)
+        return Order(prompts, sampling, self.n, self.stop, self.cache_salt, self.priority)
 
     def writer(self, vocabulary: Vocabulary) -> Writer:
         return _CompletionWriter(self, vocabulary)

@@ -249,6 +249,7 @@ class ConversationBody(GenerationBody, ToolFields):
             self.n,
             self.stop,
             self.cache_salt,
+            self.priority,
             form,
             warning=f"Skipped tools of type {', '.join(skipped[:8])}." if skipped else None,
             marks_drafts=self.stream_options.include_drafts,

@@ -149,6 +149,7 @@ class GenerationBody(Body):
     stop: Stops = []
     stop_token_ids: list[Token] = Field(default=[], max_length=MAX_STOPS, fail_fast=True)
     cache_salt: str = Field(default="", max_length=1024)
+    priority: int = Field(default=0, ge=-(2**63), lt=2**63)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
