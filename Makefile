@@ -6,7 +6,8 @@ SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/cpu/
 
 .PHONY: test-gpu bench-gpu test-compose test-floors wheels
 .PHONY: serve demo test test-sanitized simulate soak bench-elastic bench-attention bench-planning bench-ranks
-.PHONY: bench-steps bench-ratios bench-fidelity bench-router prerequisites
+.PHONY: bench-steps bench-ratios bench-fidelity bench-router bench-isolation bench-overload
+.PHONY: fuzz-schemas prerequisites
 
 serve: .venv/installed
 	$(BIN)/twinpool serve $(ARGS)
@@ -62,6 +63,15 @@ simulate: .venv/installed-dev
 
 soak: .venv/installed
 	$(BIN)/python benchmarks/soak.py $(ARGS)
+
+fuzz-schemas: .venv/installed
+	$(BIN)/python benchmarks/fuzz.py $(ARGS)
+
+bench-isolation: .venv/installed
+	$(BIN)/python benchmarks/isolation.py $(ARGS)
+
+bench-overload: .venv/installed
+	$(BIN)/python benchmarks/overload.py $(ARGS)
 
 bench-elastic: .venv/installed
 	$(BIN)/python benchmarks/elastic.py $(ARGS)

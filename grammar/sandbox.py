@@ -65,7 +65,9 @@ class Sandbox:
                 [sys.executable, "-P", "-m", f"{__package__}.forkserver"],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C is ours to handle.
+                # Ctrl-C is ours to handle. A new session would also do, but Linux shares a
+                # processor equally among sessions, however nice their processes are.
+                process_group=0,
             )
         Connection(ours.dup().detach()).send_bytes(msgspec.msgpack.encode(self.tokens))
         return ours

@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 from collections.abc import Callable
-from contextlib import nullcontext
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import msgspec
@@ -22,6 +22,8 @@ MAX_DEPTH = 64
 T = TypeVar("T")
 
 _LEAST_BYTES = 64 << 10  # What a request costs, however small its body.
+# Threads for bodies up to each size, so that a few slow or large ones do not delay the rest.
+_THREADS = {_LEAST_BYTES: 16, 1 << 20: 4, MAX_BODY_BYTES: 1}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -30,15 +32,15 @@ class Bodies:
 
     def __init__(self) -> None:
         self._held = 0  # Bytes.
-        self._large = asyncio.Semaphore(1)  # So that small ones always find a thread.
+        self._threads = {size: ThreadPoolExecutor(n, "body") for size, n in _THREADS.items()}
 
     async def read(self, request: Request, use: Callable[[dict[str, Any]], T]) -> T:
         body = bytearray()
         self._held += _LEAST_BYTES
         try:
             await self._receive(request, body)
-            async with self._large if len(body) > _LEAST_BYTES else nullcontext():
-                return await asyncio.to_thread(lambda: use(parse_body(bytes(body))))
+            threads = next(pool for size, pool in self._threads.items() if len(body) <= size)
+            return await asyncio.wrap_future(threads.submit(lambda: use(parse_body(bytes(body)))))
         finally:
             self._held -= _LEAST_BYTES + len(body)
 

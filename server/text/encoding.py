@@ -9,8 +9,8 @@ from bisect import bisect_left
 
 from tokenizers import Tokenizer
 
-WINDOW = 1 << 16  # Characters.
-OVERLAP = 1 << 12
+WINDOW = 1 << 14  # Characters.
+OVERLAP = 1 << 11
 
 Encoded = tuple[list[int], list[int]]  # Tokens, and the character at which each begins.
 
@@ -30,32 +30,51 @@ def encode(
     return encoded.ids, [start for start, _ in encoded.offsets] if with_offsets else []
 
 
+class _Window:
+    """Offsets are looked up singly: a list of them all would hold the GIL for milliseconds."""
+
+    def __init__(self, tokenizer: Tokenizer, text: str, first: int) -> None:
+        self._first, self.end = first, first + WINDOW
+        (self._encoded,) = tokenizer.encode_batch(
+            [text[first : self.end]], add_special_tokens=False
+        )
+        self.ids = self._encoded.ids
+
+    def start_of(self, index: int) -> int:
+        start, _ = self._encoded.token_to_chars(index) or (0, 0)
+        return self._first + start
+
+    def index_at(self, character: int) -> int:
+        """Of the first token that begins there or later."""
+        return bisect_left(range(len(self.ids)), character, key=self.start_of)
+
+    def between(self, first: int, end: int, with_offsets: bool) -> Encoded:
+        indices = range(self.index_at(first), self.index_at(end))
+        starts = [self.start_of(index) for index in indices] if with_offsets else []
+        return self.ids[indices.start : indices.stop], starts
+
+
 def _in_windows(tokenizer: Tokenizer, text: str, with_offsets: bool) -> Encoded | None:
     """None if two windows disagree, as they may on one word that is longer than their overlap."""
     all_ids: list[int] = []
     all_starts: list[int] = []
-    (ids, starts), end = _window(tokenizer, text, 0), WINDOW
-    while end < len(text):
+    window, done = _Window(tokenizer, text, 0), 0
+    while window.end < len(text):
         # From a token's start, so that a run such as "aaaa" is divided alike in both.
-        at = bisect_left(starts, end - OVERLAP)
-        if at == len(starts):
+        if (index := window.index_at(window.end - OVERLAP)) == len(window.ids):
             return None
-        next_ids, next_starts = _window(tokenizer, text, starts[at])
-        middle = end - OVERLAP * 3 // 4, end - OVERLAP // 4
-        ours, theirs = (slice(*(bisect_left(s, m) for m in middle)) for s in (starts, next_starts))
-        if not ids[ours] or (ids[ours], starts[ours]) != (next_ids[theirs], next_starts[theirs]):
+        following = _Window(tokenizer, text, window.start_of(index))
+        middle = window.end - OVERLAP * 3 // 4, window.end - OVERLAP // 4
+        ours, theirs = (each.between(*middle, with_offsets=True) for each in (window, following))
+        if not ours[0] or ours != theirs:
             return None
-        all_ids += ids[: ours.start]
-        all_starts += starts[: ours.start] if with_offsets else ()
-        end = starts[at] + WINDOW
-        ids, starts = next_ids[theirs.start :], next_starts[theirs.start :]
+        ids, starts = window.between(done, middle[0], with_offsets)
+        all_ids += ids
+        all_starts += starts
+        window, done = following, middle[0]
+    ids, starts = window.between(done, len(text) + 1, with_offsets)
     all_ids += ids
     return all_ids, all_starts + starts
-
-
-def _window(tokenizer: Tokenizer, text: str, first: int) -> Encoded:
-    (encoded,) = tokenizer.encode_batch([text[first : first + WINDOW]], add_special_tokens=False)
-    return encoded.ids, [first + start for start, _ in encoded.offsets]
 
 
 def _specials(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:

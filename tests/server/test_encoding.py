@@ -9,7 +9,7 @@ from processes import SMALL
 from twinpool.checkpoint.files import find
 from twinpool.server.text.encoding import WINDOW, encode
 
-CHANCE, LENGTH = random.Random(0), 2 * WINDOW + 999
+CHANCE, LENGTH = random.Random(0), 6 * WINDOW + 999
 PROSE = "".join(topics.values())[:LENGTH]
 TEXTS = {
     "prose": PROSE,
