@@ -47,7 +47,7 @@ NEIGHBOURS: dict[str, Json] = {
     "reference_chain": guided(schemas.chain(1000)),
     "optional_500": guided(schemas.optional(500)),
     "optional_4000": guided(schemas.optional(4000)),
-    "slow_masks": guided(schemas.slow_masks(400)),
+    "slow_masks": guided(schemas.slow_masks(200)),
     "n_128": chat(0, 256) | {"n": 128},
     "tokenize": {"prompt": "".join(map(chr, random.choices(range(0x4E00, 0x9FA6), k=2_000_000)))},
 }

@@ -20,7 +20,7 @@ from .messages import GRAMMAR_BYTES, Reply, Tokens
 
 _WATCH_SECONDS = 0.05
 _OWN_BYTES = GRAMMAR_BYTES * 2 // 3  # For one grammar, so that those beside it keep some.
-_BUSY_NICENESS = 5  # A quarter of a core that a step wants too.
+_NICENESS = 5  # A quarter of a core that a step wants too.
 _TOO_LARGE = "it takes too much memory"
 _DEATHS = {
     -signal.SIGPROF: "it takes too long",
@@ -34,7 +34,6 @@ _DEATHS = {
 class _Child:
     process: psutil.Process
     connection: Connection
-    seconds: float = 0.0  # Of the processor, when we last looked.
 
 
 def _run(tokenizer: LLTokenizer, connection: Connection, size: int) -> NoReturn:
@@ -58,20 +57,18 @@ def _reap(children: dict[int, _Child]) -> None:
 
 
 def _watch(children: list[_Child], size: int) -> None:
-    """Lower the priority of the busy ones, and end the largest while all are too large together."""
+    """End the largest while all are too large together."""
     growth: dict[psutil.Process, int] = {}
     for child in children:
         with suppress(psutil.Error):
             growth[child.process] = max(0, child.process.memory_info().vms - size)
-            before, child.seconds = child.seconds, sum(child.process.cpu_times()[:2])
-            if child.seconds - before > _WATCH_SECONDS / 3:
-                child.process.nice(_BUSY_NICENESS)
     while sum(growth.values()) > GRAMMAR_BYTES:
         del growth[largest := max(growth, key=growth.__getitem__)]
         largest.kill()
 
 
 def main() -> None:
+    os.nice(_NICENESS)
     parent = socket.socket(fileno=0)
     tokens = msgspec.msgpack.decode(Connection(os.dup(0)).recv_bytes(), type=Tokens)
     tokenizer = LLTokenizer(tokens.json, n_vocab=tokens.count, eos_token=tokens.ends)

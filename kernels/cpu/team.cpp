@@ -6,6 +6,7 @@
 
 #ifdef __linux__
 #include <sched.h>
+#include <sys/resource.h>
 #endif
 
 namespace twinpool {
@@ -15,6 +16,46 @@ using Clock = std::chrono::steady_clock;
 
 // Longer than the gap between two operations, so that a helper parks only between steps.
 constexpr auto kPatience = std::chrono::microseconds(150);
+
+// Every thread waits for a helper that loses its core while it holds tiles, so a helper leaves a
+// borrowed core for a while to any other process that keeps taking it.
+constexpr auto kRest = std::chrono::milliseconds(100);
+constexpr auto kTimeSlice = std::chrono::milliseconds(2);  // Less is a process that only woke.
+
+// What the calling thread has had of the processor.
+struct Usage {
+    Clock::time_point at = Clock::now();
+    std::chrono::microseconds running{0};
+    long preemptions = 0;
+
+    Usage() {
+#ifdef __linux__
+        rusage own{};
+        getrusage(RUSAGE_THREAD, &own);
+        running = std::chrono::seconds(own.ru_utime.tv_sec + own.ru_stime.tv_sec) +
+                  std::chrono::microseconds(own.ru_utime.tv_usec + own.ru_stime.tv_usec);
+        preemptions = own.ru_nivcsw;
+#endif
+    }
+};
+
+// Tells a thread that has lost two time slices within a short while.
+class Contention {
+  public:
+    void wake() { last_ = Usage(); }
+
+    bool is_found(Clock::time_point now) {
+        if (now - last_.at < kTimeSlice) return false;
+        Usage before = std::exchange(last_, Usage());
+        auto lost = (last_.at - before.at) - (last_.running - before.running);
+        if (lost < kTimeSlice || last_.preemptions == before.preemptions) return false;
+        return now - std::exchange(lost_at_, now) < 2 * kRest;
+    }
+
+  private:
+    Usage last_;
+    Clock::time_point lost_at_;
+};
 
 void move_to([[maybe_unused]] int cpu) {
 #ifdef __linux__
@@ -58,8 +99,9 @@ Team::~Team() {
 }
 
 int Team::free_seats() const {
-    return 1 + int(std::count_if(helpers_.begin(), helpers_.end(),
-                                 [](const Helper& helper) { return is_free(helper.seat); }));
+    return 1 + int(std::count_if(helpers_.begin(), helpers_.end(), [](const Helper& helper) {
+               return helper.state != kResting && is_free(helper.seat);
+           }));
 }
 
 void Team::lead() {
@@ -107,16 +149,23 @@ bool Team::claim(int thread) {
 
 void Team::help(Helper& helper, int thread) {
     move_to(helper.seat.cpu);
+    Contention contention;
     while (helper.state.wait(kParked), helper.state != kDismissed) {
+        uint32_t state = kAwake;
+        contention.wake();
         for (auto worked = Clock::now(); is_free(helper.seat); relax()) {
-            if (claim(thread)) {
-                worked = Clock::now();
-            } else if (Clock::now() - worked > kPatience) {
+            bool has_worked = claim(thread);
+            auto now = Clock::now();
+            if (helper.seat.taken && contention.is_found(now) && is_free(helper.seat)) {
+                if (!helper.state.compare_exchange_strong(state, kResting)) return;
+                state = kResting;
+                std::this_thread::sleep_for(kRest);
                 break;
             }
+            if (has_worked) worked = now;
+            if (now - worked > kPatience) break;
         }
-        uint32_t awake = kAwake;
-        helper.state.compare_exchange_strong(awake, kParked);
+        helper.state.compare_exchange_strong(state, kParked);
     }
 }
 

@@ -48,7 +48,7 @@ class Team {
         int tiles;
     };
 
-    enum State : uint32_t { kParked, kAwake, kDismissed };
+    enum State : uint32_t { kParked, kAwake, kResting, kDismissed };
 
     struct Helper {
         Seat seat;
