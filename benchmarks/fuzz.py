@@ -17,8 +17,8 @@ from typing import Any
 import httpx
 import psutil
 import typer
-
 from schemas import generated
+
 from twinpool.bench.launch import serving
 from twinpool.cli.options import DEFAULT_DRAFTER as MODEL
 

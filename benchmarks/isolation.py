@@ -17,9 +17,9 @@ from typing import Annotated, Any
 import httpx
 import msgspec
 import numpy as np
+import schemas
 import typer
 
-import schemas
 from twinpool.bench.client import metric, stream_chat
 from twinpool.bench.launch import serving
 from twinpool.bench.prompts import prompt

@@ -70,6 +70,7 @@ class Scheduler:
             return []
         admitted: list[Sequence] = []
         turns = turns_of([*self.running, *self.waiting])
+        extra_samples = [sequence for sequence in self.running if turns[sequence]]
         to_spare = self.blocks.total
         overtaken = out_of_time = False
 
@@ -84,8 +85,8 @@ class Scheduler:
 
         for sequence in self._order.of(self.waiting, turns):
             is_full = len(self.running) >= self.limits.sequences
-            spare_samples = [] if turns[sequence] else self._spare_samples(sequence, turns)
-            if is_full and not spare_samples:
+            may_preempt = bool(extra_samples) and not turns[sequence] and not overtaken
+            if is_full and not may_preempt:
                 break
             needed = self.blocks.needed_for(len(sequence.tokens))
             if self._still_follows(sequence) or (overtaken and not fits(needed)):
@@ -101,7 +102,8 @@ class Scheduler:
                 map(self.blocks.is_held, match.blocks[: match.length // self.blocks.size])
             )
             if is_full or not fits(needed):
-                self.to_preempt = [] if overtaken else self._enough_of(spare_samples, needed)
+                if may_preempt:
+                    self.to_preempt = self._enough_of(extra_samples, needed, sequence.priority)
                 if is_full or self.to_preempt:
                     break
                 younger = [s for s in self.running if s.serial > sequence.serial]
@@ -185,13 +187,9 @@ class Scheduler:
         sequence.published = len(whole) * self.blocks.size
         self.running.append(sequence)
 
-    def _spare_samples(self, newcomer: Sequence, turns: dict[Sequence, int]) -> list[Sequence]:
-        """All but the first running sequence of each request, unless its priority is better."""
-        return [s for s in self.running if turns[s] and s.priority >= newcomer.priority]
-
-    def _enough_of(self, samples: list[Sequence], needed: int) -> list[Sequence]:
+    def _enough_of(self, samples: list[Sequence], needed: int, priority: int) -> list[Sequence]:
         """The fewest, from the last in turn, that would leave `needed` blocks; or else none."""
-        samples = in_turns(samples)[::-1]
+        samples = [sample for sample in in_turns(samples)[::-1] if sample.priority >= priority]
         free = self.blocks.free - len(self.running)
         for count, sample in enumerate(samples, 1):
             free += self.blocks.freed_by(sample.blocks) + 1

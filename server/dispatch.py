@@ -48,7 +48,8 @@ from .units import Promises, held_share
 log = logging.getLogger(__name__)
 
 MAX_REQUESTS = 4096  # Samples that are open at once.
-MAX_OPEN_TOKENS = 8_000_000  # In their prompts, which are held here and in a worker's queue.
+MAX_OPEN_TOKENS = 10_000_000  # In their prompts, which are held here and in a worker's queue.
+MAX_REQUEST_TOKENS = 8_000_000  # Of those, so that one request leaves room for others.
 STALL_SECONDS = 600.0  # Without a token, or a move of the queue that it waits in.
 RECOVERY_SECONDS = 60.0  # For a lost worker to be replaced.
 # A request may be what kills its workers. Two strikes make it a suspect, and suspects go one at a
@@ -97,8 +98,8 @@ class Dispatcher:
     # What the HTTP side calls.
 
     def check_room(self, requests: int, tokens: int) -> None:
-        if tokens > MAX_OPEN_TOKENS:
-            message = f"The prompts, times n, have more than {MAX_OPEN_TOKENS} tokens."
+        if tokens > MAX_REQUEST_TOKENS:
+            message = f"The prompts, times n, have more than {MAX_REQUEST_TOKENS} tokens."
             raise ApiError(413, message, code="request_too_large")
         if (
             len(self._open) + requests > MAX_REQUESTS

@@ -1,12 +1,14 @@
 """Real schemas that harm llguidance, in its real processes."""
 
 import json
+from contextlib import suppress
 
 import psutil
 import pytest
+import schemas
 
 from processes import is_gone, wait_for
-from twinpool.grammar.messages import Check, Compile, Follow
+from twinpool.grammar.messages import GRAMMAR_BYTES, Check, Compile, Follow
 from twinpool.grammar.sandbox import GrammarDied, Sandbox
 
 
@@ -15,15 +17,7 @@ def source(schema):
 
 
 def chain(length):
-    links = {
-        f"d{i}": {"type": "object", "properties": {"next": {"$ref": f"#/$defs/d{i + 1}"}}}
-        for i in range(length)
-    }
-    return source({"$defs": links | {f"d{length}": {"type": "string"}}, "$ref": "#/$defs/d0"})
-
-
-def optional(count):
-    return source({"type": "object", "properties": {f"p{i}": {} for i in range(count)}})
+    return source(schemas.chain(length))
 
 
 @pytest.fixture
@@ -37,7 +31,10 @@ def works(sandbox):
 
 @pytest.mark.parametrize(
     ("sources", "cause"),
-    [((chain(20_000),), "nested too deeply"), ((optional(1000),) * 500, "takes too long")],
+    [
+        ((chain(20_000),), "nested too deeply"),
+        ((source(schemas.optional(1000)),) * 500, "takes too long"),
+    ],
     ids=["deep", "slow"],
 )
 def test_a_harmful_schema_ends_only_its_own_process(sandbox, sources, cause):
@@ -54,6 +51,24 @@ def test_a_grammar_that_keeps_growing_is_ended(sandbox):
     with pytest.raises(GrammarDied, match="too much memory"):
         for sequence in range(100_000):
             process.call(Follow(sequence, [], []))
+
+
+def test_the_largest_grammar_is_ended_when_all_together_are_too_large(sandbox):
+    def size():
+        return sum(c.memory_info().vms - server.memory_info().vms for c in server.children())
+
+    small, *large = (sandbox.fork() for _ in range(4))
+    server, sizes = psutil.Process(sandbox._server.pid), []
+    small.call(Compile(chain(3)))
+    for process in large:
+        process.call(Compile(source({"enum": [f"{i * 7919:x}" for i in range(10_000)]})))
+    with pytest.raises(GrammarDied):
+        for sequence in range(100_000):
+            large[sequence % 3].call(Follow(sequence, [], []))
+            with suppress(psutil.Error):
+                sizes.append(size())
+    assert 0.9 < max(sizes) / GRAMMAR_BYTES < 1.5  # Each alone may take two thirds.
+    assert any(small.call(Follow(0, [], [])).mask)
 
 
 def test_the_fork_server_is_started_again_and_ends_with_its_sandbox(target):

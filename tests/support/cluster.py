@@ -10,7 +10,7 @@ from msgspec.structs import replace as replace_struct
 
 import tiny
 from twinpool.bridge.channel import Channel
-from twinpool.bridge.membership import Roster
+from twinpool.bridge.membership import HEARTBEAT_SECONDS, Roster
 from twinpool.bridge.messages import Deployment, Join, ModelName, Sampling, Tuning, Welcome
 from twinpool.decode.pool import DECODE
 from twinpool.engine.backends.choose import storage_for
@@ -98,6 +98,7 @@ class Cluster:
         storages=(),
         feeders=(),
         waits_for_masks=True,
+        max_queue_seconds=600,
         **pinned,
     ):
         self.random = random.Random(seed)
@@ -118,9 +119,8 @@ class Cluster:
             name, drafts, precision, context, Tuning(**pinned), feeds_only=bool(feeders)
         )
         roster = Roster(target.identity, drafter.identity if named else None)
-        self.router = Dispatcher(
-            deployment, roster, Mailbox(self, "router"), Metrics(LatencyLimits(1, 1))
-        )
+        post, metrics = Mailbox(self, "router"), Metrics(LatencyLimits(1, 1))
+        self.router = Dispatcher(deployment, roster, post, metrics, max_queue_seconds)
         self.workers = {}
 
         def add(name, pool, memory=None, first_unit=0):
@@ -258,6 +258,17 @@ class TimedCluster(Cluster):
     def count(self, name):
         return self.counts[name]
 
+    def run_for(self, seconds):
+        """With heartbeats and deadlines."""
+        end = self.now + seconds
+        while self.now < end:
+            beat_at = min(end, self.now + HEARTBEAT_SECONDS)
+            while self.now < beat_at:
+                self.move()
+            for name, worker in self.workers.items():
+                self.router.hear(name, worker.heartbeat(name in self.turns, self.now), self.now)
+            self.router.tick(self.now)
+
     def move(self):
         self.router.pump(self.now)
         arrivals = [wire[0][0] + self.one_way for wire in self.wires.values() if wire]
@@ -273,6 +284,6 @@ class TimedCluster(Cluster):
             if name not in self.turns and (turn := worker.plan(self.now)):
                 seconds = simulated_seconds(worker, turn)
                 self.turns[name], self.due[name] = turn, self.now + seconds
-                if turn.engine is worker.models.target:
+                if not isinstance(turn, Piece) and turn.engine is worker.models.target:
                     self.steps.append((turn.step, seconds))
             worker.pump(self.now)

@@ -350,9 +350,10 @@ class World:
             self.move()
         raise AssertionError("stuck")
 
-    def ask(self, prompt, count, samplings, path=None, scored=False, salt=""):
+    def ask(self, prompt, count, samplings, path=None, scored=False, priority=0):
         asks = [
-            Ask(prompt, len(prompt) + count, each, Answer(), scored, salt) for each in samplings
+            Ask(prompt, len(prompt) + count, each, Answer(), scored, priority=priority)
+            for each in samplings
         ]
         requests = self.router.submit(asks, path, self.now)
         self.asked += requests
@@ -363,9 +364,10 @@ class World:
         path = chance.choice([None, None, "split", "draft", "attention", "local"])
         prompt = chance.choice(PROMPTS)[: chance.choice([1, 32, 70, 100])]
         sampling, scored = chance.choice(SAMPLINGS), chance.random() < 0.1
-        samplings = [replace(sampling, sample=i) for i in range(chance.choice([1, 1, 2]))]
+        samplings = [replace(sampling, sample=i) for i in range(chance.choice([1, 1, 2, 5]))]
         if place(roster, path, Job(1, 2, 1), {}):
-            self.ask(prompt, chance.choice([1, 6, 40]), samplings, path, scored)
+            count, priority = chance.choice([1, 6, 40]), chance.choice([0, 0, 1])
+            self.ask(prompt, count, samplings, path, scored, priority)
 
     def do_harm(self):
         chance = self.chance

@@ -5,8 +5,10 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import fuzz
 import openai
 import pytest
+import schemas
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
@@ -48,14 +50,18 @@ def chat(server, **settings):
 
 @pytest.mark.parametrize("length", [1000, 5000])
 def test_a_long_chain_of_references_fails_only_its_own_request(server, length):
-    links = {f"d{i}": {"properties": {"a": {"$ref": f"#/$defs/d{i + 1}"}}} for i in range(length)}
-    schema = {"$defs": links | {f"d{length}": {}}, "$ref": "#/$defs/d0"}
-    wanted = {"type": "json_schema", "json_schema": {"name": "chain", "schema": schema}}
+    wanted = {"type": "json_schema", "json_schema": {"name": "f", "schema": schemas.chain(length)}}
     with suppress(openai.BadRequestError):
         chat(server, response_format=wanted)
     assert (
         chat(server, response_format={"type": "json_object"}).choices[0].message.content[0] == "{"
     )
+
+
+def test_hostile_schemas_are_served_or_refused(server):
+    outcomes = [fuzz.ask(server.http, seed) for seed in range(2 * len(schemas.KINDS))]
+    assert {outcome.status for outcome in outcomes} == {200, 400}
+    assert not server.metric("workers_lost_total")
 
 
 def test_a_chat_is_the_same_whole_and_streamed(server):

@@ -107,6 +107,19 @@ def test_what_fits_only_the_prefill_pool_is_refused_on_split_with_the_limit():
             ).choices
 
 
+def test_what_would_wait_too_long_gets_429():
+    def start():
+        body = {"model": SMALL, "prompt": "Once", "max_tokens": 2000, "stream": True}
+        body |= {"ignore_eos": True, "priority": -1}
+        return streams.enter_context(server.http.stream("POST", "/v1/completions", json=body))
+
+    with serving(SMALL, "--max-queue-time", "1s") as server, ExitStack() as streams:
+        refused = next(reply for _ in range(90) if (reply := start()).status_code != 200)
+        assert refused.status_code == 429 and int(refused.headers["retry-after"]) > 1
+        assert b"the limit is 1." in refused.read()
+        assert server.metric("requests_refused_total", reason="overloaded") == 1
+
+
 def test_options_come_from_the_environment_and_the_key_guards_the_api(target):
     environment = {"TWINPOOL_API_KEY": "secret", "TWINPOOL_MODEL": target.name}
     with serving(env=os.environ | environment) as server:

@@ -1,0 +1,33 @@
+import pytest
+
+from twinpool.bridge.messages import Sampling
+from twinpool.server.admission import AnswerLengths
+from twinpool.server.request import Ask, Request
+
+
+def ask(max_tokens, **sampling):
+    return Ask([1], 1 + max_tokens, Sampling(**sampling), None)
+
+
+def after(written, max_tokens):
+    lengths = AnswerLengths()
+    for _ in range(100):
+        lengths.learn(Request(ask(max_tokens), None, None, 0, 0.0, [1] * written))
+    return lengths
+
+
+@pytest.mark.parametrize("written", [3, 900])
+def test_the_length_of_answers_is_learned(written):
+    assert after(written, 4000).still_to_write(ask(4000), 0) == pytest.approx(written, rel=0.01)
+
+
+def test_an_answer_that_met_its_limit_can_only_raise_the_estimate():
+    unknown = AnswerLengths().still_to_write(ask(4000), 0)
+    assert after(5, 5).still_to_write(ask(4000), 0) == unknown
+    assert after(900, 900).still_to_write(ask(4000), 0) > 850
+
+
+def test_a_request_bounds_its_own_length():
+    lengths = after(50, 4000)
+    asks = ask(20), ask(4000, min_tokens=700), ask(4000, ignore_eos=True)
+    assert [lengths.still_to_write(each, 10) for each in asks] == [10, 690, 3990]
