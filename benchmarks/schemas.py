@@ -75,12 +75,12 @@ def _doubling(chance: random.Random) -> Schema:
 
 
 def _cyclic(chance: random.Random) -> Schema:
-    count = _size(chance, 2000)
+    count, keyword = _size(chance, 2000), chance.choice(["anyOf", "anyOf", "allOf"])
 
     def link() -> Schema:
         others = [_reference(chance.randrange(count)) for _ in range(chance.randint(1, 3))]
-        joined = {chance.choice(["anyOf", "allOf"]): others}
-        return chance.choice([others[0], joined, _wrapped(chance, joined)])
+        either = [{keyword: others}, _object({"next": {keyword: others}}), {"type": "null"}]
+        return chance.choice([others[0], {"anyOf": chance.sample(either, 2)}])
 
     return _linked([link() for _ in range(count)])
 

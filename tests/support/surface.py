@@ -20,6 +20,7 @@ from twinpool.cli.main import app
 
 PROMISES = Path(__file__).parents[1] / "promises"
 PATHS = "split", "draft", "attention", "local"
+REPORTS = "bench", "trace", "plan"  # Each is left in the scratch folder, as NAME.json.
 _BY_USER = "properties", "top_logprobs"  # Objects whose keys are the user's or the model's.
 _MESSAGES = [{"role": "user", "content": "Hi"}]
 _ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -142,9 +143,11 @@ def surface(source, scratch):
         printed("bench", server.url, "--trace", PROMISES / "requests.jsonl", "--json", report)
         server.process.terminate()
         server.process.wait(60)
-    plan = printed("plan", "llama-3.1-8b", "--json", "--device", "h100")
-    for name, text in ("bench", report.read_text()), ("trace", trace.read_text()), ("plan", plan):
-        names |= {*fields(json.loads(text), f"file {name} ")}
+    (scratch / "plan.json").write_bytes(
+        printed("plan", "llama-3.1-8b", "--json", "--device", "h100")
+    )
+    for name in REPORTS:
+        names |= {*fields(json.loads((scratch / f"{name}.json").read_text()), f"file {name} ")}
     return {re.sub(r"(prefill|decode)-[0-9a-f]{8}", "WORKER", name) for name in names}
 
 
