@@ -1,14 +1,17 @@
 """Which sequences run in the next step, and with how many tokens. No torch and no clock."""
 
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import count as count_up
+from itertools import islice
 
 from ..kvcache.blocks import Blocks
 from ..kvcache.prefix import SPAN, Label, Match, common_length, extend_names
-from .fairness import AdmissionOrder, in_turns, turns_of
+from .fairness import WaitingQueue, in_turns, turns_of
 from .sequence import Sequence
+
+_LOOKAHEAD = 256  # Waiting sequences that one `admit` considers, since it runs before every step.
 
 
 @dataclass(frozen=True)
@@ -41,11 +44,10 @@ class Scheduler:
     ) -> None:
         self.blocks = blocks
         self.limits = limits
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # In the order of admission.
         # As of the last `admit`: preempting these would let in a request that has nothing running.
         self.to_preempt: list[Sequence] = []
-        self._order = AdmissionOrder()
         self._copy = copy  # One block's KV to another.
         self._serials = count_up()
         # Who waits for whom to publish how many tokens.
@@ -53,7 +55,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         sequence.serial = next(self._serials)
-        self.waiting.append(sequence)
+        self.waiting.add(sequence)
 
     def admit(
         self,
@@ -69,7 +71,7 @@ class Scheduler:
         if not self.waiting:
             return []
         admitted: list[Sequence] = []
-        turns = turns_of([*self.running, *self.waiting])
+        turns = turns_of(self.running)
         extra_samples = [sequence for sequence in self.running if turns[sequence]]
         to_spare = self.blocks.total
         overtaken = out_of_time = False
@@ -83,9 +85,11 @@ class Scheduler:
             peers = [s for s in self.running if s.decodes_here and turns[s] <= turns[sequence]]
             return [*peers, sequence]
 
-        for sequence in self._order.of(self.waiting, turns):
+        in_order = self.waiting.in_order(Counter(sequence.request for sequence in self.running))
+        for sequence, turn in islice(in_order, _LOOKAHEAD):
+            turns[sequence] = turn
             is_full = len(self.running) >= self.limits.sequences
-            may_preempt = bool(extra_samples) and not turns[sequence] and not overtaken
+            may_preempt = bool(extra_samples) and not turn and not overtaken
             if is_full and not may_preempt:
                 break
             needed = self.blocks.needed_for(len(sequence.tokens))
@@ -96,7 +100,7 @@ class Scheduler:
                 continue
             names = extend_names(sequence.names, sequence.tokens, sequence.logits_from)
             match = self.blocks.index.match(names, sequence.tokens, sequence.logits_from)
-            if self._finds_leader(sequence, match.length):
+            if self._finds_leader(sequence, match.length, turns):
                 continue
             needed -= sum(
                 map(self.blocks.is_held, match.blocks[: match.length // self.blocks.size])
@@ -113,8 +117,7 @@ class Scheduler:
             if not may_evict(needed):
                 break
             to_spare -= (needed + 1) * overtaken
-            self.waiting.remove(sequence)
-            self._order.admitted(sequence)
+            self.waiting.admit(sequence)
             self._start(sequence, match)
             admitted.append(sequence)
         return admitted
@@ -145,8 +148,8 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
             self.running.remove(sequence)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+            self.waiting.end_turn(sequence.request)
+        self.waiting.discard(sequence)
         self._leaders.pop(sequence, None)
         self.blocks.release(sequence.blocks)
         sequence.blocks = []
@@ -197,17 +200,18 @@ class Scheduler:
                 return samples[:count]
         return []
 
-    def _finds_leader(self, sequence: Sequence, cached: int) -> bool:
+    def _finds_leader(self, sequence: Sequence, cached: int, turns: dict[Sequence, int]) -> bool:
         """Whether another is about to compute its next tokens, as for the samples of one prompt.
 
-        A much longer prompt does not count, since that would go after this one; nor does one
-        that may have to wait for another grammar.
+        One that would go after this one does not count: a much longer prompt, a worse priority
+        or a later turn. Nor does one that may have to wait for another grammar.
         """
         reach = min(cached + SPAN, sequence.logits_from)
         for other in self.running if reach > cached else ():
             if (
                 other.published < reach
                 and other.pending <= 2 * (len(sequence.tokens) - cached)
+                and (other.priority, turns[other]) <= (sequence.priority, turns[sequence])
                 and (sequence.paused or not other.paused)
                 and other.sampling.grammar in (None, sequence.sampling.grammar)
                 and other.names[0] == sequence.names[0]

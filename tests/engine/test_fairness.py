@@ -32,6 +32,39 @@ def test_requests_take_turns_at_admission():
     assert scheduler.admit() == [many[0], few[0], one, many[1], few[1]]
 
 
+@pytest.mark.parametrize(("slots", "blocks"), [(1, 100), (9, 1)], ids=["slots", "blocks"])
+def test_a_request_whose_sample_has_ended_goes_to_the_back(slots, blocks):
+    scheduler, order = scheduler_of(slots, blocks), []
+    first, second = add(scheduler, 3), add(scheduler, 3)
+    for step in range(7):
+        order += scheduler.admit()
+        if step == 1:
+            (chat,) = add(scheduler)
+        scheduler.remove(order[-1])
+    assert order == [first[0], second[0], first[1], chat, second[1], first[2], second[2]]
+
+
+def test_a_preempted_request_keeps_its_place():
+    scheduler = scheduler_of(1)
+    (older,), _ = add(scheduler), add(scheduler)
+    scheduler.admit()
+    scheduler.remove(older)
+    scheduler.add(older)
+    assert scheduler.admit() == [older]
+
+
+@pytest.mark.parametrize(
+    ("samples", "priority", "follows"), [(1, 0, True), (1, 1, False), (2, 0, False)]
+)
+def test_a_prefix_is_awaited_only_from_one_that_is_not_behind(samples, priority, follows):
+    scheduler = scheduler_of(4)
+    leader = add(scheduler, samples, length=70, priority=priority)[-1]
+    scheduler.admit()
+    (newcomer,) = add(scheduler, length=70)
+    newcomer.tokens[:] = leader.tokens
+    assert scheduler.admit() == ([] if follows else [newcomer])
+
+
 @pytest.mark.parametrize(
     ("slots", "blocks", "length", "preempted"),
     [(4, 100, 20, 1), (9, 9, 4 * 32, 2), (9, 9, 7 * 32, 3), (9, 9, 8 * 32, 0)],

@@ -11,7 +11,8 @@ UNLIKE = count()
 
 
 def add(scheduler, length, computed=0):
-    sequence = Sequence(str(length), [next(UNLIKE)] * length, 10_000, Sampling())
+    request = next(UNLIKE)
+    sequence = Sequence(str(length), [request] * length, 10_000, Sampling(), request=request)
     scheduler.add(sequence)
     scheduler.admit()
     sequence.computed = computed
