@@ -51,7 +51,7 @@ class _Lane:
         self.slowest = max(reply.seconds, self.slowest / 2)
         bits = np.frombuffer(reply.mask, np.uint8)
         forbidden = np.unpackbits(~bits, count=size, bitorder="little")
-        return Allowed(forbidden.view(np.bool_), reply.forced, reply.faults[0])
+        return Allowed(forbidden.view(np.bool_), reply.forced, reply.fault)
 
     def _call_old(self, sequence: int, output: list[int]) -> Reply | None:
         """A process that has served others may have died of what they left in it."""
@@ -117,6 +117,7 @@ class Grammar:
         if self._job and self._lane:
             self._job.cancel()
             self._lane.thread.submit(self._lane.ended.append, self._serial)
+        self._lane = None  # Its process ends with the last of its sequences.
 
     @property
     def allowed(self) -> Allowed:

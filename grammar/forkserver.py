@@ -16,17 +16,16 @@ import psutil
 from llguidance import LLTokenizer
 
 from .matching import serve
-from .messages import GRAMMAR_BYTES, Reply, Tokens
+from .messages import GRAMMAR_BYTES, TOO_DEEP, TOO_LARGE, TOO_SLOW, Reply, Tokens
 
 _WATCH_SECONDS = 0.05
 _OWN_BYTES = GRAMMAR_BYTES * 2 // 3  # For one grammar, so that those beside it keep some.
 _NICENESS = 5  # A quarter of a core that a step wants too.
-_TOO_LARGE = "it takes too much memory"
 _DEATHS = {
-    -signal.SIGPROF: "it takes too long",
-    -signal.SIGABRT: _TOO_LARGE,  # Rust aborts when an allocation fails.
-    -signal.SIGKILL: _TOO_LARGE,
-    -signal.SIGSEGV: "it is nested too deeply",
+    -signal.SIGPROF: TOO_SLOW,
+    -signal.SIGABRT: TOO_LARGE,  # Rust aborts when an allocation fails.
+    -signal.SIGKILL: "it takes too much memory beside other grammars",
+    -signal.SIGSEGV: TOO_DEEP,
 }
 
 

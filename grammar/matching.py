@@ -9,15 +9,15 @@ import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from msgspec.structs import replace
 
-from .messages import Check, Compile, Follow, Job, Reply
+from .messages import CHECK_SECONDS, Check, Compile, Follow, Job, Reply
 
-# Seconds of the processor, so that a busy machine refuses no more than an idle one.
-_CHECK_SECONDS = 1.5
-_COMPILE_SECONDS = 3 * _CHECK_SECONDS  # A worker may be slower than the router that checked it.
+_COMPILE_SECONDS = 3 * CHECK_SECONDS  # A worker may be slower than the router that checked it.
 _MASK_SECONDS = 1.0
 _TOKEN_SECONDS = 0.001  # More for each token, since a new attempt feeds a whole output at once.
 _LONGEST_FORCED_BYTES = 4096
-_LIMITS = LLParserLimits(verbose_errors=False)  # Verbose errors quote the output.
+# Verbose errors quote the output. An optional property takes four items, and the library's limit on
+# those would show only in mid-answer; this one is past what can be compiled in time.
+_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=40_000)
 
 
 def serve(tokenizer: LLTokenizer, connection: Connection) -> NoReturn:
@@ -28,9 +28,9 @@ def serve(tokenizer: LLTokenizer, connection: Connection) -> NoReturn:
         job = msgspec.msgpack.decode(connection.recv_bytes(), type=Job)
         started = time.process_time()
         match job:
-            case Check(sources):
-                _allow(_CHECK_SECONDS)
-                reply = Reply([_fault(source, tokenizer) for source in sources])
+            case Check(source, seconds):
+                _allow(seconds)
+                reply = Reply(_fault(source, tokenizer))
             case Compile(source):
                 _allow(_COMPILE_SECONDS)
                 compiled, reply = _matcher(source, tokenizer), Reply()
@@ -67,4 +67,4 @@ def _follow(matcher: LLMatcher, tokens: list[int]) -> Reply:
         forced = matcher.compute_ff_tokens()
     # A broken matcher allows only the end token, which would look like a normal stop.
     fault = matcher.get_error().partition("\n")[0].replace("NoExtensionBias", "no text fits it")
-    return Reply([fault], mask, forced)
+    return Reply(fault, mask, forced)

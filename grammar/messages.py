@@ -3,6 +3,12 @@
 from msgspec import Struct
 
 GRAMMAR_BYTES = 192 << 20  # For all the grammars of one router or worker together.
+CHECK_SECONDS = 1.5  # Of the processor, so that a busy machine refuses no more than an idle one.
+
+# Causes of a process's death that its grammar would bring about again.
+TOO_SLOW = "it takes too long"
+TOO_LARGE = "it takes too much memory"
+TOO_DEEP = "it is nested too deeply"
 
 
 class Tokens(Struct, frozen=True):
@@ -14,9 +20,10 @@ class Tokens(Struct, frozen=True):
 
 
 class Check(Struct, frozen=True, tag=True):
-    """Compile each grammar, and say what is wrong with it."""
+    """Compile a grammar within this time, and say what is wrong with it."""
 
-    sources: tuple[str, ...]
+    source: str
+    seconds: float = CHECK_SECONDS
 
 
 class Compile(Struct, frozen=True, tag=True):
@@ -34,7 +41,7 @@ class Follow(Struct, frozen=True, tag=True):
 
 
 class Reply(Struct, frozen=True):
-    faults: list[str] = []  # For each grammar; empty where there is none.
+    fault: str = ""
     mask: bytes = b""  # A bit for each allowed token.
     forced: list[int] = []
     seconds: float = 0.0  # Of the processor.

@@ -32,7 +32,7 @@ class Process:
         try:
             self._connection.send_bytes(msgspec.msgpack.encode(job))
             if not self._connection.poll(_ANSWER_SECONDS):
-                raise GrammarDied("it takes too long")
+                raise GrammarDied("the process that followed it stopped answering")
             reply = msgspec.msgpack.decode(self._connection.recv_bytes(), type=Reply)
         except (OSError, EOFError, msgspec.DecodeError):
             raise GrammarDied("the process that followed it was ended") from None

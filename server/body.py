@@ -24,6 +24,8 @@ T = TypeVar("T")
 _LEAST_BYTES = 64 << 10  # What a request costs, however small its body.
 # Threads for bodies up to each size, so that a few slow or large ones do not delay the rest.
 _THREADS = {_LEAST_BYTES: 16, 1 << 20: 4, MAX_BODY_BYTES: 1}
+# A body with one of these may wait seconds for its schemas' check, so such bodies have their own.
+_SCHEMA_SIGNS = b'"tools"', b'schema"'
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -32,14 +34,19 @@ class Bodies:
 
     def __init__(self) -> None:
         self._held = 0  # Bytes.
-        self._threads = {size: ThreadPoolExecutor(n, "body") for size, n in _THREADS.items()}
+        self._threads = {
+            (size, has_schemas): ThreadPoolExecutor(count, "body")
+            for size, count in _THREADS.items()
+            for has_schemas in (False, True)
+        }
 
     async def read(self, request: Request, use: Callable[[dict[str, Any]], T]) -> T:
         body = bytearray()
         self._held += _LEAST_BYTES
         try:
             await self._receive(request, body)
-            threads = next(pool for size, pool in self._threads.items() if len(body) <= size)
+            size = min(size for size in _THREADS if len(body) <= size)
+            threads = self._threads[size, any(sign in body for sign in _SCHEMA_SIGNS)]
             return await asyncio.wrap_future(threads.submit(lambda: use(parse_body(bytes(body)))))
         finally:
             self._held -= _LEAST_BYTES + len(body)

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-from ...grammar.messages import Check
+from ...grammar.messages import CHECK_SECONDS, TOO_DEEP, TOO_LARGE, TOO_SLOW, Check
 from ...grammar.sandbox import GrammarDied, Sandbox
 from ..errors import ApiError
 from .answer import Form
 from .vocabulary import Vocabulary
 
 MAX_GRAMMAR_BYTES = 512 << 10
+
+_LEAST_CHECK_SECONDS = 0.02  # A usual schema takes a quarter of this.
 
 # Given the choice, a small model fills its whole limit with blanks.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -130,10 +132,22 @@ class Grammars:
         return json.dumps(text)
 
     def _find_faults(self, larks: tuple[str, ...]) -> dict[str, str]:
+        """Each schema may take half of the time that those before it have left."""
         assert self._sandbox
-        reply = self._sandbox.fork().call(Check(tuple(f"start: {lark}" for lark in larks)))
-        faults = (fault.rpartition("JSON schema: ")[2][:300] for fault in reply.faults)
-        return dict(zip(larks, faults, strict=True))
+        faults, seconds, process = dict.fromkeys(larks, TOO_SLOW), CHECK_SECONDS, None
+        for lark in faults:
+            if seconds < _LEAST_CHECK_SECONDS:
+                break
+            process = process or self._sandbox.fork()
+            try:
+                reply = process.call(Check(f"start: {lark}", seconds))
+                faults[lark] = reply.fault.rpartition("JSON schema: ")[2][:300]
+                seconds -= reply.seconds / 2
+            except GrammarDied as death:
+                if str(death) not in (TOO_SLOW, TOO_LARGE, TOO_DEEP):
+                    raise  # Not the schema's own fault, so not one to remember.
+                faults[lark], seconds, process = str(death), seconds / 2, None
+        return faults
 
 
 def _checked(schema: Schema, faults: dict[str, str], owner: str, param: str) -> str:

@@ -8,6 +8,7 @@ import pytest
 import schemas
 
 from processes import is_gone, wait_for
+from twinpool.engine.grammar import Grammar, Grammars
 from twinpool.grammar.messages import GRAMMAR_BYTES, Check, Compile, Follow
 from twinpool.grammar.sandbox import GrammarDied, Sandbox
 
@@ -26,22 +27,22 @@ def sandbox(target):
 
 
 def works(sandbox):
-    return sandbox.fork().call(Check((chain(3),))).faults == [""]
+    return sandbox.fork().call(Check(chain(3))).fault == ""
 
 
 @pytest.mark.parametrize(
-    ("sources", "cause"),
+    ("check", "cause"),
     [
-        ((chain(20_000),), "nested too deeply"),
-        ((source(schemas.optional(1000)),) * 500, "takes too long"),
+        (Check(chain(20_000)), "nested too deeply"),
+        (Check(source(schemas.optional(2000)), seconds=0.02), "takes too long"),
     ],
     ids=["deep", "slow"],
 )
-def test_a_harmful_schema_ends_only_its_own_process(sandbox, sources, cause):
+def test_a_harmful_schema_ends_only_its_own_process(sandbox, check, cause):
     beside = sandbox.fork()
     beside.call(Compile(chain(3)))
     with pytest.raises(GrammarDied, match=cause):
-        sandbox.fork().call(Check(sources))
+        sandbox.fork().call(check)
     assert any(beside.call(Follow(0, [], [])).mask) and works(sandbox)
 
 
@@ -82,3 +83,11 @@ def test_the_fork_server_is_started_again_and_ends_with_its_sandbox(target):
     pids = [each.pid for each in (server, *server.children())]
     del sandbox
     wait_for(lambda: all(map(is_gone, pids)))
+
+
+def test_a_grammars_process_ends_with_its_last_sequence(sandbox):
+    grammar = Grammar(chain(3), 0, Grammars(sandbox))
+    wait_for(lambda: grammar.is_ready([]))
+    (process,) = psutil.Process(sandbox._server.pid).children()
+    grammar.close()
+    wait_for(lambda: is_gone(process.pid))

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import schemas
 from msgspec.structs import replace
 
 import templates
@@ -17,7 +18,7 @@ from twinpool.server.generation import Timings, Usage
 from twinpool.server.orders import Reader
 from twinpool.server.sample import Piece, Sample
 from twinpool.server.text.answer import Part
-from twinpool.server.text.grammars import Grammars
+from twinpool.server.text.grammars import Calls, Grammars, Schema
 from twinpool.server.text.prompts import Prompts
 from twinpool.server.text.vocabulary import Vocabulary
 
@@ -232,6 +233,25 @@ def test_only_a_strict_schema_must_be_wholly_enforceable(thinker):
     assert order(strict=False).sampling.grammar
     with pytest.raises(ApiError, match=r"function 'f'.*uniqueItems"):
         order(strict=True)
+
+
+def test_a_harmful_schema_costs_a_lenient_tool_only_its_own_guidance(thinker, monkeypatch):
+    def grammar(strict):
+        calls = {"deep": Schema(schemas.chain(5000), strict), "city": Schema(CITY, strict=True)}
+        return grammars.of(form, None, Calls(calls, required=True, parallel=False))
+
+    grammars, form = thinker.reader.grammars, thinker.order(tools=TOOLS)[1].form
+    assert "Oslo" in grammar(strict=False) and "$ref" not in grammar(strict=False)
+    for _ in range(2):
+        with pytest.raises(ApiError, match=r"function 'deep'.*nested too deeply"):
+            grammar(strict=True)
+        monkeypatch.setattr(grammars._sandbox, "fork", None)  # The verdict is remembered.
+
+
+def test_an_object_with_hundreds_of_optional_properties_is_served(thinker):
+    wanted = {"type": "json_schema", "json_schema": {"name": "f", "schema": schemas.optional(600)}}
+    choice = thinker.chat('{"p7": "a", "p599": "b"}', response_format=wanted)
+    assert json.loads(choice["message"]["content"]) == {"p7": "a", "p599": "b"}
 
 
 def test_a_grammar_that_breaks_is_an_error_and_no_normal_stop(thinker):

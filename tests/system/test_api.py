@@ -3,7 +3,6 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import fuzz
 import openai
@@ -48,11 +47,11 @@ def chat(server, **settings):
     return server.openai.chat.completions.create(model=SMALL, **settings)
 
 
-@pytest.mark.parametrize("length", [1000, 5000])
-def test_a_long_chain_of_references_fails_only_its_own_request(server, length):
-    wanted = {"type": "json_schema", "json_schema": {"name": "f", "schema": schemas.chain(length)}}
-    with suppress(openai.BadRequestError):
+def test_a_long_chain_of_references_fails_only_its_own_request(server):
+    wanted = {"type": "json_schema", "json_schema": {"name": "f", "schema": schemas.chain(5000)}}
+    with pytest.raises(openai.BadRequestError, match="nested too deeply") as refusal:
         chat(server, response_format=wanted)
+    assert refusal.value.code == "invalid_json_schema"
     assert (
         chat(server, response_format={"type": "json_object"}).choices[0].message.content[0] == "{"
     )
