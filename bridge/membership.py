@@ -32,7 +32,7 @@ class Member:
     waiting: int = 0
     running: int = 0
     max_running: int = _UNTOLD_MAX_RUNNING
-    queue_moved_at: float = -inf  # When it last worked while sequences waited their turn.
+    worked_at: float = -inf  # When its progress count last grew.
     links: dict[str, LinkState] = field(default_factory=dict)
     prefixes: set[bytes] = field(default_factory=set)
     tiers: dict[str, int] = field(default_factory=dict)
@@ -61,8 +61,8 @@ class Member:
         self.heard_at = now
         if heartbeat.progress != self.progress or not heartbeat.stepping:
             self.moved_at = now
-        if heartbeat.progress != self.progress and (heartbeat.waiting or heartbeat.unread):
-            self.queue_moved_at = now
+        if heartbeat.progress != self.progress:
+            self.worked_at = now
         self.progress = heartbeat.progress
         self.max_running = heartbeat.max_running or self.max_running
         self.kv_blocks_in_use = heartbeat.kv_blocks_in_use

@@ -172,6 +172,7 @@ class Heartbeat(Message, frozen=True):
     other_speeds: dict[Literal["borrowing", "drafter"], Speed] = {}
     expert_rows: Annotated[list[Count], Meta(max_length=1024)] = []  # Since the last.
     max_running: Positive | None = None  # Sequences that it has the time to decode at once.
+    queued: list[Id] = []  # The attempts that wait to be admitted.
     unread: dict[Id, Count] = {}  # Tokens, of each prompt that it is reading.
 
 

@@ -78,6 +78,7 @@ class Tiers:
         self._host, self._disk = host, disk
         self._mover, self._reader, self._writer = thread(), thread(), thread()
         self._reading: Future[bool] | None = None
+        self._sweep: Future[None] | None = None
         self._moved, self._read, self._written = np.empty((3, block_bytes(cache)), np.uint8)
         self._saves: dict[int, tuple[Label, Future[None]]] = {}
         self._writes: dict[bytes, Future[None]] = {}
@@ -128,7 +129,8 @@ class Tiers:
             elif self._read_disk(name):
                 self._cache.restore(block, self._read)
             else:
-                self._writer.submit(self._remove_damaged, names[count + 1 :])
+                if not self._sweep or self._sweep.done():
+                    self._sweep = self._writer.submit(self._remove_damaged, names[count + 1 :])
                 return count
         return len(names)
 

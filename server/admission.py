@@ -1,19 +1,27 @@
 """How long a new request would wait behind those that were taken before it. No clock."""
 
 import heapq
-from collections import defaultdict
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Collection
 from dataclasses import dataclass
+from math import ceil, inf
+from typing import NamedTuple
 
 from ..bridge.membership import Member
 from ..bridge.messages import Speed
+from ..kvcache.prefix import common_length
 from . import forecast
+from .errors import ApiError
 from .forecast import Job
-from .request import Ask, Request
+from .request import Ask, Request, Try
 from .routing import Placement
 
 _FIRST_GUESS = 128.0  # Tokens in an answer.
 _ANSWERS_REMEMBERED = 16
+# A backlog is used again while it is this young, and the open requests have changed by this share.
+_REUSED_SECONDS, _REUSED_CHANGE = 0.1, 0.02
+
+_PromptEntry = tuple[tuple[str, str], list[int], str]  # A worker and a salt; tokens; an attempt.
 
 
 class AnswerLengths:
@@ -21,10 +29,16 @@ class AnswerLengths:
 
     def __init__(self) -> None:
         self._usual, self._seen = _FIRST_GUESS, 1
+        self._last_serial: int | None = None
 
     def learn(self, request: Request) -> None:
         """From one that has ended. If its limit cut it short, it says only "at least this"."""
-        written = len(request.output)
+        written, sampling = len(request.output), request.ask.sampling
+        if sampling.ignore_eos or sampling.min_tokens:
+            return  # A forced length says nothing of others.
+        if sampling.sample or request.serial == self._last_serial:
+            return  # A request counts once, however many samples and prompts it has.
+        self._last_serial = request.serial
         if written > self._usual or (written and request.length < request.ask.limit):
             self._seen = min(self._seen + 1, _ANSWERS_REMEMBERED)
             self._usual += (written - self._usual) / self._seen
@@ -37,69 +51,131 @@ class AnswerLengths:
         return min(most, round(max(likely, written / 2)))  # A long answer tends to go on.
 
 
-@dataclass
-class _Owed:
-    """What a worker has yet to do for all the samples of one request."""
+class OpenPrompts:
+    """Finds the prefixes that prompts share, before any worker has them in its cache."""
 
-    tokens: int = 0
-    length: int = 0  # Of its latest sample.
+    def __init__(self) -> None:
+        # Sorted, so that the prompt which agrees longest with another is its neighbour.
+        self._sorted: list[_PromptEntry] = []
+        self._entries: dict[Try, _PromptEntry] = {}
+
+    def add(self, ask: Ask, attempt: Try) -> int:
+        """Returns how many of its tokens another prompt will leave in its worker's cache."""
+        cache = attempt.placement.reader.id, ask.salt
+        entry = self._entries[attempt] = cache, ask.prompt, attempt.id
+        at = bisect_left(self._sorted, entry)
+        neighbours = self._sorted[max(0, at - 1) : at + 1]
+        self._sorted.insert(at, entry)
+        lengths = [common_length(ask.prompt, other) for c, other, _ in neighbours if c == cache]
+        return 0 if ask.scored else min(max(lengths, default=0), len(ask.prompt) - 1)
+
+    def discard(self, attempt: Try) -> None:
+        if entry := self._entries.pop(attempt, None):
+            del self._sorted[bisect_left(self._sorted, entry)]
 
 
-def queue_seconds(
-    placement: Placement, job: Job, priority: int, others: Iterable[Request], lengths: AnswerLengths
-) -> float:
-    """The time that `others`, in their order of arrival, add to this job's first token."""
-    reader, writer = placement.reader, placement.writer
-    prompts: defaultdict[int, _Owed] = defaultdict(_Owed)
-    answers: defaultdict[int, _Owed] = defaultdict(_Owed)
-    for other in others:
-        if not (attempt := other.current) or (other.ask.priority > priority and not other.output):
-            continue
-        if attempt.placement.reader is reader and not attempt.is_read:
-            owed = prompts[other.serial]
-            owed.tokens, owed.length = owed.tokens + attempt.unread, other.length
-        if attempt.placement.writer is writer:
-            owed, left = answers[other.serial], lengths.still_to_write(other.ask, len(other.output))
-            owed.tokens, owed.length = owed.tokens + left, other.length + left // 2
+@dataclass(frozen=True)
+class _Backlog:
+    """The work ahead of a new request. Requests take turns, so it is one sample of each."""
 
-    prompt_length, answer_length = (_mean_length(each.values(), job) for each in (prompts, answers))
-    slots = min(writer.max_running, _room_for(writer, answer_length))
-    steps = _steps_until_a_slot([owed.tokens for owed in answers.values()], slots)
-    unread = _read_before(
-        [owed.tokens for owed in prompts.values()],
-        job.new_to(placement.lender or reader),
-        min(slots, _room_for(reader, prompt_length)),
-    )
+    prefill_tokens: int  # Of the prompts that end before the new one is admitted.
+    last_prompts: list[int]  # The tokens left of each that will be admitted beside it.
+    prefill_context: float
+    decode_steps: int  # Until a slot is free.
+    decode_slots: int
+    decode_context: int
 
-    def seconds(reading: Speed, writing: Speed) -> tuple[float, float]:
-        return (
-            forecast.prompt_seconds(reading, unread, prompt_length / 2),
-            steps * forecast.step(writing, slots, answer_length),
+    def seconds(self, placement: Placement, job: Job) -> float:
+        prefill, decode = placement.reader, placement.writer
+        own = job.new_to(placement.lender or prefill)  # The shortest prompt goes first.
+        tokens = self.prefill_tokens + sum(min(left, own) for left in self.last_prompts)
+
+        def phases(prefill: Speed, decode: Speed) -> tuple[float, float]:
+            return (
+                forecast.prompt_seconds(prefill, tokens, self.prefill_context),
+                self.decode_steps * forecast.step(decode, self.decode_slots, self.decode_context),
+            )
+
+        # Two workers run side by side on their own cores, or one after the other on all of them.
+        borrowing = (each.other_speeds.get("borrowing", each.speed) for each in (prefill, decode))
+        in_turn, side_by_side = sum(phases(*borrowing)), max(phases(prefill.speed, decode.speed))
+        return in_turn if prefill is decode else min(in_turn, side_by_side)
+
+
+class QueueLimit:
+    """Refuses a request whose first token would come too late, behind those that are open."""
+
+    def __init__(
+        self, most_seconds: float, open_requests: Collection[Request], lengths: AnswerLengths
+    ) -> None:
+        self._most_seconds = most_seconds
+        self._open = open_requests  # In their order of arrival.
+        self._lengths = lengths
+        # Going through thousands of requests takes milliseconds, so a burst shares the result.
+        self._backlogs: dict[tuple[str, str, int], _Backlog] = {}
+        self._backlogs_at = -inf
+        self._backlogs_of = 0, 0  # Open requests, and their tokens.
+
+    def check(
+        self, placement: Placement, job: Job, priority: int, open_tokens: int, now: float
+    ) -> None:
+        size = len(self._open), open_tokens
+        if now - self._backlogs_at > _REUSED_SECONDS or any(
+            abs(new - old) > _REUSED_CHANGE * old
+            for new, old in zip(size, self._backlogs_of, strict=True)
+        ):
+            self._backlogs, self._backlogs_at, self._backlogs_of = {}, now, size
+        key = placement.reader.id, placement.writer.id, priority
+        if key not in self._backlogs:
+            self._backlogs[key] = self._backlog(placement.reader, placement.writer, priority)
+        wait, most = self._backlogs[key].seconds(placement, job), self._most_seconds
+        if wait > most:
+            message = f"The request would wait about {wait:.1f} seconds; the limit is {most:g}."
+            raise ApiError(429, message, code="overloaded", retry_after=ceil(wait - most))
+
+    def _backlog(self, prefill: Member, decode: Member, priority: int) -> _Backlog:
+        prompts: dict[int, _Remaining] = {}
+        answers: dict[int, _Remaining] = {}
+        for other in self._open:
+            attempt, serial = other.current, other.serial
+            if not attempt or (other.ask.priority > priority and not other.output):
+                continue
+            if attempt.placement.reader is prefill and not (attempt.is_read or serial in prompts):
+                prompts[serial] = _Remaining(attempt.unread, other.length, attempt.shared)
+            if attempt.placement.writer is decode and serial not in answers:
+                left = self._lengths.still_to_write(other.ask, len(other.output))
+                answers[serial] = _Remaining(left, other.length + left // 2, attempt.shared)
+
+        slots = min(decode.max_running, _room_for(decode, answers.values()))
+        unread = [prompt.tokens for prompt in prompts.values()]
+        ended = max(0, len(unread) - min(slots, _room_for(prefill, prompts.values())) + 1)
+        weighted = sum(p.tokens * (p.context - p.tokens / 2) for p in prompts.values())
+        return _Backlog(
+            prefill_tokens=sum(unread[:ended]),
+            last_prompts=unread[ended:],
+            prefill_context=weighted / max(1, sum(unread)),
+            decode_steps=_steps_until_a_slot([each.tokens for each in answers.values()], slots),
+            decode_slots=slots,
+            decode_context=sum(each.context for each in answers.values()) // max(1, len(answers)),
         )
 
-    # Two workers run side by side on their own cores, or one after the other on all of them.
-    in_turn = sum(seconds(*(m.other_speeds.get("borrowing", m.speed) for m in (reader, writer))))
-    return in_turn if reader is writer else min(in_turn, max(seconds(reader.speed, writer.speed)))
+
+class _Remaining(NamedTuple):
+    """Of one sample's prompt, or of its answer."""
+
+    tokens: int
+    context: int
+    shared: int  # Tokens of the context whose KV another sample holds too.
 
 
-def _mean_length(owed: Iterable[_Owed], job: Job) -> int:
-    lengths = [job.length, *(each.length for each in owed)]
-    return sum(lengths) // len(lengths)
-
-
-def _room_for(member: Member, length: int) -> int:
-    return max(1, member.offer.kv_tokens // length)
+def _room_for(worker: Member, samples: Collection[_Remaining]) -> int:
+    """How many like these its KV cache holds at once."""
+    own_tokens = sum(sample.context - sample.shared for sample in samples)
+    return max(1, worker.offer.kv_tokens * len(samples) // max(1, own_tokens))
 
 
 def _steps_until_a_slot(answers: list[int], slots: int) -> int:
-    """A crowded worker gives each request one slot, so its samples run one after another."""
     free_at = [0] * slots
     for tokens in answers:
         heapq.heapreplace(free_at, free_at[0] + tokens)
     return free_at[0]
-
-
-def _read_before(prompts: list[int], own: int, slots: int) -> int:
-    """Tokens. The last few prompts are admitted beside ours, and the shortest goes first."""
-    whole = max(0, len(prompts) - slots + 1)
-    return sum(prompts[:whole]) + sum(min(tokens, own) for tokens in prompts[whole:])

@@ -9,7 +9,7 @@ import logging
 import secrets
 from collections import defaultdict
 from itertools import count, islice
-from math import ceil, inf
+from math import inf
 
 from msgspec.structs import replace
 
@@ -37,7 +37,7 @@ from ..bridge.messages import (
     Tokens,
     Welcome,
 )
-from .admission import AnswerLengths, queue_seconds
+from .admission import AnswerLengths, OpenPrompts, QueueLimit
 from .errors import ApiError
 from .forecast import Job, Load, cached_lengths
 from .metrics import Metrics
@@ -73,7 +73,6 @@ class Dispatcher:
         self.loads: defaultdict[str, Load] = defaultdict(Load)
         self._deployment = deployment
         self._post = post
-        self._max_queue_seconds = max_queue_seconds
         self._open: dict[Request, None] = {}
         self._open_tokens = 0
         self._unplaced: dict[Request, float] = {}  # Since when there has been no worker for it.
@@ -83,6 +82,8 @@ class Dispatcher:
         self._ids = (f"{boot}{n:x}" for boot in [secrets.token_hex(4)] for n in count())
         self._serials = count()
         self._lengths = AnswerLengths()
+        self._prompts = OpenPrompts()
+        self._queue_limit = QueueLimit(max_queue_seconds, self._open, self._lengths)
         self._lost_at = -RECOVERY_SECONDS
         self._should_place = False
         self._promises = Promises()
@@ -124,7 +125,7 @@ class Dispatcher:
                         self.abort(request, now)
                     raise _no_worker(wanted)
             if not requests:
-                self._check_queue(placement, job, ask.priority)
+                self._queue_limit.check(placement, job, ask.priority, self._open_tokens, now)
             score_from = 1 if ask.scored else None
             request = Request(ask, wanted, placement, serial, now, score_from=score_from)
             requests.append(request)
@@ -205,7 +206,7 @@ class Dispatcher:
         for worker, reason in self.roster.overdue(now).items():
             self.lose(worker, reason, now)
         self._should_place = bool(self._unplaced)  # A link may have healed.
-        for request in [r for r in self._open if now - r.stalled_since > STALL_SECONDS]:
+        for request in [r for r in self._open if now - r.moved_at > STALL_SECONDS]:
             message = f"The request made no progress for {STALL_SECONDS:.0f} seconds."
             self._fail(request, ApiError(503, message, code="timeout"), now)
 
@@ -221,6 +222,7 @@ class Dispatcher:
             case Heartbeat():
                 member.beat(message, now)
                 self._count_unread(message.unread)
+                self._extend_deadlines([*message.queued, *message.unread])
                 self.metrics.count_work(member.offer.pool, message.counts)
                 self.metrics.count_experts(message.expert_rows)
             case Draining():
@@ -302,12 +304,6 @@ class Dispatcher:
         cached = {} if ask.scored and not output else cached_lengths(tokens, ask.salt, members)
         return Job(len(tokens), ask.limit, self._lengths.still_to_write(ask, len(output)), cached)
 
-    def _check_queue(self, placement: Placement, job: Job, priority: int) -> None:
-        wait = queue_seconds(placement, job, priority, self._open, self._lengths)
-        if wait > (most := self._max_queue_seconds):
-            message = f"The request would wait about {wait:.1f} seconds; the limit is {most:g}."
-            raise ApiError(429, message, code="overloaded", retry_after=ceil(wait - most))
-
     def _place(self, job: Job, wanted: Path | None, any_path: bool) -> Placement | None:
         placement = place(self.roster, wanted, job, self.loads)
         if not placement and wanted and any_path:
@@ -338,9 +334,12 @@ class Dispatcher:
 
     def _begin(self, request: Request, placement: Placement, job: Job | None) -> None:
         """With no job, another sample reads its prompt."""
-        unread = job.new_to(placement.lender or placement.reader) if job else 0
-        awaited = job.new_to(placement.decoder) if job and placement.decoder else 0
-        attempt = request.current = Try(next(self._ids), placement, unread, awaited)
+        attempt = request.current = Try(next(self._ids), placement)
+        if job:
+            attempt.shared = self._prompts.add(request.ask, attempt)
+            uncached = job.new_to(placement.lender or placement.reader)
+            attempt.unread = min(uncached, job.length - attempt.shared)
+            attempt.awaited = job.new_to(placement.decoder) if placement.decoder else 0
         self._tries[attempt.id], self._unsent[attempt.id] = request, attempt
         self._count(attempt, 1)
 
@@ -373,10 +372,18 @@ class Dispatcher:
                 attempt.unread = tokens
                 self._count(attempt, 1)
 
+    def _extend_deadlines(self, queued: list[str]) -> None:
+        """Waiting in a queue that moves counts as progress."""
+        for id in queued:
+            if (request := self._tries.get(id)) and (attempt := request.current):
+                reader, writer = attempt.placement.reader, attempt.placement.writer
+                request.moved_at = max(request.moved_at, reader.worked_at, writer.worked_at)
+
     def _end_try(self, request: Request, now: float) -> None:
         attempt, request.current = request.current, None
         if attempt:
             del self._tries[attempt.id]
+            self._prompts.discard(attempt)
             self._count(attempt, -1)
             if not self._unsent.pop(attempt.id, None):
                 for worker in attempt.placement.workers:
@@ -386,7 +393,6 @@ class Dispatcher:
         """`error` is what the request ends with, if this has happened to it too often."""
         if request not in self._open:  # Another sample's failure has ended it.
             return
-        request.moved_at = request.stalled_since
         self._end_try(request, now)
         if self._suspect is request:
             self._suspect = None

@@ -41,8 +41,9 @@ class Try:
 
     id: str
     placement: Placement
-    unread: int  # Tokens that its reader has yet to read.
-    awaited: int  # Tokens whose KV it has yet to send.
+    unread: int = 0  # Tokens that its reader has yet to read.
+    awaited: int = 0  # Tokens whose KV it has yet to send.
+    shared: int = 0  # Tokens of its prompt that an earlier, open one has too.
     is_read: bool = False
     is_handed_over: bool = False
     early: dict[int, Tokens] = field(default_factory=dict)  # Two pools' tokens can cross.
@@ -75,14 +76,6 @@ class Request:
     @property
     def length(self) -> int:
         return len(self.ask.prompt) + len(self.output)
-
-    @property
-    def stalled_since(self) -> float:
-        """Until an attempt's first token, a queue that moves counts as its own progress."""
-        if not self.current or self.current.is_read:
-            return self.moved_at
-        placement = self.current.placement
-        return max(self.moved_at, placement.reader.queue_moved_at, placement.writer.queue_moved_at)
 
     def as_attempt(self, id: str) -> Attempt:
         ask = self.ask

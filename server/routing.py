@@ -88,9 +88,9 @@ def usual_placement(roster: Roster, wanted: Path | None) -> Placement | None:
 def contexts_of(roster: Roster, wanted: Path | None = None) -> list[int]:
     """The context lengths that workers can serve, on the wanted path if it has any. Ascending."""
     offers = [member.offer for member in roster.members.values()]
-    every = sorted({offer.context for offer in offers if offer.target and not offer.reads_only})
+    every = sorted({offer.context for offer in offers if offer.target})
     on_path = [size for size in every if wanted and place(roster, wanted, Job(1, size, 1), {})]
-    return on_path or every
+    return on_path or sorted({o.context for o in offers if o.target and not o.reads_only})
 
 
 @dataclass(frozen=True)

@@ -180,6 +180,7 @@ class Worker:
             tiers=target.tiers.sizes if target and target.tiers else {},
             expert_rows=[b - a for a, b in zip(before, self._expert_rows, strict=True)],
             max_running=target.max_running if target else None,
+            queued=[s.id for s in target.scheduler.waiting] if target else [],
             unread={s.id: s.pending for s in target.scheduler.prompts()} if target else {},
         )
 

@@ -9,10 +9,10 @@ def ask(max_tokens, **sampling):
     return Ask([1], 1 + max_tokens, Sampling(**sampling), None)
 
 
-def after(written, max_tokens):
+def after(written, max_tokens, serials=range(100), **sampling):
     lengths = AnswerLengths()
-    for _ in range(100):
-        lengths.learn(Request(ask(max_tokens), None, None, 0, 0.0, [1] * written))
+    for serial in serials:
+        lengths.learn(Request(ask(max_tokens, **sampling), None, None, serial, 0.0, [1] * written))
     return lengths
 
 
@@ -31,3 +31,12 @@ def test_a_request_bounds_its_own_length():
     lengths = after(50, 4000)
     asks = ask(20), ask(4000, min_tokens=700), ask(4000, ignore_eos=True)
     assert [lengths.still_to_write(each, 10) for each in asks] == [10, 690, 3990]
+
+
+def test_forced_lengths_teach_nothing_and_a_batch_counts_once():
+    def usual(lengths):
+        return lengths.still_to_write(ask(4000), 0)
+
+    assert usual(after(900, 900, ignore_eos=True)) == usual(AnswerLengths())
+    assert usual(after(900, 4000, min_tokens=900)) == usual(AnswerLengths())
+    assert usual(after(900, 4000, serials=[7] * 100)) == usual(after(900, 4000, serials=[7]))

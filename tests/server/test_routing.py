@@ -108,6 +108,13 @@ def test_a_context_parallel_worker_only_reads_and_its_context_is_not_offered():
     assert not any(place(roster, path, LONG, {}) for path in ("local", "draft", "attention"))
 
 
+def test_a_context_parallel_worker_with_the_shorter_context_limits_split():
+    roster = deployment("p", "d")
+    ring = roster.members["p"]
+    ring.offer = replace(ring.offer, reads_only=True, context=4096)
+    assert contexts_of(roster, "split") == [4096]
+
+
 def feeds(first, end):
     return Feeds(MODEL, (first, end), 24, 24, 8192)
 

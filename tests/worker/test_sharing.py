@@ -118,3 +118,26 @@ def test_nothing_times_out_in_a_queue_that_moves(target, monkeypatch, path):
         cluster.run_for(1)
     assert {answer.ends[0] for answer in answers} == {"length"}
     assert min(answer.arrivals[0] for answer in answers[-2:]) > start + 2
+
+
+def test_a_lost_attempt_meets_its_deadline_on_a_busy_worker(target, monkeypatch):
+    monkeypatch.setattr(dispatch, "STALL_SECONDS", 2)
+    cluster = warmed(target, "local")
+    cluster.submit_samples(PROMPT, 200, "local", samples(50))
+    cluster.run_for(1)
+    lost = cluster.submit(PROMPT, 5, "local")
+    cluster.wires["router", "prefill"].clear()
+    cluster.run_for(3)
+    assert lost.ends[0].code == "timeout"
+
+
+@pytest.mark.parametrize("path", ["split", "local"])
+def test_a_prefix_that_queued_prompts_share_is_counted_once(target, path):
+    def submit_all(salts):
+        cluster, prefix = warmed(target, path, max_queue_seconds=20), tiny.random_tokens(240)
+        for salt in salts:
+            cluster.submit(prefix + tiny.random_tokens(4), 1, path, salt=salt)
+
+    submit_all(["same"] * 100)
+    with pytest.raises(ApiError, match="would wait"):
+        submit_all(map(str, range(100)))
