@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import count
 
 from ..bridge.draft import DrafterSide, Order, ToDrafter
 from ..bridge.messages import Draft
@@ -58,6 +59,7 @@ class Drafter:
         self._counts = counts
         self._side = DrafterSide()
         self._trees: dict[str, _Tree] = {}
+        self._serials = count()
         self._confidence = Confidence()
         self._since_catch_up = 0
         self._verdict_seconds = Average(0.0, 16)  # From hearing of a step to its verdict.
@@ -138,7 +140,7 @@ class Drafter:
         sequence = Sequence.of(attempt)
         sequence.certain = length
         # Its verifier has already admitted it, and given it its turn.
-        sequence.decodes_here, sequence.request, sequence.priority = False, 0, 0
+        sequence.decodes_here, sequence.request, sequence.priority = False, next(self._serials), 0
         self.engine.add(sequence)
         tree = self._trees[attempt.id] = _Tree(order, Line(sequence, length, length, sent=True))
         if not self.engine.can_take(attempt):
