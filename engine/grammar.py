@@ -5,7 +5,6 @@ there yet sits steps out.
 """
 
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from weakref import WeakValueDictionary
@@ -13,7 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from ..grammar.messages import Compile, Follow, Reply
+from ..grammar.messages import TOO_SLOW, Compile, Follow, Reply
 from ..grammar.sandbox import GrammarDied, Process, Sandbox
 from .proposers import Proposal
 
@@ -41,7 +40,7 @@ class _Lane:
         self._compile_fault = ""
 
     def follow(self, sequence: int, output: list[int]) -> Allowed:
-        """On the lane's thread. If the process dies twice over it, only this sequence fails."""
+        """On the lane's thread. If the process dies over it, only this sequence fails."""
         size = self._sandbox.tokens.count
         try:
             reply = self._call_old(sequence, output) or self._call(sequence, output)
@@ -54,10 +53,13 @@ class _Lane:
         return Allowed(forbidden.view(np.bool_), reply.forced, reply.fault)
 
     def _call_old(self, sequence: int, output: list[int]) -> Reply | None:
-        """A process that has served others may have died of what they left in it."""
+        """A process that has served others may have died of what they left in its memory."""
         if self._process:
-            with suppress(GrammarDied):
+            try:
                 return self._call(sequence, output)
+            except GrammarDied as death:
+                if str(death) == TOO_SLOW:
+                    raise
         self._process = None
         return None
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from .messages import CHECK_SECONDS, Check, Compile, Follow, Job, Reply
 
-_COMPILE_SECONDS = 3 * CHECK_SECONDS  # A worker may be slower than the router that checked it.
+_COMPILE_SECONDS = 4 * CHECK_SECONDS  # A worker may be slower than the router that checked it.
 _MASK_SECONDS = 1.0
 _TOKEN_SECONDS = 0.001  # More for each token, since a new attempt feeds a whole output at once.
 _LONGEST_FORCED_BYTES = 4096

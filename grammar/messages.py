@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 GRAMMAR_BYTES = 192 << 20  # For all the grammars of one router or worker together.
-CHECK_SECONDS = 1.5  # Of the processor, so that a busy machine refuses no more than an idle one.
+CHECK_SECONDS = 1.0  # Of the processor, so that a busy machine refuses no more than an idle one.
 
 # Causes of a process's death that its grammar would bring about again.
 TOO_SLOW = "it takes too long"

@@ -14,6 +14,7 @@ from .vocabulary import Vocabulary
 
 MAX_GRAMMAR_BYTES = 512 << 10
 
+_ALL_CHECKS_SECONDS = 3.0
 _LEAST_CHECK_SECONDS = 0.02  # A usual schema takes a quarter of this.
 
 # Given the choice, a small model fills its whole limit with blanks.
@@ -132,21 +133,21 @@ class Grammars:
         return json.dumps(text)
 
     def _find_faults(self, larks: tuple[str, ...]) -> dict[str, str]:
-        """Each schema may take half of the time that those before it have left."""
+        """Each schema may take at most half of the time that those before it have left."""
         assert self._sandbox
-        faults, seconds, process = dict.fromkeys(larks, TOO_SLOW), CHECK_SECONDS, None
+        faults, left, process = dict.fromkeys(larks, TOO_SLOW), _ALL_CHECKS_SECONDS, None
         for lark in faults:
-            if seconds < _LEAST_CHECK_SECONDS:
+            if (seconds := min(CHECK_SECONDS, left / 2)) < _LEAST_CHECK_SECONDS:
                 break
             process = process or self._sandbox.fork()
             try:
                 reply = process.call(Check(f"start: {lark}", seconds))
                 faults[lark] = reply.fault.rpartition("JSON schema: ")[2][:300]
-                seconds -= reply.seconds / 2
+                left -= reply.seconds
             except GrammarDied as death:
                 if str(death) not in (TOO_SLOW, TOO_LARGE, TOO_DEEP):
                     raise  # Not the schema's own fault, so not one to remember.
-                faults[lark], seconds, process = str(death), seconds / 2, None
+                faults[lark], left, process = str(death), left - seconds, None
         return faults
 
 
