@@ -2,6 +2,7 @@
 
 import signal
 import time
+from math import inf
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
@@ -12,7 +13,8 @@ from msgspec.structs import replace
 from .messages import CHECK_SECONDS, Check, Compile, Follow, Job, Reply
 
 _COMPILE_SECONDS = 4 * CHECK_SECONDS  # A worker may be slower than the router that checked it.
-_MASK_SECONDS = 1.0
+# A sequence gains this much time with each mask, and can save up to the second.
+_MASK_SECONDS, _MOST_MASK_SECONDS = 0.1, 1.0
 _TOKEN_SECONDS = 0.001  # More for each token, since a new attempt feeds a whole output at once.
 _LONGEST_FORCED_BYTES = 4096
 # Verbose errors quote the output. An optional property takes four items, and the library's limit on
@@ -24,6 +26,7 @@ def serve(tokenizer: LLTokenizer, connection: Connection) -> NoReturn:
     """Until the caller closes the connection, which raises EOFError."""
     compiled: LLMatcher | None = None
     matchers: dict[int, LLMatcher] = {}
+    savings: dict[int, float] = {}
     while True:
         job = msgspec.msgpack.decode(connection.recv_bytes(), type=Job)
         started = time.process_time()
@@ -36,11 +39,14 @@ def serve(tokenizer: LLTokenizer, connection: Connection) -> NoReturn:
                 compiled, reply = _matcher(source, tokenizer), Reply()
             case Follow(sequence, tokens, ended):
                 assert compiled, "compile first"
-                _allow(_MASK_SECONDS + _TOKEN_SECONDS * len(tokens))
+                saved = min(_MOST_MASK_SECONDS, savings.get(sequence, inf) + _MASK_SECONDS)
+                _allow(seconds := saved + _TOKEN_SECONDS * len(tokens))
                 for each in ended:
                     matchers.pop(each, None)
+                    savings.pop(each, None)
                 matchers[sequence] = matchers.get(sequence) or compiled.deep_copy()
                 reply = _follow(matchers[sequence], tokens)
+                savings[sequence] = max(0.0, seconds - (time.process_time() - started))
         reply = replace(reply, seconds=time.process_time() - started)
         connection.send_bytes(msgspec.msgpack.encode(reply))
 

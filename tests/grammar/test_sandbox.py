@@ -2,14 +2,17 @@
 
 import json
 from contextlib import suppress
+from unittest.mock import Mock
 
+import msgspec
 import psutil
 import pytest
 import schemas
 
 from processes import is_gone, wait_for
 from twinpool.engine.grammar import Grammar, Grammars
-from twinpool.grammar.messages import GRAMMAR_BYTES, Check, Compile, Follow
+from twinpool.grammar import matching
+from twinpool.grammar.messages import GRAMMAR_BYTES, Check, Compile, Follow, Reply
 from twinpool.grammar.sandbox import GrammarDied, Sandbox
 
 
@@ -44,6 +47,24 @@ def test_a_harmful_schema_ends_only_its_own_process(sandbox, check, cause):
     with pytest.raises(GrammarDied, match=cause):
         sandbox.fork().call(check)
     assert any(beside.call(Follow(0, [], [])).mask) and works(sandbox)
+
+
+def test_masks_that_are_each_in_time_but_all_slow_are_ended(monkeypatch):
+    clock, allowed = [0.0], []
+
+    def follow(matcher, tokens):
+        clock[0] += 0.4
+        return Reply()
+
+    monkeypatch.setattr(matching, "time", Mock(process_time=lambda: clock[0]))
+    monkeypatch.setattr(matching, "_allow", allowed.append)
+    monkeypatch.setattr(matching, "_matcher", Mock())
+    monkeypatch.setattr(matching, "_follow", follow)
+    jobs = Compile(""), *[Follow(0, [], [])] * 4, Follow(1, [], [])
+    connection = Mock(recv_bytes=Mock(side_effect=[*map(msgspec.msgpack.encode, jobs), EOFError]))
+    with pytest.raises(EOFError):
+        matching.serve(None, connection)
+    assert allowed[1:] == pytest.approx([1.0, 0.7, 0.4, 0.1, 1.0])
 
 
 def test_a_grammar_that_keeps_growing_is_ended(sandbox):
