@@ -53,49 +53,49 @@ test-sanitized: .venv/installed-dev
 
 # These two need only torch and Triton, so they use $(PYTHON) as it is.
 test-gpu:
-	$(PYTHON) benchmarks/gpu.py check
+	$(PYTHON) scripts/benchmarks/gpu.py check
 
 bench-gpu:
-	$(PYTHON) benchmarks/gpu.py speed $(ARGS)
+	$(PYTHON) scripts/benchmarks/gpu.py speed $(ARGS)
 
 simulate: .venv/installed-dev
 	$(BIN)/python -P tests/support/simulation.py $(or $(ARGS),0 5000)
 
 soak: .venv/installed
-	$(BIN)/python benchmarks/soak.py $(ARGS)
+	$(BIN)/python scripts/benchmarks/soak.py $(ARGS)
 
 fuzz-schemas: .venv/installed
-	$(BIN)/python benchmarks/fuzz.py $(ARGS)
+	$(BIN)/python scripts/benchmarks/fuzz.py $(ARGS)
 
 bench-isolation: .venv/installed
-	$(BIN)/python benchmarks/isolation.py $(ARGS)
+	$(BIN)/python scripts/benchmarks/isolation.py $(ARGS)
 
 bench-overload: .venv/installed
-	$(BIN)/python benchmarks/overload.py $(ARGS)
+	$(BIN)/python scripts/benchmarks/overload.py $(ARGS)
 
 bench-elastic: .venv/installed
-	$(BIN)/python benchmarks/elastic.py $(ARGS)
+	$(BIN)/python scripts/benchmarks/elastic.py $(ARGS)
 
 bench-attention: .venv/installed
-	$(BIN)/python benchmarks/attention.py $(ARGS)
+	$(BIN)/python scripts/benchmarks/attention.py $(ARGS)
 
 bench-planning: .venv/installed
-	$(BIN)/python benchmarks/planning.py $(ARGS)
+	$(BIN)/python scripts/benchmarks/planning.py $(ARGS)
 
 bench-ranks: .venv/installed
-	$(BIN)/python benchmarks/ranks.py $(ARGS)
+	$(BIN)/python scripts/benchmarks/ranks.py $(ARGS)
 
 bench-steps: .venv/installed
-	$(BIN)/python benchmarks/steps.py $(MODEL) $(ARGS)
+	$(BIN)/python scripts/benchmarks/steps.py $(MODEL) $(ARGS)
 
 bench-ratios: .venv/installed
-	$(BIN)/python benchmarks/ratios.py $(ARGS)
+	$(BIN)/python scripts/benchmarks/ratios.py $(ARGS)
 
 bench-router: .venv/installed
-	$(BIN)/python benchmarks/streams.py $(ARGS)
+	$(BIN)/python scripts/benchmarks/streams.py $(ARGS)
 
 bench-fidelity: .venv/installed-dev
-	$(BIN)/python benchmarks/fidelity.py $(MODEL) $(ARGS)
+	$(BIN)/python scripts/benchmarks/fidelity.py $(MODEL) $(ARGS)
 
 .venv/installed: $(SOURCES) | $(BIN)/pip prerequisites
 	$(INSTALL) -e .

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import httpx
 
 from .errors import BenchError
-from .stream import Answer, StreamError, StreamReader, error_message
+from .stream import StreamError, StreamReader, TimedAnswer, error_message
 
 _PATH_HEADER = "X-Twinpool-Path"
 _CONNECT_SECONDS = 30
@@ -87,7 +87,9 @@ async def only_model(client: httpx.AsyncClient) -> str:
     return models[0]
 
 
-async def ask(client: httpx.AsyncClient, target: Target, prompt: str, max_tokens: int) -> Answer:
+async def ask(
+    client: httpx.AsyncClient, target: Target, prompt: str, max_tokens: int
+) -> TimedAnswer:
     """A failure is told in the answer, with whatever had arrived before it."""
     body: dict[str, Any] = {
         "model": target.model,
@@ -100,7 +102,7 @@ async def ask(client: httpx.AsyncClient, target: Target, prompt: str, max_tokens
         route, body["messages"] = "chat/completions", [{"role": "user", "content": prompt}]
     else:
         route, body["prompt"] = "completions", prompt
-    answer = Answer()
+    answer = TimedAnswer()
     reader = StreamReader(answer)
     sent = time.perf_counter()
     try:

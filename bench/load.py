@@ -9,7 +9,7 @@ from .trace import Request, read_trace
 
 
 @dataclass(frozen=True)
-class Load:
+class Workload:
     """One of `concurrency`, `rate` and `trace` is set."""
 
     requests: list[Request]
@@ -24,16 +24,16 @@ class Load:
         return f"{self.rate:g}/s" if self.rate else "trace"
 
 
-def at_concurrency(users: int, count: int, prompt_tokens: int, output_tokens: int) -> Load:
-    return Load([Request(0, prompt_tokens, output_tokens)] * count, concurrency=users)
+def at_concurrency(users: int, count: int, prompt_tokens: int, output_tokens: int) -> Workload:
+    return Workload([Request(0, prompt_tokens, output_tokens)] * count, concurrency=users)
 
 
-def at_rate(rate: float, count: int, prompt_tokens: int, output_tokens: int, seed: int) -> Load:
+def at_rate(rate: float, count: int, prompt_tokens: int, output_tokens: int, seed: int) -> Workload:
     """One seed gives each rate the same pattern, faster or slower, so that levels compare."""
     draws = random.Random(seed)
     arrivals = accumulate((draws.expovariate(rate) for _ in range(count - 1)), initial=0.0)
-    return Load([Request(each, prompt_tokens, output_tokens) for each in arrivals], rate=rate)
+    return Workload([Request(each, prompt_tokens, output_tokens) for each in arrivals], rate=rate)
 
 
-def from_trace(file: Path) -> Load:
-    return Load(read_trace(file), trace=str(file))
+def from_trace(file: Path) -> Workload:
+    return Workload(read_trace(file), trace=str(file))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import BenchError
-from .summary import Level, Limits, Record, Results
+from .summary import GoodputLimits, Level, Record, Results
 
 VERSION = 1  # Raised when a field goes or changes its meaning, not when one is added.
 
@@ -30,7 +30,7 @@ def write(results: Results, file: Path) -> None:
         raise BenchError(f"cannot write {file}: {error.strerror}") from None
 
 
-def _level(level: Level, limits: Limits) -> dict[str, Any]:
+def _level(level: Level, limits: GoodputLimits) -> dict[str, Any]:
     return {
         "concurrency": level.load.concurrency,
         "rate": level.load.rate,
@@ -42,7 +42,7 @@ def _level(level: Level, limits: Limits) -> dict[str, Any]:
     }
 
 
-def _record(record: Record, limits: Limits) -> dict[str, Any]:
+def _record(record: Record, limits: GoodputLimits) -> dict[str, Any]:
     answer = record.answer
     return {
         "line": record.request.line,

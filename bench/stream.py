@@ -11,7 +11,7 @@ _LONGEST_CAUSE = 300
 
 
 @dataclass
-class Answer:
+class TimedAnswer:
     """Times are in seconds since the request was sent."""
 
     chunks: list[float] = field(default_factory=list)  # When each that held text arrived.
@@ -49,7 +49,7 @@ class StreamError(Exception):
 class StreamReader:
     """Fills an answer in from server-sent events."""
 
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: TimedAnswer) -> None:
         self._answer = answer
         self._unended = b""
         self._began = False

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from .endpoint import Target
-from .load import Load
-from .stream import Answer
+from .load import Workload
+from .stream import TimedAnswer
 from .trace import Request
 
 
 @dataclass(frozen=True)
-class Limits:
+class GoodputLimits:
     ttft: float | None = None
     tbt: float | None = None
 
@@ -24,7 +24,7 @@ class Limits:
         named = {"TTFT": self.ttft, "every gap": self.tbt}
         return " and ".join(f"{name} within {1000 * at:g} ms" for name, at in named.items() if at)
 
-    def met_by(self, answer: Answer) -> bool:
+    def met_by(self, answer: TimedAnswer) -> bool:
         """Every gap counts: a mean would hide the stall that another's long prompt causes."""
         if answer.error or answer.ttft is None:
             return False
@@ -36,7 +36,7 @@ class Limits:
 class Record:
     request: Request
     sent: float  # Since the level began.
-    answer: Answer
+    answer: TimedAnswer
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Summary:
 
 @dataclass(frozen=True)
 class Level:
-    load: Load
+    load: Workload
     records: list[Record]
     seconds: float
     summary: Summary
@@ -84,14 +84,14 @@ class Level:
 @dataclass(frozen=True)
 class Results:
     target: Target
-    limits: Limits
+    limits: GoodputLimits
     seed: int
     levels: list[Level]
 
 
-def summarize(load: Load, records: list[Record], limits: Limits) -> Level:
+def summarize(load: Workload, records: list[Record], limits: GoodputLimits) -> Level:
     seconds = max(record.sent + record.answer.seconds for record in records)
-    labelled: dict[str, list[Answer]] = {}
+    labelled: dict[str, list[TimedAnswer]] = {}
     for record in records:
         if record.request.label:
             labelled.setdefault(record.request.label, []).append(record.answer)
@@ -100,12 +100,12 @@ def summarize(load: Load, records: list[Record], limits: Limits) -> Level:
     return Level(load, records, seconds, whole, labels)
 
 
-def _summary(answers: list[Answer], seconds: float, limits: Limits) -> Summary:
+def _summary(answers: list[TimedAnswer], seconds: float, limits: GoodputLimits) -> Summary:
     completed = [answer for answer in answers if not answer.error]
     good = [answer for answer in completed if limits.met_by(answer)]
-    pace = _spread(answer.time_per_output_token for answer in completed)
+    per_token = _spread(answer.time_per_output_token for answer in completed)
 
-    def throughput(answers: list[Answer]) -> float:
+    def throughput(answers: list[TimedAnswer]) -> float:
         return sum(answer.output_tokens for answer in answers) / seconds
 
     return Summary(
@@ -116,8 +116,8 @@ def _summary(answers: list[Answer], seconds: float, limits: Limits) -> Summary:
         output_tokens=_spread(answer.output_tokens for answer in completed),
         ttft=_spread(answer.ttft for answer in completed),
         tbt=_spread(gap for answer in completed for gap in answer.gaps),
-        time_per_output_token=pace,
-        tokens_per_second_per_user=1 / pace.p50 if pace else None,
+        time_per_output_token=per_token,
+        tokens_per_second_per_user=1 / per_token.p50 if per_token else None,
         tokens_per_second=throughput(completed),
         requests_per_second=len(completed) / seconds,
         goodput=Goodput(len(good), len(good) / seconds, throughput(good)) if limits else None,

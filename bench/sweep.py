@@ -18,9 +18,9 @@ from rich.progress import (
 
 from .endpoint import Target, ask, connect, only_model
 from .errors import BenchError
-from .load import Load
+from .load import Workload
 from .prompts import Scale, prompt
-from .summary import Limits, Record, Results, summarize
+from .summary import GoodputLimits, Record, Results, summarize
 
 _WARM_UP_OUTPUT_TOKENS = 4
 # Characters of prose: enough to measure tokens per character, and quick to read.
@@ -29,7 +29,7 @@ _SHORTEST_SAMPLE, _LONGEST_SAMPLE = 200, 4000
 _Send = Callable[[int], Coroutine[None, None, None]]
 
 
-def sweep(target: Target, loads: list[Load], limits: Limits, seed: int) -> Results:
+def sweep(target: Target, loads: list[Workload], limits: GoodputLimits, seed: int) -> Results:
     """After Ctrl-C, the results hold the levels that had finished."""
     results = Results(target, limits, seed, [])
 
@@ -72,7 +72,7 @@ def _progress() -> Progress:
 
 
 async def _warm_up(
-    client: httpx.AsyncClient, target: Target, loads: list[Load], seed: int
+    client: httpx.AsyncClient, target: Target, loads: list[Workload], seed: int
 ) -> Scale:
     """Proves that the server answers, and learns how it counts a prompt, without its tokenizer."""
 
@@ -97,7 +97,11 @@ async def _warm_up(
 
 
 async def _apply(
-    client: httpx.AsyncClient, target: Target, load: Load, prompts: list[str], progress: Progress
+    client: httpx.AsyncClient,
+    target: Target,
+    load: Workload,
+    prompts: list[str],
+    progress: Progress,
 ) -> list[Record]:
     task = progress.add_task(load.name, total=len(prompts), failed="")
     records: dict[int, Record] = {}

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Protocol
 
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
@@ -31,18 +30,8 @@ class LinkError(Exception):
     """An address cannot be used. The message is one line that says what to change."""
 
 
-class Post(Protocol):
-    """What the state machines need of the links."""
-
-    def dial(self, peer: Peer) -> None: ...
-    def send(self, peer: str, message: Message, now: float) -> None: ...
-    def has_room(self, peer: str) -> bool: ...
-    def bandwidth(self, peer: str) -> float | None: ...
-    def drop(self, peer: str) -> None: ...
-
-
 @dataclass
-class _Link:
+class _Connection:
     socket: zmq.Socket[bytes]
     route: bytes | None  # The peer's routing id, if it dialled us.
     monitor: zmq.Socket[bytes] | None = None  # Of our call's handshake, until that succeeds.
@@ -63,7 +52,7 @@ class Links:
         self._context = zmq.Context()
         self._calls = count()
         self._listener: zmq.Socket[bytes] | None = None
-        self._links: dict[str, _Link] = {}
+        self._links: dict[str, _Connection] = {}
         self._losses: list[tuple[str, Broken]] = []
 
     def listen(self, address: str) -> str:
@@ -90,7 +79,9 @@ class Links:
         # A listener ignores a routing id that it still knows, so each call has a later one.
         socket.setsockopt_string(zmq.ROUTING_ID, f"{self.identity}/{next(self._calls):012}")
         monitor = f"inproc://monitor-{next(self._calls)}"
-        self._links[peer.id] = _Link(socket, None, socket.get_monitor_socket(_HANDSHAKES, monitor))
+        self._links[peer.id] = _Connection(
+            socket, None, socket.get_monitor_socket(_HANDSHAKES, monitor)
+        )
         try:
             check_address(peer.address, self._keys)
             if self._keys and peer.address.startswith("tcp://"):
@@ -175,7 +166,7 @@ class Links:
         link = self._links.get(peer)
         if link and link.route is not None and link.route < route:
             self._lose(peer, Broken("the connection was interrupted"))
-        link = self._links.setdefault(peer, _Link(listener, route))
+        link = self._links.setdefault(peer, _Connection(listener, route))
         return peer if link.route == route else None
 
     def _lost(self) -> Iterator[tuple[str, Broken]]:
@@ -221,13 +212,13 @@ def check_address(address: str, keys: Keys | None) -> None:
         )
 
 
-def _transmit(link: _Link, frame: bytes | bytearray) -> None:
+def _transmit(link: _Connection, frame: bytes | bytearray) -> None:
     if link.route is not None:
         link.socket.send(link.route, _MORE_AT_ONCE)
     link.socket.send(frame, _AT_ONCE, copy=False)
 
 
-def _check_handshake(link: _Link) -> None:
+def _check_handshake(link: _Connection) -> None:
     if link.monitor and is_readable(link.monitor):
         event = parse_monitor_message(link.monitor.recv_multipart())["event"]
         _stop_monitoring(link)
@@ -238,7 +229,7 @@ def _check_handshake(link: _Link) -> None:
             )
 
 
-def _stop_monitoring(link: _Link) -> None:
+def _stop_monitoring(link: _Connection) -> None:
     if link.monitor:
         link.socket.disable_monitor()
         link.monitor.close(linger=0)

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 # Raise when a released message changes. Peers of different versions refuse each other.
 PROTOCOL_VERSION = 2
 MAX_LOGPROBS = 20
+HEARTBEAT_SECONDS = 0.25
 
 PoolName = Literal["prefill", "decode"]
 Precision = Literal["int8", "bfloat16", "float32"]
@@ -17,7 +18,7 @@ Chance = Annotated[float, Meta(ge=0, le=1)]
 Nudge = Annotated[float, Meta(ge=-100, le=100)]
 Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 Measure = Annotated[float, Meta(ge=1e-15, le=1e15)]
-Name = Annotated[bytes, Meta(min_length=16, max_length=16)]  # Of a prefix.
+BlockHash = Annotated[bytes, Meta(min_length=16, max_length=16)]  # Of a prefix.
 Positive = Annotated[int, Meta(ge=1, le=2**20)]
 Id = Annotated[str, Meta(max_length=128)]
 Prompt = Annotated[list[Count], Meta(min_length=1)]
@@ -55,17 +56,17 @@ class Deployment(Struct, frozen=True):
     tuning: Tuning = Tuning()
     trace: bool = False  # Whether heartbeats carry a span for each message, as for each step.
     prefix_cache: bool = True
-    feeds_only: bool = False  # Whether decode workers hold nothing but feed-forward weights.
+    ffn_only: bool = False  # Whether decode workers hold nothing but feed-forward weights.
 
 
 class Speed(Struct, frozen=True, array_like=True):
-    """Of a worker's largest model, on its own cores, as its steps have shown."""
+    """The `Roofline` of a worker's largest model, on its own cores. /workers shows these names."""
 
     step: Measure = 0.05  # Seconds to read the weights.
     token: Measure = 0.01  # Seconds to multiply one row by them.
     kv: Measure = 1e-9  # Reading one token's KV, as a share of `step`.
     attention: Measure = 1e-9  # Attending to one token, as a share of `token`.
-    feed: Chance = 0.0  # The feed-forward layers' share of both.
+    feed: Annotated[float, Meta(ge=0, lt=1)] = 0.0  # The FFN layers' share of both.
     density: Annotated[float, Meta(gt=0, le=1)] = 1.0  # The share of experts that a token uses.
 
 
@@ -75,29 +76,29 @@ class LinkState(Struct, frozen=True, array_like=True):
     bandwidth: Measure | None = None  # Bytes a second.
 
 
-class Feeds(Struct, frozen=True):
+class FfnShards(Struct, frozen=True):
     """The feed-forward weights that a decode worker runs for others."""
 
     model: dict[str, str]
-    units: tuple[Count, Count]  # [first, end), as `ModelConfig.unit` counts.
-    all_units: Positive
+    shards: tuple[Count, Count]  # [first, end), as `ModelConfig.shard` counts.
+    all_shards: Positive
     layers: Positive
     row_bytes: Count  # That cross, each way, for a token in a layer.
 
     def __post_init__(self) -> None:
-        if not self.units[0] < self.units[1] <= self.all_units:
-            raise ValueError("no such units")
+        if not self.shards[0] < self.shards[1] <= self.all_shards:
+            raise ValueError("no such shards")
 
     @property
     def in_words(self) -> str:
-        (first, end), experts = self.units, self.all_units // self.layers
+        (first, end), experts = self.shards, self.all_shards // self.layers
         if experts == 1:
             return f"layers {first} to {end - 1} of {self.layers}"
         partly = " (some in part)" * bool(first % self.layers or end % self.layers)
         return f"experts {first // self.layers} to {(end - 1) // self.layers} of {experts}{partly}"
 
 
-class Offer(Struct, frozen=True):
+class WorkerInfo(Struct, frozen=True):
     """What a worker holds, once it has loaded."""
 
     pool: PoolName
@@ -117,10 +118,10 @@ class Offer(Struct, frozen=True):
     token_bytes: Count = 0  # Of the target's KV.
     speed: Speed = Speed()
     block_tokens: Annotated[int, Meta(ge=32, le=4096)] = 32
-    feeds: Feeds | None = None
+    ffn_shards: FfnShards | None = None
     borrowed_cores: Count = 0
     ranks: Positive = 1  # `cores` and `memory` are each one's.
-    reads_only: bool = False  # It reads prompts for `split`, and decodes nothing.
+    prefill_only: bool = False  # It prefills for `split`, and decodes nothing.
 
 
 class Hello(Message, frozen=True):
@@ -129,11 +130,11 @@ class Hello(Message, frozen=True):
 
 class Welcome(Message, frozen=True):
     deployment: Deployment
-    first_unit: Count = 0  # For a worker that can hold only some feed-forward weights.
+    first_shard: Count = 0  # For a worker that can hold only some feed-forward weights.
 
 
 class Join(Message, frozen=True):
-    offer: Offer
+    info: WorkerInfo
     deployment: Deployment  # That it loaded. If the router has another, it answers as to a Hello.
 
 
@@ -163,8 +164,8 @@ class Heartbeat(Message, frozen=True):
     spans: list[Span] = []
     speed: Speed | None = None
     links: dict[Id, LinkState] = {}
-    prefixes_gained: list[Name] = []
-    prefixes_lost: list[Name] = []
+    prefixes_gained: list[BlockHash] = []
+    prefixes_lost: list[BlockHash] = []
     tiers: dict[str, int] = {}  # Bytes in each.
     waiting: Count = 0  # Sequences.
     running: Count = 0
@@ -173,7 +174,7 @@ class Heartbeat(Message, frozen=True):
     expert_rows: Annotated[list[Count], Meta(max_length=1024)] = []  # Since the last.
     max_running: Positive | None = None  # Sequences that it has the time to decode at once.
     queued: list[Id] = []  # The attempts that wait to be admitted.
-    unread: dict[Id, Count] = {}  # Tokens, of each prompt that it is reading.
+    pending_tokens: dict[Id, Count] = {}  # Of each prompt that it is prefilling.
 
 
 class Draining(Message, frozen=True):
@@ -226,15 +227,15 @@ class Attempt(Struct, frozen=True):
 class Peer(Struct, frozen=True):
     id: Id
     address: str
-    units: tuple[Count, Count] = (0, 0)  # The feed-forward weights that it will run.
+    shards: tuple[Count, Count] = (0, 0)  # The feed-forward weights that it will run.
 
 
 class Generate(Message, frozen=True):
     attempt: Attempt
-    decoder: Peer | None = None  # Takes the sequence over after its first token.
+    kv_target: Peer | None = None  # Takes the sequence over after its first token.
     drafter: Peer | None = None
-    lender: Peer | None = None  # Is asked for KV of the prompt.
-    feeds_out: bool = False  # After the prompt, the `Peers` run its feed-forward layers.
+    kv_source: Peer | None = None  # Is asked for KV of the prompt.
+    remote_ffn: bool = False  # After the prompt, the `Peers` run its feed-forward layers.
 
 
 class Peers(Message, frozen=True):
@@ -266,7 +267,7 @@ class Scores(Message, frozen=True):
     logprobs: list[Logprob]
 
 
-class PromptRead(Message, frozen=True):
+class PrefillDone(Message, frozen=True):
     id: Id
     cached: Count  # Tokens that were not computed.
     seconds: Seconds
@@ -312,7 +313,7 @@ class Abort(Message, frozen=True):
     id: Id
 
 
-# Moving KV, between a prefill worker and a decode worker. worker/transfer.py has the order.
+# Moving KV, between a prefill worker and a decode worker. worker/connector.py has the order.
 
 
 class Reserve(Message, frozen=True):
@@ -331,7 +332,7 @@ class Fetch(Message, frozen=True):
     has: Count
 
 
-class Lent(Message, frozen=True):
+class FetchReply(Message, frozen=True):
     id: Id
     until: Count  # KV follows from what the other has, up to here.
 
@@ -357,7 +358,7 @@ class Received(Message, frozen=True):
     id: Id
 
 
-# Drafting, between a verifier and a drafter. draft.py has the rules.
+# Drafting, between a verifier and a drafter. engine/speculation/protocol.py has the rules.
 
 
 class Prices(Struct, frozen=True, array_like=True):
@@ -369,7 +370,7 @@ class Prices(Struct, frozen=True, array_like=True):
 
 class DraftOpen(Message, frozen=True):
     attempt: Attempt
-    prices: Prices  # If no draft is wanted, reading the prompt can wait.
+    prices: Prices  # If no draft is wanted, its prefill can wait.
 
 
 class Verdict(Message, frozen=True):
@@ -390,22 +391,22 @@ class Verifying(Message, frozen=True):
 
 
 class Draft(Message, frozen=True):
-    """A chain of guesses from `position` on."""
+    """A chain of draft tokens from `position` on."""
 
     id: Id
     position: Count
     tokens: list[Count]
-    step_seconds: Seconds  # What each further guess would take.
+    step_seconds: Seconds  # What each further token would take.
 
 
 class DraftClose(Message, frozen=True):
     id: Id
 
 
-# Feed-forward layers, between a prefill worker and a decode worker. feed.py has the frames.
+# Feed-forward layers, between a prefill worker and an FFN worker. activations.py has the frames.
 
 
-class Feed(Message, frozen=True):
+class FfnRequest(Message, frozen=True):
     ticket: int
     layer: Count
     groups: Annotated[list[tuple[Count, Positive]], Meta(min_length=1)]  # Each expert's rows.
@@ -413,7 +414,7 @@ class Feed(Message, frozen=True):
     data: memoryview
 
 
-class Fed(Message, frozen=True):
+class FfnReply(Message, frozen=True):
     ticket: int
     seconds: Seconds  # Computing.
     waited: Seconds
@@ -421,9 +422,17 @@ class Fed(Message, frozen=True):
     data: memoryview
 
 
+# Traces name a message by its class, except for these, whose names in traces are released.
+TRACE_NAMES: dict[type[Message], str] = {
+    PrefillDone: "PromptRead",
+    FetchReply: "Lent",
+    FfnRequest: "Feed",
+    FfnReply: "Fed",
+}
+
 # What passes between workers, as the metrics count it.
 KINDS: dict[type[Message], str] = {
-    **dict.fromkeys((Fetch, Lent, Reserve, Reserved, KvChunk, Handover, Received), "kv"),
+    **dict.fromkeys((Fetch, FetchReply, Reserve, Reserved, KvChunk, Handover, Received), "kv"),
     **dict.fromkeys((DraftOpen, Verdict, Verifying, Draft, DraftClose), "draft"),
-    **dict.fromkeys((Feed, Fed), "activations"),
+    **dict.fromkeys((FfnRequest, FfnReply), "activations"),
 }

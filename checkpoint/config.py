@@ -11,57 +11,99 @@ class CheckpointError(Exception):
     """A model cannot be served. The message is one line that says what to change."""
 
 
+def refusal(name: str, feature: str) -> CheckpointError:
+    return CheckpointError(
+        f"{name} has {feature}, which twinpool cannot serve; docs/models.md lists what it can"
+    )
+
+
+@dataclass(frozen=True)
+class KvSpec:
+    """What one layer caches: a key and a value in each head, for each token that it can see."""
+
+    heads: int
+    head_size: int
+    window: int  # The last so many tokens, its own included. Zero is all.
+
+    @property
+    def token_numbers(self) -> int:
+        return 2 * self.heads * self.head_size
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     layers: int
-    width: int
-    inner_width: int
+    hidden_size: int
+    intermediate_size: int
     heads: int
     kv_heads: int
     head_size: int
-    vocabulary: int
+    vocab_size: int
     context: int
     norm_epsilon: float = 0.0
-    rotary_base: float = 0.0
+    rope_theta: float = 0.0
     tied_head: bool = False
     end_tokens: frozenset[int] = frozenset()
-    family: str = "llama"
-    rotary_scaling: dict[str, Any] = field(default_factory=dict)  # Its `kind`, and its numbers.
+    family: str = "llama"  # transformers' `model_type`.
+    rope_scaling: dict[str, Any] = field(default_factory=dict)  # Its `kind`, and its numbers.
     windows: tuple[int, ...] = ()  # For each layer; zero or none is the whole context.
-    qkv_bias: bool = False
-    head_norm: bool = False
     parameters: int = 0  # Of a model that runs through transformers.
-    experts: int = 1  # In each layer, each `inner_width` wide. A dense layer is one expert.
-    picked: int = 1  # Experts that a token uses.
-    shares_sum_to_one: bool = True  # Whether the picked experts' chances are scaled up to that.
+    experts: int = 1  # In each layer, each `intermediate_size` wide. A dense layer is one expert.
+    top_k: int = 1  # Experts that a token uses.
+    norm_topk_prob: bool = True  # Whether the routing weights of a token's experts sum to one.
 
     @property
     def is_native(self) -> bool:
         return not self.parameters
 
     @property
-    def units(self) -> int:
-        """Of feed-forward weights. Expert `e` of layer `l` is unit `e * layers + l`, so a run of
-        units is some layers of a dense model, and some experts of any other."""
+    def expert_parameters(self) -> int:
+        """Of one expert, over all layers."""
+        return self.layers * 3 * self.hidden_size * self.intermediate_size
+
+    @property
+    def active_parameters(self) -> int:
+        """Those that a token is multiplied by."""
+        attention = self.layers * 2 * (self.heads + self.kv_heads) * self.head_size
+        return (
+            attention + self.vocab_size
+        ) * self.hidden_size + self.top_k * self.expert_parameters
+
+    @property
+    def ffn_row_bytes(self) -> int:
+        """That cross to a remote FFN, and back, for one token in one layer."""
+        return 4 * self.hidden_size * self.top_k
+
+    @property
+    def token_kv_numbers(self) -> int:
+        """That a token leaves in the cache, over all layers."""
+        return sum(self.kv_spec(layer).token_numbers for layer in range(self.layers))
+
+    @property
+    def shards(self) -> int:
+        """Of feed-forward weights. Expert `e` of layer `l` is shard `e * layers + l`, so a range
+        of shards is some layers of a dense model, and some experts of an MoE."""
         return self.experts * self.layers
 
     @property
     def tensor_sizes(self) -> list[int]:
         """The numbers of ranks that can divide it. Several may share a KV head."""
-        common = gcd(self.heads, self.width, self.inner_width)
+        common = gcd(self.heads, self.hidden_size, self.intermediate_size)
         sizes = (size for size in range(1, common + 1) if common % size == 0)
         return [size for size in sizes if not (self.kv_heads % size and size % self.kv_heads)]
 
-    def share(self, ranks: int) -> "ModelConfig":
+    def per_rank(self, ranks: int) -> "ModelConfig":
         """The narrower model that each of so many tensor-parallel ranks runs."""
         heads, kv_heads = self.heads // ranks, max(1, self.kv_heads // ranks)
-        return replace(self, heads=heads, kv_heads=kv_heads, inner_width=self.inner_width // ranks)
+        return replace(
+            self, heads=heads, kv_heads=kv_heads, intermediate_size=self.intermediate_size // ranks
+        )
 
-    def unit(self, layer: int, expert: int) -> int:
+    def shard(self, layer: int, expert: int) -> int:
         return expert * self.layers + layer
 
-    def window(self, layer: int) -> int:
-        return self.windows[layer] if self.windows else 0
+    def kv_spec(self, layer: int) -> KvSpec:
+        return KvSpec(self.kv_heads, self.head_size, self.windows[layer] if self.windows else 0)
 
 
 def read_json(path: Path) -> dict[str, Any]:

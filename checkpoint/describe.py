@@ -11,7 +11,7 @@ import torch
 import transformers
 
 
-class _Refused(Exception):
+class _Unsupported(Exception):
     pass
 
 
@@ -19,10 +19,10 @@ def describe(raw: dict[str, Any]) -> dict[str, Any]:
     kind = raw.pop("model_type", None)
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         unknown = f"the architecture {kind!r}"
-        raise _Refused(f"remote code, for {unknown}" if raw.get("auto_map") else unknown)
+        raise _Unsupported(f"remote code, for {unknown}" if raw.get("auto_map") else unknown)
     whole = transformers.AutoConfig.for_model(kind, **raw)
     if type(whole) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or whole.is_encoder_decoder:
-        raise _Refused(f"the architecture {kind!r}, which is not decoder-only")
+        raise _Unsupported(f"the architecture {kind!r}, which is not decoder-only")
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(whole, trust_remote_code=False)
     config = whole.get_text_config()
@@ -35,12 +35,13 @@ def describe(raw: dict[str, Any]) -> dict[str, Any]:
     kinds = setting("layer_types") or ["sliding_attention"] * config.num_hidden_layers
     return {
         "layers": config.num_hidden_layers,
-        "width": config.hidden_size,
-        "inner_width": setting("intermediate_size", "n_inner", "ffn_dim") or 4 * config.hidden_size,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": setting("intermediate_size", "n_inner", "ffn_dim")
+        or 4 * config.hidden_size,
         "heads": heads,
         "kv_heads": 1 if setting("multi_query") else setting("num_key_value_heads") or heads,
         "head_size": setting("head_dim") or config.hidden_size // heads,
-        "vocabulary": config.vocab_size,
+        "vocab_size": config.vocab_size,
         "context": _steady_context(config),
         "windows": [window * (each == "sliding_attention") for each in kinds],
         "parameters": model.num_parameters(),
@@ -51,20 +52,20 @@ def _check(kind: str, model: Any, config: Any) -> None:
     other_layers = set(getattr(config, "layer_types", None) or ())
     other_layers -= {"full_attention", "sliding_attention"}
     if getattr(model, "_is_stateful", False) or other_layers & {"linear_attention", "mamba"}:
-        raise _Refused(f"recurrent layers ({kind!r})")
+        raise _Unsupported(f"recurrent layers ({kind!r})")
     if other_layers:
-        raise _Refused(f"layers of the kind {min(other_layers)!r}")
+        raise _Unsupported(f"layers of the kind {min(other_layers)!r}")
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     if (is_encoder and not getattr(config, "is_decoder", False)) or getattr(
         config, "use_bidirectional_attention", None
     ):
-        raise _Refused(f"the architecture {kind!r}, which is not decoder-only")
+        raise _Unsupported(f"the architecture {kind!r}, which is not decoder-only")
     if not model._supports_attention_backend:
-        raise _Refused(f"the architecture {kind!r}, whose attention cannot be replaced")
+        raise _Unsupported(f"the architecture {kind!r}, whose attention cannot be replaced")
     if getattr(config, "kv_lora_rank", None):
-        raise _Refused("latent attention")
+        raise _Unsupported("latent attention")
     if any(name.endswith(".sinks") for name, _ in model.named_parameters()):
-        raise _Refused("attention sinks")
+        raise _Unsupported("attention sinks")
 
 
 def _steady_context(config: Any) -> int:
@@ -81,7 +82,7 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     try:
         answer = describe(json.load(sys.stdin))
-    except _Refused as feature:
+    except _Unsupported as feature:
         answer = {"refused": str(feature)}
     except Exception as error:  # transformers raises many kinds.
         answer = {"refused": f"a configuration that transformers rejects ({str(error)[:200]})"}

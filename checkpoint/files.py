@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 from .config import CheckpointError, ModelConfig, read_json
-from .families import ORIGINAL, read_config
+from .reading import ORIGINAL, read_config
 from .store import stored
 
 _DESCRIPTIONS = [
@@ -72,7 +72,7 @@ class Checkpoint:
 
     def grammar_tokenizer(self) -> LLTokenizer | None:
         """The tokens as bytes. None for a tokenizer that works in some other unit."""
-        tokenizer, size = self.tokenizer(), self.config.vocabulary
+        tokenizer, size = self.tokenizer(), self.config.vocab_size
         ends = sorted(self.config.end_tokens) or None  # Its own guess is often wrong.
         try:
             words = LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=ends)
@@ -83,10 +83,9 @@ class Checkpoint:
     @cached_property
     def identity(self) -> dict[str, str]:
         """Digests that are equal wherever the same model is loaded."""
-        config = asdict(self.config) | {"end_tokens": sorted(self.config.end_tokens)}
         return {
             "weights": self.revision or _digest([_file_digest(p) for p in self.weight_files()]),
-            "configuration": _digest(config),
+            "configuration": _digest(_identifying(self.config)),
             "tokenizer": _digest(sorted(self.tokenizer().get_vocab().items())),
         }
 
@@ -149,6 +148,34 @@ def _download(name: str, revision: str | None, files: list[str]) -> Path:
             f"{name} is not a folder, and the hub did not give it ({cause}); "
             "check the name and the network"
         ) from None
+
+
+def _identifying(config: ModelConfig) -> dict[str, object]:
+    """A stored format: KV on disk is filed under its digest, so no key may change or go."""
+    family = config.family if config.is_native else ""
+    return {
+        "layers": config.layers,
+        "width": config.hidden_size,
+        "inner_width": config.intermediate_size,
+        "heads": config.heads,
+        "kv_heads": config.kv_heads,
+        "head_size": config.head_size,
+        "vocabulary": config.vocab_size,
+        "context": config.context,
+        "norm_epsilon": config.norm_epsilon,
+        "rotary_base": config.rope_theta,
+        "tied_head": config.tied_head,
+        "end_tokens": sorted(config.end_tokens),
+        "family": config.family,
+        "rotary_scaling": config.rope_scaling,
+        "windows": config.windows,
+        "qkv_bias": family == "qwen2",
+        "head_norm": family.startswith("qwen3"),
+        "parameters": config.parameters,
+        "experts": config.experts,
+        "picked": config.top_k,
+        "shares_sum_to_one": config.norm_topk_prob,
+    }
 
 
 def _digest(value: object) -> str:

@@ -11,7 +11,7 @@ from .failure import StartError, one_line_failures
 from .options import PathChoice, option, parse_duration
 
 if TYPE_CHECKING:
-    from ..bench.load import Load
+    from ..bench.load import Workload
 
 _PROMPT_TOKENS = 256
 _OUTPUT_TOKENS = 128
@@ -108,7 +108,7 @@ def bench(
     from ..bench import plot, report, table
     from ..bench.endpoint import Target, api_root
     from ..bench.errors import BenchError
-    from ..bench.summary import Limits
+    from ..bench.summary import GoodputLimits
     from ..bench.sweep import sweep
 
     with one_line_failures():
@@ -118,7 +118,7 @@ def bench(
             check_outputs(trace, json_file, plot_file)
             if plot_file:
                 plot.check_format(plot_file)
-            results = sweep(target, loads, Limits(ttft_limit, tbt_limit), seed)
+            results = sweep(target, loads, GoodputLimits(ttft_limit, tbt_limit), seed)
             if results.levels:
                 table.show(results)
                 if json_file:
@@ -141,7 +141,7 @@ def _loads(
     prompt_tokens: int | None,
     output_tokens: int | None,
     seed: int,
-) -> "list[Load]":
+) -> "list[Workload]":
     from ..bench.load import at_concurrency, at_rate, from_trace
 
     if sum(choice is not None for choice in (concurrency, rate, trace)) > 1:

@@ -25,7 +25,7 @@ def one_line_failures(stream: TextIO | None = None) -> Iterator[None]:
     from ..bench.client import ServerError
     from ..bridge.links import LinkError
     from ..checkpoint.config import CheckpointError
-    from ..server.trace import TraceError
+    from ..server.monitoring.trace import TraceError
     from ..worker.budget import BudgetError
 
     expected = StartError, CheckpointError, BudgetError, LinkError, TraceError, ServerError

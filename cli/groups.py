@@ -82,7 +82,7 @@ class RouterOptions:
 
     def settings(self, joining: BridgeOptions) -> "RouterSettings":
         from ..bridge.messages import Tuning
-        from ..server.metrics import LatencyLimits
+        from ..server.monitoring.metrics import LatencyLimits
         from ..server.router import RouterSettings
 
         model = self.model or o.DEFAULT_MODEL

@@ -19,7 +19,7 @@ from .options import DEFAULT_DRAFTER, DEFAULT_MODEL, ClientKey, option, parse_du
 if TYPE_CHECKING:
     from ..planner.catalogue import Device
     from ..planner.question import Question, Rank, Traffic
-    from ..planner.search import Answer, Track
+    from ..planner.search import SearchResult, Track
 
 _CHIPS = 256  # Of each device, where none is named.
 _PROMPT_TOKENS, _OUTPUT_TOKENS = 1024, 256
@@ -147,12 +147,10 @@ class PlanOptions:
     ] = None
 
     def question(self, model: str, traffic: "Traffic") -> "Question":
-        from ..decode.pool import DECODE
+        from ..costs.remote import Link
         from ..planner.catalogue import BUILT_IN, on_offer, read_catalogue
         from ..planner.models import model_named
-        from ..planner.question import Link, Question
-        from ..prefill.pool import PREFILL
-        from ..worker.budget import limits_of
+        from ..planner.question import Question
 
         offer = on_offer(read_catalogue(self.catalogue or BUILT_IN), self.device or [], _CHIPS)
         target = model_named(model)
@@ -164,11 +162,6 @@ class PlanOptions:
             self.draft_model
             or target.drafter
             or (DEFAULT_DRAFTER if model == DEFAULT_MODEL else "none")
-        )
-        jobs: Any = (
-            ("prefill", PREFILL, "target"),
-            ("decode", DECODE, "target"),
-            ("drafter", DECODE, "drafter"),
         )
         return Question(
             target,
@@ -183,11 +176,6 @@ class PlanOptions:
             self.step_overhead,
             self.precision,
             _rank(self.rank, offer),
-            {
-                (name, on_cpu): limits_of(pool, role, on_gpu=not on_cpu)
-                for name, pool, role in jobs
-                for on_cpu in (True, False)
-            },
         )
 
 
@@ -244,7 +232,7 @@ def _measured(
     url: str,
     key: str | None,
     track: "Track",
-) -> "Answer":
+) -> "SearchResult":
     from ..bench.client import connect, get
     from ..planner.measured import answer_measured
 

@@ -21,10 +21,10 @@ import uvicorn
 
 from ..bridge.secret import VARIABLE, stays_on_this_machine
 from ..server.app import create_app
-from ..server.edge import Connection
+from ..server.middleware import Connection
 from ..server.router import Router, RouterSettings
-from ..server.routing import NEEDS, PATHS, serves, usual_placement
-from ..server.units import held_share
+from ..server.routing.placement import NEEDS, PATHS, serves, usual_placement
+from ..server.routing.shards import held_share
 from ..worker.addresses import dialled
 from ..worker.budget import size_text
 from .children import Child, Family, started
@@ -134,7 +134,7 @@ async def _announce_when_healthy(router: Router, url: str) -> None:
 
 async def _watch(router: Router, url: str, children: list[Child], is_open: bool) -> None:
     def joined() -> set[int]:
-        return {member.offer.pid for member in router.roster.members.values()}
+        return {worker.info.pid for worker in router.registry.workers.values()}
 
     while not (router.started and all(child.process.pid in joined() for child in children)):
         for child in children:
@@ -143,7 +143,7 @@ async def _watch(router: Router, url: str, children: list[Child], is_open: bool)
         await asyncio.sleep(_WATCH_SECONDS)
     if is_open:
         print(_how_to_join(router), flush=True)
-    elif not usual_placement(router.roster, router.settings.path):
+    elif not usual_placement(router.registry, router.settings.path):
         path = router.settings.path or "split"  # Any other deployment can serve `local`.
         raise StartError(
             f"the {path} path needs {NEEDS[path]}; "
@@ -174,24 +174,24 @@ def _url(http: socket.socket) -> str:
 
 def _announcement(router: Router, url: str) -> str:
     settings = router.settings
-    usual = usual_placement(router.roster, settings.path)
+    usual = usual_placement(router.registry, settings.path)
     assert usual, "it is healthy"
     lines = [
         f"twinpool is serving {settings.served_name} at {url}",
         f"  context {router.context}, drafts from {settings.draft_model}, "
         f"path {usual.path} ({usual.reason})",
     ]
-    for member in router.roster.pool("prefill") + router.roster.pool("decode"):
-        offer = member.offer
-        paths = [p for p in PATHS if serves(member, p) and usual_placement(router.roster, p)]
+    for worker in router.registry.pool("prefill") + router.registry.pool("decode"):
+        info = worker.info
+        paths = [p for p in PATHS if serves(worker, p) and usual_placement(router.registry, p)]
         lines.append(
-            f"  {offer.pool:8} {offer.device} ({offer.kernels}, {offer.precision}), "
-            f"{f'{offer.ranks} ranks, each ' * (offer.ranks > 1)}"
-            f"{offer.cores} {'core' if offer.cores == 1 else 'cores'}, "
-            f"{size_text(offer.memory)}, paths: {', '.join(paths)}"
-            + (f", {offer.feeds.in_words}" if offer.feeds and not offer.target else "")
+            f"  {info.pool:8} {info.device} ({info.kernels}, {info.precision}), "
+            f"{f'{info.ranks} ranks, each ' * (info.ranks > 1)}"
+            f"{info.cores} {'core' if info.cores == 1 else 'cores'}, "
+            f"{size_text(info.memory)}, paths: {', '.join(paths)}"
+            + (f", {info.ffn_shards.in_words}" if info.ffn_shards and not info.target else "")
         )
-    if 0 < (held := held_share(router.roster.pool("decode"))) < 1:
+    if 0 < (held := held_share(router.registry.pool("decode"))) < 1:
         lines.append(
             f"  The decode pool holds {held:.0%} of the feed-forward weights, and the prefill pool "
             "runs the rest. Add decode workers, or memory."

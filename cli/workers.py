@@ -12,8 +12,8 @@ import msgspec
 from msgspec.structs import replace
 
 from ..bridge.messages import PoolName
-from ..decode.pool import DECODE
-from ..prefill.pool import PREFILL
+from ..decode.role import DECODE
+from ..prefill.role import PREFILL
 from ..worker.budget import check_limit
 from ..worker.cgroups import cpu_quota, is_main_process, memory_limit
 from ..worker.host import Share, free_memory, usable_cores

@@ -12,9 +12,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from ..grammar.messages import TOO_SLOW, Compile, Follow, Reply
+from ..grammar.messages import TOO_SLOW, Compile, Follow, JobResult
 from ..grammar.sandbox import GrammarDied, Process, Sandbox
-from .proposers import Proposal
+from .speculation.proposer import Proposal
 
 _PATIENCE_SECONDS = 0.005  # A usual mask takes a twentieth of this.
 _QUICK_SECONDS = 0.002  # A grammar whose masks have lately taken longer is not waited for.
@@ -52,7 +52,7 @@ class _Lane:
         forbidden = np.unpackbits(~bits, count=size, bitorder="little")
         return Allowed(forbidden.view(np.bool_), reply.forced, reply.fault)
 
-    def _call_old(self, sequence: int, output: list[int]) -> Reply | None:
+    def _call_old(self, sequence: int, output: list[int]) -> JobResult | None:
         """A process that has served others may have died of what they left in its memory."""
         if self._process:
             try:
@@ -63,7 +63,7 @@ class _Lane:
         self._process = None
         return None
 
-    def _call(self, sequence: int, output: list[int]) -> Reply:
+    def _call(self, sequence: int, output: list[int]) -> JobResult:
         process = self._process = self._process or self._compile()
         ended = self.ended.copy()
         self.ended.clear()
@@ -85,7 +85,7 @@ class _Lane:
         return process
 
 
-class Grammars:
+class GrammarPool:
     """A worker's means of following grammars."""
 
     def __init__(self, sandbox: Sandbox) -> None:
@@ -103,7 +103,7 @@ class Grammars:
 class Grammar:
     """Serves one sequence, whose output begins at `start`."""
 
-    def __init__(self, source: str, start: int, grammars: Grammars) -> None:
+    def __init__(self, source: str, start: int, grammars: GrammarPool) -> None:
         self.end_tokens = grammars.sandbox.tokens.ends
         self._source = source
         self._grammars = grammars

@@ -1,72 +1,29 @@
-"""One model's loop: plan, run, commit.
+"""One model's loop: schedule steps, submit them to executors, and commit what comes back.
 
-A prompt chunk, a decode step and a draft's verification are all the same thing here. Only `run`
-computes, and it touches nothing that the other methods do, so it can have a thread of its own.
+A prompt chunk, a decode step and a draft's verification are all the same thing here. Nothing here
+computes: executors queue tasks, which touch none of this state, and so can have a thread.
 """
 
 from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from dataclasses import replace
 from typing import cast
 
-from ..bridge.messages import Attempt, Finish, Logprob
+from ..bridge.messages import Attempt
 from ..checkpoint.config import ModelConfig
 from ..kvcache.blocks import Blocks
 from ..kvcache.prefix import SPAN
 from ..kvcache.tiers import Tiers
-from .backends.base import Backend, Capacity, Logits, Native, Outputs, Slice
-from .costs import Load
+from .backends.base import Backend, Capacity, Native, Outputs
+from .executors.base import Executor
 from .fairness import turns_of
-from .pace import Pace, plain_load
-from .proposers import Proposal
-from .sampling import BadLogits, Sampler, draw_for, with_shares
-from .scheduler import Limits, Scheduler, Work
-from .sequence import Sequence
-from .shaping import is_shaped, shaped, stop_tokens
-
-
-@dataclass(frozen=True)
-class Step:
-    work: list[Work]
-    slices: list[Slice]
-    cores: int
-    micro_batches: int = 0  # That take turns, if other workers run its feed-forward layers.
-
-    @property
-    def kind(self) -> str:
-        if any(work.count > 1 for work in self.work):
-            return "prompt"
-        return "verify" if any(work.draft for work in self.work) else "decode"
-
-    @cached_property
-    def load(self) -> Load:
-        load = Load()
-        for part in self.slices:
-            load = load.with_sequence(len(part.tokens), part.end)
-        return load
-
-
-# A step, if there is work, and the sequences that were preempted for it.
-Planned = tuple[Step | None, list[Sequence]]
-
-
-@dataclass
-class Advance:
-    """What a step added to a sequence."""
-
-    sequence: Sequence
-    drafted: int
-    accepted: int = 0
-    scored_from: int = 0
-    scores: list[Logprob] = field(default_factory=list)  # Of prompt tokens.
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)
-    choices: list[tuple[int, float]] = field(default_factory=list)  # For the last token.
-    finish: Finish | None = None
-    broken: bool = False  # The logits were not numbers.
-    grammar_error: str = ""
+from .outputs import Advance, OutputProcessor
+from .scheduler import Limits, Plan, Scheduler
+from .sequence import Sequence, Status
+from .slo import SloPolicy, plain_load
+from .speculation.proposer import Proposal
+from .step import Step, slice_of
 
 
 def capacity_for(limits: Limits, context: int) -> Capacity:
@@ -82,7 +39,7 @@ class Engine:
         blocks: int,
         limits: Limits,
         context: int,
-        pace: Pace,
+        slo: SloPolicy,
     ) -> None:
         self.config = config
         self.context = context
@@ -91,10 +48,11 @@ class Engine:
         self.scheduler = Scheduler(
             Blocks(blocks, backend.cache.block_tokens), limits, backend.cache.copy
         )
-        self.pace = pace
+        self.slo = slo
+        self.executors: list[Executor] = []  # The first that takes a sequence runs its steps.
         self._committed_at = 0.0
-        self._sampler = Sampler(config.vocabulary)
-        self._doomed: set[Sequence] = set()
+        self._outputs = OutputProcessor(config)
+        self._doomed: set[Sequence] = set()  # Removed while another thread wrote to their blocks.
         self.tiers: Tiers | None = None
         self._loads: dict[Sequence, Future[int]] = {}
         self._awaits_tiers = False
@@ -103,16 +61,16 @@ class Engine:
     def has_work_ahead(self) -> bool:
         """When no step runs: whether one could be due with no message to announce it."""
         running = self.scheduler.running
-        return self._awaits_tiers or any(s.loading or not s.paused for s in running)
+        return self._awaits_tiers or any(s.status is not Status.PAUSED for s in running)
 
     @property
     def max_running(self) -> int:
         """How many it would admit to decode, if they were as long as those that it has."""
         plain, most = plain_load(self.scheduler.running), self.scheduler.limits.sequences
-        return self.pace.most_admitted(plain.cached // max(1, plain.rows), most)
+        return self.slo.most_admitted(plain.cached // max(1, plain.rows), most)
 
     def knows(self, tokens: Iterable[int]) -> bool:
-        return max(tokens, default=0) < self.config.vocabulary
+        return max(tokens, default=0) < self.config.vocab_size
 
     def can_take(self, attempt: Attempt) -> bool:
         length = len(attempt.tokens)
@@ -126,19 +84,19 @@ class Engine:
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
 
-    def admit(self, *, cutting: bool = False) -> list[Sequence]:
-        """Those that now have their blocks, and all that any tier holds of their prefix."""
-        has_time_for = partial(self.pace.admits, cutting=cutting)
+    def admit(self) -> list[Sequence]:
+        """Admit waiting sequences. Returns those whose cached prefix has finished loading."""
         if not self.tiers:
-            return self.scheduler.admit(has_time_for)
+            return self.scheduler.admit(self._has_time_for)
         self._awaits_tiers = False
         admitted: list[Sequence] = []
         size = self.scheduler.blocks.size
-        for sequence in self.scheduler.admit(has_time_for, self._may_evict):
+        for sequence in self.scheduler.admit(self._has_time_for, self._may_evict):
             first, end = (n // size for n in (sequence.computed, sequence.logits_from))
-            names = sequence.names[:: size // SPAN][first + 1 : end + 1]
-            if job := self.tiers.load(names, sequence.blocks[first:]):
-                sequence.loading, self._loads[sequence] = True, job
+            hashes = sequence.hashes[:: size // SPAN][first + 1 : end + 1]
+            if job := self.tiers.load(hashes, sequence.blocks[first:]):
+                self.scheduler.begin_loading(sequence)
+                self._loads[sequence] = job
             else:
                 admitted.append(sequence)
         self.tiers.make_way(len(self.scheduler.running))  # For the blocks that they grow into.
@@ -157,15 +115,14 @@ class Engine:
         child = replace(
             parent,
             tokens=[*parent.tokens[:length], token],
-            names=list(parent.names),
+            hashes=list(parent.hashes),
             computed=length,
-            paused=False,
         )
         return child if self.scheduler.fork(parent, child) else None
 
     def remove(self, sequence: Sequence) -> None:
         """Idempotent. Blocks that another thread writes to are freed when that is done."""
-        if sequence.stepping or sequence.loading:
+        if sequence.status in (Status.STEPPING, Status.LOADING):
             self._doomed.add(sequence)
             return
         self._doomed.discard(sequence)
@@ -174,67 +131,83 @@ class Engine:
         if self.tiers:
             self.tiers.released(blocks)
 
-    def plan(self, now: float, chunk: int | None = None, *, cutting: bool = False) -> Planned:
-        """One such step may be in flight. With `cutting`, it leaves out those for `plan_cut`."""
-        self.pace.cores = self.backend.cores
-        decoding = self.scheduler.decoding()
-        apart = {s: [] for s in decoding if s.stepping or (cutting and s.feeds_out)}
-        ours = self._fair_share([sequence for sequence in decoding if sequence not in apart])
-        drafts = self._next_group(ours, now) if ours or not apart else {}
-        return self._step_of(drafts, chunk or self._chunk_beside(drafts | apart), 0, now)
+    def schedule(self, now: float, chunk: int | None = None) -> list[Sequence]:
+        """Submit every step that an executor has room for. Returns the preempted sequences."""
+        self.slo.cores = self.backend.cores
+        preempted: list[Sequence] = []
+        for executor in self.executors:
+            while executor.has_room:
+                plan = self._plan(executor, chunk, now)
+                preempted += plan.preempted
+                if not plan.work:
+                    break
+                slices = [slice_of(work, self.backend.picks) for work in plan.work]
+                executor.submit(Step(plan.work, slices, self.slo.cores), now)
+        return preempted
 
-    def plan_cut(self, in_flight: int, now: float) -> Planned:
-        """Another micro-batch of the sequences whose feed-forward layers run elsewhere."""
-        decoding = self._fair_share([s for s in self.scheduler.decoding() if s.feeds_out])
-        free = [sequence for sequence in decoding if not sequence.stepping]
-        if not free or (count := self.pace.cut_batches(decoding)) <= in_flight:
-            return None, []
-        self.pace.cores = self.backend.cores
-        group = _first_ready(free, min(len(free), -(-len(decoding) // count)), now)
-        return self._step_of(self._drafts_for(group, now), 0, count, now)
+    def poll(self, now: float) -> list[Advance]:
+        """Commit the steps that have finished. A sequence keeps its blocks until it is removed."""
+        finished = (each for executor in self.executors for each in executor.poll())
+        return [advance for step, logits in finished for advance in self.commit(step, logits, now)]
 
-    def run(self, step: Step) -> Outputs:
-        return self.backend.run(step.slices)
-
-    def commit(self, step: Step, logits: Outputs, seconds: float, now: float) -> list[Advance]:
-        """Sequences that finish keep their blocks until they are removed."""
-        if not step.micro_batches:
-            self.pace.costs.learn(step.cores, step.load, seconds)
+    def commit(self, step: Step, logits: Outputs, now: float) -> list[Advance]:
         self._committed_at = now
         advances: list[Advance] = []
         row = 0
         for work, part in zip(step.work, step.slices, strict=True):
-            work.sequence.computed += work.count
-            work.sequence.stepping, work.sequence.stepped_at = False, now
-            removed = work.sequence in self._doomed
-            if part.outputs and not removed:
-                advances.append(self._decide(work, logits[row : row + part.outputs]))
-            self.scheduler.publish(work.sequence)
-            if removed:
-                self.remove(work.sequence)
+            sequence = work.sequence
+            sequence.computed, sequence.stepped_at = sequence.computed + work.count, now
+            if part.outputs and sequence not in self._doomed:
+                advances.append(self._outputs.process(work, logits[row : row + part.outputs]))
+            self.scheduler.publish(sequence)
+            self._end_step(sequence)
             row += part.outputs
         return advances
 
-    def abandon(self, step: Step) -> None:
-        """In place of `commit`, for a step that will not go on."""
-        for work in step.work:
-            work.sequence.stepping = False
-            if work.sequence in self._doomed:
-                self.remove(work.sequence)
+    def abandon(self) -> None:
+        """Forget the steps in flight. None of their tasks may be running."""
+        for step in [step for executor in self.executors for step in executor.clear()]:
+            for work in step.work:
+                self._end_step(work.sequence)
 
-    def _step_of(
-        self, drafts: dict[Sequence, list[int]], chunk: int, micro_batches: int, now: float
-    ) -> Planned:
-        plan = self.scheduler.plan(drafts, chunk)
-        for work in plan.work:
-            work.sequence.stepping = True
-            if work.sequence.first_step_at is None:
-                work.sequence.first_step_at = now
-            if work.sequence in drafts:
-                work.sequence.proposer.verifying(work.sequence.tokens, work.draft, now)
-        slices = [_slice_of(work, self.backend.picks) for work in plan.work]
-        step = Step(plan.work, slices, self.pace.cores, micro_batches)
-        return step if slices else None, plan.preempted
+    def _plan(self, executor: Executor, chunk: int | None, now: float) -> Plan:
+        """The executor's next step: a micro-batch with its drafts, and perhaps a prompt chunk."""
+        decoding = self.scheduler.decoding()
+        if not decoding:
+            self.slo.expect_batches([], 1)
+        own = [sequence for sequence in decoding if self._executor_of(sequence) is executor]
+        elsewhere = {sequence: [] for sequence in set(decoding).difference(own)}
+        own = self._fair_share(own)
+        batch = [sequence for sequence in own if sequence.status is Status.READY]
+        size = min(len(batch), executor.batch_size(own))
+        if executor.takes_prompts and self.scheduler.prompts():  # Nobody should sit a chunk out.
+            drafts = self._drafts_for(batch, now)
+            plan = self.scheduler.plan(drafts, chunk or self._chunk_beside(drafts | elsewhere))
+        else:
+            drafts = self._drafts_for(_first_ready(batch, size, now), now)
+            plan = self.scheduler.plan(drafts, chunk=0)
+        for sequence, draft in ((work.sequence, work.draft) for work in plan.work):
+            self.scheduler.begin_step(sequence)
+            if sequence.first_step_at is None:
+                sequence.first_step_at = now
+            if sequence in drafts:
+                sequence.proposer.verifying(sequence.tokens, draft, now)
+        return plan
+
+    def _end_step(self, sequence: Sequence) -> None:
+        self.scheduler.end_step(sequence)
+        if sequence in self._doomed:
+            self.remove(sequence)
+
+    def _executor_of(self, sequence: Sequence) -> Executor:
+        return next(executor for executor in self.executors if executor.takes(sequence))
+
+    def _has_time_for(self, decoding: list[Sequence]) -> bool:
+        by_executor: dict[Executor, list[Sequence]] = {}
+        for sequence in decoding:
+            by_executor.setdefault(self._executor_of(sequence), []).append(sequence)
+        seconds = sum(executor.round_seconds(own) for executor, own in by_executor.items())
+        return self.slo.admits(decoding, seconds)
 
     def _may_evict(self, count: int) -> bool:
         self._awaits_tiers = bool(self.tiers and not self.tiers.make_way(count))
@@ -244,7 +217,7 @@ class Engine:
         size = self.scheduler.blocks.size
         done = [sequence for sequence, job in self._loads.items() if job.done()]
         for sequence in done:
-            sequence.loading = False
+            self.scheduler.end_loading(sequence)
             if count := self._loads.pop(sequence).result():
                 self.give(sequence, (sequence.computed // size + count) * size)
             if sequence in self._doomed:
@@ -259,88 +232,24 @@ class Engine:
         turns = turns_of(sorted(decoding, key=lambda sequence: sequence.stepped_at))
         in_order = sorted(turns, key=turns.__getitem__)
         equal_shares = sum(turn < fewest for turn in turns.values())
-        return in_order[: self.pace.fair_count(in_order, equal_shares)]
-
-    def _next_group(self, decoding: list[Sequence], now: float) -> dict[Sequence, list[int]]:
-        """The micro-batch that goes now, with its drafts; none while too many await theirs."""
-        if not (size := self.pace.group_size(decoding)):
-            return {}
-        # A chunk runs anyway, and nobody should sit that out.
-        group = decoding if self.scheduler.prompts() else _first_ready(decoding, size, now)
-        return self._drafts_for(group, now)
+        return in_order[: self.slo.fair_count(in_order, equal_shares)]
 
     def _drafts_for(self, group: list[Sequence], now: float) -> dict[Sequence, list[int]]:
         if not group:
             return {}
         proposals = {sequence: _proposal(sequence, now) for sequence in group}
         share = 0.5 if self.scheduler.prompts() else 1.0  # Of the time that the step has to spare.
-        return self.pace.drafts(proposals, now - self._committed_at, share)
+        return self.slo.drafts(proposals, now - self._committed_at, share)
 
     def _chunk_beside(self, drafts: dict[Sequence, list[int]]) -> int:
         most, prompts = self.scheduler.limits.chunk, self.scheduler.prompts()
-        if not (drafts and prompts):
-            return self.pace.chunk_rows(most)
+        if not drafts:
+            return self.slo.chunk_rows(most)
         load = plain = plain_load(drafts)
         for sequence, draft in drafts.items():
             load = load.with_rows(len(draft), len(sequence.tokens))
         context = sum(prompt.computed for prompt in prompts)
-        return self.pace.rows_within(load, context, self.pace.bound(plain), most)
-
-    def _decide(self, work: Work, logits: Outputs) -> Advance:
-        advance = Advance(work.sequence, drafted=len(work.draft))
-        try:
-            logits = self._score(advance, logits)
-            if len(logits):
-                self._pick(advance, logits, work.draft)
-        except BadLogits:
-            advance.broken = True
-        return advance
-
-    def _score(self, advance: Advance, logits: Outputs) -> Outputs:
-        """Use the rows that foretell known tokens, and return the others."""
-        sequence = advance.sequence
-        if (first := sequence.score_from) is None:
-            return logits
-        known = sequence.tokens[first : first + len(logits)]
-        count = sequence.sampling.logprobs or 0
-        advance.scored_from = first
-        advance.scores = [
-            self._sampler.logprob(cast(Logits, logits[i]), t, count) for i, t in enumerate(known)
-        ]
-        sequence.score_from = first + len(known) if len(known) == len(logits) else None
-        return logits[len(known) :]
-
-    def _pick(self, advance: Advance, logits: Outputs, draft: list[int]) -> None:
-        """Commit the target's own picks, one by one, for as long as the draft foresaw them."""
-        sequence = advance.sequence
-        sampling, grammar = sequence.sampling, sequence.grammar
-        stops = stop_tokens(sequence, self.config.end_tokens)
-        for row, guess in zip(logits, [*draft, None], strict=True):
-            position = len(sequence.tokens)
-            if position >= sequence.limit or (grammar and not grammar.is_ready(sequence.tokens)):
-                break
-            if grammar and grammar.allowed.error:
-                advance.grammar_error = grammar.allowed.error
-                return
-            if isinstance(row, list):
-                advance.choices = with_shares(row)
-            else:
-                scores, draw = shaped(row, sequence, stops), draw_for(sampling, position)
-                advance.choices = with_shares(self._sampler.rank(scores, draw))
-            token = advance.choices[0][0]
-            sequence.computed = position
-            sequence.tokens.append(token)
-            advance.tokens.append(token)
-            advance.accepted += token == guess
-            if sampling.logprobs is not None and not isinstance(row, list):
-                advance.logprobs.append(self._sampler.logprob(row, token, sampling.logprobs))
-            if token in stops:
-                advance.finish = "stop"
-                return
-            if token != guess:
-                break
-        if len(sequence.tokens) >= sequence.limit:
-            advance.finish = "length"
+        return self.slo.rows_within(load, context, self.slo.bound(plain), most)
 
 
 def _first_ready(decoding: list[Sequence], size: int, now: float) -> list[Sequence]:
@@ -354,13 +263,3 @@ def _proposal(sequence: Sequence, now: float) -> Proposal:
     if sequence.grammar and sequence.decodes_here:
         return sequence.grammar.propose(proposal)
     return proposal
-
-
-def _slice_of(work: Work, picks: bool) -> Slice:
-    sequence, start = work.sequence, work.sequence.computed
-    tokens = sequence.tokens[start : start + work.count] + work.draft
-    outputs = max(0, start + len(tokens) - max(start, sequence.logits_from))
-    sampling, draws = sequence.sampling, ()
-    if picks and not (is_shaped(sequence) or sequence.score_from or sampling.logprobs is not None):
-        draws = tuple(draw_for(sampling, len(sequence.tokens) + i) for i in range(outputs))
-    return Slice(start, tokens, outputs, sequence.blocks, draws, sequence.id)

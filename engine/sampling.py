@@ -10,7 +10,7 @@ import numpy as np
 
 from ..bridge.messages import Logprob, Sampling
 from ..kernels.native import best_isa, cpu
-from .backends.base import CHOICES, Draw, Logits, Ranked
+from .backends.base import CHOICES, Logits, Ranked, SamplingParams
 
 # Below this, dividing by the temperature overflows before it changes any pick.
 _COLDEST = 1e-6
@@ -21,10 +21,10 @@ class BadLogits(Exception):
     """No token has a finite logit."""
 
 
-def draw_for(sampling: Sampling, position: int) -> Draw:
+def params_at(sampling: Sampling, position: int) -> SamplingParams:
     temperature = sampling.temperature if sampling.temperature >= _COLDEST else 0.0
     cuts = sampling.top_k, sampling.top_p, sampling.min_p
-    return Draw(temperature, *cuts, sampling.seed, sampling.sample, position)
+    return SamplingParams(temperature, *cuts, sampling.seed, sampling.sample, position)
 
 
 def with_shares(ranked: Ranked) -> list[tuple[int, float]]:
@@ -40,9 +40,9 @@ class Sampler:
     def __init__(self, vocabulary: int) -> None:
         self._ranker = cpu.Ranker(best_isa(), vocabulary)
 
-    def rank(self, logits: Logits, draw: Draw) -> Ranked:
-        cuts = draw.top_k, draw.top_p, draw.min_p
-        return self._ranker.rank(logits, draw.temperature, *cuts, draw.key, CHOICES)
+    def rank(self, logits: Logits, params: SamplingParams) -> Ranked:
+        cuts = params.top_k, params.top_p, params.min_p
+        return self._ranker.rank(logits, params.temperature, *cuts, params.key, CHOICES)
 
     def logprob(self, logits: Logits, token: int, count: int) -> Logprob:
         """Of `token` and of the `count` likeliest, as the model gave them."""

@@ -7,9 +7,9 @@ from itertools import count as count_up
 from itertools import islice
 
 from ..kvcache.blocks import Blocks
-from ..kvcache.prefix import SPAN, Label, Match, common_length, extend_names
+from ..kvcache.prefix import SPAN, BlockKey, Match, common_length, extend_hashes
 from .fairness import WaitingQueue, in_turns, turns_of
-from .sequence import Sequence
+from .sequence import Sequence, Status
 
 _LOOKAHEAD = 256  # Waiting sequences that one `admit` considers, since it runs before every step.
 
@@ -98,8 +98,8 @@ class Scheduler:
             if sequence.decodes_here and (out_of_time or not has_time_for(stepping_with(sequence))):
                 out_of_time = True
                 continue
-            names = extend_names(sequence.names, sequence.tokens, sequence.logits_from)
-            match = self.blocks.index.match(names, sequence.tokens, sequence.logits_from)
+            hashes = extend_hashes(sequence.hashes, sequence.tokens, sequence.logits_from)
+            match = self.blocks.index.match(hashes, sequence.tokens, sequence.logits_from)
             if self._finds_leader(sequence, match.length, turns):
                 continue
             needed -= sum(
@@ -127,12 +127,14 @@ class Scheduler:
         length = min(sequence.computed, sequence.certain)
         if length <= sequence.published:
             return
-        names = extend_names(sequence.names, sequence.tokens, length)
+        hashes = extend_hashes(sequence.hashes, sequence.tokens, length)
         size = self.blocks.size
         for first in range(sequence.published // size * size, length, size):
             tokens, at = tuple(sequence.tokens[first : min(length, first + size)]), first // SPAN
-            ended = tuple(names[at + 1 : at + 1 + size // SPAN]) if len(tokens) == size else ()
-            self.blocks.index.put(sequence.blocks[first // size], Label(names[at], tokens, ended))
+            ended = tuple(hashes[at + 1 : at + 1 + size // SPAN]) if len(tokens) == size else ()
+            self.blocks.index.put(
+                sequence.blocks[first // size], BlockKey(hashes[at], tokens, ended)
+            )
         sequence.published = length
 
     def fork(self, parent: Sequence, child: Sequence) -> bool:
@@ -152,7 +154,27 @@ class Scheduler:
         self.waiting.discard(sequence)
         self._leaders.pop(sequence, None)
         self.blocks.release(sequence.blocks)
-        sequence.blocks = []
+        sequence.blocks, sequence.status = [], Status.WAITING
+
+    def begin_loading(self, sequence: Sequence) -> None:
+        sequence.status = Status.LOADING
+
+    def end_loading(self, sequence: Sequence) -> None:
+        sequence.status = _first_status(sequence)
+
+    def begin_step(self, sequence: Sequence) -> None:
+        sequence.status = Status.STEPPING
+
+    def end_step(self, sequence: Sequence) -> None:
+        sequence.status = Status.READY
+
+    def pause(self, sequence: Sequence) -> None:
+        if sequence.status is Status.READY:
+            sequence.status = Status.PAUSED
+
+    def resume(self, sequence: Sequence) -> None:
+        if sequence.status is Status.PAUSED:
+            sequence.status = Status.READY
 
     def decoding(self) -> list[Sequence]:
         return [s for s in self.running if s.pending == 1 and s.can_step]
@@ -166,7 +188,7 @@ class Scheduler:
         roomless = [
             sequence
             for sequence in list(self.running)
-            if not (sequence.paused or sequence in plan.preempted)
+            if sequence.status not in (Status.PAUSED, Status.WAITING)
             and not self._make_room(sequence, plan.preempted)
         ]
 
@@ -188,6 +210,7 @@ class Scheduler:
         sequence.blocks = whole + own
         sequence.computed = sequence.cached = match.length
         sequence.published = len(whole) * self.blocks.size
+        sequence.status = _first_status(sequence)
         self.running.append(sequence)
 
     def _enough_of(self, samples: list[Sequence], needed: int, priority: int) -> list[Sequence]:
@@ -208,13 +231,14 @@ class Scheduler:
         """
         reach = min(cached + SPAN, sequence.logits_from)
         for other in self.running if reach > cached else ():
+            is_sibling = other.request == sequence.request
             if (
                 other.published < reach
                 and other.pending <= 2 * (len(sequence.tokens) - cached)
                 and (other.priority, turns[other]) <= (sequence.priority, turns[sequence])
-                and (sequence.paused or not other.paused)
+                and (other.status is not Status.PAUSED or sequence.has_peer or is_sibling)
                 and other.sampling.grammar in (None, sequence.sampling.grammar)
-                and other.names[0] == sequence.names[0]
+                and other.hashes[0] == sequence.hashes[0]
                 and other.tokens[:reach] == sequence.tokens[:reach]
             ):
                 shared = min(common_length(other.tokens, sequence.tokens), sequence.logits_from)
@@ -236,8 +260,8 @@ class Scheduler:
         """
         needed = self.blocks.needed_for(len(sequence.tokens)) - len(sequence.blocks)
         while needed > self.blocks.free:
-            victim = [s for s in in_turns(self.running) if not (s.paused or s.loading)][-1]
-            if victim.stepping:
+            victim = [s for s in in_turns(self.running) if s.is_active][-1]
+            if victim.status is Status.STEPPING:
                 return False
             self.remove(victim)
             preempted.append(victim)
@@ -248,7 +272,7 @@ class Scheduler:
         return True
 
     def _fit(self, sequence: Sequence, draft: list[int]) -> list[int]:
-        """As much of a draft as free blocks can hold. A guess is not worth a preemption."""
+        """As much of a draft as free blocks can hold. A draft is not worth a preemption."""
         reach = (len(sequence.blocks) + self.blocks.free) * self.blocks.size
         draft = draft[: reach - len(sequence.tokens)]
         needed = self.blocks.needed_for(len(sequence.tokens) + len(draft)) - len(sequence.blocks)
@@ -269,3 +293,7 @@ class Scheduler:
             counts[sequence] += more
             budget -= more
         return [Work(sequence, count) for sequence, count in counts.items() if count]
+
+
+def _first_status(sequence: Sequence) -> Status:
+    return Status.PAUSED if sequence.has_peer else Status.READY

@@ -2,12 +2,35 @@
 
 import sys
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Self
 
 from ..bridge.messages import Attempt, Sampling
-from ..kvcache.prefix import root_name
+from ..kvcache.prefix import root_hash
 from .grammar import Grammar
-from .proposers import Proposer
+from .speculation.proposer import Proposer
+
+
+class Kind(Enum):
+    """The part of a request's work that a sequence does on this worker."""
+
+    WHOLE = auto()
+    PREFILL = auto()  # Another worker goes on after its first token.
+    DECODE = auto()  # Its prompt's KV comes from another worker.
+    DRAFT = auto()  # Of the draft model.
+
+
+class Status(Enum):
+    """Only the scheduler changes it.
+
+    WAITING -> LOADING -> READY <-> STEPPING, and READY <-> PAUSED. Most skip LOADING.
+    """
+
+    WAITING = auto()  # For blocks. One that has been removed is so too.
+    LOADING = auto()  # Another thread is filling its blocks from a lower tier.
+    READY = auto()
+    STEPPING = auto()  # It is in a step that has not been committed.
+    PAUSED = auto()  # It keeps its blocks, and takes no part in steps.
 
 
 @dataclass(eq=False)
@@ -24,25 +47,22 @@ class Sequence:
     grammar: Grammar | None = None
     request: int = 0  # Older requests have lower numbers. Their samples share one.
     priority: int = 0  # The lowest goes first.
+    kind: Kind = Kind.WHOLE
 
     computed: int = 0
     blocks: list[int] = field(default_factory=list)
-    names: list[bytes] = field(default_factory=lambda: [root_name("")])  # Of its prefixes.
+    hashes: list[bytes] = field(default_factory=lambda: [root_hash("")])  # Of its prefixes.
     cached: int = 0  # Tokens whose KV it was given.
     published: int = 0  # Tokens whose KV others can find.
-    certain: int = sys.maxsize  # Tokens from here on are a drafter's guesses, and may be undone.
+    certain: int = sys.maxsize  # Tokens from here on are drafts, and may be undone.
 
-    paused: bool = False  # It keeps its blocks, and takes no part in steps.
-    loading: bool = False  # Another thread is filling its blocks from a lower tier.
-    stepping: bool = False  # It is in a step that has not been committed.
-    feeds_out: bool = False  # After its prompt, other workers run its feed-forward layers.
-    decodes_here: bool = True  # If not, admitting it takes no time from others' steps.
+    status: Status = Status.WAITING
     serial: int = 0  # Its place in the order of arrival.
     first_step_at: float | None = None
     stepped_at: float = 0.0
 
     @classmethod
-    def of(cls, attempt: Attempt) -> Self:
+    def of(cls, attempt: Attempt, kind: Kind) -> Self:
         return cls(
             attempt.id,
             list(attempt.tokens),
@@ -52,7 +72,8 @@ class Sequence:
             attempt.score_from,
             request=attempt.request,
             priority=attempt.priority,
-            names=[root_name(attempt.salt)],
+            kind=kind,
+            hashes=[root_hash(attempt.salt)],
         )
 
     @property
@@ -70,12 +91,26 @@ class Sequence:
         return (self.score_from or len(self.tokens)) - 1
 
     @property
+    def decodes_here(self) -> bool:
+        """If not, admitting it takes no time from others' decode steps."""
+        return self.kind in (Kind.WHOLE, Kind.DECODE)
+
+    @property
+    def has_peer(self) -> bool:
+        """If so, it begins paused, until the worker that it shares its request with is ready."""
+        return self.kind in (Kind.PREFILL, Kind.DECODE)
+
+    @property
+    def is_active(self) -> bool:
+        return self.status in (Status.READY, Status.STEPPING)
+
+    @property
     def can_step(self) -> bool:
-        if self.paused or self.loading:
+        if not self.is_active:
             return False
         return self.grammar is None or self.grammar.is_ready(self.tokens)
 
     @property
     def is_placed(self) -> bool:
         """Whether it has its blocks, and `computed` says what they hold."""
-        return bool(self.blocks) and not self.loading
+        return self.status not in (Status.WAITING, Status.LOADING)

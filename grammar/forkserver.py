@@ -16,7 +16,7 @@ import psutil
 from llguidance import LLTokenizer
 
 from .matching import serve
-from .messages import GRAMMAR_BYTES, TOO_DEEP, TOO_LARGE, TOO_SLOW, Reply, Tokens
+from .messages import GRAMMAR_BYTES, TOO_DEEP, TOO_LARGE, TOO_SLOW, JobResult, TokenizerSpec
 
 _WATCH_SECONDS = 0.05
 _OWN_BYTES = GRAMMAR_BYTES * 2 // 3  # For one grammar, so that those beside it keep some.
@@ -30,7 +30,7 @@ _DEATHS = {
 
 
 @dataclass
-class _Child:
+class _Forked:
     process: psutil.Process
     connection: Connection
 
@@ -48,14 +48,14 @@ def _run(tokenizer: LLTokenizer, connection: Connection, size: int) -> NoReturn:
         os._exit(1)
 
 
-def _reap(children: dict[int, _Child]) -> None:
+def _reap(children: dict[int, _Forked]) -> None:
     while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
         death = _DEATHS.get(os.waitstatus_to_exitcode(ended[1]), "the grammar library failed on it")
         with children.pop(ended[0]).connection as connection, suppress(OSError):
-            connection.send_bytes(msgspec.msgpack.encode(Reply(death=death)))
+            connection.send_bytes(msgspec.msgpack.encode(JobResult(death=death)))
 
 
-def _watch(children: list[_Child], size: int) -> None:
+def _watch(children: list[_Forked], size: int) -> None:
     """End the largest while all are too large together."""
     growth: dict[psutil.Process, int] = {}
     for child in children:
@@ -69,10 +69,10 @@ def _watch(children: list[_Child], size: int) -> None:
 def main() -> None:
     os.nice(_NICENESS)
     parent = socket.socket(fileno=0)
-    tokens = msgspec.msgpack.decode(Connection(os.dup(0)).recv_bytes(), type=Tokens)
+    tokens = msgspec.msgpack.decode(Connection(os.dup(0)).recv_bytes(), type=TokenizerSpec)
     tokenizer = LLTokenizer(tokens.json, n_vocab=tokens.count, eos_token=tokens.ends)
     size = psutil.Process().memory_info().vms
-    children: dict[int, _Child] = {}
+    children: dict[int, _Forked] = {}
     while True:
         if select.select([parent], [], [], _WATCH_SECONDS if children else None)[0]:
             if not (descriptors := socket.recv_fds(parent, 1, 1)[1]):
@@ -82,7 +82,7 @@ def main() -> None:
                 for other in parent, *(child.connection for child in children.values()):
                     other.close()
                 _run(tokenizer, connection, size)
-            children[pid] = _Child(psutil.Process(pid), connection)
+            children[pid] = _Forked(psutil.Process(pid), connection)
         _reap(children)
         _watch(list(children.values()), size)
 

@@ -10,7 +10,7 @@ import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from msgspec.structs import replace
 
-from .messages import CHECK_SECONDS, Check, Compile, Follow, Job, Reply
+from .messages import CHECK_SECONDS, Check, Compile, Follow, Job, JobResult
 
 _COMPILE_SECONDS = 4 * CHECK_SECONDS  # A worker may be slower than the router that checked it.
 # A sequence gains this much time with each mask, and can save up to the second.
@@ -33,10 +33,10 @@ def serve(tokenizer: LLTokenizer, connection: Connection) -> NoReturn:
         match job:
             case Check(source, seconds):
                 _allow(seconds)
-                reply = Reply(_fault(source, tokenizer))
+                reply = JobResult(_fault(source, tokenizer))
             case Compile(source):
                 _allow(_COMPILE_SECONDS)
-                compiled, reply = _matcher(source, tokenizer), Reply()
+                compiled, reply = _matcher(source, tokenizer), JobResult()
             case Follow(sequence, tokens, ended):
                 assert compiled, "compile first"
                 saved = min(_MOST_MASK_SECONDS, savings.get(sequence, inf) + _MASK_SECONDS)
@@ -66,11 +66,11 @@ def _fault(source: str, tokenizer: LLTokenizer) -> str:
     return fault.partition("\n")[0]
 
 
-def _follow(matcher: LLMatcher, tokens: list[int]) -> Reply:
+def _follow(matcher: LLMatcher, tokens: list[int]) -> JobResult:
     matcher.consume_tokens(tokens)
     mask, forced = matcher.compute_bitmask(), []
     if 0 < len(matcher.compute_ff_bytes()) <= _LONGEST_FORCED_BYTES:
         forced = matcher.compute_ff_tokens()
     # A broken matcher allows only the end token, which would look like a normal stop.
     fault = matcher.get_error().partition("\n")[0].replace("NoExtensionBias", "no text fits it")
-    return Reply(fault, mask, forced)
+    return JobResult(fault, mask, forced)

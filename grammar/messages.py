@@ -11,7 +11,7 @@ TOO_LARGE = "it takes too much memory"
 TOO_DEEP = "it is nested too deeply"
 
 
-class Tokens(Struct, frozen=True):
+class TokenizerSpec(Struct, frozen=True):
     """The tokenizer, which the fork server is sent once."""
 
     json: str
@@ -40,7 +40,7 @@ class Follow(Struct, frozen=True, tag=True):
     ended: list[int]  # Sequences whose matchers can go.
 
 
-class Reply(Struct, frozen=True):
+class JobResult(Struct, frozen=True):
     fault: str = ""
     mask: bytes = b""  # A bit for each allowed token.
     forced: list[int] = []

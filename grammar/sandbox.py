@@ -13,7 +13,7 @@ from threading import Lock
 import msgspec
 from llguidance import LLTokenizer
 
-from .messages import Job, Reply, Tokens
+from .messages import Job, JobResult, TokenizerSpec
 
 _ANSWER_SECONDS = 60.0  # A process is ended far sooner by its own timer, unless it is frozen.
 
@@ -28,12 +28,12 @@ class Process:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def call(self, job: Job) -> Reply:
+    def call(self, job: Job) -> JobResult:
         try:
             self._connection.send_bytes(msgspec.msgpack.encode(job))
             if not self._connection.poll(_ANSWER_SECONDS):
                 raise GrammarDied("the process that followed it stopped answering")
-            reply = msgspec.msgpack.decode(self._connection.recv_bytes(), type=Reply)
+            reply = msgspec.msgpack.decode(self._connection.recv_bytes(), type=JobResult)
         except (OSError, EOFError, msgspec.DecodeError):
             raise GrammarDied("the process that followed it was ended") from None
         if reply.death:
@@ -45,7 +45,7 @@ class Sandbox:
     """Starts its fork server when that is first needed, and again if it dies. Any thread may."""
 
     def __init__(self, tokenizer_json: str, tokenizer: LLTokenizer) -> None:
-        self.tokens = Tokens(tokenizer_json, tokenizer.vocab_size, tokenizer.eos_tokens)
+        self.tokens = TokenizerSpec(tokenizer_json, tokenizer.vocab_size, tokenizer.eos_tokens)
         self._lock = Lock()
         self._server: subprocess.Popen[bytes] | None = None
         self._socket: socket.socket | None = None  # The server ends when this closes.

@@ -51,18 +51,18 @@ class Program:
         vocabulary: int,
     ) -> None: ...
     def embed(self, table: _Halves, out: _Floats) -> None: ...
-    def norm(self, x: _Floats, gain: _Floats, epsilon: float, out: _Bytes) -> None: ...
+    def norm(self, x: _Floats, weight: _Floats, epsilon: float, out: _Bytes) -> None: ...
     def quantize(self, x: _Floats, out: _Bytes) -> None: ...
     def swiglu(self, gate_up: _Floats, out: _Bytes) -> None: ...
     def multiply(self, x: _Bytes, width: int, weights: _Bytes, out: _Floats, add: bool) -> None: ...
     def add(self, x: _Floats, bias: _Floats) -> None: ...
     def norm_heads(
-        self, qkv: _Floats, heads: int, kv_heads: int, gains: _Floats, epsilon: float
+        self, qkv: _Floats, heads: int, kv_heads: int, qk_norm: _Floats, epsilon: float
     ) -> None: ...
     def attend(
         self,
         qkv: _Floats,
-        turns: _Floats,
+        rope_cache: _Floats,
         keys: _Halves,
         values: _Halves,
         window: int,
@@ -72,18 +72,18 @@ class Program:
     def route(
         self,
         x: _Floats,
-        gain: _Floats,
+        weight: _Floats,
         epsilon: float,
         gate: _Floats,
         normalise: bool,
-        picks: NDArray[np.int32],
-        shares: _Floats,
+        topk_ids: NDArray[np.int32],
+        topk_weights: _Floats,
         loads: NDArray[np.int64],
     ) -> None: ...
     def gather(
-        self, x: _Bytes, width: int, picks: NDArray[np.int32], expert: int, out: _Bytes
+        self, x: _Bytes, width: int, topk_ids: NDArray[np.int32], expert: int, out: _Bytes
     ) -> None: ...
-    def scatter(self, fed: _Floats, shares: _Floats, add_to: _Floats) -> None: ...
+    def scatter(self, fed: _Floats, topk_weights: _Floats, add_to: _Floats) -> None: ...
     def cut(self) -> None:
         """End a segment."""
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 GROUP = 64  # Inputs whose int8 weights share a scale.
 TILE_FIELDS = 4  # A tile of queries: its first row, their count, its first position, its table.
-DRAW_FIELDS = 6  # Temperature, top_p and min_p as float32 bits; top_k; the key, low half first.
+SAMPLING_FIELDS = 6  # Temperature, top_p and min_p as float32 bits; top_k; the key, low half first.
 
 
 def _up(size: int) -> int:
@@ -26,17 +26,17 @@ def _up(size: int) -> int:
 
 
 @triton.jit
-def _norm(x, gain, out, width, epsilon, WIDTH: tl.constexpr):
+def _norm(x, weight, out, width, epsilon, WIDTH: tl.constexpr):
     at = tl.arange(0, WIDTH)
     live, row = at < width, tl.program_id(0).to(tl.int64) * width
     values = tl.load(x + row + at, live, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values) / width + epsilon)
-    tl.store(out + row + at, values * scale * tl.load(gain + at, live, 0.0).to(tl.float32), live)
+    tl.store(out + row + at, values * scale * tl.load(weight + at, live, 0.0).to(tl.float32), live)
 
 
-def norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+def norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     out, (rows, width) = torch.empty_like(x), x.shape
-    _norm[rows,](x, gain, out, width, epsilon, _up(width), num_warps=8)
+    _norm[rows,](x, weight, out, width, epsilon, _up(width), num_warps=8)
     return out
 
 
@@ -134,8 +134,8 @@ def multiply_groups(x: Tensor, stack: Tensor | Int8, edges: Tensor) -> Tensor:
 
 
 @triton.jit
-def _remember(
-    qkv, bias, gains, turns, positions, slots, keys, values, epsilon,
+def _store_kv(
+    qkv, bias, qk_norm, rope_cache, positions, slots, keys, values, epsilon,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
     BIAS: tl.constexpr, NORM: tl.constexpr,
 ):  # fmt: skip
@@ -151,11 +151,11 @@ def _remember(
     if head < HEADS + KV_HEADS:
         if NORM:
             scale = tl.rsqrt(tl.sum(a * a + b * b) / DIM + epsilon)
-            gain = gains + tl.where(head < HEADS, 0, DIM) + at
-            a *= scale * tl.load(gain, live, 0.0).to(tl.float32)
-            b *= scale * tl.load(gain + DIM // 2, live, 0.0).to(tl.float32)
-        turn = turns + tl.load(positions + row).to(tl.int64) * DIM + at
-        cosine, sine = tl.load(turn, live, 0.0), tl.load(turn + DIM // 2, live, 0.0)
+            weight = qk_norm + tl.where(head < HEADS, 0, DIM) + at
+            a *= scale * tl.load(weight, live, 0.0).to(tl.float32)
+            b *= scale * tl.load(weight + DIM // 2, live, 0.0).to(tl.float32)
+        rope = rope_cache + tl.load(positions + row).to(tl.int64) * DIM + at
+        cosine, sine = tl.load(rope, live, 0.0), tl.load(rope + DIM // 2, live, 0.0)
         a, b = a * cosine - b * sine, b * cosine + a * sine
     place = (slot * KV_HEADS + head % KV_HEADS) * DIM + at  # KV_HEADS divides HEADS.
     if head < HEADS:
@@ -169,12 +169,12 @@ def _remember(
         tl.store(values + place + DIM // 2, b, live)
 
 
-def remember(
+def store_kv(
     qkv: Tensor,
     bias: Tensor | None,
-    gains: Tensor | None,
+    qk_norm: Tensor | None,
     epsilon: float,
-    turns: Tensor,
+    rope_cache: Tensor,
     positions: Tensor,
     slots: Tensor,
     keys: Tensor,
@@ -183,10 +183,10 @@ def remember(
     """Bias, norm and rotate each head. Queries stay in place; keys and values go to the cache."""
     _, kv_heads, dim = keys.shape
     every = qkv.shape[1] // dim
-    _remember[len(qkv), every](
-        qkv, qkv if bias is None else bias, qkv if gains is None else gains, turns, positions,
-        slots, keys, values, epsilon, every - 2 * kv_heads, kv_heads, dim, _up(dim // 2),
-        bias is not None, gains is not None, num_warps=1,
+    _store_kv[len(qkv), every](
+        qkv, qkv if bias is None else bias, qkv if qk_norm is None else qk_norm, rope_cache,
+        positions, slots, keys, values, epsilon, every - 2 * kv_heads, kv_heads, dim, _up(dim // 2),
+        bias is not None, qk_norm is not None, num_warps=1,
     )  # fmt: skip
 
 
@@ -329,29 +329,33 @@ def _scramble(x):
 
 
 @triton.jit
-def _score(logits, draws, scores, vocabulary, SPAN: tl.constexpr):
+def _score(logits, sampling_params, scores, vocabulary, SPAN: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
-    logits, scores, draw = logits + row * vocabulary, scores + row * vocabulary, draws + row * 6
-    temperature = tl.load(draw).to(tl.float32, bitcast=True)
+    logits, scores, params = (
+        logits + row * vocabulary,
+        scores + row * vocabulary,
+        sampling_params + row * 6,
+    )
+    temperature = tl.load(params).to(tl.float32, bitcast=True)
     if temperature > 0:
         tops = tl.full((SPAN,), -float("inf"), tl.float32)
         for first in range(0, vocabulary, SPAN):
             token = first + tl.arange(0, SPAN)
             tops = tl.maximum(tops, tl.load(logits + token, token < vocabulary, -float("inf")))
-        top, sharpness, top_k = tl.max(tops), 1 / temperature, tl.load(draw + 3).to(tl.float32)
+        top, sharpness, top_k = tl.max(tops), 1 / temperature, tl.load(params + 3).to(tl.float32)
         floor = tl.full((), 0.0, tl.float32)
         if top_k > 0:
             floor = _floor_keeping(logits, vocabulary, top, sharpness, top_k, False, SPAN)
-        top_p = tl.load(draw + 1).to(tl.float32, bitcast=True)
+        top_p = tl.load(params + 1).to(tl.float32, bitcast=True)
         if top_p < 1:
             mass = top_p * _worth_from(logits, vocabulary, top, sharpness, floor, True, SPAN)
             by_mass = _floor_keeping(logits, vocabulary, top, sharpness, mass, True, SPAN)
             floor = tl.maximum(floor, by_mass)
-        floor = tl.maximum(floor, tl.load(draw + 2).to(tl.float32, bitcast=True))
+        floor = tl.maximum(floor, tl.load(params + 2).to(tl.float32, bitcast=True))
         floor = tl.maximum(floor, 1e-37)
 
-        low = tl.load(draw + 4).to(tl.uint32, bitcast=True)
-        high = tl.load(draw + 5).to(tl.uint32, bitcast=True)
+        low = tl.load(params + 4).to(tl.uint32, bitcast=True)
+        high = tl.load(params + 5).to(tl.uint32, bitcast=True)
         for first in range(0, vocabulary, SPAN):
             token = first + tl.arange(0, SPAN)
             weights = _weights_at(logits, token, vocabulary, top, sharpness)
@@ -370,8 +374,10 @@ def _score(logits, draws, scores, vocabulary, SPAN: tl.constexpr):
             tl.store(scores + token, logit, token < vocabulary)
 
 
-def score(logits: Tensor, draws: Tensor) -> Tensor:
+def score(logits: Tensor, sampling_params: Tensor) -> Tensor:
     """Each token's logit over the temperature, plus the noise that cpu/rank.h gives it."""
     scores, (rows, vocabulary) = torch.empty_like(logits), logits.shape
-    _score[rows,](logits, draws, scores, vocabulary, min(4096, _up(vocabulary)), num_warps=16)
+    _score[rows,](
+        logits, sampling_params, scores, vocabulary, min(4096, _up(vocabulary)), num_warps=16
+    )
     return scores

@@ -12,7 +12,7 @@ class Blocks:
         self.index = PrefixIndex(size)
         # A stack, so that a lightly loaded cache keeps to the same few pages of memory.
         self._empty = list(reversed(range(total)))
-        self._idle: dict[int, None] = {}  # Labelled and not held; the longest unused first.
+        self._idle: dict[int, None] = {}  # In the index and not held; the longest unused first.
         self._holders: dict[int, int] = {}
 
     @property
@@ -57,7 +57,7 @@ class Blocks:
             if self._holders[block]:
                 continue
             del self._holders[block]
-            if block in self.index.labels:
+            if block in self.index.keys:
                 self._idle[block] = None
             else:
                 self._empty.append(block)

@@ -18,7 +18,7 @@ import xxhash
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from .census import Census
+from .events import KvEvents
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +32,13 @@ _LOCK_SECONDS = 2.0
 
 
 class Disk:
-    def __init__(self, folder: Path, limit: int, maker: str, census: Census) -> None:
+    def __init__(self, folder: Path, limit: int, maker: str, events: KvEvents) -> None:
         """Raises OSError if the folder cannot be used at all."""
         self.bytes = 0  # In the folder, when we last looked.
         self._folder = folder
         self._limit = limit
         self._maker = blake2b(f"{FORMAT_VERSION} {maker}".encode(), digest_size=16).digest()
-        self._census = census
+        self._events = events
         self._known: dict[bytes, object] = {}
         self._complained = False
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # KV gives prompts away.
@@ -47,8 +47,8 @@ class Disk:
         self._survey()
         self._store(None, b"", np.empty(0, np.uint8))
 
-    def read(self, name: bytes, block: NDArray[np.uint8]) -> bool:
-        path = self._path(name)
+    def read(self, block_hash: bytes, block: NDArray[np.uint8]) -> bool:
+        path = self._path(block_hash)
         try:
             with path.open("rb") as file:
                 header, size, rest = (
@@ -56,34 +56,34 @@ class Disk:
                     file.readinto(block.data),
                     file.read(1),
                 )
-            if size == block.nbytes and not rest and header == self._header(name, block):
-                self._note(name, True)
+            if size == block.nbytes and not rest and header == self._header(block_hash, block):
+                self._note(block_hash, True)
                 return True
             path.unlink()  # Or it would never be written again.
         except OSError:
             pass
-        self._note(name, False)
+        self._note(block_hash, False)
         return False
 
-    def refresh(self, name: bytes) -> bool:
+    def refresh(self, block_hash: bytes) -> bool:
         """Whether it is there. If so, it is now the last to be removed."""
         with suppress(OSError):
-            os.utime(self._path(name))
-            self._note(name, True)
+            os.utime(self._path(block_hash))
+            self._note(block_hash, True)
             return True
         return False
 
-    def write(self, name: bytes, block: NDArray[np.uint8]) -> None:
+    def write(self, block_hash: bytes, block: NDArray[np.uint8]) -> None:
         if _HEADER.size + block.nbytes <= self._limit:
-            self._store(name, self._header(name, block), block)
+            self._store(block_hash, self._header(block_hash, block), block)
 
-    def _store(self, name: bytes | None, header: bytes, block: NDArray[np.uint8]) -> None:
+    def _store(self, block_hash: bytes | None, header: bytes, block: NDArray[np.uint8]) -> None:
         partial, size = self._folder / "kv.partial", len(header) + block.nbytes
         try:
             self._folder.mkdir(mode=0o700, exist_ok=True)  # It may have been deleted.
             with self._lock:
-                self._make_room(size, recount=name is None)
-                if name is None:
+                self._make_room(size, recount=block_hash is None)
+                if block_hash is None:
                     return
                 try:
                     with open(
@@ -92,10 +92,10 @@ class Disk:
                         file.write(header)
                         file.write(block.data)
                     # No fsync: after a power cut, the checksum finds what the disk had not kept.
-                    partial.replace(self._path(name))
+                    partial.replace(self._path(block_hash))
                 finally:
                     partial.unlink(missing_ok=True)
-            self._note(name, True)
+            self._note(block_hash, True)
             self._complained = False
         except OSError as error:
             if not self._complained:
@@ -115,7 +115,7 @@ class Disk:
                     break
                 (self._folder / file).unlink(missing_ok=True)
                 self.bytes -= length
-                self._note(self._name_in(file), False)
+                self._note(self._hash_in(file), False)
         self.bytes += size
         self._tally.write_text(str(self.bytes))
 
@@ -127,28 +127,28 @@ class Disk:
                 stat = os.stat(self._folder / file)
                 entries.append((stat.st_mtime_ns, stat.st_size, file))
         self.bytes = sum(size for _, size, _ in entries)
-        present = {self._name_in(file) for _, _, file in entries}
-        for name in [*present, *list(self._known)]:
-            self._note(name, name in present)
+        present = {self._hash_in(file) for _, _, file in entries}
+        for block_hash in [*present, *list(self._known)]:
+            self._note(block_hash, block_hash in present)
         return entries
 
-    def _note(self, name: bytes | None, present: bool) -> None:
+    def _note(self, block_hash: bytes | None, present: bool) -> None:
         """Two threads call this, so each change is one operation on the dictionary."""
-        if name is None:
+        if block_hash is None:
             return
         mine = object()
-        if present and self._known.setdefault(name, mine) is mine:
-            self._census.count(name, 1)
-        elif not present and self._known.pop(name, None):
-            self._census.count(name, -1)
+        if present and self._known.setdefault(block_hash, mine) is mine:
+            self._events.count(block_hash, 1)
+        elif not present and self._known.pop(block_hash, None):
+            self._events.count(block_hash, -1)
 
-    def _name_in(self, file: str) -> bytes | None:
-        maker, _, name = file.removesuffix(".kv").partition("-")
-        return bytes.fromhex(name) if maker == self._maker.hex() else None
+    def _hash_in(self, file: str) -> bytes | None:
+        maker, _, block_hash = file.removesuffix(".kv").partition("-")
+        return bytes.fromhex(block_hash) if maker == self._maker.hex() else None
 
-    def _path(self, name: bytes) -> Path:
-        return self._folder / f"{self._maker.hex()}-{name.hex()}.kv"
+    def _path(self, block_hash: bytes) -> Path:
+        return self._folder / f"{self._maker.hex()}-{block_hash.hex()}.kv"
 
-    def _header(self, name: bytes, block: NDArray[np.uint8]) -> bytes:
+    def _header(self, block_hash: bytes, block: NDArray[np.uint8]) -> bytes:
         checksum = xxhash.xxh3_64_intdigest(block.data)
-        return _HEADER.pack(_MAGIC, FORMAT_VERSION, self._maker, name, checksum)
+        return _HEADER.pack(_MAGIC, FORMAT_VERSION, self._maker, block_hash, checksum)

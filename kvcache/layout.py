@@ -5,10 +5,13 @@ A region of KV is the little-endian array [keys, values][layer][head][token][dim
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from .prefix import SPAN
 
 # Caches hold bit patterns, because numpy has no bfloat16.
 STORAGE: dict[str, type[np.unsignedinteger]] = {
@@ -47,16 +50,16 @@ class KvFormat:
         return 2, len(region.layers), len(region.heads), len(region.tokens), self.head_size
 
     def regions(self, tokens: range) -> Iterator[Region]:
-        """Bounded regions that together hold these tokens; give a block's worth or so."""
-        head_bytes = 2 * len(tokens) * self.head_size * self.storage.itemsize
-        heads = max(1, min(self.heads, MAX_REGION_BYTES // head_bytes))
-        layers = max(1, MAX_REGION_BYTES // (head_bytes * self.heads))
-        for layer in range(0, self.layers, layers):
-            for head in range(0, self.heads, heads):
+        """Bounded regions that together hold these tokens. None crosses the end of a span."""
+        all_layers, all_heads = range(self.layers), range(self.heads)
+        for first in range(tokens.start // SPAN * SPAN, tokens.stop, SPAN):
+            span = range(max(first, tokens.start), min(first + SPAN, tokens.stop))
+            head_bytes = 2 * len(span) * self.head_size * self.storage.itemsize
+            heads = max(1, min(self.heads, MAX_REGION_BYTES // head_bytes))
+            layers = max(1, MAX_REGION_BYTES // (head_bytes * self.heads))
+            for layer, head in product(all_layers[::layers], all_heads[::heads]):
                 yield Region(
-                    range(layer, min(layer + layers, self.layers)),
-                    range(head, min(head + heads, self.heads)),
-                    tokens,
+                    all_layers[layer : layer + layers], all_heads[head : head + heads], span
                 )
 
 

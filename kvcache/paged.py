@@ -25,11 +25,11 @@ class PagedCache:
         self.values = zeros((*outer, BLOCK_TOKENS, kv_format.head_size), STORAGE[kv_format.dtype])
 
     def save(self, block: int, data: NDArray[np.uint8]) -> None:
-        for cached, part in self._halves(block, data):
+        for cached, part in self._keys_and_values(block, data):
             part[...] = cached
 
     def restore(self, block: int, data: NDArray[np.uint8]) -> None:
-        for cached, part in self._halves(block, data):
+        for cached, part in self._keys_and_values(block, data):
             cached[...] = part
 
     def copy(self, source: int, destination: int) -> None:
@@ -46,7 +46,7 @@ class PagedCache:
         for cached, part in self._pair(blocks, region, portable):
             cached[...] = part
 
-    def _halves(
+    def _keys_and_values(
         self, block: int, data: NDArray[np.uint8]
     ) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
         parts = data.view(self.format.storage).reshape(2, -1)

@@ -1,4 +1,4 @@
-"""Names for prefixes, and an index of the blocks that hold them. No torch and no clock."""
+"""Hashes of prefixes, and an index of the blocks that hold them. No torch and no clock."""
 
 from array import array
 from bisect import bisect_left, insort
@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 
-from .census import Census
+from .events import KvEvents
 
-SPAN = 32  # Prefixes are named at every multiple of this, and a block is a whole number of spans.
+SPAN = 32  # Prefixes are hashed at every multiple of this, and a block is a whole number of spans.
 
 
 def blocks_for(tokens: int, block_tokens: int = SPAN) -> int:
@@ -20,15 +20,15 @@ def _digest(data: bytes, kind: bytes = b"") -> bytes:
     return blake2b(data, digest_size=16, person=kind).digest()
 
 
-def root_name(salt: str) -> bytes:
+def root_hash(salt: str) -> bytes:
     return _digest(salt.encode(), b"salt")
 
 
-def extend_names(names: list[bytes], tokens: Sequence[int], length: int) -> list[bytes]:
-    """`names[i]` names the first i spans of `tokens`. Add those within `length` that it lacks."""
-    for end in range(len(names) * SPAN, length + 1, SPAN):
-        names.append(_digest(names[-1] + array("I", tokens[end - SPAN : end]).tobytes()))
-    return names
+def extend_hashes(hashes: list[bytes], tokens: Sequence[int], length: int) -> list[bytes]:
+    """`hashes[i]` covers the first i spans of `tokens`. Add those within `length` that it lacks."""
+    for end in range(len(hashes) * SPAN, length + 1, SPAN):
+        hashes.append(_digest(hashes[-1] + array("I", tokens[end - SPAN : end]).tobytes()))
+    return hashes
 
 
 def common_length(a: Sequence[object], b: Sequence[object]) -> int:
@@ -37,16 +37,16 @@ def common_length(a: Sequence[object], b: Sequence[object]) -> int:
 
 
 @dataclass(frozen=True)
-class Label:
-    """What a block holds: these tokens, after the prefix with this name."""
+class BlockKey:
+    """What a block holds: these tokens, after the prefix with this hash."""
 
     after: bytes
     tokens: tuple[int, ...]
-    names: tuple[bytes, ...] = ()  # Of the prefixes that end in it, if it is whole.
+    hashes: tuple[bytes, ...] = ()  # Of the prefixes that end in it, if it is whole.
 
     @property
-    def name(self) -> bytes | None:
-        return self.names[-1] if self.names else None
+    def block_hash(self) -> bytes | None:
+        return self.hashes[-1] if self.hashes else None
 
 
 @dataclass(frozen=True)
@@ -60,34 +60,34 @@ class Match:
 class PrefixIndex:
     def __init__(self, block_tokens: int) -> None:
         self._size = block_tokens
-        self.census = Census()
-        self.labels: dict[int, Label] = {}
+        self.events = KvEvents()
+        self.keys: dict[int, BlockKey] = {}
         # Sorted, so that the block which agrees longest with some tokens is their neighbour.
         self._after: dict[bytes, list[tuple[tuple[int, ...], int]]] = {}
 
-    def put(self, block: int, label: Label) -> None:
+    def put(self, block: int, key: BlockKey) -> None:
         self.drop(block)
-        self.labels[block] = label
-        for name in label.names:
-            self.census.count(name, 1)
-        insort(self._after.setdefault(label.after, []), (label.tokens, block))
+        self.keys[block] = key
+        for block_hash in key.hashes:
+            self.events.count(block_hash, 1)
+        insort(self._after.setdefault(key.after, []), (key.tokens, block))
 
     def drop(self, block: int) -> None:
-        if label := self.labels.pop(block, None):
-            for name in label.names:
-                self.census.count(name, -1)
-            siblings = self._after[label.after]
-            del siblings[bisect_left(siblings, (label.tokens, block))]
+        if key := self.keys.pop(block, None):
+            for block_hash in key.hashes:
+                self.events.count(block_hash, -1)
+            siblings = self._after[key.after]
+            del siblings[bisect_left(siblings, (key.tokens, block))]
             if not siblings:
-                del self._after[label.after]
+                del self._after[key.after]
 
-    def match(self, names: list[bytes], tokens: Sequence[int], most: int) -> Match:
+    def match(self, hashes: list[bytes], tokens: Sequence[int], most: int) -> Match:
         """The longest prefix of `tokens` that is here, to the token, and up to `most`."""
         blocks: list[int] = []
         length = 0
         while length < most and length == len(blocks) * self._size:
             wanted = tuple(tokens[length : min(most, length + self._size)])
-            siblings = self._after.get(names[length // SPAN], [])
+            siblings = self._after.get(hashes[length // SPAN], [])
             at = bisect_left(siblings, (wanted,))
             agreed, block = max(
                 (

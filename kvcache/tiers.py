@@ -2,7 +2,7 @@
 
 A block is copied to host memory just before it is evicted. It is written to disk as soon as its
 sequence has ended, so that it also outlives a worker that is killed. All of that happens on threads
-of its own, which copy a block first and then check that its label has not changed meanwhile.
+of its own, which copy a block first and then check that its key has not changed meanwhile.
 """
 
 from collections import OrderedDict
@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .blocks import Blocks
-from .census import Census
 from .disk import Disk
+from .events import KvEvents
 from .layout import Cache, block_bytes
-from .prefix import Label
+from .prefix import BlockKey
 
 Bytes = NDArray[np.uint8]
 
@@ -26,43 +26,43 @@ _MOST_UNWRITTEN = 8192  # Past this, the disk is too slow to be told of more.
 
 
 class HostMemory:
-    def __init__(self, slots: Bytes, census: Census) -> None:
+    def __init__(self, slots: Bytes, events: KvEvents) -> None:
         self._spare = list(slots)
         self._held: OrderedDict[bytes, Bytes] = OrderedDict()  # The longest unused first.
-        self._census = census
+        self._events = events
         self._lock = Lock()
 
     def __len__(self) -> int:
         return len(self._held)
 
-    def __contains__(self, name: bytes) -> bool:
-        return name in self._held
+    def __contains__(self, block_hash: bytes) -> bool:
+        return block_hash in self._held
 
-    def refresh(self, name: bytes) -> bool:
+    def refresh(self, block_hash: bytes) -> bool:
         with self._lock:
-            if found := name in self._held:
-                self._held.move_to_end(name)
+            if found := block_hash in self._held:
+                self._held.move_to_end(block_hash)
             return found
 
-    def read(self, name: bytes, block: Bytes) -> bool:
+    def read(self, block_hash: bytes, block: Bytes) -> bool:
         with self._lock:
-            if found := name in self._held:
-                block[:] = self._held[name]
+            if found := block_hash in self._held:
+                block[:] = self._held[block_hash]
             return found
 
-    def write(self, name: bytes, fill: Callable[[Bytes], bool]) -> None:
+    def write(self, block_hash: bytes, fill: Callable[[Bytes], bool]) -> None:
         """Only one thread may."""
-        if self.refresh(name):
+        if self.refresh(block_hash):
             return
         with self._lock:
             if not self._spare:
                 oldest, slot = self._held.popitem(last=False)
-                self._census.count(oldest, -1)
+                self._events.count(oldest, -1)
                 self._spare.append(slot)
         if fill(self._spare[-1]):
             with self._lock:
-                self._held[name] = self._spare.pop()
-            self._census.count(name, 1)
+                self._held[block_hash] = self._spare.pop()
+            self._events.count(block_hash, 1)
 
 
 class Tiers:
@@ -80,7 +80,7 @@ class Tiers:
         self._reading: Future[bool] | None = None
         self._sweep: Future[None] | None = None
         self._moved, self._read, self._written = np.empty((3, block_bytes(cache)), np.uint8)
-        self._saves: dict[int, tuple[Label, Future[None]]] = {}
+        self._saves: dict[int, tuple[BlockKey, Future[None]]] = {}
         self._writes: dict[bytes, Future[None]] = {}
 
     @property
@@ -94,71 +94,73 @@ class Tiers:
             return True
         ready = True
         for block in self._blocks.next_evicted(count):
-            label = self._blocks.index.labels[block]
-            if label.name is None:
+            key = self._blocks.index.keys[block]
+            if key.block_hash is None:
                 continue
-            if block not in self._saves or self._saves[block][0] is not label:
-                self._saves[block] = label, self._mover.submit(self._save, block, label)
+            if block not in self._saves or self._saves[block][0] is not key:
+                self._saves[block] = key, self._mover.submit(self._save, block, key)
             ready &= self._saves[block][1].done()
         return ready
 
     def released(self, blocks: list[int]) -> None:
         """A sequence has ended. Its first blocks are written last, to be removed last."""
-        self._writes = {name: job for name, job in self._writes.items() if not job.done()}
+        self._writes = {
+            block_hash: job for block_hash, job in self._writes.items() if not job.done()
+        }
         for block in reversed(blocks):
             self._saves.pop(block, None)
-            label = self._blocks.index.labels.get(block)
-            if not (self._disk and label and label.name) or label.name in self._writes:
+            key = self._blocks.index.keys.get(block)
+            if not (self._disk and key and key.block_hash) or key.block_hash in self._writes:
                 continue
             if len(self._writes) < _MOST_UNWRITTEN:
-                self._writes[label.name] = self._writer.submit(self._write, block, label)
+                self._writes[key.block_hash] = self._writer.submit(self._write, block, key)
 
-    def load(self, names: list[bytes], blocks: list[int]) -> Future[int] | None:
+    def load(self, hashes: list[bytes], blocks: list[int]) -> Future[int] | None:
         """Fill the blocks in order, up to the first miss. The result is how many were filled."""
-        if not names or not (self._disk or (self._host is not None and names[0] in self._host)):
+        if not hashes or not (self._disk or (self._host is not None and hashes[0] in self._host)):
             return None
-        return self._mover.submit(self._load, names, blocks)
+        return self._mover.submit(self._load, hashes, blocks)
 
     def flush(self, seconds: float) -> None:
         wait(self._writes.values(), seconds)
 
-    def _load(self, names: list[bytes], blocks: list[int]) -> int:
-        for count, (name, block) in enumerate(zip(names, blocks, strict=False)):
-            if self._host is not None and self._host.read(name, self._moved):
+    def _load(self, hashes: list[bytes], blocks: list[int]) -> int:
+        for count, (block_hash, block) in enumerate(zip(hashes, blocks, strict=False)):
+            if self._host is not None and self._host.read(block_hash, self._moved):
                 self._cache.restore(block, self._moved)
-            elif self._read_disk(name):
+            elif self._read_disk(block_hash):
                 self._cache.restore(block, self._read)
             else:
                 if not self._sweep or self._sweep.done():
-                    self._sweep = self._writer.submit(self._remove_damaged, names[count + 1 :])
+                    self._sweep = self._writer.submit(self._remove_damaged, hashes[count + 1 :])
                 return count
-        return len(names)
+        return len(hashes)
 
-    def _remove_damaged(self, names: list[bytes]) -> None:
+    def _remove_damaged(self, hashes: list[bytes]) -> None:
         """Entries past a miss are not loaded, and a damaged one would never be written again."""
         if self._disk:
-            for name in names:
-                self._disk.read(name, self._written)
+            for block_hash in hashes:
+                self._disk.read(block_hash, self._written)
 
-    def _read_disk(self, name: bytes) -> bool:
+    def _read_disk(self, block_hash: bytes) -> bool:
         """A disk that has stalled is a miss, until it answers again."""
         if not self._disk or (self._reading and not self._reading.done()):
             return False
-        self._reading = self._reader.submit(self._disk.read, name, self._read)
+        self._reading = self._reader.submit(self._disk.read, block_hash, self._read)
         return bool(wait([self._reading], READ_SECONDS).done) and self._reading.result()
 
-    def _save(self, block: int, label: Label) -> None:
-        assert self._host is not None and label.name
-        self._host.write(label.name, lambda slot: self._copy(block, label, slot))
+    def _save(self, block: int, key: BlockKey) -> None:
+        assert self._host is not None and key.block_hash
+        self._host.write(key.block_hash, lambda slot: self._copy(block, key, slot))
 
-    def _write(self, block: int, label: Label) -> None:
-        assert self._disk and label.name
-        name, data = label.name, self._written
-        if self._disk.refresh(name):
+    def _write(self, block: int, key: BlockKey) -> None:
+        assert self._disk and key.block_hash
+        block_hash, data = key.block_hash, self._written
+        if self._disk.refresh(block_hash):
             return
-        if self._copy(block, label, data) or (self._host and self._host.read(name, data)):
-            self._disk.write(name, data)
+        if self._copy(block, key, data) or (self._host and self._host.read(block_hash, data)):
+            self._disk.write(block_hash, data)
 
-    def _copy(self, block: int, label: Label, data: Bytes) -> bool:
+    def _copy(self, block: int, key: BlockKey, data: Bytes) -> bool:
         self._cache.save(block, data)
-        return self._blocks.index.labels.get(block) is label
+        return self._blocks.index.keys.get(block) is key

@@ -8,7 +8,7 @@ from itertools import product
 from math import log
 from typing import Any
 
-from ..engine.costs import Load
+from ..costs.model import StepLoad
 from .machines import Timing
 
 _FEWEST_STEPS = 8
@@ -21,13 +21,13 @@ def fitted(guess: Timing, steps: list[dict[str, Any]]) -> Timing:
     if len(steps) < _FEWEST_STEPS:
         return guess
     seen = [
-        (Load(s["rows"], s["cached"], s["attended"]), s["outputs"], s["seconds"]) for s in steps
+        (StepLoad(s["rows"], s["cached"], s["attended"]), s["outputs"], s["seconds"]) for s in steps
     ]
     mean = sum(seconds for *_, seconds in seen) / len(seen)
 
     def timing(read: float, row: float, output: float) -> Timing:
-        line = guess.line.scaled(read, row)
-        return replace(guess, line=line, fixed=0.0, output=line.row * output)
+        roofline = guess.roofline.scaled(read, row)
+        return replace(guess, roofline=roofline, fixed=0.0, output=roofline.row * output)
 
     def error(point: tuple[float, ...]) -> float:
         each = timing(*point)

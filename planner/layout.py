@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ..engine.costs import Load
+from ..costs.model import StepLoad
+from ..costs.remote import RemoteFfnRound
 from .machines import Machine, Timing
-from .models import Model
-from .question import Link, Rank
+from .question import Question, Rank
 
 # `auto` stands for identical chips in both pools, with the router choosing.
 Route = Literal["local", "split", "auto", "draft", "attention"]
@@ -48,40 +48,10 @@ def per_chip(machine: Machine, rank: Rank) -> float | None:
     return {"kw": device.watts and device.watts / 1000, "cost": device.price}.get(rank, 1.0)
 
 
-@dataclass(frozen=True)
-class CutRound:
-    """Micro-batches on the attention path, each taking one step. Each field is for one of them."""
-
-    attending: float
-    feeding: float
-    wire: float  # One way.
-    latency: float
-
-    @classmethod
-    def of(cls, here: Timing, there: Timing, model: Model, link: Link, load: Load) -> "CutRound":
-        config = model.config
-        wire = config.layers * load.rows * 4 * config.width * config.picked / link.bandwidth
-        attending, feeding = here.halves[0].seconds(load), there.halves[1].seconds(load)
-        return cls(attending, feeding, wire, config.layers * link.round_trip)
-
-    @property
-    def crossing(self) -> float:
-        return self.latency + 2 * self.wire
-
-    def seconds(self, count: int, beside: float = 0.0, sharers: float = 1.0) -> float:
-        """`beside` is the attention worker's other work; `sharers` of those have each feeder."""
-        alone = self.attending + self.feeding + self.crossing
-        busiest = count * max(self.feeding, self.wire) * sharers
-        return max(alone, count * self.attending + beside, busiest)
-
-
-def draft_wait(
-    drafting: Timing, load: Load, draft: int, acceptance: float, link: Link, verifying: float
-) -> tuple[float, float]:
-    """Seconds from a verdict to the other pool's draft, and the chance that it is there already.
-
-    It drafts on during a step, as if all will hold. That is of use if they do, and it had the time.
-    """
-    step = drafting.seconds(load)
-    ahead = acceptance ** (draft + 1) * ((draft + 1) * step + link.round_trip < verifying)
-    return draft * step + link.round_trip, ahead
+def remote_ffn_round(
+    question: Question, here: Timing, there: Timing, load: StepLoad
+) -> RemoteFfnRound:
+    config = question.model.config
+    attention, ffn = here.attention.seconds(load), there.ffn.seconds(load)
+    layer_bytes = load.rows * config.ffn_row_bytes
+    return RemoteFfnRound.over(question.link, attention, ffn, config.layers, layer_bytes)

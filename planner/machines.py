@@ -6,16 +6,18 @@ from math import log2
 from typing import Literal
 
 from ..bridge.messages import PoolName
-from ..engine.costs import Load, Roofline
+from ..costs.model import Roofline, StepLoad
+from ..decode.role import DECODE
 from ..engine.scheduler import Limits
+from ..prefill.role import PREFILL
 from .catalogue import Device
-from .models import Model
+from .models import PlannedModel
 from .question import Question
 
 # What kernels are taken to reach of the makers' figures. They are the same for every device.
 BANDWIDTH_SHARE, ARITHMETIC_SHARE, MEMORY_SHARE = 0.8, 0.5, 0.9
 
-Holds = Literal["target", "drafter", "feeds", "prompts"]  # The last is context-parallel.
+Holds = Literal["target", "drafter", "ffn", "prompts"]  # The last is context-parallel.
 
 # Bytes for a weight, and the columns that may give its arithmetic, best first. Our int8 multiplies
 # in bfloat16 on a GPU.
@@ -32,31 +34,38 @@ _FORMATS = {
 class Timing:
     """Of one model on one worker."""
 
-    line: Roofline
-    fixed: float = (
-        0.0  # Seconds in each step, whatever its rows: overhead, and collectives' latency.
-    )
+    roofline: Roofline
+    fixed: float = 0.0  # Seconds in each step: overhead, and collectives' latency.
     wire: float = 0.0  # Seconds of collectives for each row.
     output: float = 0.0  # Seconds more for each row that wants logits.
 
-    def seconds(self, load: Load, outputs: int | None = None) -> float:
+    def seconds(self, load: StepLoad, outputs: int | None = None) -> float:
         extra = self.wire * load.rows + self.output * (load.rows if outputs is None else outputs)
-        return self.line.seconds(load) + self.fixed + extra
+        return self.roofline.seconds(load) + self.fixed + extra
+
+    @property
+    def as_learned(self) -> Roofline:
+        """By a worker, which cannot tell overhead and collectives from the rest."""
+        own = self.roofline
+        return replace(own, read=own.read + self.fixed, row=own.row + self.wire)
 
     @cached_property
-    def halves(self) -> tuple["Timing", "Timing"]:
-        attending, feeding = (
-            Timing(half, self.fixed / 2, self.wire / 2, self.output / 2)
-            for half in self.line.halves
-        )
-        return attending, feeding
+    def attention(self) -> "Timing":
+        return self._half(self.roofline.attention_and_ffn[0])
 
-    def bound_by(self, load: Load) -> str:
-        line = self.line
+    @cached_property
+    def ffn(self) -> "Timing":
+        return self._half(self.roofline.attention_and_ffn[1])
+
+    def _half(self, roofline: Roofline) -> "Timing":
+        return Timing(roofline, self.fixed / 2, self.wire / 2, self.output / 2)
+
+    def bound_by(self, load: StepLoad) -> str:
+        roofline = self.roofline
         parts = {
-            "reading the weights": replace(line, row=1e-18).seconds(Load(load.rows)),
-            "reading KV": line.read * line.kv_share * load.cached,
-            "arithmetic": line.row * (load.rows + line.attention_share * load.attended),
+            "reading the weights": replace(roofline, row=1e-18).seconds(StepLoad(load.rows)),
+            "reading KV": roofline.read * roofline.kv_share * load.cached,
+            "arithmetic": roofline.row * (load.rows + roofline.attention_share * load.attended),
             "collectives and overhead": self.fixed + self.wire * load.rows,
         }
         return max(parts, key=parts.__getitem__)
@@ -100,7 +109,7 @@ def machine_of(
     drafter_chips = 1 if device.back_end else chips
     held = [(model, chips), *([(drafter, drafter_chips)] if drafter else [])]
     size, spare = weight_bytes(precision), MEMORY_SHARE * device.memory  # Of one chip.
-    if holds == "feeds":
+    if holds == "ffn":
         spare -= size * model.expert_parameters * model.config.experts / chips
         kv_tokens, fits = 0, spare > 0 and model.config.is_native
     else:
@@ -111,18 +120,14 @@ def machine_of(
         return None
     timing = _timing(model, device, chips, precision, question)
     drafting = drafter and _timing(drafter, device, drafter_chips, precision, question)
-    limits = question.batching[pool, device.back_end == "cpu"]
-    return Machine(
-        device,
-        chips,
-        precision,
-        holds,
-        timing,
-        drafting,
-        kv_tokens,
-        limits,
-        question.batching["drafter", device.back_end == "cpu"].chunk,
-    )
+    limits, chunk = limits_on(pool, on_gpu=device.back_end != "cpu")
+    return Machine(device, chips, precision, holds, timing, drafting, kv_tokens, limits, chunk)
+
+
+def limits_on(pool: PoolName, on_gpu: bool) -> tuple[Limits, int]:
+    """The server's own batching policy, and the tokens in a draft model's prefill chunk."""
+    limits_of = (PREFILL if pool == "prefill" else DECODE).limits_of
+    return limits_of("target", on_gpu), limits_of("drafter", on_gpu).chunk
 
 
 def _ring(question: Question, device: Device, chips: int) -> Machine | None:
@@ -133,32 +138,19 @@ def _ring(question: Question, device: Device, chips: int) -> Machine | None:
         return None
     token_bytes = _kv_bytes(model, device, 1, precision)
     spare = MEMORY_SHARE * device.memory - weight_bytes(precision) * model.parameters
-    if (
-        not model.config.is_native
-        or (kv_tokens := int(chips * spare / token_bytes)) < question.traffic.longest + 256
-    ):
+    kv_tokens = int(chips * spare / token_bytes)
+    if not model.config.is_native or kv_tokens < question.traffic.longest + 256:
         return None
-    alone, (hop, link) = (
-        _timing(model, device, 1, precision, question),
-        _chip_link(device, question),
+    alone = _timing(model, device, 1, precision, question)
+    hop, link = _chip_link(device, question)
+    roofline = replace(
+        alone.roofline.scaled(1, 1 / chips),
+        kv_share=token_bytes * (1 - 1 / chips) / link / alone.roofline.read,
     )
-    line = replace(
-        alone.line.scaled(1, 1 / chips),
-        kv_share=token_bytes * (1 - 1 / chips) / link / alone.line.read,
-    )
-    limits = question.batching["prefill", on_cpu]
+    limits = PREFILL.limits_of("target", on_gpu=not on_cpu)
     limits = replace(limits, chunk=chips * limits.chunk)
-    timing = Timing(line, alone.fixed + model.config.layers * (chips - 1) * hop)
-    return Machine(
-        device,
-        chips,
-        precision,
-        "prompts",
-        timing,
-        None,
-        kv_tokens,
-        limits,
-    )
+    timing = Timing(roofline, alone.fixed + model.config.layers * (chips - 1) * hop)
+    return Machine(device, chips, precision, "prompts", timing, None, kv_tokens, limits)
 
 
 def _chip_link(device: Device, question: Question) -> tuple[float, float]:
@@ -181,7 +173,7 @@ def precision_on(device: Device, chips: int, question: Question) -> str | None:
     return precision if any(kind in device.flops for kind in _FORMATS[precision][1]) else None
 
 
-def _divides(model: Model, device: Device, chips: int) -> bool:
+def _divides(model: PlannedModel, device: Device, chips: int) -> bool:
     """On chips that twinpool does not run on, their makers' software is taken to divide any way."""
     if chips == 1 or not device.back_end:
         return True
@@ -193,20 +185,18 @@ def _divides(model: Model, device: Device, chips: int) -> bool:
     )
 
 
-def _kv_bytes(model: Model, device: Device, chips: int, precision: str) -> float:
+def _kv_bytes(model: PlannedModel, device: Device, chips: int, precision: str) -> float:
     """Where we have more ranks than KV heads, several hold the same head."""
     copies = max(1, chips / model.config.kv_heads) if device.back_end else 1
     return model.token_bytes * copies * (2 if precision == "float32" else 1)
 
 
-def _timing(model: Model, device: Device, chips: int, precision: str, question: Question) -> Timing:
+def _timing(
+    model: PlannedModel, device: Device, chips: int, precision: str, question: Question
+) -> Timing:
     """Our ranks all work on each layer. Other makers' software may also give layers to stages of
     fewer chips, which micro-batches keep busy. It is taken to do what is quickest for one row."""
-    config, active, (size, kinds) = (
-        model.config,
-        model.active_parameters,
-        _FORMATS[precision],
-    )
+    config, active, (size, kinds) = model.config, model.active_parameters, _FORMATS[precision]
     flops = next(device.flops[kind] for kind in kinds if kind in device.flops)
     bandwidth, row = BANDWIDTH_SHARE * device.bandwidth, 2 * active / (ARITHMETIC_SHARE * flops)
     attending = 2 * config.layers * config.heads * config.head_size
@@ -214,18 +204,18 @@ def _timing(model: Model, device: Device, chips: int, precision: str, question: 
 
     def in_stages_of(width: int) -> Timing:
         read, stages = max(active * size / bandwidth / width, row / width), chips // width
-        line = Roofline(
+        roofline = Roofline(
             read,
             row / chips,
             kv_share=_kv_bytes(model, device, chips, precision) / bandwidth / chips / read,
             attention_share=attending / active * flops / device.flops.get("bf16", flops),
-            feed_share=config.picked * model.expert_parameters / active,
-            density=config.picked / config.experts,
+            ffn_share=config.top_k * model.expert_parameters / active,
+            density=config.top_k / config.experts,
         )
         # Two all-reduces in each layer: a hop for each doubling, and twice a row on each link.
         hops = 2 * config.layers * log2(width) + stages - 1
-        sent = 2 * config.layers * 2 * (width - 1) / width * 2 * config.width
-        return Timing(line, question.step_overhead + hops * hop, sent / link / stages)
+        sent = 2 * config.layers * 2 * (width - 1) / width * 2 * config.hidden_size
+        return Timing(roofline, question.step_overhead + hops * hop, sent / link / stages)
 
     widths = [chips] if device.back_end else [1 << power for power in range(chips.bit_length())]
-    return min(map(in_stages_of, widths), key=lambda timing: timing.seconds(Load(1)))
+    return min(map(in_stages_of, widths), key=lambda timing: timing.seconds(StepLoad(1)))

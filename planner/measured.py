@@ -6,16 +6,17 @@ from typing import Any
 from msgspec.structs import astuple
 
 from ..bridge.messages import PoolName, Speed, Tuning
-from ..engine.costs import Costs, Load, Roofline
-from ..engine.pace import Pace
+from ..costs.model import CostModel, Roofline, StepLoad
+from ..costs.remote import Link, tokens_per_round
+from ..engine.slo import SloPolicy
 from .catalogue import Device
 from .errors import PlanError
 from .fit import fitted
 from .layout import Layout, Route
-from .machines import Holds, Machine, Timing
-from .prediction import predict
-from .question import Link, Question, tokens_per_round
-from .search import Answer, Plan, Track, shortfall_of
+from .machines import Holds, Machine, Timing, limits_on
+from .question import Question
+from .search import Recommendation, SearchResult, Track, shortfall_of
+from .simulation.prediction import predict
 
 Json = dict[str, Any]
 
@@ -24,7 +25,7 @@ _MOST_USERS = 4096
 
 def answer_measured(
     question: Question, status: Json, track: Track = lambda items, _: items
-) -> Answer:
+) -> SearchResult:
     """A plan for each path that the deployment serves, as it is set up."""
     pools: dict[PoolName, list[Json]] = {
         pool: [worker for worker in status["workers"] if worker["pool"] == pool]
@@ -39,14 +40,14 @@ def answer_measured(
     question, notes = _calibrated(question, status)
     tuning, prefill = Tuning(**status["tuning"]), _machine(question, pools["prefill"][0], "target")
     layouts = [Layout("local", prefill, None, prefill_workers=len(pools["prefill"]))]
-    holdings: dict[Route, Holds] = {"split": "target", "draft": "drafter", "attention": "feeds"}
+    holdings: dict[Route, Holds] = {"split": "target", "draft": "drafter", "attention": "ffn"}
     for path, holds in holdings.items():
         able = [worker for worker in pools["decode"] if path in worker["paths"]]
         if able and (path != "split" or question.traffic.longest <= able[0]["context"]):
             decode = _machine(question, able[0], holds)
             layouts.append(replace(layouts[0], path=path, decode=decode, decode_workers=len(able)))
 
-    plans: list[Plan] = []
+    plans: list[Recommendation] = []
     layouts = [layout for layout in layouts if layout.path in pools["prefill"][0]["paths"]]
     if not layouts:
         raise PlanError("the deployment serves no path for such requests; add a decode worker")
@@ -55,9 +56,9 @@ def answer_measured(
         layout = replace(
             layout, draft=draft, micro_batches=tuning.micro_batches, tbt_target=tuning.tbt_target
         )
-        plans.append(Plan(predict(question, layout, question.traffic.rate or 0.0, 1), ""))
+        plans.append(Recommendation(predict(question, layout, question.traffic.rate or 0.0, 1), ""))
     plans.sort(key=lambda plan: (-plan.prediction.goodput, -plan.prediction.throughput))
-    return Answer(replace(question, rank="total"), plans, {}, shortfall_of(plans[0]), notes)
+    return SearchResult(replace(question, rank="total"), plans, {}, shortfall_of(plans[0]), notes)
 
 
 def _calibrated(question: Question, status: Json) -> tuple[Question, list[str]]:
@@ -92,7 +93,7 @@ def _machine(question: Question, worker: Json, holds: Holds) -> Machine:
             steps = [s for s in steps if (s["cores"] > worker["cores"]) == (name == "borrowing")]
         return fitted(guess, steps)
 
-    own, on_cpu = timing("own"), not worker["device"].startswith("cuda")
+    own = timing("own")
     assert own, "every worker has a speed"
     return Machine(
         Device(f"{worker['pool']} {worker['device']}", worker["memory_bytes"], 0, {}),
@@ -102,26 +103,26 @@ def _machine(question: Question, worker: Json, holds: Holds) -> Machine:
         own,
         timing("drafter"),
         worker["kv_tokens"],
-        question.batching[worker["pool"], on_cpu],
-        question.batching["drafter", on_cpu].chunk,
+        *limits_on(worker["pool"], on_gpu=worker["device"].startswith("cuda")),
         timing("borrowing"),
     )
 
 
 def _draft_length(question: Question, layout: Layout, tuning: Tuning) -> int:
     """The one that is pinned, or else the best of those that the engine would allow."""
-    writer = layout.decode if layout.decode and layout.path == "split" else layout.prefill
-    drafter = layout.decode if layout.decode and layout.path == "draft" else writer
+    target = layout.decode if layout.decode and layout.path == "split" else layout.prefill
+    drafter = layout.decode if layout.decode and layout.path == "draft" else target
     drafting = drafter.drafting or (drafter.timing if drafter.holds == "drafter" else None)
     if not drafting or tuning.draft_tokens is not None:
         return (tuning.draft_tokens or 0) * bool(drafting)
-    users, timing = question.traffic.users or 1, writer.borrowing or writer.timing
-    terms = Pace(Costs(timing.line, 1), tuning).terms(
-        question.acceptance, drafting.line.read, users
+    users, timing = question.traffic.users or 1, target.borrowing or target.timing
+    budget = SloPolicy(CostModel(timing.roofline, 1), tuning).draft_budget(
+        question.acceptance, drafting.roofline.read, users
     )
 
     def rate(draft: int) -> float:
-        seconds = timing.seconds(Load(users * (draft + 1))) + draft * drafting.seconds(Load(users))
+        verifying = timing.seconds(StepLoad(users * (draft + 1)))
+        seconds = verifying + draft * drafting.seconds(StepLoad(users))
         return tokens_per_round(question.acceptance, draft) / seconds
 
-    return max(range(len(terms.prices.rows) + 1), key=rate)
+    return max(range(len(budget.prices.rows) + 1), key=rate)

@@ -5,109 +5,98 @@ from functools import cached_property
 from pathlib import Path
 
 from ..checkpoint.config import ModelConfig, read_json
-from ..checkpoint.families import config_of
 from ..checkpoint.files import find
+from ..checkpoint.reading import config_of
 from .errors import PlanError
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class PlannedModel:
     name: str  # As `twinpool serve` takes it.
     config: ModelConfig
     drafter: str | None = None  # A preset that can draft for it.
 
-    @cached_property
+    @property
     def expert_parameters(self) -> int:
-        """Of one expert in every layer."""
-        config = self.config
-        return config.is_native * config.layers * 3 * config.width * config.inner_width
+        return self.config.is_native * self.config.expert_parameters
 
     @cached_property
     def active_parameters(self) -> int:
-        """Those that a token is multiplied by."""
-        config = self.config
-        attention = (
-            config.layers * config.width * 2 * (config.heads + config.kv_heads) * config.head_size
-        )
-        ours = attention + config.picked * self.expert_parameters + config.width * config.vocabulary
-        return config.parameters or ours
+        return self.config.parameters or self.config.active_parameters
 
     @cached_property
     def parameters(self) -> int:
         config = self.config
-        table = config.width * config.vocabulary * (config.is_native and not config.tied_head)
-        return (
-            self.active_parameters
-            + (config.experts - config.picked) * self.expert_parameters
-            + table
-        )
+        table = config.hidden_size * config.vocab_size * (config.is_native and not config.tied_head)
+        idle_experts = (config.experts - config.top_k) * self.expert_parameters
+        return self.active_parameters + idle_experts + table
 
     @cached_property
     def token_bytes(self) -> int:
         """Of KV, in 16 bits."""
-        return 4 * self.config.layers * self.config.kv_heads * self.config.head_size
+        return 2 * self.config.token_kv_numbers
 
 
 _LLAMA, _QWEN = (128_256, 131_072), (151_936, 40_960)
 
-# Layers, width, inner width, heads, KV heads and head size; then the vocabulary and the context.
+# Layers, hidden and intermediate size, heads, KV heads and head size; vocabulary and context.
 PRESETS = {
-    "llama-3.2-1b": Model(
+    "llama-3.2-1b": PlannedModel(
         "meta-llama/Llama-3.2-1B-Instruct",
         ModelConfig(16, 2048, 8192, 32, 8, 64, *_LLAMA, tied_head=True),
     ),
-    "llama-3.1-8b": Model(
+    "llama-3.1-8b": PlannedModel(
         "meta-llama/Llama-3.1-8B-Instruct",
         ModelConfig(32, 4096, 14336, 32, 8, 128, *_LLAMA),
         "llama-3.2-1b",
     ),
-    "llama-3.1-70b": Model(
+    "llama-3.1-70b": PlannedModel(
         "meta-llama/Llama-3.1-70B-Instruct",
         ModelConfig(80, 8192, 28672, 64, 8, 128, *_LLAMA),
         "llama-3.2-1b",
     ),
-    "llama-3.1-405b": Model(
+    "llama-3.1-405b": PlannedModel(
         "meta-llama/Llama-3.1-405B-Instruct",
         ModelConfig(126, 16384, 53248, 128, 8, 128, *_LLAMA),
         "llama-3.1-8b",
     ),
-    "mixtral-8x7b": Model(
+    "mixtral-8x7b": PlannedModel(
         "mistralai/Mixtral-8x7B-Instruct-v0.1",
-        ModelConfig(32, 4096, 14336, 32, 8, 128, 32_000, 32_768, experts=8, picked=2),
+        ModelConfig(32, 4096, 14336, 32, 8, 128, 32_000, 32_768, experts=8, top_k=2),
     ),
-    "mixtral-8x22b": Model(
+    "mixtral-8x22b": PlannedModel(
         "mistralai/Mixtral-8x22B-Instruct-v0.1",
-        ModelConfig(56, 6144, 16384, 48, 8, 128, 32_768, 65_536, experts=8, picked=2),
+        ModelConfig(56, 6144, 16384, 48, 8, 128, 32_768, 65_536, experts=8, top_k=2),
     ),
-    "qwen3-0.6b": Model(
+    "qwen3-0.6b": PlannedModel(
         "Qwen/Qwen3-0.6B", ModelConfig(28, 1024, 3072, 16, 8, 128, *_QWEN, tied_head=True)
     ),
-    "qwen3-32b": Model(
+    "qwen3-32b": PlannedModel(
         "Qwen/Qwen3-32B", ModelConfig(64, 5120, 25600, 64, 8, 128, *_QWEN), "qwen3-0.6b"
     ),
-    "qwen3-30b-a3b": Model(
+    "qwen3-30b-a3b": PlannedModel(
         "Qwen/Qwen3-30B-A3B",
-        ModelConfig(48, 2048, 768, 32, 4, 128, *_QWEN, experts=128, picked=8),
+        ModelConfig(48, 2048, 768, 32, 4, 128, *_QWEN, experts=128, top_k=8),
         "qwen3-0.6b",
     ),
-    "qwen3-235b-a22b": Model(
+    "qwen3-235b-a22b": PlannedModel(
         "Qwen/Qwen3-235B-A22B",
-        ModelConfig(94, 4096, 1536, 64, 4, 128, *_QWEN, experts=128, picked=8),
+        ModelConfig(94, 4096, 1536, 64, 4, 128, *_QWEN, experts=128, top_k=8),
         "qwen3-0.6b",
     ),
 }
 
 
-def model_named(name: str) -> Model:
+def model_named(name: str) -> PlannedModel:
     """A preset, a config.json, a folder or a hub name."""
     if name.lower() in PRESETS:
         return PRESETS[name.lower()]
     if (file := Path(name).expanduser()).is_file() and file.suffix.lower() == ".json":
-        return Model(str(file.parent), config_of(name, read_json(file)))
+        return PlannedModel(str(file.parent), config_of(name, read_json(file)))
     if (
         "/" not in name
         and not file.exists()
         and name.lower().startswith(("llama", "mixtral", "qwen"))
     ):
         raise PlanError(f"{name!r} is not a preset; choose from {', '.join(PRESETS)}")
-    return Model(name, find(name).config)
+    return PlannedModel(name, find(name).config)

@@ -4,20 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from ..bench.load import Load
-from ..bridge.messages import PoolName
-from ..engine.scheduler import Limits
+from ..bench.load import Workload
+from ..costs.remote import Link
 from .catalogue import Device
-from .models import Model
+from .models import PlannedModel
 
 Precision = Literal["bfloat16", "int8", "fp8", "fp4"]
 Rank = Literal["chip", "kw", "cost", "total"]
-
-
-@dataclass(frozen=True)
-class Link:
-    bandwidth: float  # Each way.
-    round_trip: float
 
 
 @dataclass(frozen=True)
@@ -28,7 +21,7 @@ class Traffic:
     output: int
     rate: float | None = None  # Requests a second.
     users: int | None = None
-    load: Load | None = None  # The very requests, as `bench` would send them.
+    load: Workload | None = None  # The very requests, as `bench` would send them.
 
     @property
     def is_given(self) -> bool:
@@ -47,8 +40,8 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Question:
-    model: Model
-    drafter: Model | None
+    model: PlannedModel
+    drafter: PlannedModel | None
     acceptance: float  # Of a draft token, if those before it hold.
     traffic: Traffic
     ttft_limit: float
@@ -59,16 +52,8 @@ class Question:
     step_overhead: float  # The engine's own, between two steps.
     precision: Precision
     rank: Rank
-    batching: Mapping[
-        tuple[PoolName | Literal["drafter"], bool], Limits
-    ]  # The server's own, on a CPU (True) and off.
 
     @property
     def unit(self) -> Rank:
         """Every plan that serves given traffic has the same total, so the fewest chips win."""
         return "chip" if self.rank == "total" and self.traffic.is_given else self.rank
-
-
-def tokens_per_round(acceptance: float, draft: int) -> float:
-    """Those that hold, and the target's own."""
-    return sum(acceptance**place for place in range(draft + 1))

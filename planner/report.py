@@ -6,7 +6,7 @@ from typing import Any
 from .layout import Layout
 from .machines import Machine
 from .question import Question
-from .search import Answer, Plan
+from .search import Recommendation, SearchResult
 
 VERSION = 1  # Raised when a field goes or changes its meaning, not when one is added.
 
@@ -20,7 +20,7 @@ UNITS = {
 Json = dict[str, Any]
 
 
-def as_json(answer: Answer) -> Json:
+def as_json(answer: SearchResult) -> Json:
     question, traffic = answer.question, answer.question.traffic
     frontiers = {
         path: [
@@ -60,7 +60,7 @@ def as_json(answer: Answer) -> Json:
     }
 
 
-def figures(question: Question, plan: Plan) -> Json:
+def figures(question: Question, plan: Recommendation) -> Json:
     prediction, layout = plan.prediction, plan.prediction.layout
     kilowatts, price, tokens = layout.uses("kw"), layout.uses("cost"), prediction.throughput
     pools = {
@@ -94,7 +94,7 @@ def figures(question: Question, plan: Plan) -> Json:
     }
 
 
-def recommendation(answer: Answer) -> str:
+def recommendation(answer: SearchResult) -> str:
     plan, question = answer.plans[0], answer.question
     prediction, layout = plan.prediction, plan.prediction.layout
     how = {"local": "in one pool", "auto": "in both pools, with the router choosing the path"}
@@ -106,7 +106,7 @@ def recommendation(answer: Answer) -> str:
     return sentence + (f"; the bottleneck is {plan.bottleneck}." if plan.bottleneck else ".")
 
 
-def notes(answer: Answer) -> list[str]:
+def notes(answer: SearchResult) -> list[str]:
     said, question = list(answer.notes), answer.question
     machines = [machine for machine, _ in answer.plans[0].prediction.layout.pools]
     if foreign := sorted(

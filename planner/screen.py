@@ -7,12 +7,13 @@ from itertools import islice, product
 from math import ceil, inf
 
 from ..bridge.messages import PoolName, Tuning
-from ..engine.costs import Costs, Load
-from ..engine.pace import Pace
+from ..costs.model import CostModel, StepLoad
+from ..costs.remote import draft_wait, tokens_per_round
+from ..engine.slo import SloPolicy
 from .catalogue import Device
-from .layout import MOVING_KV, CutRound, Layout, Route, draft_wait, per_chip
+from .layout import MOVING_KV, Layout, Route, per_chip, remote_ffn_round
 from .machines import Holds, Machine, machine_of
-from .question import Question, tokens_per_round
+from .question import Question
 
 BATCHES = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128
 DRAFTS = 0, 2, 4
@@ -57,19 +58,19 @@ class Screen:
         self._question, self._traffic = question, question.traffic
         self._drafts = DRAFTS if question.drafter and question.traffic.output > 2 else (0,)
         self.machines = cache(self._machines)
-        self._reading = cache(self._read)
+        self._prefill = cache(self._lone_prefill)
 
     def merits(self, device: Device) -> tuple[float, ...]:
-        """At reading prompts, at writing within the limit, and at writing for one user."""
-        readers = self.machines(device, "prefill", "target", False)
-        writers = self.machines(device, "decode", "target", False)
+        """At prefill, at decode within the limit, at decode for one user, and at drafting."""
+        prefills = self.machines(device, "prefill", "target", False)
+        decodes = self.machines(device, "decode", "target", False)
 
         def worth(machine: Machine) -> float:
             return (per_chip(machine, self._question.rank) or 1) * machine.chips
 
-        rounds = [(m, b, self._round(m, b, 0)) for m in writers for b in self._batches(m, 0)[::2]]
+        rounds = [(m, b, self._round(m, b, 0)) for m in decodes for b in self._batches(m, 0)[::2]]
         return (
-            max((1 / self._reading(m)[0] / worth(m) for m in readers), default=0),
+            max((1 / self._prefill(m)[0] / worth(m) for m in prefills), default=0),
             max(
                 (b / t / worth(m) for m, b, t in rounds if t < self._question.tbt_limit), default=0
             ),
@@ -89,44 +90,44 @@ class Screen:
 
     def ratings(self, first: Device, second: Device) -> Iterator[Rating]:
         """With `first` in the prefill pool, and `second` in the decode pool."""
-        readers = self.machines(first, "prefill", "target", False)
+        prefills = self.machines(first, "prefill", "target", False)
         rings = self.machines(first, "prefill", "prompts", False)[:3]
         for draft in self._drafts:
             for machine in self.machines(first, "prefill", "target", bool(draft)):
                 for batch in self._batches(machine, draft):
                     if first is second:
                         yield self._local(machine, batch, draft)
-                    for feeder in self.machines(second, "decode", "feeds", False)[:3]:
-                        yield from self._attention(machine, feeder, batch, draft)
-            for writer in self.machines(second, "decode", "target", bool(draft)):
-                for reader, batch in product(readers + rings, self._batches(writer, draft)):
-                    yield self._split(reader, writer, batch, draft)
+                    for ffn_worker in self.machines(second, "decode", "ffn", False)[:3]:
+                        yield from self._attention(machine, ffn_worker, batch, draft)
+            for decode in self.machines(second, "decode", "target", bool(draft)):
+                for prefill, batch in product(prefills + rings, self._batches(decode, draft)):
+                    yield self._split(prefill, decode, batch, draft)
             drafters = self.machines(second, "decode", "drafter", False)[: 2 * bool(draft)]
-            for reader, drafter in product(readers, drafters):
-                for batch in self._batches(reader, draft):
-                    yield from self._draft(reader, drafter, batch, draft)
+            for prefill, drafter in product(prefills, drafters):
+                for batch in self._batches(prefill, draft):
+                    yield from self._draft(prefill, drafter, batch, draft)
 
     def sized(self, rating: Rating, margin: float = 1.0) -> Candidate | None:
         """With the fewest workers that serve the traffic times `margin`, or all that are of use."""
         question, traffic = self._question, self._traffic
         prefill, decode = rating.prefill, rating.decode
-        readers = question.offer[prefill.device] // prefill.chips
-        writers = question.offer[decode.device] // decode.chips if decode else 0
+        prefills = question.offer[prefill.device] // prefill.chips
+        decodes = question.offer[decode.device] // decode.chips if decode else 0
         if decode and decode.device is prefill.device:
-            chips, reading = question.offer[prefill.device], rating.prefill_need * prefill.chips
-            fair = round(readers * reading / (reading + rating.decode_need * decode.chips))
-            readers = min(max(1, fair), (chips - decode.chips) // prefill.chips)
-            writers = (chips - readers * prefill.chips) // decode.chips
-        if readers < 1 or (decode and writers < 1):
+            chips, prefilling = question.offer[prefill.device], rating.prefill_need * prefill.chips
+            fair = round(prefills * prefilling / (prefilling + rating.decode_need * decode.chips))
+            prefills = min(max(1, fair), (chips - decode.chips) // prefill.chips)
+            decodes = (chips - prefills * prefill.chips) // decode.chips
+        if prefills < 1 or (decode and decodes < 1):
             return None
-        most = min(readers / rating.prefill_need, writers / rating.decode_need if decode else inf)
+        most = min(prefills / rating.prefill_need, decodes / rating.decode_need if decode else inf)
         wanted = traffic.rate
         if traffic.users:
             wanted = traffic.users / (rating.ttft + traffic.output / rating.speed)
         rate = min(most, wanted or inf)
         planned = min(most, rate * margin) * (1 - 1e-9)
-        writer = decode if decode and rating.path in MOVING_KV else prefill
-        drafting = self._drafting(writer, rating.batch, rating.draft)
+        decoding = decode if decode and rating.path in MOVING_KV else prefill
+        drafting = self._drafting(decoding, rating.batch, rating.draft)
         layout = Layout(
             rating.path,
             prefill,
@@ -154,78 +155,92 @@ class Screen:
         most = min(limits.sequences, limits.decode_rows // (draft + 1), room, traffic.users or room)
         return sorted({min(batch, most) for batch in BATCHES})
 
-    def _load(self, batch: float, rows_each: int = 1) -> Load:
-        cached = round(batch * self._traffic.context)
-        return Load(max(1, round(batch * rows_each)), cached, cached * rows_each)
+    def _load(self, batch: float, rows_each: int = 1) -> StepLoad:
+        return StepLoad.decoding(batch, self._traffic.context, rows_each)
 
     def _drafting(self, machine: Machine, batch: int, draft: int) -> float:
         return draft * machine.drafting.seconds(self._load(batch)) if machine.drafting else 0.0
 
     def _round(self, machine: Machine, batch: int, draft: int) -> float:
-        return machine.timing.seconds(self._load(batch, draft + 1)) + self._drafting(
-            machine, batch, draft
-        )
+        verifying = machine.timing.seconds(self._load(batch, draft + 1))
+        return verifying + self._drafting(machine, batch, draft)
 
-    def _read(self, machine: Machine) -> tuple[float, int]:
+    def _lone_prefill(self, machine: Machine) -> tuple[float, int]:
         """Seconds for a prompt alone, and the tokens of its last chunk."""
         prompt = self._traffic.prompt
-        chunk = Pace(Costs(machine.timing.line, 1), Tuning()).chunk_rows(machine.limits.chunk)
+        chunk = SloPolicy(CostModel(machine.timing.roofline, 1), Tuning()).chunk_rows(
+            machine.limits.chunk
+        )
         chunks = ceil(prompt / chunk)
-        mean = Load().with_sequence(ceil(prompt / chunks), (prompt + prompt // chunks) // 2)
+        mean = StepLoad().with_sequence(ceil(prompt / chunks), (prompt + prompt // chunks) // 2)
         return chunks * machine.timing.seconds(mean), prompt - (chunks - 1) * chunk
 
-    def _split(self, reader: Machine, writer: Machine, batch: int, draft: int) -> Rating:
+    def _split(self, prefill: Machine, decode: Machine, batch: int, draft: int) -> Rating:
         question, traffic = self._question, self._traffic
-        (reading, last_chunk), seconds = self._reading(reader), self._round(writer, batch, draft)
+        (prefilling, last_chunk), seconds = (
+            self._prefill(prefill),
+            self._round(decode, batch, draft),
+        )
         speed = tokens_per_round(question.acceptance, draft) / seconds
         moving = traffic.prompt * question.model.token_bytes / question.link.bandwidth
         left = max(
             moving * last_chunk / traffic.prompt,
-            moving - reading * (1 - last_chunk / traffic.prompt),
+            moving - prefilling * (1 - last_chunk / traffic.prompt),
         )
         gap = left + question.link.round_trip + 2 * seconds  # It joins after the running step.
-        reading_need = reading / _busy_within(reading, question.ttft_limit - reading)
-        catching_up = traffic.prompt * writer.drafting.line.row if writer.drafting else 0
-        writing = (traffic.output / speed / batch + catching_up) / BUSIEST
+        prefill_need = prefilling / _busy_within(prefilling, question.ttft_limit - prefilling)
+        catching_up = traffic.prompt * decode.drafting.roofline.row if decode.drafting else 0
+        decoding = (traffic.output / speed / batch + catching_up) / BUSIEST
         crossing = moving / _busy_within(moving, question.tbt_limit - gap)
-        path = "auto" if reader.device is writer.device and reader.holds == "target" else "split"
-        needs = reading_need, max(writing, crossing)
+        path = "auto" if prefill.device is decode.device and prefill.holds == "target" else "split"
+        needs = prefill_need, max(decoding, crossing)
         return Rating(
-            path, reader, writer, batch, draft, 1, *needs, reading, gap, speed, crossing > writing
+            path,
+            prefill,
+            decode,
+            batch,
+            draft,
+            1,
+            *needs,
+            prefilling,
+            gap,
+            speed,
+            crossing > decoding,
         )
 
     def _local(self, machine: Machine, batch: int, draft: int) -> Rating:
         seconds = self._round(machine, batch, draft)
         return self._beside_prompts("local", machine, None, batch, draft, 1, seconds, seconds, 0.0)
 
-    def _draft(self, reader: Machine, drafter: Machine, batch: int, draft: int) -> Iterator[Rating]:
+    def _draft(
+        self, prefill: Machine, drafter: Machine, batch: int, draft: int
+    ) -> Iterator[Rating]:
         question = self._question
         for groups in (count for count in MICRO_BATCHES[:2] if count <= batch):
             load = self._load(batch / groups)
-            step = reader.timing.seconds(self._load(batch / groups, draft + 1))
-            wait, ahead = draft_wait(
-                drafter.timing, load, draft, question.acceptance, question.link, step
-            )
+            step = prefill.timing.seconds(self._load(batch / groups, draft + 1))
+            each = drafter.timing.seconds(load)
+            wait, ahead = draft_wait(each, draft, question.acceptance, question.link, step)
             seconds = max(groups * step, step + wait * (1 - ahead**load.rows))
             # It drafts ahead too, and must hold the KV of all that it drafts for.
-            drafting = groups * (2 * draft + 1) * drafter.timing.seconds(load)
+            drafting = groups * (2 * draft + 1) * each
             holding = seconds * batch * self._traffic.longest / drafter.kv_tokens
             helping = max(min(drafting, seconds), holding)
             yield self._beside_prompts(
-                "draft", reader, drafter, batch, draft, groups, seconds, groups * step, helping
+                "draft", prefill, drafter, batch, draft, groups, seconds, groups * step, helping
             )
 
     def _attention(
-        self, reader: Machine, feeder: Machine, batch: int, draft: int
+        self, prefill: Machine, ffn_worker: Machine, batch: int, draft: int
     ) -> Iterator[Rating]:
-        question, drafting = self._question, self._drafting(reader, batch, draft)
+        question, drafting = self._question, self._drafting(prefill, batch, draft)
         for count in (count for count in MICRO_BATCHES if count <= batch):
             load = self._load(batch / count, draft + 1)
-            cut = CutRound.of(reader.timing, feeder.timing, question.model, question.link, load)
-            seconds, busy = cut.seconds(count) + drafting, count * cut.attending + drafting
-            helping = count * max(cut.feeding, cut.wire)
+            each = remote_ffn_round(question, prefill.timing, ffn_worker.timing, load)
+            seconds, busy = each.seconds(count) + drafting, count * each.attention + drafting
+            helping = count * max(each.ffn, each.wire)
             yield self._beside_prompts(
-                "attention", reader, feeder, batch, draft, count, seconds, busy, helping
+                "attention", prefill, ffn_worker, batch, draft, count, seconds, busy, helping
             )
 
     def _beside_prompts(
@@ -242,37 +257,23 @@ class Screen:
     ) -> Rating:
         """A round of `seconds` keeps the worker `busy`, and its helper `helping`, for so long."""
         question, traffic, timing = self._question, self._traffic, machine.timing
-        each = (
-            timing.line.row * (1 + timing.line.attention_share * traffic.prompt / 2) + timing.wire
-        )
-        each += machine.drafting.line.row if machine.drafting else 0
+        each = timing.roofline.prefill_seconds(1, traffic.prompt / 2) + timing.wire
+        each += machine.drafting.roofline.row if machine.drafting else 0
         tokens = tokens_per_round(question.acceptance, draft)
         # What the target leaves of a round goes to a prompt, in the rounds that have one.
-        apart = (
-            timing.halves[0].line.read + timing.halves[1].line.read if path == "attention" else 0
-        )
+        apart = timing.roofline.read if path == "attention" else 0
         target = max(STEP_SHARE * question.tbt_limit, 1.1 * (busy + apart))
         chunk = min(machine.limits.chunk, traffic.prompt, max(1.0, (target - busy - apart) / each))
-        reading, rounds = max(seconds, busy + apart + chunk * each), traffic.prompt / chunk
+        prefilling, rounds = max(seconds, busy + apart + chunk * each), traffic.prompt / chunk
         with_prompts = batch * tokens / traffic.output * rounds  # Their share of the rounds.
-        if with_prompts > BUSIEST:  # Prompts cannot be read as fast as this batch ends.
+        if with_prompts > BUSIEST:  # Prompts cannot be prefilled as fast as this batch ends.
             batch = max(1, int(batch * BUSIEST / with_prompts))
-        mean = seconds + min(with_prompts, BUSIEST) * (reading - seconds)
-        need = max(traffic.output / tokens * mean / batch, rounds * reading) / BUSIEST
-        ttft, gap = (ceil(rounds) + 0.5) * reading, reading
-        helpers = need * helping / mean / BUSIEST
+        mean = seconds + min(with_prompts, BUSIEST) * (prefilling - seconds)
+        need = max(traffic.output / tokens * mean / batch, rounds * prefilling) / BUSIEST
+        ttft, gap = (ceil(rounds) + 0.5) * prefilling, prefilling
+        needs = need, need * helping / mean / BUSIEST
         return Rating(
-            path,
-            machine,
-            helper,
-            batch,
-            draft,
-            micro_batches,
-            need,
-            helpers,
-            ttft,
-            gap,
-            tokens / mean,
+            path, machine, helper, batch, draft, micro_batches, *needs, ttft, gap, tokens / mean
         )
 
 

@@ -12,9 +12,9 @@ from .bottleneck import bottleneck
 from .errors import PlanError
 from .layout import Route
 from .machines import MEMORY_SHARE, precision_on, weight_bytes
-from .prediction import Prediction, predict
 from .question import Question
 from .screen import Candidate, Screen, frontier
+from .simulation.prediction import Prediction, predict
 
 Track = Callable[[list[Any], str], Iterable[Any]]  # Shows progress through a list.
 
@@ -28,21 +28,21 @@ _MOST_CHIPS = 1 << 14
 
 
 @dataclass(frozen=True)
-class Plan:
+class Recommendation:
     prediction: Prediction
     bottleneck: str
 
 
 @dataclass(frozen=True)
-class Answer:
+class SearchResult:
     question: Question  # That the plans answer, which is the nearest to the one asked.
-    plans: list[Plan]  # One for each path; the best first.
+    plans: list[Recommendation]  # One for each path; the best first.
     frontiers: dict[Route, list[Candidate]] = field(default_factory=dict)
     shortfall: str | None = None  # Why the question had to change.
     notes: list[str] = field(default_factory=list)
 
 
-def answer(question: Question, track: Track = lambda items, _: items) -> Answer:
+def answer(question: Question, track: Track = lambda items, _: items) -> SearchResult:
     unrated = [device.name for device in question.offer if not precision_on(device, 1, question)]
     lack = f"The catalogue gives no arithmetic for {question.precision} on {', '.join(unrated[:8])}"
     if len(unrated) == len(question.offer):
@@ -53,7 +53,7 @@ def answer(question: Question, track: Track = lambda items, _: items) -> Answer:
     return replace(found, notes=[f"{lack}, so the plans leave that out."] * bool(unrated))
 
 
-def _answer(question: Question, track: Track) -> Answer:
+def _answer(question: Question, track: Track) -> SearchResult:
     screen, by_path = Screen(question), defaultdict[Route, list[Candidate]](list)
     merits = {each: screen.merits(each) for each in track(list(question.offer), "Rating devices")}
     for pair in track(list(product(screen.shortlist(merits), repeat=2)), "Screening layouts"):
@@ -69,7 +69,7 @@ def _answer(question: Question, track: Track) -> Answer:
     is_hopeful = nearest.slack < _WORTH_TRYING and (
         question.traffic.load or nearest.miss < _WORTH_TRYING
     )
-    best: dict[Route, Plan] = {}
+    best: dict[Route, Recommendation] = {}
     for candidate in track(finalists or [nearest] * bool(is_hopeful), "Simulating"):
         rival = best.get(candidate.layout.path)
         if (
@@ -86,20 +86,20 @@ def _answer(question: Question, track: Track) -> Answer:
     frontiers: dict[Route, list[Candidate]] = {
         path: frontier(candidates) for path, candidates in by_path.items()
     }
-    return Answer(question, plans, frontiers, shortfall_of(plans[0]))
+    return SearchResult(question, plans, frontiers, shortfall_of(plans[0]))
 
 
-def shortfall_of(plan: Plan) -> str | None:
+def shortfall_of(plan: Recommendation) -> str | None:
     if (share := plan.prediction.within_limits) >= ENOUGH:
         return None
     return f"With queueing, at most {share:.0%} of requests are within the limits."
 
 
-def _score(question: Question, plan: Plan) -> float:
+def _score(question: Question, plan: Recommendation) -> float:
     return plan.prediction.goodput / (plan.prediction.layout.uses(question.unit) or inf)
 
 
-def _order(question: Question, plan: Plan) -> tuple[float, ...]:
+def _order(question: Question, plan: Recommendation) -> tuple[float, ...]:
     """The best is the least. For given traffic, that is the smallest that serves it."""
     prediction = plan.prediction
     size = prediction.layout.uses(question.unit) or inf
@@ -123,7 +123,7 @@ def _finalists(question: Question, candidates: list[Candidate]) -> list[Candidat
     return [each for each in (first, second) if each]
 
 
-def _simulated(question: Question, screen: Screen, candidate: Candidate) -> Plan:
+def _simulated(question: Question, screen: Screen, candidate: Candidate) -> Recommendation:
     """If it misses the limits, it is tried with shorter steps, less traffic or more workers."""
     traffic, rating = question.traffic, candidate.rating
     rate, layout, tried = candidate.rate, candidate.layout, list[Prediction]()
@@ -142,10 +142,12 @@ def _simulated(question: Question, screen: Screen, candidate: Candidate) -> Plan
             layout = replace(larger.layout, tbt_target=layout.tbt_target)
         else:
             break
-    return Plan(max(tried, key=lambda each: each.within_limits), bottleneck(question, candidate))
+    return Recommendation(
+        max(tried, key=lambda each: each.within_limits), bottleneck(question, candidate)
+    )
 
 
-def _with_more_chips(question: Question, track: Track) -> Answer:
+def _with_more_chips(question: Question, track: Track) -> SearchResult:
     model, roomiest = (
         question.model,
         max(question.offer, key=lambda d: d.memory * question.offer[d]),
@@ -171,7 +173,7 @@ def _with_more_chips(question: Question, track: Track) -> Answer:
     raise PlanError(f"{reason} Nor would more of them help; offer a device with more memory")
 
 
-def _with_looser_limits(question: Question, nearest: Candidate, track: Track) -> Answer:
+def _with_looser_limits(question: Question, nearest: Candidate, track: Track) -> SearchResult:
     rating, traffic, misses = nearest.rating, question.traffic, list[str]()
     ttft, tbt = question.ttft_limit, question.tbt_limit
     if rating.ttft > ttft:

@@ -9,12 +9,12 @@ from rich.text import Text
 
 from .errors import PlanError
 from .report import UNITS, commands, figures, notes, number, pools_in_words, recommendation
-from .search import Answer
+from .search import SearchResult
 
 _LABELS = {"local": "local: one pool", "auto": "auto: like chips in both pools"}
 
 
-def show(answer: Answer) -> None:
+def show(answer: SearchResult) -> None:
     console, question = Console(width=None if Console().is_terminal else 150), answer.question
 
     def say(text: str, style: str = "") -> None:
@@ -65,7 +65,7 @@ def show(answer: Answer) -> None:
         say(note)
 
 
-def draw(answer: Answer, file: Path) -> None:
+def draw(answer: SearchResult, file: Path) -> None:
     from matplotlib.figure import Figure  # Slow to import, and most runs draw nothing.
     from matplotlib.ticker import LogLocator
 

@@ -1,1 +1,1 @@
-"""The throughput pool: it reads prompts, verifies drafts and hands sequences over."""
+"""The throughput pool: it prefills prompts, verifies drafts and hands sequences over."""

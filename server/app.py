@@ -9,20 +9,20 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from . import pages, status
+from .api.body import Bodies
 from .api.chat import ChatBody
 from .api.completions import CompletionBody
 from .api.fields import Body, Json
+from .api.request import GenerationRequest
 from .api.responses import ResponseBody
 from .api.tokens import DetokenizeBody, TokenizeBody
-from .body import Bodies
-from .edge import Visit, guarded
 from .errors import ApiError
 from .generation import Generation
-from .orders import Order
+from .middleware import Visit, guarded
+from .monitoring import pages, status
 from .replies import PATH_HEADER, Reply, error_response, json_response
 from .router import Router
-from .routing import PATHS, Path
+from .routing.placement import PATHS, Path
 
 Generating = ChatBody | CompletionBody | ResponseBody
 
@@ -72,48 +72,53 @@ class Routes:
         self._started_at = int(time.time())
         self._bodies = Bodies()
 
-    async def generate(self, request: Request) -> Response:
+    async def generate(self, http_request: Request) -> Response:
         try:
-            return await self._generate(request)
+            return await self._generate(http_request)
         except ApiError as error:
             if refused := self._router.metrics.refused.get(error.code or ""):
                 refused.inc()
             raise
 
-    async def _generate(self, request: Request) -> Response:
-        router, kind = self._router, _GENERATING[request.scope["route"].path]
-        visit: Visit = request.scope["visit"]
-        path = _wanted_path(request.headers.get(PATH_HEADER), router.settings.path)
-        reader = router.reader(path)
+    async def _generate(self, http_request: Request) -> Response:
+        router, kind = self._router, _GENERATING[http_request.scope["route"].path]
+        visit: Visit = http_request.scope["visit"]
+        path = _wanted_path(http_request.headers.get(PATH_HEADER), router.settings.path)
+        preprocessor = router.preprocessor(path)
 
-        def prepare(fields: Json) -> tuple[Generating, Order]:
+        def prepare(fields: Json) -> tuple[Generating, GenerationRequest]:
             body = kind.parse(
-                fields | {k: v for k, v in reader.defaults.items() if fields.get(k) is None}
+                fields | {k: v for k, v in preprocessor.defaults.items() if fields.get(k) is None}
             )
             self._check_model(body.model)
-            return body, body.order(reader)
+            return body, body.to_request(preprocessor)
 
         router.check_open()
-        body, order = await self._bodies.read(request, prepare)
-        order = replace(order, salt=router.salt(order.salt))
-        visit.warning = order.warning
+        body, request = await self._bodies.read(http_request, prepare)
+        request = replace(request, salt=router.salt(request.salt))
+        visit.warning = request.warning
         visit.generation = Generation(
-            order, path, visit.arrived_at, reader.vocabulary, router.dispatcher
+            request,
+            path,
+            visit.arrived_at,
+            preprocessor.vocabulary,
+            router.dispatcher,
+            router.metrics,
         )
         router.choices.append((visit.generation.path, visit.generation.reason))
-        return Reply(visit.generation, body.writer(reader.vocabulary), order.warning)
+        return Reply(visit.generation, body.writer(preprocessor.vocabulary), request.warning)
 
-    async def convert(self, request: Request) -> Response:
-        kind = _CONVERTING[request.scope["route"].path]
-        reader = self._router.reader(self._router.settings.path)
+    async def convert(self, http_request: Request) -> Response:
+        kind = _CONVERTING[http_request.scope["route"].path]
+        preprocessor = self._router.preprocessor(self._router.settings.path)
 
         def answer(fields: Json) -> Response:
             body = kind.parse(fields)
             if body.model is not None:
                 self._check_model(body.model)
-            return json_response(body.answer(reader))
+            return json_response(body.answer(preprocessor))
 
-        return await self._bodies.read(request, answer)
+        return await self._bodies.read(http_request, answer)
 
     async def models(self) -> Response:
         return json_response({"object": "list", "data": [self._describe_model()]})
@@ -125,16 +130,16 @@ class Routes:
     async def workers(self) -> Response:
         return json_response(status.workers(self._router))
 
-    async def status(self, request: Request) -> Response:
+    async def status(self, http_request: Request) -> Response:
         return json_response(
-            status.status(self._router, request.query_params.get("steps") == "true")
+            status.status(self._router, http_request.query_params.get("steps") == "true")
         )
 
     async def recent(self) -> Response:
         return json_response(self._router.metrics.recent.describe(time.monotonic()))
 
-    async def page(self, request: Request) -> Response:
-        return pages.page(request.scope["route"].path, bool(self._router.settings.api_key))
+    async def page(self, http_request: Request) -> Response:
+        return pages.page(http_request.scope["route"].path, bool(self._router.settings.api_key))
 
     async def health(self) -> Response:
         if not self._router.healthy:
@@ -171,7 +176,7 @@ def _wanted_path(header: str | None, default: Path | None) -> Path | None:
     return name
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
+async def _error_response(http_request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         known = ApiError(error.status_code, f"{error.detail}.", code="unknown_url")
         return error_response(known, dict(error.headers or {}))

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ..bridge.messages import Scores, Tokens
-from .dispatch import Dispatcher
+from .api.choice import ChoiceBuilder, Delta
+from .api.request import GenerationRequest
 from .errors import ApiError
-from .metrics import PHASES, PathMetrics
-from .orders import Order
-from .request import Ask
-from .routing import Path
-from .sample import Piece, Sample
+from .monitoring.metrics import PHASES, Metrics, PathMetrics
+from .routing.dispatcher import Dispatcher
+from .routing.placement import Path
+from .routing.sample import SampleSpec
 from .text.vocabulary import Vocabulary
 
 
@@ -44,78 +44,79 @@ class Usage:
 class Generation:
     def __init__(
         self,
-        order: Order,
+        request: GenerationRequest,
         path: Path | None,
         arrived_at: float,
         vocabulary: Vocabulary,
         dispatcher: Dispatcher,
+        metrics: Metrics,
     ) -> None:
         self.arrived_at = arrived_at
         self.outcome: str | None = None  # How it ended.
         self.error: ApiError | None = None
-        self.drafted = self.accepted = self.pieces_made = 0
-        self._order = order
+        self.drafted = self.accepted = self.deltas_made = 0
+        self._request = request
         self._dispatcher = dispatcher
-        self._pieces: list[Piece] = []  # Bounded by the limit on tokens, however slow the client.
+        self._deltas: list[Delta] = []  # Bounded by the limit on tokens, however slow the client.
         self._news = asyncio.Event()
         self._ttft: float | None = None
         self.longest_gap = 0.0
 
-        prompts = [prompt for prompt in order.prompts for _ in range(order.samples)]
+        prompts = [prompt for prompt in request.prompts for _ in range(request.samples)]
         self._streams = [
-            _Stream(self, Sample(index, prompt, order, vocabulary))
+            _Stream(self, ChoiceBuilder(index, prompt, request, vocabulary))
             for index, prompt in enumerate(prompts)
         ]
-        asks = [
-            Ask(
+        specs = [
+            SampleSpec(
                 prompt.tokens,
                 prompt.limit,
-                replace(order.sampling, sample=index % order.samples),
+                replace(request.sampling, sample=index % request.samples),
                 stream,
                 scored=bool(prompt.offsets),
-                salt=order.salt,
-                priority=order.priority,
+                salt=request.salt,
+                priority=request.priority,
             )
             for index, (prompt, stream) in enumerate(zip(prompts, self._streams, strict=True))
         ]
-        self._requests = dispatcher.submit(asks, path, time.monotonic())
-        self._open = dict(zip(self._streams, self._requests, strict=True))
-        self.path: Path = self._requests[0].placement.path
-        self.reason = self._requests[0].placement.reason
-        self.overall = dispatcher.metrics
-        self.metrics: PathMetrics = dispatcher.metrics.paths[self.path]
+        self._samples = dispatcher.submit(specs, path, time.monotonic())
+        self._open = dict(zip(self._streams, self._samples, strict=True))
+        self.path: Path = self._samples[0].placement.path
+        self.reason = self._samples[0].placement.reason
+        self.overall = metrics
+        self.metrics: PathMetrics = metrics.paths[self.path]
         for stream in self._streams:
-            self._pieces += stream.sample.echo()
+            self._deltas += stream.choice.echo()
 
-    async def news(self) -> list[Piece]:
-        """The pieces so far. Waits for one, unless it has ended or somebody calls `wake`."""
-        if not (self._pieces or self.outcome):
+    async def news(self) -> list[Delta]:
+        """The deltas so far. Waits for one, unless it has ended or somebody calls `wake`."""
+        if not (self._deltas or self.outcome):
             await self._news.wait()
         self._news.clear()
-        pieces, self._pieces = self._pieces, []
-        return pieces
+        deltas, self._deltas = self._deltas, []
+        return deltas
 
     @property
     def is_over(self) -> bool:
-        return self.outcome is not None and not self._pieces
+        return self.outcome is not None and not self._deltas
 
     def wake(self) -> None:
         self._news.set()
 
     def usage(self) -> Usage:
-        first, request = self._streams[0], self._requests[0]
+        first, sample = self._streams[0], self._samples[0]
         first_at = first.first_at or time.monotonic()
         decoding = max(0.0, first.last_at - first_at)
-        transfer = min(decoding, request.transfer_seconds)
-        queue = first_at - self.arrived_at - request.prefill_seconds
-        times = max(0.0, queue), request.prefill_seconds, transfer, decoding - transfer
+        transfer = min(decoding, sample.transfer_seconds)
+        queue = first_at - self.arrived_at - sample.prefill_seconds
+        times = max(0.0, queue), sample.prefill_seconds, transfer, decoding - transfer
         queue, prefill, transfer, decode = (round(1000 * seconds, 1) for seconds in times)
-        failovers = sum(request.failovers for request in self._requests)
+        failovers = sum(sample.failovers for sample in self._samples)
         return Usage(
-            prompt=sum(len(prompt.tokens) for prompt in self._order.prompts),
-            cached=sum(request.cached for request in self._requests[:: self._order.samples]),
-            completion=sum(stream.sample.tokens for stream in self._streams),
-            reasoning=sum(stream.sample.reasoning_tokens for stream in self._streams),
+            prompt=sum(len(prompt.tokens) for prompt in self._request.prompts),
+            cached=sum(sample.cached for sample in self._samples[:: self._request.samples]),
+            completion=sum(stream.choice.tokens for stream in self._streams),
+            reasoning=sum(stream.choice.reasoning_tokens for stream in self._streams),
             timings=Timings(
                 self.path,
                 self.reason,
@@ -138,19 +139,19 @@ class Generation:
                 self._close(stream)
             self.wake()
 
-    def add(self, stream: "_Stream", piece: Piece, now: float) -> None:
+    def add(self, stream: "_Stream", delta: Delta, now: float) -> None:
         if stream.first_at and self._ttft is None:
             self._ttft = now - self.arrived_at
             self.metrics.time_to_first_token.observe(self._ttft)
             self.overall.recent.add_latency(self._ttft, now, first=True)
-        if piece.parts or piece.logprobs or piece.finish:
-            self._pieces.append(piece)
-            self.pieces_made += 1
+        if delta.parts or delta.logprobs or delta.finish:
+            self._deltas.append(delta)
+            self.deltas_made += 1
             self._news.set()
-        if piece.finish:
+        if delta.finish:
             self._close(stream)
             if not self._open:
-                self.end(piece.finish)
+                self.end(delta.finish)
 
     def _count(self, outcome: str) -> None:
         metrics, limits, usage = self.metrics, self.overall.limits, self.usage()
@@ -166,22 +167,22 @@ class Generation:
 
     def _close(self, stream: "_Stream") -> None:
         self._dispatcher.abort(self._open.pop(stream), time.monotonic())
-        if stream.first_at and stream.sample.tokens > 1:
-            mean = (stream.last_at - stream.first_at) / (stream.sample.tokens - 1)
+        if stream.first_at and stream.choice.tokens > 1:
+            mean = (stream.last_at - stream.first_at) / (stream.choice.tokens - 1)
             self.metrics.time_per_output_token.observe(mean)
 
 
 class _Stream:
     """Listens to the dispatcher for one sample."""
 
-    def __init__(self, generation: Generation, sample: Sample) -> None:
-        self.sample = sample
+    def __init__(self, generation: Generation, choice: ChoiceBuilder) -> None:
+        self.choice = choice
         self.first_at: float | None = None
         self.last_at = 0.0
         self._generation = generation
 
     def on_scores(self, scores: Scores, now: float) -> None:
-        self._generation.add(self, self.sample.scored(scores), now)
+        self._generation.add(self, self.choice.scored(scores), now)
 
     def on_tokens(self, tokens: Tokens, now: float) -> None:
         generation, metrics = self._generation, self._generation.metrics
@@ -200,8 +201,8 @@ class _Stream:
             generation.accepted += tokens.accepted
             metrics.drafted.inc(tokens.drafted)
             metrics.accepted.inc(tokens.accepted)
-        for piece in self.sample.written(tokens):
-            generation.add(self, piece, now)
+        for delta in self.choice.written(tokens):
+            generation.add(self, delta, now)
 
     def on_error(self, error: ApiError) -> None:
         self._generation.error = self._generation.error or error

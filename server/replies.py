@@ -56,8 +56,8 @@ class Reply(Response):
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = self._generation
         while not generation.is_over:
-            for piece in await generation.news():
-                self._writer.add(piece)
+            for delta in await generation.news():
+                self._writer.add(delta)
         if generation.error:
             response = error_response(generation.error, self._extra)
         else:
@@ -81,9 +81,9 @@ class Reply(Response):
         data = framed(writer.opening())
         while not generation.is_over:
             await send({"type": "http.response.body", "body": data, "more_body": True})
-            pieces = await generation.news()
-            data = framed([event for piece in pieces for event in writer.add(piece)])
-            if not (pieces or generation.outcome):
+            deltas = await generation.news()
+            data = framed([event for delta in deltas for event in writer.add(delta)])
+            if not (deltas or generation.outcome):
                 data = b": keep-alive\n\n"
         error = generation.error
         data += framed(writer.failure(error) if error else writer.closing(generation.usage()))
@@ -91,8 +91,8 @@ class Reply(Response):
 
     def _keep_waking(self, pieces_before: int | None = None) -> None:
         """One timer for the stream, since one for each token would cost more than the token."""
-        if self._generation.pieces_made == pieces_before:
+        if self._generation.deltas_made == pieces_before:
             self._generation.wake()
         self._timer = asyncio.get_running_loop().call_later(
-            KEEP_ALIVE_SECONDS, self._keep_waking, self._generation.pieces_made
+            KEEP_ALIVE_SECONDS, self._keep_waking, self._generation.deltas_made
         )

@@ -12,22 +12,30 @@ import zmq
 
 from ..bridge.channel import Broken
 from ..bridge.links import Links, check_address, is_readable
-from ..bridge.membership import HEARTBEAT_SECONDS, Roster
-from ..bridge.messages import Deployment, Heartbeat, Message, ModelName, Precision, Tuning
+from ..bridge.messages import (
+    HEARTBEAT_SECONDS,
+    Deployment,
+    Heartbeat,
+    Message,
+    ModelName,
+    Precision,
+    Tuning,
+)
 from ..bridge.secret import Keys
 from ..checkpoint.config import CheckpointError
-from ..checkpoint.families import sampling_defaults
 from ..checkpoint.files import Checkpoint, check_drafter, find
-from .dispatch import Dispatcher
+from ..checkpoint.reading import sampling_defaults
+from .api.request import Preprocessor
 from .errors import ApiError
-from .gauges import Gauges
-from .metrics import LatencyLimits, Metrics
-from .orders import Reader
-from .routing import Path, contexts_of, usual_placement
+from .monitoring.gauges import Gauges
+from .monitoring.metrics import LatencyLimits, Metrics
+from .monitoring.trace import Trace
+from .routing.dispatcher import Dispatcher
+from .routing.placement import Path, contexts_of, usual_placement
+from .routing.registry import WorkerRegistry
 from .text.grammars import Grammars
 from .text.prompts import Prompts
 from .text.vocabulary import Vocabulary
-from .trace import Trace
 
 _TICK_SECONDS = 0.1
 _LATE_SECONDS = 1.4 * HEARTBEAT_SECONDS
@@ -64,19 +72,19 @@ class Router:
         self.deployment, drafter = _deploy(settings, self.target)
         vocabulary = Vocabulary(self.target)
         prompts = Prompts(self.target, vocabulary, settings.chat_template)
-        self._reader = Reader(
+        self._preprocessor = Preprocessor(
             vocabulary,
             prompts,
             Grammars(vocabulary),
             0,
             defaults=sampling_defaults(self.target.folder),
         )
-        self.roster = Roster(self.target.identity, drafter and drafter.identity)
+        self.registry = WorkerRegistry(self.target.identity, drafter and drafter.identity)
         self.metrics = Metrics(settings.limits)
         self._links = _LoopLinks("router", settings.keys)
         self.bridge = self._links.listen(bridge)
         self.dispatcher = Dispatcher(
-            self.deployment, self.roster, self._links, self.metrics, settings.max_queue_seconds
+            self.deployment, self.registry, self._links, self.metrics, settings.max_queue_seconds
         )
         self.metrics.registry.register(Gauges(self.dispatcher))
         self._awaited_workers = awaited_workers
@@ -85,23 +93,23 @@ class Router:
     @property
     def started(self) -> bool:
         """Whether the workers that were started with us have all joined, now or earlier."""
-        if len(self.roster.members) >= self._awaited_workers:
+        if len(self.registry.workers) >= self._awaited_workers:
             self._awaited_workers = 0
         return self._awaited_workers == 0
 
     @property
     def healthy(self) -> bool:
-        can_serve = usual_placement(self.roster, self.settings.path) is not None
+        can_serve = usual_placement(self.registry, self.settings.path) is not None
         return can_serve and self.started and not self.is_closing
 
     @property
     def context(self) -> int:
-        return self.reader(self.settings.path).context
+        return self.preprocessor(self.settings.path).context
 
-    def reader(self, path: Path | None) -> Reader:
-        sizes = contexts_of(self.roster, path)
+    def preprocessor(self, path: Path | None) -> Preprocessor:
+        sizes = contexts_of(self.registry, path)
         context = max(sizes, default=self.settings.max_context or self.target.config.context)
-        return replace(self._reader, context=context, shorter=sizes)
+        return replace(self._preprocessor, context=context, shorter=sizes)
 
     def salt(self, given: str) -> str:
         """With one of its own, a request's samples still share their prompt."""
@@ -129,15 +137,15 @@ class Router:
                         self.dispatcher.lose(peer, str(news), now)
                     else:
                         self.dispatcher.hear(peer, news, now)
-                    if isinstance(news, Heartbeat) and peer in self.roster.members:
+                    if isinstance(news, Heartbeat) and peer in self.registry.workers:
                         self._trace.write(peer, news.spans)
                         self.metrics.recent.add_steps(peer, news.spans, now - news.clock)
                 if now - ticked_at >= _TICK_SECONDS:
                     ticked_at = now
                     self.dispatcher.tick(now)
-                    for member in self.roster.members.values():
-                        if now - member.heard_at > _LATE_SECONDS:
-                            self._links.probe(member.id)
+                    for worker in self.registry.workers.values():
+                        if now - worker.heard_at > _LATE_SECONDS:
+                            self._links.probe(worker.id)
                     asyncio.get_running_loop().call_later(1.1 * _TICK_SECONDS, woken.set)
                 more = self.dispatcher.pump(now) or self._links.has_mail()
                 await (asyncio.sleep(0) if more else woken.wait())
@@ -195,7 +203,7 @@ def _deploy(settings: RouterSettings, target: Checkpoint) -> tuple[Deployment, C
         settings.tuning,
         trace=settings.trace is not None,
         prefix_cache=settings.prefix_cache,
-        feeds_only=settings.path == "attention",
+        ffn_only=settings.path == "attention",
     )
     return deployment, drafter
 

@@ -6,26 +6,29 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-WORKER_MAY = ["engine", "bridge", "kvcache", "grammar"]
+WORKER_MAY = ["engine", "bridge", "kvcache", "grammar", "costs"]
+PLAIN_BRIDGE = [f"bridge.{name}" for name in ("messages", "transport", "activations", "ended")]
 MAY_IMPORT = {
     "server": ["bridge", "kvcache.prefix", "grammar"],
+    "server/routing": ["server.errors", "bridge.messages", "bridge.transport", "kvcache.prefix"],
     "prefill": ["worker", *WORKER_MAY],
     "decode": ["worker", *WORKER_MAY],
     "worker": WORKER_MAY,
     "bridge": [],
     "kvcache": [],
-    "engine": ["kvcache", "kernels", "bridge.messages", "grammar"],
+    "engine": ["kvcache", "kernels", "grammar", "costs", *PLAIN_BRIDGE],
+    "engine/models": [],
+    "engine/backends": ["engine.models", "engine.ranks", "kvcache", "kernels", "bridge.messages"],
+    "costs": [],
     "kernels": [],
     "grammar": [],
     "checkpoint": [],
     "bench": ["engine.scheduler", "server.routing"],
     # The scheduler and the routing policy, the plain data that they take, and bench's loads.
     "planner": [
-        *(
-            f"engine.{name}"
-            for name in ("loop", "scheduler", "pace", "costs", "sequence", "proposers")
-        ),
-        *("server.routing", "server.forecast", "bridge.messages", "bridge.membership"),
+        *(f"engine.{name}" for name in ("loop", "scheduler", "slo", "sequence", "step")),
+        *("engine.executors.local", "engine.executors.micro_batches"),
+        *("engine.speculation.proposer", "server.routing", "costs", "bridge.messages"),
         *("kvcache.prefix", "bench.load", "bench.trace"),
     ],
 }
@@ -47,13 +50,23 @@ def imports_of(path):
 
 @pytest.mark.parametrize("room", MAY_IMPORT)
 def test_a_room_imports_only_what_it_may(room):
-    allowed = tuple(f"{name}." for name in [room, "checkpoint", *MAY_IMPORT[room]])
+    allowed = tuple(
+        f"{name}." for name in [room.replace("/", "."), "checkpoint", *MAY_IMPORT[room]]
+    )
     files = list((ROOT / room).rglob("*.py"))
     assert files
     for path in files:
         for name in imports_of(path):
             assert not name.startswith(("^twinpool", "^pickle")), f"{path} imports {name}"
             assert name[0] == "^" or f"{name}.".startswith(allowed), f"{path} imports {name}"
+
+
+@pytest.mark.parametrize("file", ["engine/loop.py", "engine/scheduler.py"])
+def test_the_loop_knows_no_path_and_no_kind_of_group(file):
+    known = {name for name in imports_of(ROOT / file) if name.startswith("engine.")}
+    particular = "engine.executors.", "engine.speculation.", "engine.ranks."
+    interfaces = {"engine.executors.base", "engine.speculation.proposer"}
+    assert known and {name for name in known if name.startswith(particular)} <= interfaces
 
 
 def all_imports_of(path, seen):
@@ -68,7 +81,8 @@ def all_imports_of(path, seen):
 
 
 @pytest.mark.parametrize(
-    "file", ["server/dispatch.py", "prefill/pool.py", "decode/pool.py", "planner/simulation.py"]
+    "file",
+    ["server/routing/dispatcher.py", "prefill/role.py", "decode/role.py", "planner/simulation.py"],
 )
 def test_policies_and_all_that_they_import_read_no_clock(file):
     clocks = {"time", "datetime", "timeit", "asyncio"}

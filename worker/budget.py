@@ -6,14 +6,12 @@ from dataclasses import dataclass, replace
 
 from ..checkpoint.config import ModelConfig
 from ..engine.backends.packed import packing_bytes
-from ..engine.backends.storage import Storage, feed_footprint, footprint
+from ..engine.backends.storage import Storage, ffn_footprint, footprint
 from ..engine.loop import capacity_for
-from ..engine.scheduler import Limits
 from ..grammar.messages import GRAMMAR_BYTES
 from ..kvcache.prefix import blocks_for
 from .cgroups import MemoryLimit
-from .drafter import DRAFTER_LIMITS, GPU_DRAFTER_LIMITS
-from .pool import Pool, Role
+from .pool import ModelRole, Pool
 
 _SMALLEST_CONTEXT = 1024  # Unless --max-context asks for less, a smaller one is of no use.
 _SPARE_TOKENS = 4096  # With no budget given, KV for one whole context and some chats beside it.
@@ -30,7 +28,7 @@ _LIMIT_MARGIN = 16 << 20  # On a limit that we name: what others take varies fro
 
 ROLE_NAMES = {"target": "the model", "drafter": "the draft model"}
 
-Stored = Mapping[Role, tuple[ModelConfig, Storage]]
+Stored = Mapping[ModelRole, tuple[ModelConfig, Storage]]
 
 
 class BudgetError(Exception):
@@ -77,7 +75,7 @@ class Budget:
 
 @dataclass(frozen=True)
 class Holding:
-    roles: tuple[Role, ...]
+    roles: tuple[ModelRole, ...]
     blocks: int  # For each model.
     context: int
     memory: int
@@ -93,7 +91,7 @@ def for_models(
         PROCESS_BYTES
         + GRAMMAR_BYTES
         + _TRANSFORMERS_BYTES * any(not config.is_native for config in configs)
-        + _TOKENIZER_BYTES * max(config.vocabulary for config in configs)
+        + _TOKENIZER_BYTES * max(config.vocab_size for config in configs)
         + _SCORES_BYTES * threads * (max_context or max(config.context for config in configs))
     )
     (config, storage), limit = models["target"], budget.limit
@@ -125,19 +123,13 @@ def _contexts(config: ModelConfig, max_context: int | None) -> tuple[int, int]:
     return max_context or min(config.context, _SMALLEST_CONTEXT), max_context or config.context
 
 
-def limits_of(pool: Pool, role: Role, on_gpu: bool) -> Limits:
-    if role == "drafter":
-        return GPU_DRAFTER_LIMITS if on_gpu else DRAFTER_LIMITS
-    return pool.gpu_limits if on_gpu else pool.limits
-
-
 def fit(pool: Pool, models: Stored, max_context: int | None, budget: Budget) -> Holding:
     config, storage = models["target"]
     (shortest, longest), size = _contexts(config, max_context), storage.block_tokens
     shortfall = ""
     for roles in (roles for roles in pool.holdings if all(role in models for role in roles)):
         parts = [
-            footprint(*models[role], capacity_for(limits_of(pool, role, budget.on_card), longest))
+            footprint(*models[role], capacity_for(pool.limits_of(role, budget.on_card), longest))
             for role in roles
         ]
         weights = sum(part.weights for part in parts)
@@ -156,11 +148,13 @@ def fit(pool: Pool, models: Stored, max_context: int | None, budget: Budget) -> 
     raise BudgetError(shortfall)
 
 
-def fit_feeds(pool: Pool, config: ModelConfig, storage: Storage, budget: Budget) -> tuple[int, int]:
-    """How many units of feed-forward weights fit with nothing else, and their bytes."""
-    one = feed_footprint(config, storage, range(1))
-    memory = _memory(pool, budget, False, 0, one.workspace + config.units * one.weights)
-    if (count := min(config.units, (memory - one.workspace) // one.weights)) < 1:
+def fit_ffn_shards(
+    pool: Pool, config: ModelConfig, storage: Storage, budget: Budget
+) -> tuple[int, int]:
+    """How many shards of feed-forward weights fit with nothing else, and their bytes."""
+    one = ffn_footprint(config, storage, range(1))
+    memory = _memory(pool, budget, False, 0, one.workspace + config.shards * one.weights)
+    if (count := min(config.shards, (memory - one.workspace) // one.weights)) < 1:
         needed = one.workspace + one.weights
         raise BudgetError(
             _too_little(pool, budget, memory, needed, False, "one feed-forward layer")

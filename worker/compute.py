@@ -7,41 +7,41 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any
 
-from .turns import Piece, Turn
+from ..engine.executors.base import Task
 
 
 class Compute:
     def __init__(self) -> None:
-        self.turn: Turn | Piece | None = None  # Launched and not yet collected.
+        self.task: Task | None = None  # Launched and not yet collected.
         self.finished, self._signal = os.pipe()  # Readable when `collect` would not wait.
-        self._turns: SimpleQueue[Turn | Piece] = SimpleQueue()
+        self._tasks: SimpleQueue[Task] = SimpleQueue()
         self._results: SimpleQueue[tuple[Any, float, float] | Exception] = SimpleQueue()
         Thread(target=self._work, name="compute", daemon=True).start()
 
-    def launch(self, turn: Turn | Piece) -> None:
-        self.turn = turn
-        self._turns.put(turn)
+    def launch(self, task: Task) -> None:
+        self.task = task
+        self._tasks.put(task)
 
     def wait(self, seconds: float) -> bool:
         """Whether `collect` can go ahead."""
         return bool(select.select([self.finished], [], [], seconds)[0])
 
-    def collect(self) -> tuple[Turn | Piece, Any, float, float]:
-        """The launched turn, its result, when it started, and the seconds that it took."""
-        assert self.turn, "nothing was launched"
+    def collect(self) -> tuple[Task, Any, float, float]:
+        """The launched task, its result, when it started, and the seconds that it took."""
+        assert self.task, "nothing was launched"
         os.read(self.finished, 1)
-        turn, self.turn = self.turn, None
+        task, self.task = self.task, None
         result = self._results.get()
         if isinstance(result, Exception):
             raise result
-        return turn, *result
+        return task, *result
 
     def _work(self) -> None:
-        while turn := self._turns.get():
+        while task := self._tasks.get():
             started = time.monotonic()
             try:
-                self._results.put((turn.run(), started, time.monotonic() - started))
+                self._results.put((task.run(), started, time.monotonic() - started))
             except Exception as error:
                 self._results.put(error)
-            del turn  # It would keep its model in memory while we wait.
+            del task  # It would keep its model in memory while we wait.
             os.write(self._signal, b".")

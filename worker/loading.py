@@ -10,22 +10,30 @@ from pathlib import Path
 
 import numpy as np
 
-from ..bridge.messages import Deployment, Feeds, ModelName, Offer, Precision, Tuning, Welcome
+from ..bridge.messages import (
+    Deployment,
+    FfnShards,
+    ModelName,
+    Precision,
+    Tuning,
+    Welcome,
+    WorkerInfo,
+)
 from ..checkpoint.config import ModelConfig
 from ..checkpoint.files import Checkpoint, find
+from ..costs.model import CostModel, Roofline
 from ..engine.backends.base import Running
 from ..engine.backends.choose import (
     Processor,
     int8_obstacle,
     load_backend,
-    load_feeder,
+    load_ffn_backend,
     storage_for,
 )
 from ..engine.backends.storage import Storage
-from ..engine.costs import Costs, Roofline
-from ..engine.grammar import Grammars
+from ..engine.grammar import GrammarPool
 from ..engine.loop import Engine, capacity_for
-from ..engine.pace import Pace
+from ..engine.slo import SloPolicy
 from ..grammar.sandbox import Sandbox
 from ..kvcache.disk import Disk
 from ..kvcache.layout import block_bytes
@@ -37,14 +45,13 @@ from .budget import (
     Holding,
     Stored,
     fit,
-    fit_feeds,
+    fit_ffn_shards,
     for_models,
     host_cache,
-    limits_of,
 )
 from .devices import free_memory_of
-from .models import Feeding, Models
-from .pool import Pool, Role
+from .models import FfnModel, Models
+from .pool import ModelRole, Pool
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +59,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Loaded:
     models: Models
-    offer: Offer  # With no address yet.
+    info: WorkerInfo  # With no address yet.
 
 
 @dataclass(frozen=True)
@@ -75,12 +82,12 @@ def load(
     pool: Pool, welcome: Welcome, budget: Budget, processor: Processor, choices: Choices
 ) -> Loaded:
     deployment = welcome.deployment
-    feeds_only = pool.feeds and deployment.feeds_only
-    reads_only = processor.parallel == "context"
-    names: dict[Role, ModelName] = {"target": deployment.target}
-    if isinstance(deployment.drafter, ModelName) and not (feeds_only or reads_only):
+    ffn_only = pool.serves_ffn and deployment.ffn_only
+    prefill_only = processor.parallel == "context"
+    names: dict[ModelRole, ModelName] = {"target": deployment.target}
+    if isinstance(deployment.drafter, ModelName) and not (ffn_only or prefill_only):
         names["drafter"] = deployment.drafter
-    checkpoints: dict[Role, Checkpoint] = {
+    checkpoints: dict[ModelRole, Checkpoint] = {
         role: find(m.name, m.revision) for role, m in names.items()
     }
     storages = _storages(checkpoints, processor, choices.precision or deployment.precision, choices)
@@ -90,21 +97,21 @@ def load(
     if processor.device.startswith("cuda"):
         free = min(free_memory_of(processor.device), budget.card_memory or sys.maxsize)
         own = replace(budget, free=free, workers=1, ranks=1, on_card=True, limit=None)
-    if (ring := storages["target"].context_ranks) > 1:  # Room for the chunks that its pace picks.
+    if (ring := storages["target"].context_ranks) > 1:  # Room for the chunks that its policy picks.
         cpu, gpu = (
             replace(each, chunk=ring * each.chunk) for each in (pool.limits, pool.gpu_limits)
         )
         pool = replace(pool, limits=cpu, gpu_limits=gpu)
     loader = _Loader(pool, checkpoints, storages, own, processor)
-    if feeds_only:
-        return loader.feeds(welcome.first_unit)
+    if ffn_only:
+        return loader.ffn_only(welcome.first_shard)
     try:
         holding = fit(pool, stored, deployment.max_context, own)
     except BudgetError as error:
-        if not (pool.feeds and checkpoints["target"].config.is_native):
+        if not (pool.serves_ffn and checkpoints["target"].config.is_native):
             raise
         try:
-            loaded = loader.feeds(welcome.first_unit)
+            loaded = loader.ffn_only(welcome.first_shard)
         except BudgetError:
             raise error from None
         log.warning("This worker serves only the attention path: %s.", error)
@@ -115,7 +122,7 @@ def load(
     loaded, storage = loader.engines(holding, deployment), storages["target"]
     if (target := loaded.models.target) and deployment.prefix_cache:
         maker, tiers = (
-            repr((loaded.offer.target, storage.arithmetic, processor.device[:3])),
+            repr((loaded.info.target, storage.arithmetic, processor.device[:3])),
             choices.tiers,
         )
         if own.on_card:  # Its budget is of the card's memory.
@@ -129,63 +136,67 @@ def load(
 @dataclass(frozen=True)
 class _Loader:
     pool: Pool
-    checkpoints: dict[Role, Checkpoint]
-    storages: dict[Role, Storage]
+    checkpoints: dict[ModelRole, Checkpoint]
+    storages: dict[ModelRole, Storage]
     budget: Budget
     processor: Processor
 
     def engines(self, holding: Holding, deployment: Deployment) -> Loaded:
         engines = {role: self._engine(role, holding, deployment.tuning) for role in holding.roles}
-        target, feeding = engines.get("target"), None
-        if self.pool.feeds and target and target.native:
-            units = range(target.config.units)
-            feeding = Feeding(target.config, target.native, units, target.pace.costs)
+        target, ffn_model = engines.get("target"), None
+        if self.pool.serves_ffn and target and target.native:
+            shards = range(target.config.shards)
+            ffn_model = FfnModel(target.config, target.native, shards, target.slo.costs)
         checkpoint = self.checkpoints["target"]
         tokenizer = target and checkpoint.grammar_tokenizer()
         models = Models(
             target,
             engines.get("drafter"),
             ngram=deployment.drafter == "ngram",
-            grammars=tokenizer and Grammars(Sandbox(checkpoint.tokenizer().to_str(), tokenizer)),
-            feeding=feeding,
+            grammars=tokenizer and GrammarPool(Sandbox(checkpoint.tokenizer().to_str(), tokenizer)),
+            ffn_model=ffn_model,
         )
-        return Loaded(models, self._offer(holding, feeding))
+        return Loaded(models, self._info(holding, ffn_model))
 
-    def feeds(self, first: int) -> Loaded:
+    def ffn_only(self, first: int) -> Loaded:
         checkpoint, storage = self.checkpoints["target"], self.storages["target"]
         config = checkpoint.config
-        count, memory = fit_feeds(self.pool, config, storage, self.budget)
-        units = range(config.units)[min(first, config.units - count) :][:count]
+        count, memory = fit_ffn_shards(self.pool, config, storage, self.budget)
+        shards = range(config.shards)[min(first, config.shards - count) :][:count]
         with self._memory_errors():
-            backend = load_feeder(checkpoint, storage, units, self.processor)
-        feeding = Feeding(config, backend, units, self._costs(config, storage, backend))
-        offer = self._offer(Holding((), 0, 0, memory), feeding)
-        return Loaded(Models(None, None, feeding=feeding), offer)
+            backend = load_ffn_backend(checkpoint, storage, shards, self.processor)
+        ffn_model = FfnModel(config, backend, shards, self._costs(config, storage, backend))
+        info = self._info(Holding((), 0, 0, memory), ffn_model)
+        return Loaded(Models(None, None, ffn_model=ffn_model), info)
 
-    def _engine(self, role: Role, holding: Holding, tuning: Tuning) -> Engine:
+    def _engine(self, role: ModelRole, holding: Holding, tuning: Tuning) -> Engine:
         checkpoint, storage = self.checkpoints[role], self.storages[role]
-        limits = limits_of(self.pool, role, self.budget.on_card)
+        limits = self.pool.limits_of(role, self.budget.on_card)
         context = min(holding.context, checkpoint.config.context)
         capacity = capacity_for(limits, context)
         with self._memory_errors():
             backend = load_backend(checkpoint, storage, capacity, holding.blocks, self.processor)
-        pace = Pace(self._costs(checkpoint.config, storage, backend), tuning, storage.context_ranks)
-        return Engine(checkpoint.config, backend, holding.blocks, limits, context, pace)
+        # Each chunk sends all KV round a ring of context-parallel ranks, so fewer chunks pay.
+        slo = SloPolicy(
+            self._costs(checkpoint.config, storage, backend), tuning, storage.context_ranks
+        )
+        return Engine(checkpoint.config, backend, holding.blocks, limits, context, slo)
 
-    def _costs(self, config: ModelConfig, storage: Storage, backend: Running) -> Costs:
+    def _costs(self, config: ModelConfig, storage: Storage, backend: Running) -> CostModel:
         cores = self.processor.own_cores if storage.is_packed else backend.cores
-        return Costs(Roofline.guessed(config), cores)
+        return CostModel(Roofline.guessed(config), cores)
 
-    def _offer(self, holding: Holding, feeding: Feeding | None) -> Offer:
-        target, processor, feeds = self.checkpoints["target"], self.processor, None
+    def _info(self, holding: Holding, ffn_model: FfnModel | None) -> WorkerInfo:
+        target, processor, ffn_shards = self.checkpoints["target"], self.processor, None
         identities = {role: self.checkpoints[role].identity for role in holding.roles}
         storage, config = self.storages[(*holding.roles, "target")[0]], target.config
-        if feeding:
-            units, row_bytes = (feeding.units.start, feeding.units.stop), 4 * config.width
-            feeds = Feeds(
-                target.identity, units, config.units, config.layers, row_bytes * config.picked
+        if ffn_model:
+            shards, row_bytes = (
+                (ffn_model.shards.start, ffn_model.shards.stop),
+                config.ffn_row_bytes,
             )
-        return Offer(
+            ffn_shards = FfnShards(target.identity, shards, config.shards, config.layers, row_bytes)
+        return WorkerInfo(
             pool=self.pool.name,
             pid=os.getpid(),
             address="",
@@ -201,9 +212,9 @@ class _Loader:
             kv_tokens=max(1, holding.blocks * storage.block_tokens),
             token_bytes=self.storages["target"].kv_format(config).token_bytes,
             block_tokens=storage.block_tokens,
-            feeds=feeds,
+            ffn_shards=ffn_shards,
             ranks=storage.ranks,
-            reads_only=storage.context_ranks > 1,
+            prefill_only=storage.context_ranks > 1,
             borrowed_cores=processor.borrowed_cores * storage.is_packed,
         )
 
@@ -221,11 +232,11 @@ class _Loader:
 
 
 def _storages(
-    checkpoints: dict[Role, Checkpoint],
+    checkpoints: dict[ModelRole, Checkpoint],
     processor: Processor,
     precision: Precision | None,
     choices: Choices,
-) -> dict[Role, Storage]:
+) -> dict[ModelRole, Storage]:
     """A drafter follows its target as far as it can."""
     target = storage_for(checkpoints["target"], processor, precision, choices.block_tokens)
     if not (drafter := checkpoints.get("drafter")):
@@ -242,10 +253,10 @@ def _storages(
 
 def _add_tiers(engine: Engine, host_bytes: int, settings: TierSettings, maker: str) -> None:
     cache, blocks = engine.backend.cache, engine.scheduler.blocks
-    census, slots = blocks.index.census, host_bytes // block_bytes(cache)
-    host = HostMemory(np.empty((slots, block_bytes(cache)), np.uint8), census) if slots else None
+    events, slots = blocks.index.events, host_bytes // block_bytes(cache)
+    host = HostMemory(np.empty((slots, block_bytes(cache)), np.uint8), events) if slots else None
     try:
-        disk = settings.disk and Disk(settings.disk, settings.disk_bytes, maker, census)
+        disk = settings.disk and Disk(settings.disk, settings.disk_bytes, maker, events)
     except OSError as error:
         message = f"cannot use {settings.disk} ({error.strerror}); give --disk-cache another folder"
         raise BudgetError(message) from None

@@ -5,20 +5,20 @@ from typing import Literal
 
 from ..bridge.messages import Speed
 from ..checkpoint.config import ModelConfig
-from ..engine.backends.base import Feeder, Running
-from ..engine.costs import Costs, Roofline
-from ..engine.grammar import Grammars
+from ..costs.model import CostModel, Roofline
+from ..engine.backends.base import FfnBackend, Running
+from ..engine.grammar import GrammarPool
 from ..engine.loop import Engine
 
 
 @dataclass(frozen=True)
-class Feeding:
+class FfnModel:
     """Feed-forward weights, for other workers' steps."""
 
     config: ModelConfig
-    backend: Feeder
-    units: range
-    costs: Costs  # As if it held the whole model.
+    backend: FfnBackend
+    shards: range
+    costs: CostModel  # As if it held the whole model.
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Models:
     target: Engine | None
     drafter: Engine | None
     ngram: bool = False
-    grammars: Grammars | None = None
-    feeding: Feeding | None = None
+    grammars: GrammarPool | None = None
+    ffn_model: FfnModel | None = None
 
     @property
     def engines(self) -> list[Engine]:
@@ -35,21 +35,21 @@ class Models:
 
     @property
     def backends(self) -> list[Running]:
-        return [holder.backend for holder in (*self.engines, self.feeding) if holder]
+        return [holder.backend for holder in (*self.engines, self.ffn_model) if holder]
 
     @property
     def speed(self) -> Speed:
-        costs = self.feeding.costs if self.feeding else self.engines[0].pace.costs
+        costs = self.ffn_model.costs if self.ffn_model else self.engines[0].slo.costs
         return _speed_of(costs.assured())
 
     @property
     def other_speeds(self) -> dict[Literal["borrowing", "drafter"], Speed]:
-        lines: dict[Literal["borrowing", "drafter"], Roofline | None] = {
-            "borrowing": self.target and self.target.pace.costs.borrowing(),
-            "drafter": self.drafter and self.drafter.pace.costs.assured(),
+        rooflines: dict[Literal["borrowing", "drafter"], Roofline | None] = {
+            "borrowing": self.target and self.target.slo.costs.borrowing(),
+            "drafter": self.drafter and self.drafter.slo.costs.assured(),
         }
-        return {name: _speed_of(line) for name, line in lines.items() if line}
+        return {name: _speed_of(roofline) for name, roofline in rooflines.items() if roofline}
 
 
-def _speed_of(line: Roofline) -> Speed:
-    return Speed(*astuple(line))
+def _speed_of(roofline: Roofline) -> Speed:
+    return Speed(*astuple(roofline))

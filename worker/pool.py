@@ -1,21 +1,29 @@
 """What a pool says about itself, so that one shell can run either."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from ..bridge.messages import PoolName
 from ..engine.scheduler import Limits
-from .base import Worker
+from ..engine.speculation.drafter import DRAFTER_LIMITS, GPU_DRAFTER_LIMITS
+from .role import Role
+from .worker import Worker
 
-Role = Literal["target", "drafter"]
+ModelRole = Literal["target", "drafter"]
 
 
 @dataclass(frozen=True)
 class Pool:
     name: PoolName
-    worker: type[Worker]
+    role: Callable[[Worker], Role]
     limits: Limits
     gpu_limits: Limits
     # The models that a worker would hold, best first. It takes the first set that fits.
-    holdings: tuple[tuple[Role, ...], ...]
-    feeds: bool = False  # Whether it runs feed-forward layers for others, and may hold only those.
+    holdings: tuple[tuple[ModelRole, ...], ...]
+    serves_ffn: bool = False  # It runs feed-forward layers for others, and may hold only those.
+
+    def limits_of(self, role: ModelRole, on_gpu: bool) -> Limits:
+        if role == "drafter":
+            return GPU_DRAFTER_LIMITS if on_gpu else DRAFTER_LIMITS
+        return self.gpu_limits if on_gpu else self.limits

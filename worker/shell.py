@@ -1,6 +1,6 @@
 """The process around a worker: it finds the router, loads, joins, and then moves messages.
 
-This thread owns the sockets and all state. The compute thread only runs steps. Brief pieces of a
+This thread owns the sockets and all state. The compute thread only runs tasks. Brief parts of a
 step run here instead: handing one over and back would cost as much as the bridge does.
 """
 
@@ -22,8 +22,8 @@ from numpy.typing import NDArray
 
 from ..bridge.channel import Broken, NoHandshake, WrongVersion
 from ..bridge.links import LinkError, Links, check_address
-from ..bridge.membership import HEARTBEAT_SECONDS
 from ..bridge.messages import (
+    HEARTBEAT_SECONDS,
     Draining,
     Hello,
     Join,
@@ -36,8 +36,8 @@ from ..bridge.messages import (
 )
 from ..bridge.secret import Keys
 from ..engine.backends.choose import Processor
+from ..engine.executors.base import Task
 from .addresses import Addresses
-from .base import ROUTER, Worker
 from .budget import Budget
 from .compute import Compute
 from .health import HealthFile
@@ -47,7 +47,7 @@ from .models import Models
 from .pool import Pool
 from .timeline import Timeline
 from .timing import time_steps
-from .turns import Piece, Turn
+from .worker import ROUTER, Worker
 
 if TYPE_CHECKING:
     from ..engine.ranks.group import Group
@@ -59,7 +59,7 @@ _POLL_SECONDS = 0.002  # How closely we watch a draft's deadline, or another thr
 _FAILED_HANDSHAKES = 12
 _STEP_SECONDS = 60.0  # For a step to end, once the router has given up on it.
 _BRIEF_SECONDS = 0.025
-_SPIN_SECONDS = 0.01  # After a piece, the next is usually this near, and an idle core wakes slowly.
+_SPIN_SECONDS = 0.01  # After a layer, the next is usually this near, and an idle core wakes slowly.
 _FLUSH_SECONDS = 5.0
 # `serve` sends the second, once its router is gone. The third is another rank's SIGTERM.
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
@@ -102,44 +102,44 @@ def run_worker(
         limit=share.memory_limit,
     )
     compute = Compute()
-    calls = _Calls(pool, settings)
+    dialer = _RouterDialer(pool, settings)
 
     def serve(welcome: Welcome) -> Welcome:
         """Across any loss of the router, until it wants other weights loaded."""
         busy.fill(True)
         loaded = load(pool, welcome, budget, processor, settings.choices)
-        if loaded.offer.kernels == "portable":
+        if loaded.info.kernels == "portable":
             log.warning("This CPU has no tuned kernels; the %s pool will be slow.", pool.name)
-        if group and loaded.offer.ranks == 1:
+        if group and loaded.info.ranks == 1:
             log.warning("This worker holds only the drafter, so all its ranks but one are idle.")
             group.is_loading = False
         time_steps(loaded.models, compute)
         gc.freeze()  # Or a full collection walks all that was imported, between two steps.
         has_listened = False
         while True:
-            with closing(calls.router()) as links:
+            with closing(dialer.router()) as links:
                 try:
                     address = settings.addresses.listen(links)
                 except LinkError as error:
                     if not has_listened:
                         raise
-                    calls.failed(Broken(str(error)), after_joining=False)  # The network is down.
+                    dialer.failed(Broken(str(error)), after_joining=False)  # The network is down.
                     continue
                 has_listened = True
-                offer = replace(loaded.offer, address=address, speed=loaded.models.speed)
-                links.send(ROUTER, Join(offer, welcome.deployment), time.monotonic())
+                info = replace(loaded.info, address=address, speed=loaded.models.speed)
+                links.send(ROUTER, Join(info, welcome.deployment), time.monotonic())
                 timeline = Timeline(welcome.deployment.trace)
                 links.observe = timeline.message
-                worker = pool.worker(links.identity, links, loaded.models)
+                worker = Worker(links.identity, links, loaded.models, pool.role)
                 shell = _Shell(worker, links, compute, busy, timeline, settings, share.is_exclusive)
                 end = shell.run()
             if end is None:
                 _stop(loaded.models)
             if isinstance(end, Welcome):
                 return end
-            calls.failed(end, after_joining=shell.has_joined)
+            dialer.failed(end, after_joining=shell.has_joined)
 
-    welcome = calls.ask_deployment()
+    welcome = dialer.ask_deployment()
     while True:
         welcome = serve(welcome)
         log.info("The router wants other settings or other layers; loading again.")
@@ -156,7 +156,7 @@ def _stop(models: Models) -> NoReturn:
     raise SystemExit(0)
 
 
-class _Calls:
+class _RouterDialer:
     """To the router, each under a new identity."""
 
     def __init__(self, pool: Pool, settings: WorkerSettings) -> None:
@@ -220,7 +220,7 @@ class _Shell:
         self._timeline = timeline
         self._beat_at = 0.0
         self._reported_blocks = 0
-        self._brief: dict[str, bool] = {}  # Whether the last piece of each name was.
+        self._brief: dict[str, bool] = {}  # Whether the last task of each name was.
         self._may_spin, self._spin_until = may_spin, 0.0
         self._settings = settings
         self._stop_at: float | None = None
@@ -242,11 +242,11 @@ class _Shell:
         if self._stop_at is not None:
             self._links.send(ROUTER, Left(self._worker.id), time.monotonic())
             end = None
-        if self._compute.turn:
+        if self._compute.task:
             if not self._compute.wait(_STEP_SECONDS):
                 log.error("A step has not ended in %.0f seconds; stopping.", _STEP_SECONDS)
                 raise SystemExit(1)
-            self._commit(*self._compute.collect())
+            self._finish(*self._compute.collect())
         self._worker.clear(time.monotonic())
         return end
 
@@ -256,10 +256,10 @@ class _Shell:
         while True:
             polled_at = time.monotonic()
             ready = self._poll(wait)
-            if worker.has_admitted and not compute.turn:
+            if worker.has_admitted and not compute.task:
                 worker.counts["waiting_microseconds"] += round(1e6 * (time.monotonic() - polled_at))
             if compute.finished in ready:
-                self._commit(*compute.collect())
+                self._finish(*compute.collect())
             now = time.monotonic()
             for peer, news in links.receive(now):
                 if peer == ROUTER:
@@ -269,13 +269,13 @@ class _Shell:
                 self._hear(peer, news, now)
             if self._stop_at is not None and self._has_drained(self._stop_at, now):
                 return None
-            has_run = not compute.turn and self._start(worker.plan(now))
+            has_run = not compute.task and self._start(worker.next_task(now))
             now = time.monotonic()
             pumped = worker.pump(now)
             self._beat(now)
             if pumped or has_run:
                 wait = 0.0
-            elif worker.has_work_ahead and not compute.turn:
+            elif worker.has_work_ahead and not compute.task:
                 wait = _POLL_SECONDS
             else:
                 wait = max(_POLL_SECONDS, self._beat_at - now)
@@ -307,32 +307,32 @@ class _Shell:
 
     def _poll(self, seconds: float) -> dict[object, int]:
         poller, deadline = self._links.poller, time.monotonic() + seconds
-        while not self._compute.turn and time.monotonic() < min(deadline, self._spin_until):
+        while not self._compute.task and time.monotonic() < min(deadline, self._spin_until):
             if ready := poller.poll(0):
                 return dict(ready)
             os.sched_yield()
         return dict(poller.poll(max(0, round(1000 * (deadline - time.monotonic())))))
 
-    def _start(self, turn: Turn | Piece | None) -> bool:
+    def _start(self, task: Task | None) -> bool:
         """True if it has also ended."""
-        self._busy.fill(turn is not None)
-        if isinstance(turn, Piece) and self._brief.get(turn.name):
+        self._busy.fill(task is not None)
+        if task and not task.step and self._brief.get(task.name):
             started = time.monotonic()
-            self._commit(turn, turn.run(), started, time.monotonic() - started)
+            self._finish(task, task.run(), started, time.monotonic() - started)
             self._spin_until = time.monotonic() + _SPIN_SECONDS * self._may_spin
             return True
-        if turn:
-            self._compute.launch(turn)
+        if task:
+            self._compute.launch(task)
         return False
 
-    def _commit(self, turn: Turn | Piece, result: Any, started: float, seconds: float) -> None:
-        self._worker.commit(turn, result, seconds, time.monotonic())
-        if isinstance(turn, Piece):
+    def _finish(self, task: Task, result: Any, started: float, seconds: float) -> None:
+        self._worker.finish(task, result, seconds, time.monotonic())
+        if not task.step:
             os.sched_yield()  # To ZeroMQ's thread, which sends what that made.
             # On a card, the next could be of a new shape, and have to be compiled.
-            self._brief[turn.name] = seconds < _BRIEF_SECONDS and self._settings.devices[0] == "cpu"
+            self._brief[task.name] = seconds < _BRIEF_SECONDS and self._settings.devices[0] == "cpu"
         self._worker.counts["busy_microseconds"] += round(1e6 * seconds)
-        self._timeline.step(turn, self._worker.models.target, started, seconds)
+        self._timeline.task(task, started, seconds)
 
     def _beat(self, now: float) -> None:
         blocks = self._worker.kv_blocks_in_use
@@ -341,7 +341,7 @@ class _Shell:
             return
         self._worker.counts.update(self._links.sent_bytes)
         self._links.sent_bytes.clear()
-        heartbeat = self._worker.heartbeat(self._compute.turn is not None, now)
+        heartbeat = self._worker.heartbeat(self._compute.task is not None, now)
         self._links.send(ROUTER, self._timeline.added_to(heartbeat, now), now)
         self._settings.health.say(self.has_joined, now)
         self._reported_blocks = blocks

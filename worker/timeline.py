@@ -4,9 +4,8 @@ import time
 
 from msgspec.structs import replace
 
-from ..bridge.messages import KINDS, Heartbeat, Message, Span
-from ..engine.loop import Engine
-from .turns import Piece, Turn
+from ..bridge.messages import KINDS, TRACE_NAMES, Heartbeat, Message, Span
+from ..engine.executors.base import Task
 
 
 class Timeline:
@@ -15,28 +14,25 @@ class Timeline:
         self._spans: list[Span] = []
         self._to_wall_clock = time.time() - time.monotonic()
 
-    def step(
-        self, turn: Turn | Piece, target: Engine | None, started: float, seconds: float
-    ) -> None:
-        if isinstance(turn, Piece):
-            name, details = turn.name, {"rows": turn.rows}
-        else:
-            name, work = turn.step.kind if turn.engine is target else "draft", turn.step.work
-            details = {
-                "sequences": len(work),
-                "rows": turn.step.load.rows,
-                "draft tokens": sum(len(each.draft) for each in work),
-                "sequences with drafts": sum(bool(each.draft) for each in work),
-                "cores": turn.step.cores,
-                "cached": turn.step.load.cached,
-                "attended": turn.step.load.attended,
-                "outputs": sum(part.outputs for part in turn.step.slices),
+    def task(self, task: Task, started: float, seconds: float) -> None:
+        details = {"rows": task.rows}
+        if step := task.step:
+            details |= {
+                "sequences": len(step.work),
+                "draft tokens": sum(len(each.draft) for each in step.work),
+                "sequences with drafts": sum(bool(each.draft) for each in step.work),
+                "cores": step.cores,
+                "cached": step.load.cached,
+                "attended": step.load.attended,
+                "outputs": sum(part.outputs for part in step.slices),
             }
-        self._spans.append(Span("steps", name, started + self._to_wall_clock, seconds, details))
+        start = started + self._to_wall_clock
+        self._spans.append(Span("steps", task.name, start, seconds, details))
 
     def message(self, message: Message, sent: bool, size: int) -> None:
         if self._with_messages and type(message) in KINDS:
-            name = f"{'send' if sent else 'receive'} {type(message).__name__}"
+            kind = TRACE_NAMES.get(type(message), type(message).__name__)
+            name = f"{'send' if sent else 'receive'} {kind}"
             now = time.monotonic() + self._to_wall_clock
             self._spans.append(Span("bridge", name, now, 0.0, {"bytes": size}))
 

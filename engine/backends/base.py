@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ...checkpoint.config import ModelConfig
 from ...kvcache.layout import Cache
-from ..model import Weight
+from ..models.ops import Weight
 
 if TYPE_CHECKING:
     import torch
@@ -29,7 +29,7 @@ _KEY = struct.Struct("<QQQ")
 
 
 @dataclass(frozen=True)
-class Draw:
+class SamplingParams:
     """All that a pick depends on, beside its logits."""
 
     temperature: float  # Zero is greedy.
@@ -45,7 +45,7 @@ class Draw:
         packed = _KEY.pack(self.seed, self.sample, self.position)
         return int.from_bytes(blake2b(packed, digest_size=8).digest(), "little")
 
-    def following(self) -> "Draw":
+    def following(self) -> "SamplingParams":
         return replace(self, position=self.position + 1)
 
 
@@ -57,7 +57,9 @@ class Slice:
     tokens: list[int]
     outputs: int
     blocks: list[int]
-    draws: tuple[Draw, ...] = ()  # One for each output, if its picks will do for its logits.
+    sampling_params: tuple[
+        SamplingParams, ...
+    ] = ()  # One for each output, if its picks will do for its logits.
     owner: str = ""  # Another sequence may come to have the same blocks, with other KV in them.
 
     @property
@@ -81,21 +83,21 @@ class Capacity:
 
 
 @dataclass(frozen=True)
-class Cut:
+class FfnInput:
     """A step that has stopped before a feed-forward layer."""
 
     rows: Rows
-    picks: NDArray[np.int32]  # [row][pick]: its experts, in rising order.
-    shares: NDArray[np.float32]
+    topk_ids: NDArray[np.int32]  # [row][top_k]: its experts, in rising order.
+    topk_weights: NDArray[np.float32]
 
     @classmethod
     def dense(cls, rows: Rows) -> Self:
         return cls(rows, np.zeros((len(rows), 1), np.int32), np.ones((len(rows), 1), np.float32))
 
 
-def feed_rows(config: ModelConfig) -> int:
-    """The most in one call of `feed`. They fit in 4 MiB, and so in a frame."""
-    return max(1, min(128, (1 << 20) // config.width))
+def max_ffn_rows(config: ModelConfig) -> int:
+    """The most in one call of `run_ffn`. They fit in 4 MiB, and so in a frame."""
+    return max(1, min(128, (1 << 20) // config.hidden_size))
 
 
 class Running(Protocol):
@@ -111,7 +113,7 @@ class Running(Protocol):
 
 
 class Backend(Running, Protocol):
-    picks: bool  # Whether it takes draws.
+    picks: bool  # Whether it samples tokens itself, when given `SamplingParams`.
 
     @property
     def cache(self) -> Cache: ...
@@ -121,21 +123,21 @@ class Backend(Running, Protocol):
         ...
 
 
-class Feeder(Running, Protocol):
-    def feed(self, layer: int, groups: Groups, rows: Rows) -> Rows:
-        """What each row's expert makes of it, before its share is applied."""
+class FfnBackend(Running, Protocol):
+    def run_ffn(self, layer: int, groups: Groups, rows: Rows) -> Rows:
+        """What each row's expert makes of it, before its routing weight is applied."""
         ...
 
 
-class Native(Backend, Feeder, Protocol):
-    """It can also run a step a piece at a time, and keeps nothing but KV between pieces."""
+class Native(Backend, FfnBackend, Protocol):
+    """It can also run a step a layer at a time, and keeps nothing but KV between layers."""
 
     @property
     def expert_rows(self) -> NDArray[np.int64]:
         """The rows that each expert has been picked for, over all layers."""
         ...
 
-    def attend_layer(self, slices: Sequence[Slice], layer: int, rows: Rows | None) -> Cut:
+    def attend_layer(self, slices: Sequence[Slice], layer: int, rows: Rows | None) -> FfnInput:
         """`rows` are what the layer before made, if there is one."""
         ...
 

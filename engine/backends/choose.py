@@ -21,9 +21,9 @@ from ...checkpoint.files import Checkpoint
 from ...checkpoint.store import stored
 from ...kernels.native import best_isa, cpu, zeros
 from ...kvcache.paged import PagedCache
-from ..model import feed_weights, weights_of
-from .base import Backend, Capacity, Feeder
-from .native import CpuBackend, CpuFeeder
+from ..models import build_model
+from .base import Backend, Capacity, FfnBackend
+from .native import CpuBackend, CpuFfnBackend
 from .packed import map_packed, pack
 from .storage import Storage
 
@@ -135,7 +135,10 @@ def _group_storage(
         if (size := lcm(size, ranks)) > _LARGEST_BLOCK:
             raise CheckpointError(f"{ranks} ranks cannot divide such blocks; give no block size")
         return Storage("torch", precision, size, context_ranks=ranks)
-    share, alone = replace(checkpoint, config=config.share(ranks)), replace(processor, group=None)
+    share, alone = (
+        replace(checkpoint, config=config.per_rank(ranks)),
+        replace(processor, group=None),
+    )
     return replace(storage_for(share, alone, precision, block_tokens), tensor_ranks=ranks)
 
 
@@ -144,14 +147,14 @@ def load_backend(
 ) -> Backend:
     config = checkpoint.config
     if storage.is_packed:
-        weights = map_packed(checkpoint, storage.kernels, weights_of(config))
+        weights = map_packed(checkpoint, storage.kernels, build_model(config).weights())
         cache = PagedCache(storage.kv_format(config), blocks, zeros)  # Once packing is over.
         return CpuBackend(config, weights, cache, capacity, processor.team, storage.kernels)
     if processor.group and storage.ranks > 1:
-        from ..ranks.backend import GroupBackend, Load
+        from ..ranks.backend import GroupBackend, LoadModel
 
-        order = Load(checkpoint.shared_name, checkpoint.revision, storage, capacity, blocks)
-        return GroupBackend.lead(order, checkpoint, processor.group, processor.own_cores)
+        command = LoadModel(checkpoint.shared_name, checkpoint.revision, storage, capacity, blocks)
+        return GroupBackend.lead(command, checkpoint, processor.group, processor.own_cores)
 
     import torch
 
@@ -170,28 +173,33 @@ def load_backend(
     )
 
 
-def load_feeder(
-    checkpoint: Checkpoint, storage: Storage, units: range, processor: Processor
-) -> Feeder:
+def load_ffn_backend(
+    checkpoint: Checkpoint, storage: Storage, shards: range, processor: Processor
+) -> FfnBackend:
     config, threads = checkpoint.config, processor.own_cores
     if storage.is_packed:
-        packed = map_packed(checkpoint, storage.kernels, feed_weights(config, units))
-        return CpuFeeder(config, packed, units, processor.team, storage.kernels)
+        packed = map_packed(checkpoint, storage.kernels, build_model(config).shard_weights(shards))
+        return CpuFfnBackend(config, packed, shards, processor.team, storage.kernels)
     if processor.group:
-        from ..ranks.backend import GroupBackend, Load
+        from ..ranks.backend import GroupBackend, LoadModel
 
-        order = Load(
-            checkpoint.shared_name, checkpoint.revision, storage, None, 0, (units.start, units.stop)
+        command = LoadModel(
+            checkpoint.shared_name,
+            checkpoint.revision,
+            storage,
+            None,
+            0,
+            (shards.start, shards.stop),
         )
-        return GroupBackend.lead(order, checkpoint, processor.group, threads)
+        return GroupBackend.lead(command, checkpoint, processor.group, threads)
 
     import torch
 
-    from .on_torch import tensor_feeder
+    from .on_torch import tensor_ffn_backend
     from .tensors import Tensors
 
-    return tensor_feeder(
-        config, Tensors(checkpoint), storage, units, torch.device(processor.device), threads
+    return tensor_ffn_backend(
+        config, Tensors(checkpoint), storage, shards, torch.device(processor.device), threads
     )
 
 
@@ -236,7 +244,9 @@ def _try(storage: Storage, config: ModelConfig, processor: Processor) -> None:
     )
     kv, blocks = storage.kv_format(small), trial.blocks_needed(storage.block_tokens)
     if storage.is_packed:
-        weights = {weight: pack(source, weight, storage.kernels) for weight in weights_of(small)}
+        weights = {
+            weight: pack(source, weight, storage.kernels) for weight in build_model(small).weights()
+        }
         team = cpu.Team([(-1, -1)] * 2)  # The worker's own would pin this thread.
         backend = CpuBackend(
             small, weights, PagedCache(kv, blocks, zeros), trial.CAPACITY, team, storage.kernels

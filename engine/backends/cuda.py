@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 from ...checkpoint.config import ModelConfig
 from ...kvcache.device import DeviceCache
 from ...kvcache.prefix import blocks_for
-from ..model import logits
-from .base import Capacity, Cut, Groups, Logits, Outputs, Ranked, Rows, Slice, Source
+from .base import Capacity, FfnInput, Groups, Logits, Outputs, Ranked, Rows, Slice, Source
 from .eager import Around, leaving
 from .fixed import LAST_PICK, FixedStep, Shape
 
@@ -102,19 +101,19 @@ class CudaBackend:
         self._steps += 1
         return outputs
 
-    def attend_layer(self, slices: Sequence[Slice], layer: int, rows: Rows | None) -> Cut:
+    def attend_layer(self, slices: Sequence[Slice], layer: int, rows: Rows | None) -> FfnInput:
         self._guess, self._steps = None, self._steps + 1
         shape, outputs = self._step.exact_shape(slices), sum(part.outputs for part in slices)
         with self._step.on_device():
             self._stage(slices, shape)
             return self._step.attend_layer(shape, outputs, layer, rows)
 
-    def feed(self, layer: int, groups: Groups, rows: Rows) -> Rows:
-        return self._step.feed(layer, groups, rows)
+    def run_ffn(self, layer: int, groups: Groups, rows: Rows) -> Rows:
+        return self._step.run_ffn(layer, groups, rows)
 
     def finish(self, slices: Sequence[Slice], rows: Rows) -> Logits:
         with self._step.on_device():
-            return leaving(logits(self._step.ops, self._config, self._step.arrived(rows)))
+            return leaving(self._step.model.logits(self._step.ops, self._step.arrived(rows)))
 
     def _stage(self, slices: Sequence[Slice], shape: Shape) -> _Staging:
         step, staging = self._step, next(self._stagings)
@@ -139,7 +138,7 @@ class CudaBackend:
         output = 0
         for part in slices:
             rows, output = slice(output, output + part.outputs), output + part.outputs
-            if part.outputs and not part.draws:
+            if part.outputs and not part.sampling_params:
                 self._logits[rows].copy_(step.logits[rows], non_blocking=True)
         if staging.done:
             staging.done.record()
@@ -154,17 +153,22 @@ class CudaBackend:
                 picked = [
                     (int(t), s) for t, s in zip(tokens, scores, strict=True) if s != -torch.inf
                 ]
-                outputs.append(picked if part.draws else logits[row])
+                outputs.append(picked if part.sampling_params else logits[row])
         return outputs
 
     def _following(self, slices: list[Slice]) -> list[Slice] | None:
         def has_room(part: Slice) -> bool:
             return part.end < min(self._context, len(part.blocks) * self.cache.block_tokens)
 
-        if not all(len(p.tokens) == len(p.draws) == 1 and has_room(p) for p in slices):
+        if not all(len(p.tokens) == len(p.sampling_params) == 1 and has_room(p) for p in slices):
             return None
         return [
-            replace(p, start=p.end, tokens=[LAST_PICK], draws=(p.draws[0].following(),))
+            replace(
+                p,
+                start=p.end,
+                tokens=[LAST_PICK],
+                sampling_params=(p.sampling_params[0].following(),),
+            )
             for p in slices
         ]
 

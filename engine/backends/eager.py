@@ -1,4 +1,4 @@
-"""The operations that need no KV, in plain torch. They are all that a feed-forward worker runs."""
+"""The operations that need no KV, in plain torch. They are all that an FFN worker runs."""
 
 from collections.abc import Callable, Iterable
 
@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...checkpoint.config import ModelConfig
-from ..model import FeedForward, Ops, Weight, expert
-from .base import Cut, Groups, Rows, Source
+from ..models import build_model
+from ..models.layers import FeedForward
+from ..models.ops import Ops, Weight
+from .base import FfnInput, Groups, Rows, Source
 
 Around = Callable[[Ops[Tensor]], Ops[Tensor]]  # From a back end's operations to the model's.
 
@@ -28,30 +30,31 @@ class EagerOps:
         self.progress = 0
         self.cores = threads
         self.expert_rows = np.zeros(config.experts, np.int64)
-        self._config, self._like = config, like
+        self.model, self._config, self._like = build_model(config), config, like
         self._floats: dict[object, Tensor] = {}  # A tied head is the embedding table itself.
         for weight in weights:
             self._hold(weight, source)
 
-    def feed(self, layer: int, groups: Groups, rows: Rows) -> Rows:
+    def run_ffn(self, layer: int, groups: Groups, rows: Rows) -> Rows:
         torch.set_num_threads(self.cores)  # A setting of the calling thread.
-        block = FeedForward(self._config, layer)
-        parts = self.norm(self.arrived(rows), block.gain).split([count for _, count in groups])
-        fed = [expert(self, h, block, number) for h, (number, _) in zip(parts, groups, strict=True)]
-        return leaving(torch.cat(fed))
+        ffn = self.model.ffns[layer]
+        parts = self.norm(self.arrived(rows), ffn.norm).split([count for _, count in groups])
+        experts = (ffn.experts[number] for number, _ in groups)
+        outputs = [expert.forward(self, h) for expert, h in zip(experts, parts, strict=True)]
+        return leaving(torch.cat(outputs))
 
-    def cut(self, x: Tensor, layer: int) -> Cut:
-        block = FeedForward(self._config, layer)
-        if not block.gate:
-            return Cut.dense(leaving(x))
-        picks, shares = self._route(self.norm(x, block.gain), block.gate)
-        return Cut(leaving(x), self._counted(picks), leaving(shares))
+    def ffn_input(self, x: Tensor, layer: int) -> FfnInput:
+        ffn = self.model.ffns[layer]
+        if not ffn.gate:
+            return FfnInput.dense(leaving(x))
+        topk_ids, topk_weights = self._route(self.norm(x, ffn.norm), ffn.gate)
+        return FfnInput(leaving(x), self._counted(topk_ids), leaving(topk_weights))
 
     def arrived(self, rows: Rows) -> Tensor:
         return torch.tensor(rows).to(self._like)
 
-    def norm(self, x: Tensor, gain: Weight) -> Tensor:
-        return self._normed(x) * self._floats[gain.parts]
+    def norm(self, x: Tensor, weight: Weight) -> Tensor:
+        return self._normed(x) * self._floats[weight.parts]
 
     def linear(self, x: Tensor, matrix: Weight, add_to: Tensor | None = None) -> Tensor:
         product = functional.linear(x, self._floats[matrix.parts])
@@ -62,32 +65,34 @@ class EagerOps:
         gate, up = gate_up.chunk(2, dim=-1)
         return (functional.silu(gate) * up).contiguous()
 
-    def feed_forward(self, x: Tensor, block: FeedForward) -> Tensor:
-        return x + self.fed(x, block)
+    def feed_forward(self, x: Tensor, ffn: FeedForward) -> Tensor:
+        return x + self.ffn_output(x, ffn)
 
-    def fed(self, x: Tensor, block: FeedForward) -> Tensor:
-        h = self.norm(x, block.gain)
-        if not block.gate:
-            return expert(self, h, block, 0)
-        return self._mix(h, block, *self._route(h, block.gate))
+    def ffn_output(self, x: Tensor, ffn: FeedForward) -> Tensor:
+        h = self.norm(x, ffn.norm)
+        if not ffn.gate:
+            return ffn.experts[0].forward(self, h)
+        return self._mix(h, ffn, *self._route(h, ffn.gate))
 
-    def _mix(self, h: Tensor, block: FeedForward, picks: Tensor, shares: Tensor) -> Tensor:
+    def _mix(self, h: Tensor, ffn: FeedForward, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         mixed = torch.zeros_like(h)
-        for number in np.unique(self._counted(picks)).tolist():
-            rows, places = (picks == number).nonzero(as_tuple=True)
-            fed = expert(self, h[rows], block, number) * shares[rows, places, None]
-            mixed.index_add_(0, rows, fed.to(h.dtype))
+        for number in np.unique(self._counted(topk_ids)).tolist():
+            rows, places = (topk_ids == number).nonzero(as_tuple=True)
+            output = ffn.experts[number].forward(self, h[rows]) * topk_weights[rows, places, None]
+            mixed.index_add_(0, rows, output.to(h.dtype))
         return mixed
 
     def _route(self, h: Tensor, gate: Weight) -> tuple[Tensor, Tensor]:
-        """Each row's experts, in rising order, and their shares."""
+        """Each row's experts, in rising order, and their routing weights."""
         chances = functional.linear(h, self._floats[gate.parts]).float().softmax(-1)
-        picks = chances.topk(self._config.picked).indices.sort().values
-        shares = chances.gather(1, picks)
-        return picks, shares / shares.sum(1, True) if self._config.shares_sum_to_one else shares
+        topk_ids = chances.topk(self._config.top_k).indices.sort().values
+        topk_weights = chances.gather(1, topk_ids)
+        return topk_ids, topk_weights / topk_weights.sum(
+            1, True
+        ) if self._config.norm_topk_prob else topk_weights
 
-    def _counted(self, picks: Tensor) -> NDArray[np.int32]:
-        numbers = picks.int().cpu().numpy()
+    def _counted(self, topk_ids: Tensor) -> NDArray[np.int32]:
+        numbers = topk_ids.int().cpu().numpy()
         np.add.at(self.expert_rows, numbers, 1)
         return numbers
 

@@ -18,17 +18,10 @@ from ...checkpoint.config import ModelConfig
 from ...kernels import gpu
 from ...kvcache.device import DeviceCache
 from ...kvcache.prefix import blocks_for
-from ..model import (
-    Attention,
-    FeedForward,
-    Weight,
-    attended,
-    decoder,
-    embedded,
-    rotary_turns,
-    weights_of,
-)
-from .base import CHOICES, Capacity, Cut, Groups, Rows, Slice, Source
+from ..models.layers import FeedForward
+from ..models.ops import Attention, Weight
+from ..models.rope import rope_cache
+from .base import CHOICES, Capacity, FfnInput, Groups, Rows, Slice, Source
 from .eager import Around, EagerOps
 
 LAST_PICK = -1  # As a token: the one that the step before picked in this row.
@@ -56,16 +49,16 @@ class CardOps(EagerOps):
         self._int8: dict[Weight, gpu.Int8] = {}
         super().__init__(config, source, weights, like)
 
-    def feed(self, layer: int, groups: Groups, rows: Rows) -> Rows:
+    def run_ffn(self, layer: int, groups: Groups, rows: Rows) -> Rows:
         with self.on_device():
             self.progress += 1
-            return super().feed(layer, groups, rows)
+            return super().run_ffn(layer, groups, rows)
 
     def on_device(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self._like.device) if self._like.is_cuda else nullcontext()
 
-    def norm(self, x: Tensor, gain: Weight) -> Tensor:
-        return gpu.norm(x, self._floats[gain.parts], self._config.norm_epsilon)
+    def norm(self, x: Tensor, weight: Weight) -> Tensor:
+        return gpu.norm(x, self._floats[weight.parts], self._config.norm_epsilon)
 
     def linear(self, x: Tensor, matrix: Weight, add_to: Tensor | None = None) -> Tensor:
         if self._is_int8:
@@ -95,13 +88,13 @@ class FixedStep(CardOps):
         self._cache, self.ops, device = cache, around(self), cache.kv.device
         # A layer's experts lie together, so that one launch serves whichever are picked.
         self._stacks: list[list[Tensor | gpu.Int8]] = []
-        for block in (FeedForward(config, n) for n in range(config.layers * (config.experts > 1))):
-            kinds = zip(*map(block.matrices, range(config.experts)), strict=True)
+        for ffn in self.model.ffns if config.experts > 1 else ():
+            kinds = [mlp.gate_up for mlp in ffn.experts], [mlp.down for mlp in ffn.experts]
             self._stacks.append([self._stacked(matrices, source) for matrices in kinds])
-        for weight in weights_of(config):
+        for weight in self.model.weights():
             if weight not in self._int8:
                 self._hold(weight, source)
-        self._turns = torch.from_numpy(rotary_turns(config, capacity.context)).to(device)
+        self._rope_cache = torch.from_numpy(rope_cache(config, capacity.context)).to(device)
         self.mixed_rows = torch.zeros(config.experts, dtype=torch.int64, device=device)
 
         rows, outputs = capacity.rows, capacity.outputs
@@ -110,7 +103,7 @@ class FixedStep(CardOps):
             "positions": rows,
             "slots": rows,
             "outputs": outputs,
-            "draws": outputs * gpu.DRAW_FIELDS,
+            "sampling": outputs * gpu.SAMPLING_FIELDS,
             "tiles": rows * gpu.TILE_FIELDS,
             # Last, since only its start is in use. Each sequence could want an output.
             "tables": outputs * blocks_for(capacity.context, cache.block_tokens),
@@ -118,8 +111,8 @@ class FixedStep(CardOps):
         *starts, end = accumulate((-(-size // 4) * 4 for size in sizes.values()), initial=0)
         self._starts = dict(zip(sizes, starts, strict=True))
         self.inputs = torch.zeros(end, dtype=torch.int32, device=device)
-        self.logits = torch.zeros(outputs, config.vocabulary, device=device)
-        self.choices = min(CHOICES, config.vocabulary)
+        self.logits = torch.zeros(outputs, config.vocab_size, device=device)
+        self.choices = min(CHOICES, config.vocab_size)
         # [output][tokens, scores][choice]. float32 holds any token id exactly.
         self.ranked = torch.zeros(outputs, 2, self.choices, device=device)
 
@@ -134,7 +127,9 @@ class FixedStep(CardOps):
         inputs[: self._starts["tables"]] = 0
         at["slots"][: shape.rows] = at["outputs"][: shape.outputs] = -1  # Padding.
         size, queries = self._cache.block_tokens, self._tile_queries(shape.rows)
-        draws = at["draws"][: shape.outputs * gpu.DRAW_FIELDS].reshape(-1, gpu.DRAW_FIELDS)
+        sampling_params = at["sampling"][: shape.outputs * gpu.SAMPLING_FIELDS].reshape(
+            -1, gpu.SAMPLING_FIELDS
+        )
         tiles: list[int] = []
         row = output = table = 0
         for part in slices:
@@ -148,26 +143,26 @@ class FixedStep(CardOps):
             )
             for first in range(0, count, queries):
                 tiles += row + first, min(queries, count - first), part.start + first, table
-            for fields, draw in zip(draws[output:], part.draws, strict=False):
-                fields.view(np.float32)[:3] = draw.temperature, draw.top_p, draw.min_p
-                fields.view(np.uint32)[3:] = draw.top_k, draw.key % 2**32, draw.key >> 32
+            for fields, params in zip(sampling_params[output:], part.sampling_params, strict=False):
+                fields.view(np.float32)[:3] = params.temperature, params.top_p, params.min_p
+                fields.view(np.uint32)[3:] = params.top_k, params.key % 2**32, params.key >> 32
             row, output, table = rows.stop, output + part.outputs, table + len(blocks)
         at["tiles"][: len(tiles)] = tiles
         return self._starts["tables"] + table
 
     def run(self, shape: Shape) -> None:
         self._shape, self._live = shape, self._input("slots", shape.rows)
-        logits = self.logits[: shape.outputs].copy_(decoder(self.ops, self._config))
-        scores = gpu.score(logits, self._input("draws", shape.outputs * gpu.DRAW_FIELDS))
+        logits = self.logits[: shape.outputs].copy_(self.model.forward(self.ops))
+        scores = gpu.score(logits, self._input("sampling", shape.outputs * gpu.SAMPLING_FIELDS))
         best, tokens = scores.topk(self.choices)
         tokens[:, 0] = scores.argmax(-1)  # Of equals it takes the first, as the CPU does.
         self.ranked[: shape.outputs].copy_(torch.stack([tokens.float(), best], dim=1))
 
-    def attend_layer(self, shape: Shape, outputs: int, layer: int, rows: Rows | None) -> Cut:
+    def attend_layer(self, shape: Shape, outputs: int, layer: int, rows: Rows | None) -> FfnInput:
         self._shape, config = shape, self._config
-        x = embedded(self.ops, config) if rows is None else self.arrived(rows)
-        x = attended(self.ops, config, layer, x)
-        return self.cut(x[:outputs] if layer == config.layers - 1 else x, layer)
+        x = self.ops.embed(self.model.embeddings) if rows is None else self.arrived(rows)
+        x = self.model.attend(self.ops, layer, x)
+        return self.ffn_input(x[:outputs] if layer == config.layers - 1 else x, layer)
 
     def embed(self, table: Weight) -> Tensor:
         tokens = self._input("tokens", self._shape.rows)
@@ -180,12 +175,12 @@ class FixedStep(CardOps):
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
         cache, shape = self._cache, self._shape
         keys, values = cache.keys[attention.layer], cache.values[attention.layer]
-        bias, gains = (
-            self._floats[w.parts] if w else None for w in (attention.bias, attention.gains)
+        bias, qk_norm = (
+            self._floats[w.parts] if w else None for w in (attention.bias, attention.qk_norm)
         )
         places = self._input("positions", shape.rows), self._input("slots", shape.rows)
-        gpu.remember(
-            qkv, bias, gains, self._config.norm_epsilon, self._turns, *places, keys, values
+        gpu.store_kv(
+            qkv, bias, qk_norm, self._config.norm_epsilon, self._rope_cache, *places, keys, values
         )
         tiles = self._input("tiles", shape.tiles * gpu.TILE_FIELDS)
         tables, tiling = self.inputs[self._starts["tables"] :], self._tiling(shape.rows)
@@ -197,16 +192,18 @@ class FixedStep(CardOps):
         self._live = self._input("outputs", self._shape.outputs)
         return x.index_select(0, self._live.clamp(min=0))
 
-    def _mix(self, h: Tensor, block: FeedForward, picks: Tensor, shares: Tensor) -> Tensor:
+    def _mix(self, h: Tensor, ffn: FeedForward, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """Rows are sorted by expert on the device. Padding goes last, to none."""
-        experts, (gate_up, down) = self._config.experts, self._stacks[block.layer]
-        picks, order = picks.where(self._live[:, None] >= 0, experts).flatten().sort()
-        edges = torch.searchsorted(picks, torch.arange(experts + 1, device=h.device)).int()
+        experts, (gate_up, down) = self._config.experts, self._stacks[ffn.layer]
+        topk_ids, order = topk_ids.where(self._live[:, None] >= 0, experts).flatten().sort()
+        edges = torch.searchsorted(topk_ids, torch.arange(experts + 1, device=h.device)).int()
         self.mixed_rows += edges.diff()
-        inner = gpu.multiply_groups(h[order // self._config.picked], gate_up, edges)
-        fed = gpu.multiply_groups(self.swiglu(inner), down, edges)
-        fed = torch.empty_like(fed).index_copy_(0, order, fed).unflatten(0, shares.shape)
-        return (fed * shares[..., None]).sum(1).to(h.dtype)
+        inner = gpu.multiply_groups(h[order // self._config.top_k], gate_up, edges)
+        output = gpu.multiply_groups(self.swiglu(inner), down, edges)
+        output = (
+            torch.empty_like(output).index_copy_(0, order, output).unflatten(0, topk_weights.shape)
+        )
+        return (output * topk_weights[..., None]).sum(1).to(h.dtype)
 
     def _stacked(self, matrices: Sequence[Weight], source: Source) -> Tensor | gpu.Int8:
         """Each matrix is then held as a view of the stack."""

@@ -59,12 +59,12 @@ class ModulesBackend:
     def attend(self, layer: int, *given: Any) -> Tensor:
         query, key, value, scale, cap = given
         self.progress += 1
-        return self._step(layer, query, key, value, self._config.window(layer), scale, cap)
+        return self._step(layer, query, key, value, self._config.kv_spec(layer).window, scale, cap)
 
     def _check(self, name: str) -> None:
         """A model may mix its tokens in a way that we never see, and reading in parts shows."""
         count = min(_TRIAL_TOKENS, self._config.context)
-        tokens = [i * 7919 % self._config.vocabulary for i in range(count)]
+        tokens = [i * 7919 % self._config.vocab_size for i in range(count)]
         try:
             with torch.no_grad():
                 given = torch.tensor([tokens], device=self.cache.kv.device)

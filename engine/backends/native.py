@@ -11,31 +11,33 @@ from ...checkpoint.config import ModelConfig
 from ...kernels.native import cpu, zeros
 from ...kvcache.paged import PagedCache
 from ...kvcache.prefix import blocks_for
-from ..model import Attention, FeedForward, Weight, decoder, expert, rotary_turns
-from .base import Capacity, Cut, Groups, Logits, Rows, Slice, feed_rows
+from ..models import build_model
+from ..models.layers import FeedForward
+from ..models.ops import Attention, Weight
+from ..models.rope import rope_cache
+from .base import Capacity, FfnInput, Groups, Logits, Rows, Slice, max_ffn_rows
 
 # Floats are [row][width]. Quantised rows are plain bytes.
 Buffer = NDArray[Any]
 Weights = dict[Weight, NDArray[Any]]
 
 
-class CpuFeeder:
-    """A segment for each unit that it holds."""
+class CpuFfnBackend:
+    """A segment for each shard that it holds."""
 
     def __init__(
-        self, config: ModelConfig, weights: Weights, units: range, team: cpu.Team, isa: str
+        self, config: ModelConfig, weights: Weights, shards: range, team: cpu.Team, isa: str
     ) -> None:
-        self._config, self._units, self._team = config, units, team
-        rows = feed_rows(config)
-        self._feeding = cpu.Program(isa, team, rows, rows, context=1, blocks=1, vocabulary=1)
-        recorder = _RowRecorder(self._feeding, config, weights, rows)
-        self._unfed = recorder.floats(config.width)
-        for unit in units:
-            number, layer = divmod(unit, config.layers)
-            block = FeedForward(config, layer)
-            self._fed = expert(recorder, recorder.norm(self._unfed, block.gain), block, number)
-            recorder.used_up(self._fed)  # So that every segment ends in the same buffer.
-            self._feeding.cut()
+        self._config, self._shards, self._team = config, shards, team
+        self.model, rows = build_model(config), max_ffn_rows(config)
+        self._ffn_program = cpu.Program(isa, team, rows, rows, context=1, blocks=1, vocabulary=1)
+        recorder = _RowRecorder(self._ffn_program, config, weights, rows)
+        self._input = recorder.floats(config.hidden_size)
+        for shard in shards:
+            ffn, expert = self.model.shard(shard)
+            self._output = expert.forward(recorder, recorder.norm(self._input, ffn.norm))
+            recorder.used_up(self._output)  # So that every segment ends in the same buffer.
+            self._ffn_program.cut()
 
     @property
     def progress(self) -> int:
@@ -45,17 +47,17 @@ class CpuFeeder:
     def cores(self) -> int:
         return self._team.free_seats
 
-    def feed(self, layer: int, groups: Groups, rows: Rows) -> Rows:
-        fed, first = np.empty_like(rows), 0
+    def run_ffn(self, layer: int, groups: Groups, rows: Rows) -> Rows:
+        output, first = np.empty_like(rows), 0
         for number, count in groups:
-            self._unfed[:count] = rows[first : first + count]
-            self._feeding.replay(self._units.index(self._config.unit(layer, number)), count)
-            fed[first : first + count] = self._fed[:count]
+            self._input[:count] = rows[first : first + count]
+            self._ffn_program.replay(self._shards.index(self._config.shard(layer, number)), count)
+            output[first : first + count] = self._output[:count]
             first += count
-        return fed
+        return output
 
 
-class CpuBackend(CpuFeeder):
+class CpuBackend(CpuFfnBackend):
     """Segment `2 * layer` ends before that layer's feed-forward, and the last gives the logits."""
 
     picks = False
@@ -69,7 +71,7 @@ class CpuBackend(CpuFeeder):
         team: cpu.Team,
         isa: str,
     ) -> None:
-        super().__init__(config, weights, range(config.units), team, isa)
+        super().__init__(config, weights, range(config.shards), team, isa)
         self.cache = cache
         self._program = cpu.Program(
             isa,
@@ -78,25 +80,29 @@ class CpuBackend(CpuFeeder):
             outputs=capacity.outputs,
             context=capacity.context,
             blocks=cache.keys.shape[2],
-            vocabulary=config.vocabulary,
+            vocabulary=config.vocab_size,
         )
         recorder = _Recorder(self._program, config, weights, cache, capacity)
-        self._logits = decoder(recorder, config)
+        self._logits = self.model.forward(recorder)
         self._program.cut()
-        self._cut, self.expert_rows = recorder.cut, recorder.expert_rows
+        self._ffn_input, self.expert_rows = recorder.ffn_input, recorder.expert_rows
 
     def run(self, slices: Sequence[Slice]) -> Logits:
         return self._logits[: self._replay(slices, 0, 2 * self._config.layers + 1)]
 
-    def attend_layer(self, slices: Sequence[Slice], layer: int, rows: Rows | None) -> Cut:
-        cut = self._cut
+    def attend_layer(self, slices: Sequence[Slice], layer: int, rows: Rows | None) -> FfnInput:
+        buffers = self._ffn_input
         if rows is not None:
-            cut.rows[: len(rows)] = rows
+            buffers.rows[: len(rows)] = rows
         live = self._replay(slices, 2 * layer, 2 * layer + 1)
-        return Cut(cut.rows[:live].copy(), cut.picks[:live].copy(), cut.shares[:live].copy())
+        return FfnInput(
+            buffers.rows[:live].copy(),
+            buffers.topk_ids[:live].copy(),
+            buffers.topk_weights[:live].copy(),
+        )
 
     def finish(self, slices: Sequence[Slice], rows: Rows) -> Logits:
-        self._cut.rows[: len(rows)] = rows
+        self._ffn_input.rows[: len(rows)] = rows
         self._program.replay(2 * self._config.layers, len(rows))
         return self._logits[: len(rows)]
 
@@ -121,18 +127,20 @@ class _RowRecorder:
         self._rows = rows
         self._spare: defaultdict[tuple[int, ...], list[Buffer]] = defaultdict(list)
 
-    def norm(self, x: Buffer, gain: Weight) -> Buffer:
-        out = self._quantized(gain.width)
-        self._program.norm(x, self._weights[gain][0], self._config.norm_epsilon, out)
+    def norm(self, x: Buffer, weight: Weight) -> Buffer:
+        out = self._quantized(weight.columns)
+        self._program.norm(x, self._weights[weight][0], self._config.norm_epsilon, out)
         return out
 
     def linear(self, x: Buffer, matrix: Weight, add_to: Buffer | None = None) -> Buffer:
         if x.dtype == np.float32:
-            floats, x = x, self._quantized(matrix.width)
+            floats, x = x, self._quantized(matrix.columns)
             self._program.quantize(floats, x)
             self.used_up(floats)
         out = self.floats(matrix.rows) if add_to is None else add_to
-        self._program.multiply(x, matrix.width, self._weights[matrix], out, add=add_to is not None)
+        self._program.multiply(
+            x, matrix.columns, self._weights[matrix], out, add=add_to is not None
+        )
         self.used_up(x)
         return out
 
@@ -167,55 +175,57 @@ class _Recorder(_RowRecorder):
     ) -> None:
         super().__init__(program, config, weights, capacity.rows)
         self._cache, self._outputs = cache, capacity.outputs
-        self._turns = rotary_turns(config, capacity.context)
-        shape = capacity.rows, config.picked
-        self.cut = Cut(
-            self.floats(config.width), zeros(shape, np.int32), np.ones(shape, np.float32)
+        self._rope_cache = rope_cache(config, capacity.context)
+        shape = capacity.rows, config.top_k
+        self.ffn_input = FfnInput(
+            self.floats(config.hidden_size), zeros(shape, np.int32), np.ones(shape, np.float32)
         )
         self.expert_rows = np.zeros(config.experts, np.int64)
 
     def embed(self, table: Weight) -> Buffer:
-        self._program.embed(self._weights[table], self.cut.rows)
-        return self.cut.rows
+        self._program.embed(self._weights[table], self.ffn_input.rows)
+        return self.ffn_input.rows
 
     def attend(self, qkv: Buffer, attention: Attention) -> Buffer:
         config, layer = self._config, attention.layer
         if attention.bias:
             self._program.add(qkv, self._weights[attention.bias].reshape(-1))
-        if attention.gains:
-            gains = self._weights[attention.gains]
-            self._program.norm_heads(qkv, config.heads, config.kv_heads, gains, config.norm_epsilon)
+        if attention.qk_norm:
+            qk_norm = self._weights[attention.qk_norm]
+            self._program.norm_heads(
+                qkv, config.heads, config.kv_heads, qk_norm, config.norm_epsilon
+            )
         out = self.floats(config.heads * config.head_size)
         keys, values = self._cache.keys[layer], self._cache.values[layer]
-        self._program.attend(qkv, self._turns, keys, values, attention.window, out)
+        self._program.attend(qkv, self._rope_cache, keys, values, attention.window, out)
         self.used_up(qkv)
         return out
 
-    def feed_forward(self, x: Buffer, block: FeedForward) -> Buffer:
-        program, config, picks, shares = (
+    def feed_forward(self, x: Buffer, ffn: FeedForward) -> Buffer:
+        program, config, topk_ids, topk_weights = (
             self._program,
             self._config,
-            self.cut.picks,
-            self.cut.shares,
+            self.ffn_input.topk_ids,
+            self.ffn_input.topk_weights,
         )
-        if block.gate:
-            gain, gate = self._weights[block.gain][0], self._weights[block.gate]
+        if ffn.gate:
+            weight, gate = self._weights[ffn.norm][0], self._weights[ffn.gate]
             program.route(
-                x, gain, config.norm_epsilon, gate, config.shares_sum_to_one,
-                picks, shares, self.expert_rows,
+                x, weight, config.norm_epsilon, gate, config.norm_topk_prob,
+                topk_ids, topk_weights, self.expert_rows,
             )  # fmt: skip
         program.cut()
-        h = self.norm(x, block.gain)
-        if block.gate:
+        h = self.norm(x, ffn.norm)
+        if ffn.gate:
             for number in range(config.experts):
-                its_rows = self._quantized(config.width)
-                program.gather(h, config.width, picks, number, its_rows)
-                fed = expert(self, its_rows, block, number)
-                program.scatter(fed, shares, x)
-                self.used_up(fed)
+                its_rows = self._quantized(config.hidden_size)
+                program.gather(h, config.hidden_size, topk_ids, number, its_rows)
+                output = ffn.experts[number].forward(self, its_rows)
+                program.scatter(output, topk_weights, x)
+                self.used_up(output)
             self.used_up(h)
         else:
-            expert(self, h, block, 0, add_to=x)
+            ffn.experts[0].forward(self, h, add_to=x)
         program.cut()
         return x
 

@@ -4,8 +4,8 @@ import torch
 
 from ...checkpoint.config import ModelConfig
 from ...kvcache.device import DeviceCache
-from ..model import feed_weights
-from .base import Capacity, Feeder, Native, Source
+from ..models import build_model
+from .base import Capacity, FfnBackend, Native, Source
 from .eager import Around, EagerOps
 from .reference import TorchBackend
 from .storage import Storage
@@ -27,17 +27,19 @@ def tensor_backend(
     return CudaBackend(config, source, cache, capacity, storage.precision == "int8", around)
 
 
-def tensor_feeder(
+def tensor_ffn_backend(
     config: ModelConfig,
     source: Source,
     storage: Storage,
-    units: range,
+    shards: range,
     device: torch.device,
     threads: int,
-) -> Feeder:
+) -> FfnBackend:
     like = torch.empty(0, dtype=getattr(torch, storage.kv_format(config).dtype), device=device)
     if storage.kernels != "cuda":
-        return EagerOps(config, source, feed_weights(config, units), like, threads)
+        return EagerOps(config, source, build_model(config).shard_weights(shards), like, threads)
     from .fixed import CardOps
 
-    return CardOps(config, source, feed_weights(config, units), like, storage.precision == "int8")
+    return CardOps(
+        config, source, build_model(config).shard_weights(shards), like, storage.precision == "int8"
+    )

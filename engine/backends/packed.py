@@ -1,7 +1,7 @@
 """A model's weights as the kernels read them, cached in one file that workers map and share.
 
 The file is a page that names the format, the instruction set and the model, then each weight in the
-order of `weights_of`, on a cache line: vectors in float32, the embedding table in bfloat16, and
+order of `Model.weights`, on a cache line: vectors in float32, the embedding table in bfloat16, and
 matrices as kernels/cpu/weights.h lays them out. An XXH3 checksum of each weight ends the file.
 """
 
@@ -24,7 +24,8 @@ from ...checkpoint.config import CheckpointError, ModelConfig
 from ...checkpoint.files import Checkpoint
 from ...checkpoint.store import stored
 from ...kernels.native import claim_pages, cpu, zeros
-from ..model import Weight, weights_of
+from ..models import build_model
+from ..models.ops import Weight
 from .base import Source
 
 FORMAT_VERSION = 2  # Of the file. `cpu.WEIGHT_FORMAT` is that of a matrix.
@@ -43,8 +44,8 @@ def packed_bytes(weights: Iterable[Weight]) -> int:
 def packing_bytes(config: ModelConfig) -> int:
     """The most memory that packing takes. Stacked tensors are copied, perhaps as floats."""
     return max(
-        _stored_bytes(weight) + 4 * weight.rows * weight.width * (len(weight.parts) > 1)
-        for weight in weights_of(config)
+        _stored_bytes(weight) + 4 * weight.rows * weight.columns * (len(weight.parts) > 1)
+        for weight in build_model(config).weights()
     )
 
 
@@ -52,7 +53,7 @@ def map_packed(
     checkpoint: Checkpoint, isa: str, wanted: Collection[Weight]
 ) -> dict[Weight, NDArray[Any]]:
     """Packs the model first, if no process has. Only the wanted weights take memory."""
-    every, identity = weights_of(checkpoint.config), checkpoint.identity
+    every, identity = build_model(checkpoint.config).weights(), checkpoint.identity
     model = f"{identity['weights']} {identity['configuration']}"
     title = f"twinpool int8 v{cpu.WEIGHT_FORMAT} {isa} {model}".encode()
     header = (title + b" format %d" % FORMAT_VERSION).ljust(_HEADER_BYTES, b"\0")
@@ -108,8 +109,8 @@ def _checksum(array: NDArray[Any]) -> bytes:
 
 def _layout(weight: Weight) -> tuple[tuple[int, ...], type[np.generic]]:
     if weight.use == "matrix":
-        return (cpu.packed_bytes(weight.rows, weight.width),), np.uint8
-    return (weight.rows, weight.width), np.float32 if weight.use == "vector" else np.uint16
+        return (cpu.packed_bytes(weight.rows, weight.columns),), np.uint8
+    return (weight.rows, weight.columns), np.float32 if weight.use == "vector" else np.uint16
 
 
 def _stored_bytes(weight: Weight) -> int:
@@ -147,6 +148,8 @@ def _write(checkpoint: Checkpoint, isa: str, header: bytes, file: BinaryIO) -> N
         pending.extend(bytes(-len(data) % _LINE_BYTES))
 
     label = f"Packing {Path(checkpoint.name).name} to int8".replace("[", r"\[")
-    for weight in track(weights_of(checkpoint.config), label, console=Console(stderr=True)):
+    for weight in track(
+        build_model(checkpoint.config).weights(), label, console=Console(stderr=True)
+    ):
         append(pack(tensors, weight, isa))
     file.write(pending + checksums)

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from ...checkpoint.config import ModelConfig
 from ...kvcache.device import DeviceCache
-from ..model import Attention, Weight, attended, decoder, embedded, logits, rotary_turns, weights_of
+from ..models import build_model
+from ..models.ops import Attention, Weight
+from ..models.rope import rope_cache
 from .attention import PagedAttention
-from .base import Capacity, Cut, Logits, Rows, Slice, Source
+from .base import Capacity, FfnInput, Logits, Rows, Slice, Source
 from .eager import Around, EagerOps, leaving
 
 
@@ -26,21 +28,21 @@ class TorchBackend(EagerOps):
         threads: int,
         around: Around = lambda ops: ops,
     ) -> None:
-        super().__init__(config, source, weights_of(config), cache.kv, threads)
+        super().__init__(config, source, build_model(config).weights(), cache.kv, threads)
         self.cache, self._ops = cache, around(self)
-        self._turns = torch.from_numpy(rotary_turns(config, capacity.context)).to(cache.kv)
+        self._rope_cache = torch.from_numpy(rope_cache(config, capacity.context)).to(cache.kv)
 
     def run(self, slices: Sequence[Slice]) -> Logits:
         self._begin(slices)
-        return leaving(decoder(self._ops, self._config))
+        return leaving(self.model.forward(self._ops))
 
-    def attend_layer(self, slices: Sequence[Slice], layer: int, rows: Rows | None) -> Cut:
+    def attend_layer(self, slices: Sequence[Slice], layer: int, rows: Rows | None) -> FfnInput:
         self._begin(slices)
-        x = embedded(self._ops, self._config) if rows is None else self.arrived(rows)
-        return self.cut(attended(self._ops, self._config, layer, x), layer)
+        x = self._ops.embed(self.model.embeddings) if rows is None else self.arrived(rows)
+        return self.ffn_input(self.model.attend(self._ops, layer, x), layer)
 
     def finish(self, slices: Sequence[Slice], rows: Rows) -> Logits:
-        return leaving(logits(self._ops, self._config, self.arrived(rows)))
+        return leaving(self.model.logits(self._ops, self.arrived(rows)))
 
     def embed(self, table: Weight) -> Tensor:
         return self._floats[table.parts][self._step.tokens]
@@ -51,10 +53,10 @@ class TorchBackend(EagerOps):
             qkv = qkv + self._floats[attention.bias.parts].flatten()
         heads = qkv.unflatten(1, (-1, config.head_size))
         query, key, value = heads.split([config.heads, config.kv_heads, config.kv_heads], dim=1)
-        if attention.gains:
-            gains = self._floats[attention.gains.parts]
-            query, key = self._normed(query) * gains[0], self._normed(key) * gains[1]
-        cosine, sine = self._turns[self._step.positions, None].chunk(2, dim=-1)
+        if attention.qk_norm:
+            qk_norm = self._floats[attention.qk_norm.parts]
+            query, key = self._normed(query) * qk_norm[0], self._normed(key) * qk_norm[1]
+        cosine, sine = self._rope_cache[self._step.positions, None].chunk(2, dim=-1)
 
         def turned(x: Tensor) -> Tensor:
             a, b = x.chunk(2, dim=-1)

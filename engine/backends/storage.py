@@ -6,8 +6,9 @@ from ...bridge.messages import Precision
 from ...checkpoint.config import ModelConfig
 from ...kernels.native import cpu
 from ...kvcache.layout import KvFormat
-from ..model import Weight, feed_weights, is_vocabulary, weights_of
-from .base import MOST_SCORES, Capacity, feed_rows
+from ..models import build_model
+from ..models.ops import Weight
+from .base import MOST_SCORES, Capacity, max_ffn_rows
 from .packed import packed_bytes
 
 
@@ -51,16 +52,18 @@ class Footprint:
 
 
 def footprint(config: ModelConfig, storage: Storage, capacity: Capacity) -> Footprint:
-    config = config.share(storage.tensor_ranks)
+    config = config.per_rank(storage.tensor_ranks)
     kv = storage.kv_format(config)
-    weights = config.parameters * kv.storage.itemsize or _bytes_of(weights_of(config), storage)
+    weights = config.parameters * kv.storage.itemsize or _bytes_of(
+        build_model(config).weights(), storage
+    )
     # A generous count of the floats in every buffer that a row passes through.
     row = (
-        2 * config.width
+        2 * config.hidden_size
         + 4 * config.heads * config.head_size
-        + 3 * config.inner_width * config.picked
+        + 3 * config.intermediate_size * config.top_k
     )
-    logits = config.vocabulary * (1 if storage.is_packed else 4)
+    logits = config.vocab_size * (1 if storage.is_packed else 4)
     floats = (
         capacity.rows * row
         + capacity.outputs * (row + logits)
@@ -68,26 +71,28 @@ def footprint(config: ModelConfig, storage: Storage, capacity: Capacity) -> Foot
     )
     if storage.kernels in ("torch", "transformers"):
         floats += 3 * min(MOST_SCORES, config.heads * capacity.rows * capacity.context)
-    workspace = 4 * floats + _feed_workspace(config)
+    workspace = 4 * floats + _ffn_workspace(config)
     return Footprint(
         weights, workspace, kv.token_bytes * storage.block_tokens // storage.context_ranks
     )
 
 
-def feed_footprint(config: ModelConfig, storage: Storage, units: range) -> Footprint:
-    config = config.share(storage.tensor_ranks)
-    return Footprint(_bytes_of(feed_weights(config, units), storage), _feed_workspace(config), 0)
+def ffn_footprint(config: ModelConfig, storage: Storage, shards: range) -> Footprint:
+    config = config.per_rank(storage.tensor_ranks)
+    return Footprint(
+        _bytes_of(build_model(config).shard_weights(shards), storage), _ffn_workspace(config), 0
+    )
 
 
-def _feed_workspace(config: ModelConfig) -> int:
-    return 4 * feed_rows(config) * (4 * config.width + 3 * config.inner_width)
+def _ffn_workspace(config: ModelConfig) -> int:
+    return 4 * max_ffn_rows(config) * (4 * config.hidden_size + 3 * config.intermediate_size)
 
 
 def _bytes_of(weights: list[Weight], storage: Storage) -> int:
     if storage.is_packed:
         return packed_bytes(weights)
     numbers = {
-        w: w.rows * w.width // (storage.tensor_ranks if is_vocabulary(w) else 1) for w in weights
+        w: w.rows * w.columns // (storage.tensor_ranks if w.is_vocabulary else 1) for w in weights
     }
     if storage.precision == "int8":  # 64 bytes and a scale of 2.
         return round(sum(n * (66 / 64 if w.use == "matrix" else 2) for w, n in numbers.items()))

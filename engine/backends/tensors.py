@@ -7,7 +7,7 @@ from safetensors import SafetensorError, safe_open
 
 from ...checkpoint.config import CheckpointError
 from ...checkpoint.files import Checkpoint
-from ..model import Weight
+from ..models.ops import Weight
 
 
 class Tensors:
@@ -23,11 +23,11 @@ class Tensors:
 
     def read(self, weight: Weight, dtype: torch.dtype | None) -> torch.Tensor:
         """Takes no memory but the result's."""
-        parts = [self.part(name, rows, weight.width) for name, rows in weight.parts]
+        parts = [self.part(name, rows, weight.columns) for name, rows in weight.parts]
         dtype = dtype or reduce(torch.promote_types, (part.dtype for part in parts))
         if len(parts) == 1:
             return parts[0].to(dtype)
-        whole = torch.empty(weight.rows, weight.width, dtype=dtype)
+        whole = torch.empty(weight.rows, weight.columns, dtype=dtype)
         for place, part in zip(whole.split([len(part) for part in parts]), parts, strict=True):
             place.copy_(part)
         return whole

@@ -10,8 +10,8 @@ from ...checkpoint.config import ModelConfig
 from ...kvcache.device import DeviceCache
 from ...kvcache.layout import KvFormat
 from ...kvcache.prefix import blocks_for
-from ..model import Weight
-from .base import Backend, Capacity, Draw, Slice
+from ..models.ops import Weight
+from .base import Backend, Capacity, SamplingParams, Slice
 from .reference import TorchBackend
 
 CAPACITY = Capacity(rows=320, outputs=40, context=320)
@@ -30,8 +30,8 @@ class RandomWeights:
 
     def read(self, weight: Weight, dtype: torch.dtype | None) -> torch.Tensor:
         seeded = torch.Generator(self._device).manual_seed(zlib.crc32(repr(weight.parts).encode()))
-        noise = torch.randn(weight.rows, weight.width, generator=seeded, device=self._device)
-        scaled = 1 + 0.2 * noise if weight.use == "vector" else noise * weight.width**-0.5
+        noise = torch.randn(weight.rows, weight.columns, generator=seeded, device=self._device)
+        scaled = 1 + 0.2 * noise if weight.use == "vector" else noise * weight.columns**-0.5
         return scaled.to(dtype=dtype)
 
 
@@ -44,15 +44,15 @@ def miniature(config: ModelConfig, on_card: bool = False) -> ModelConfig:
     return replace(
         config,
         layers=2,
-        width=like(config.width, 256),
-        inner_width=like(config.inner_width, 192),
-        vocabulary=like(config.vocabulary, 9216 if on_card else 288),
+        hidden_size=like(config.hidden_size, 256),
+        intermediate_size=like(config.intermediate_size, 192),
+        vocab_size=like(config.vocab_size, 9216 if on_card else 288),
         context=CAPACITY.context,
         windows=(_WINDOW, 0) if any(config.windows) else (),
         tied_head=False,
         # All are picked, or rounding would choose between two that are almost tied.
         experts=min(2, config.experts),
-        picked=min(2, config.experts),
+        top_k=min(2, config.experts),
     )
 
 
@@ -67,7 +67,7 @@ def disagreement(backend: Backend, config: ModelConfig, device: torch.device) ->
     reference = TorchBackend(
         config, RandomWeights(), DeviceCache(kv, total, size, device), CAPACITY, 1
     )
-    tokens = np.random.default_rng(0).integers(config.vocabulary, size=(3, CAPACITY.context))
+    tokens = np.random.default_rng(0).integers(config.vocab_size, size=(3, CAPACITY.context))
     starts, errors = [0, 0, 0], []
     for step in _STEPS:
         slices: list[Slice] = []
@@ -86,21 +86,21 @@ def disagreement(backend: Backend, config: ModelConfig, device: torch.device) ->
 
 def _picks_well(backend: Backend) -> bool:
     """Over enough steps of plain decoding for it to run ahead."""
-    for draw in Draw(0, 0, 1, 0), Draw(1.3, 40, 0.9, 0.05, seed=4):
-        tokens, draws = [1], [replace(draw, position=i) for i in range(3)]
-        for i, each in enumerate(draws):
+    for params in SamplingParams(0, 0, 1, 0), SamplingParams(1.3, 40, 0.9, 0.05, seed=4):
+        tokens, sampling_params = [1], [replace(params, position=i) for i in range(3)]
+        for i, each in enumerate(sampling_params):
             (ranked,) = backend.run([Slice(i, tokens[-1:], 1, [0], (each,))])
             tokens.append(int(ranked[0][0]) if len(ranked) else 0)
-        for i, each in enumerate(draws):
+        for i, each in enumerate(sampling_params):
             (logits,) = backend.run([Slice(i, [tokens[i]], 1, [1])])
             if tokens[i + 1] != expected_pick(np.asarray(logits), each):
                 return False
     return True
 
 
-def expected_pick(logits: np.ndarray, draw: Draw) -> int:
+def expected_pick(logits: np.ndarray, params: SamplingParams) -> int:
     """The definition of sampling, written to be read."""
-    if not draw.temperature:
+    if not params.temperature:
         return int(logits.argmax())
 
     def scramble(x: np.ndarray) -> np.ndarray:
@@ -108,14 +108,14 @@ def expected_pick(logits: np.ndarray, draw: Draw) -> int:
         x = (x ^ x >> 13) * 0xC2B2AE35 % 2**32
         return x ^ x >> 16
 
-    weights = np.exp((logits.astype(np.float64) - logits.max()) / draw.temperature)
+    weights = np.exp((logits.astype(np.float64) - logits.max()) / params.temperature)
     falling = np.sort(weights)[::-1]  # Equal weights are kept or cut together.
-    falling = falling[falling >= falling[: draw.top_k or None][-1]]
+    falling = falling[falling >= falling[: params.top_k or None][-1]]
     enough = min(
-        len(falling) - 1, int(np.searchsorted(falling.cumsum(), draw.top_p * falling.sum()))
+        len(falling) - 1, int(np.searchsorted(falling.cumsum(), params.top_p * falling.sum()))
     )
-    (kept,) = np.nonzero(weights >= max(falling[enough], draw.min_p))
+    (kept,) = np.nonzero(weights >= max(falling[enough], params.min_p))
     noise = scramble(
-        (scramble(kept.astype(np.uint64) ^ draw.key % 2**32) + (draw.key >> 32)) % 2**32
+        (scramble(kept.astype(np.uint64) ^ params.key % 2**32) + (params.key >> 32)) % 2**32
     )
     return int(kept[np.argmax(weights[kept] / -np.log1p(-(noise + 0.5) / 2**32))])

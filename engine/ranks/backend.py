@@ -14,27 +14,27 @@ from numpy.typing import NDArray
 
 from ...checkpoint.files import Checkpoint, find
 from ...kvcache.device import DeviceCache
-from ..backends.base import Capacity, Cut, Groups, Logits, Outputs, Rows, Slice
-from ..backends.on_torch import tensor_backend, tensor_feeder
+from ..backends.base import Capacity, FfnInput, Groups, Logits, Outputs, Rows, Slice
+from ..backends.on_torch import tensor_backend, tensor_ffn_backend
 from ..backends.storage import Storage
 from ..backends.tensors import Tensors
 from .cache import Copy, GroupCache, Move
 from .group import Group
 from .ring import RingBackend
-from .tensor import SharedOps, SharedSource
+from .tensor import ShardedSource, TensorParallelOps
 
 
-class Load(Struct, tag=True):
+class LoadModel(Struct, tag=True):
     name: str
     revision: str | None
     storage: Storage
-    capacity: Capacity | None  # With none, it holds only the feed-forward `units`.
+    capacity: Capacity | None  # With none, it holds only the feed-forward `shards`.
     blocks: int = 0
-    units: tuple[int, int] = (0, 0)
+    shards: tuple[int, int] = (0, 0)
 
 
-class Call(Struct, tag=True):
-    method: Literal["run", "attend_layer", "finish", "feed"]
+class BackendCall(Struct, tag=True):
+    method: Literal["run", "attend_layer", "finish", "run_ffn"]
     slices: list[Slice] = []
     layer: int = 0
     groups: list[tuple[int, int]] = []
@@ -42,31 +42,33 @@ class Call(Struct, tag=True):
 
 
 class GroupBackend:
-    def __init__(self, order: Load, checkpoint: Checkpoint, group: Group, threads: int) -> None:
+    def __init__(
+        self, command: LoadModel, checkpoint: Checkpoint, group: Group, threads: int
+    ) -> None:
         """Every rank makes one at the same time."""
-        self._group, self._width = group, checkpoint.config.width
+        self._group, self._width = group, checkpoint.config.hidden_size
         group.is_loading = True
-        storage, config = order.storage, checkpoint.config.share(order.storage.tensor_ranks)
+        storage, config = command.storage, checkpoint.config.per_rank(command.storage.tensor_ranks)
         source = tensors = Tensors(checkpoint)
         if storage.tensor_ranks > 1:
-            source = SharedSource(tensors, checkpoint.config, group)
+            source = ShardedSource(tensors, checkpoint.config, group)
         self._own: Any
-        if not order.capacity:
-            self._own = tensor_feeder(
-                config, source, storage, range(*order.units), group.device, threads
+        if not command.capacity:
+            self._own = tensor_ffn_backend(
+                config, source, storage, range(*command.shards), group.device, threads
             )
         else:
             size = storage.block_tokens // storage.context_ranks
-            cache = DeviceCache(storage.kv_format(config), order.blocks, size, group.device)
+            cache = DeviceCache(storage.kv_format(config), command.blocks, size, group.device)
             self.cache = GroupCache(
                 cache, storage.kv_format(checkpoint.config), storage.block_tokens, group
             )
             if storage.context_ranks > 1:
-                self._own = RingBackend(config, source, cache, order.capacity, threads, group)
+                self._own = RingBackend(config, source, cache, command.capacity, threads, group)
             else:
-                around = partial(SharedOps, group=group)
+                around = partial(TensorParallelOps, group=group)
                 self._own = tensor_backend(
-                    config, source, storage, cache, order.capacity, threads, around
+                    config, source, storage, cache, command.capacity, threads, around
                 )
             self.picks: bool = self._own.picks
             group.cache = self.cache
@@ -76,12 +78,12 @@ class GroupBackend:
 
     @classmethod
     def lead(
-        cls, order: Load, checkpoint: Checkpoint, group: Group, threads: int
+        cls, command: LoadModel, checkpoint: Checkpoint, group: Group, threads: int
     ) -> "GroupBackend":
         checkpoint.weight_files()  # Downloaded once, if the ranks share a folder.
         with group.together():
-            group.steps.tell(order)
-        return cls(order, checkpoint, group, threads)
+            group.steps.tell(command)
+        return cls(command, checkpoint, group, threads)
 
     @property
     def progress(self) -> int:
@@ -96,19 +98,19 @@ class GroupBackend:
         return self._own.expert_rows
 
     def run(self, slices: Sequence[Slice]) -> Outputs:
-        return self._order(Call("run", list(slices)))
+        return self._command(BackendCall("run", list(slices)))
 
-    def attend_layer(self, slices: Sequence[Slice], layer: int, rows: Rows | None) -> Cut:
+    def attend_layer(self, slices: Sequence[Slice], layer: int, rows: Rows | None) -> FfnInput:
         data = None if rows is None else rows.tobytes()
-        return self._order(Call("attend_layer", list(slices), layer, rows=data))
+        return self._command(BackendCall("attend_layer", list(slices), layer, rows=data))
 
     def finish(self, slices: Sequence[Slice], rows: Rows) -> Logits:
-        return self._order(Call("finish", rows=rows.tobytes()))
+        return self._command(BackendCall("finish", rows=rows.tobytes()))
 
-    def feed(self, layer: int, groups: Groups, rows: Rows) -> Rows:
-        return self._order(Call("feed", [], layer, list(groups), rows.tobytes()))
+    def run_ffn(self, layer: int, groups: Groups, rows: Rows) -> Rows:
+        return self._command(BackendCall("run_ffn", [], layer, list(groups), rows.tobytes()))
 
-    def obey(self, call: Call) -> Any:
+    def obey(self, call: BackendCall) -> Any:
         if self._group.device.type == "cuda":
             torch.cuda.set_device(self._group.device)  # A setting of the calling thread.
         rows = call.rows and np.frombuffer(call.rows, np.float32).reshape(-1, self._width)
@@ -119,12 +121,12 @@ class GroupBackend:
                 return self._own.attend_layer(call.slices, call.layer, rows)
             case "finish":
                 return self._own.finish(call.slices, rows)
-            case "feed":
-                fed = self._own.feed(call.layer, call.groups, rows)
-                dist.all_reduce(torch.from_numpy(fed), group=self._group.steps.group)
-                return fed
+            case "run_ffn":
+                output = self._own.run_ffn(call.layer, call.groups, rows)
+                dist.all_reduce(torch.from_numpy(output), group=self._group.steps.group)
+                return output
 
-    def _order(self, call: Call) -> Any:
+    def _command(self, call: BackendCall) -> Any:
         with self._group.together():
             self._group.steps.tell(call)
             return self.obey(call)
@@ -136,17 +138,19 @@ def follow(group: Group, threads: int) -> NoReturn:
 
     def move_kv() -> None:
         with group.together():
-            while order := group.kv.listen(Copy | Move):
-                group.cache.obey(order)
+            while command := group.kv.listen(Copy | Move):
+                group.cache.obey(command)
 
     Thread(target=move_kv, name="kv", daemon=True).start()
     while True:
         with group.together():
-            order = group.steps.listen(Load | Call)
-            if isinstance(order, Call):
-                backend.obey(order)
+            command = group.steps.listen(LoadModel | BackendCall)
+            if isinstance(command, BackendCall):
+                backend.obey(command)
             else:
                 backend = group.cache = None
                 gc.collect()  # A back end and its operations refer to each other.
                 torch.cuda.empty_cache()
-                backend = GroupBackend(order, find(order.name, order.revision), group, threads)
+                backend = GroupBackend(
+                    command, find(command.name, command.revision), group, threads
+                )

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ...kvcache.device import DeviceCache
 from ...kvcache.layout import KvFormat, Region
 from .group import Group
-from .tensor import share_of
+from .tensor import shard_of
 
 
 class Copy(Struct, tag=True):
@@ -37,15 +37,15 @@ class GroupCache:
         self._stride = block_tokens // own.block_tokens
 
     def copy(self, source: int, destination: int) -> None:
-        self._order(Copy(source, destination))
+        self._command(Copy(source, destination))
 
     def read(self, blocks: Sequence[int], region: Region) -> NDArray[Any]:
         portable = np.zeros(self.format.shape(region), self.format.storage)
-        self._order(_move(blocks, region, inward=False), portable)
+        self._command(_move(blocks, region, inward=False), portable)
         return portable
 
     def write(self, blocks: Sequence[int], region: Region, portable: NDArray[Any]) -> None:
-        self._order(_move(blocks, region, inward=True), np.array(portable))
+        self._command(_move(blocks, region, inward=True), np.array(portable))
 
     def save(self, block: int, data: NDArray[np.uint8]) -> None:
         data[:] = self.read([block], self._block).view(np.uint8).ravel()
@@ -57,45 +57,45 @@ class GroupCache:
             data.view(self.format.storage).reshape(self.format.shape(self._block)),
         )
 
-    def obey(self, order: Copy | Move, portable: NDArray[Any] | None = None) -> None:
+    def obey(self, command: Copy | Move, portable: NDArray[Any] | None = None) -> None:
         """It returns on the leader only once every rank has done its part."""
-        line = self._group.kv.group
-        if isinstance(order, Copy):
-            self._own.copy(order.source, order.destination)
-            dist.barrier(line)
+        process_group = self._group.kv.group
+        if isinstance(command, Copy):
+            self._own.copy(command.source, command.destination)
+            dist.barrier(process_group)
             return
-        region = Region(*(range(*span) for span in order.spans))
+        region = Region(*(range(*span) for span in command.spans))
         if portable is None:
             portable = np.zeros(self.format.shape(region), self.format.storage)
         own, part = self._part(region, portable)
         shared = torch.from_numpy(portable.view(np.uint8))
-        if order.inward:
-            dist.broadcast(shared, 0, line)
+        if command.inward:
+            dist.broadcast(shared, 0, process_group)
             if part.size:
-                self._own.write(order.blocks, own, np.ascontiguousarray(part))
-            dist.barrier(line)
+                self._own.write(command.blocks, own, np.ascontiguousarray(part))
+            dist.barrier(process_group)
             return
         copies = self._group.size * self._own.format.heads // self.format.heads // self._stride
         if part.size and self._group.rank % copies == 0:
-            part[...] = self._own.read(order.blocks, own)
-        dist.reduce(shared, 0, group=line)  # Each byte is zero on all ranks but one.
+            part[...] = self._own.read(command.blocks, own)
+        dist.reduce(shared, 0, group=process_group)  # Each byte is zero on all ranks but one.
 
     @property
     def _block(self) -> Region:
         return Region(range(self.format.layers), range(self.format.heads), range(self.block_tokens))
 
-    def _order(self, order: Copy | Move, portable: NDArray[Any] | None = None) -> None:
+    def _command(self, command: Copy | Move, portable: NDArray[Any] | None = None) -> None:
         with self._group.kv.lock:
             if self._group.cache is not self:  # A lower tier's thread can outlive its model.
                 raise LookupError("the group has loaded another model")
             with self._group.together():
-                self._group.kv.tell(order)
-                self.obey(order, portable)
+                self._group.kv.tell(command)
+                self.obey(command, portable)
 
     def _part(self, region: Region, portable: NDArray[Any]) -> tuple[Region, NDArray[Any]]:
         """This rank's part of a region: as its own cache counts, and as a view of `portable`."""
         held, stride = (
-            share_of(self.format.heads, self._own.format.heads, self._group),
+            shard_of(self.format.heads, self._own.format.heads, self._group),
             self._stride,
         )
         first = max(held.start, region.heads.start)

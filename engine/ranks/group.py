@@ -1,4 +1,4 @@
-"""The ranks of one worker, the lines between them, and the pulse by which they die together."""
+"""The ranks of one worker, the broadcasts among them, and the pulse by which they die together."""
 
 import os
 import signal
@@ -13,21 +13,21 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-# A follower waits for its next order however long that takes. It is the pulse that finds a loss.
+# A follower waits for its next command however long that takes. The pulse finds a loss.
 _FOREVER = timedelta(days=3650)
 _PULSE_SECONDS = 0.25
 _SILENCE = timedelta(seconds=3)
 
 
-class Line:
-    """The leader's orders of one kind, which every rank then carries out in the same sequence."""
+class Broadcast:
+    """The leader's commands of one kind, which every rank carries out in the same order."""
 
     def __init__(self) -> None:
         self.group: Any = dist.new_group(backend="gloo", timeout=_FOREVER)
-        self.lock = Lock()  # Held from an order to its end.
+        self.lock = Lock()  # Held from a command to its end.
 
-    def tell(self, order: msgspec.Struct) -> None:
-        data = torch.frombuffer(bytearray(msgspec.msgpack.encode(order)), dtype=torch.uint8)
+    def tell(self, command: msgspec.Struct) -> None:
+        data = torch.frombuffer(bytearray(msgspec.msgpack.encode(command)), dtype=torch.uint8)
         dist.broadcast(torch.tensor([len(data)]), 0, self.group)
         dist.broadcast(data, 0, self.group)
 
@@ -50,7 +50,7 @@ class Group:
         self.wants_to_stop = False  # Set on any rank, it reaches the leader as SIGUSR2.
         self.cache: Any = None  # Of the model that is loaded. Only this one may use `kv`.
         self._die = die
-        self.steps, self.kv = Line(), Line()  # KV moves while a step runs.
+        self.steps, self.kv = Broadcast(), Broadcast()  # KV moves while a step runs.
         self.tensors: Any = self.steps.group
         self.card_memory: int | None = None  # Free on the fullest card.
         if self.device.type == "cuda":

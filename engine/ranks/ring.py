@@ -18,7 +18,6 @@ from ..backends.attention import PagedAttention, slots_of
 from ..backends.base import MOST_SCORES, Capacity, Logits, Slice, Source
 from ..backends.eager import leaving
 from ..backends.reference import TorchBackend
-from ..model import decoder
 from .group import Group
 
 # A step whose sequences have no more tokens than this is quicker without the ring.
@@ -47,7 +46,7 @@ class RingBackend(TorchBackend):
         if sum(part.end for part in slices) <= SHORT_TOKENS:
             return self._run_whole(slices)
         self._step = RingAttention(self.cache, slices, self._group)
-        return leaving(decoder(self, self._config))
+        return leaving(self.model.forward(self))
 
     def keep_outputs(self, x: Tensor) -> Tensor:
         if not isinstance(step := self._step, RingAttention):
@@ -74,7 +73,7 @@ class RingBackend(TorchBackend):
             used = whole[:, :, : sum(part.end for part in slices)]
             used.copy_(group.summed(used))
         self._step = PagedAttention(self._whole, moved)
-        logits = decoder(self, self._config)
+        logits = self.model.forward(self)
         for (here, there), count in zip(places, cached, strict=True):
             kv[:, :, here[count:]] = whole[:, :, there[count:]]
         group.summed(kv.new_zeros(1)).cpu()  # Or the leader might ask for KV that is not yet there.
@@ -135,10 +134,10 @@ class RingAttention:
             count = sum(len(range((rank - hop - 1) % size, p.end, size)) for p in self._slices)
             following = visiting.new_empty(2, count, *visiting.shape[2:])
             moves = (dist.isend, visiting, rank + 1), (dist.irecv, following, rank - 1)
-            orders = [
+            operations = [
                 dist.P2POp(move, x, peer % size, ring) for move, x, peer in moves if x.numel()
             ]
-            under_way = dist.batch_isend_irecv(orders) if orders else []
+            under_way = dist.batch_isend_irecv(operations) if operations else []
             yield (rank - hop) % size, visiting
             for each in under_way:
                 each.wait()

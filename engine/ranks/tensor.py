@@ -1,6 +1,6 @@
 """Tensor parallelism, applied to the model from outside.
 
-A rank runs the one definition as a narrower model (`ModelConfig.share`), on its part of each
+A rank runs the one definition as a narrower model (`ModelConfig.per_rank`), on its part of each
 weight. Around its operations, the ranks' results are summed.
 """
 
@@ -10,38 +10,44 @@ from torch import Tensor
 from ...checkpoint.config import ModelConfig
 from ..backends.eager import EagerOps
 from ..backends.tensors import Tensors
-from ..model import Attention, FeedForward, Ops, Weight, is_vocabulary, weights_of
+from ..models import build_model
+from ..models.layers import FeedForward
+from ..models.ops import Attention, Ops, Weight
 from .group import Group
 
 
-def share_of(size: int, own: int, group: Group) -> slice:
+def shard_of(size: int, own: int, group: Group) -> slice:
     """A rank's `own` of `size`. If the ranks' sum to more, neighbours have the same."""
     first = group.rank * size // group.size // own * own
     return slice(first, first + own)
 
 
-class SharedSource:
+class ShardedSource:
     """Reads only this rank's part of each tensor."""
 
     def __init__(self, tensors: Tensors, config: ModelConfig, group: Group) -> None:
         self._tensors, self._group = tensors, group
         self._whole = dict(
-            zip(weights_of(config.share(group.size)), weights_of(config), strict=True)
+            zip(
+                build_model(config.per_rank(group.size)).weights(),
+                build_model(config).weights(),
+                strict=True,
+            )
         )
 
     def read(self, weight: Weight, dtype: torch.dtype | None) -> Tensor:
         whole, group = self._whole[weight], self._group
-        width = weight.width // group.size if is_vocabulary(weight) else weight.width
+        width = weight.columns // group.size if weight.is_vocabulary else weight.columns
         parts = [
-            self._tensors.part(name, all_rows, whole.width)[
-                share_of(all_rows, rows, group), share_of(whole.width, width, group)
+            self._tensors.part(name, all_rows, whole.columns)[
+                shard_of(all_rows, rows, group), shard_of(whole.columns, width, group)
             ].to(dtype=dtype)
             for (name, rows), (_, all_rows) in zip(weight.parts, whole.parts, strict=True)
         ]
         return torch.cat(parts)  # Also a copy, so that the whole can leave memory.
 
 
-class SharedOps:
+class TensorParallelOps:
     """Every rank has the same residual stream. The vocabulary's matrices are divided by columns."""
 
     def __init__(self, own: Ops[Tensor], group: Group) -> None:
@@ -51,18 +57,18 @@ class SharedOps:
         return self._group.side_by_side(self._own.embed(table))
 
     def linear(self, x: Tensor, matrix: Weight, add_to: Tensor | None = None) -> Tensor:
-        if is_vocabulary(matrix):
+        if matrix.is_vocabulary:
             x = x.chunk(self._group.size, dim=1)[self._group.rank].contiguous()
             return self._group.summed(self._own.linear(x, matrix).float())
         product = self._own.linear(x, matrix)
         return product if add_to is None else add_to + self._group.summed(product)
 
-    def feed_forward(self, x: Tensor, block: FeedForward) -> Tensor:
+    def feed_forward(self, x: Tensor, ffn: FeedForward) -> Tensor:
         assert isinstance(self._own, EagerOps)
-        return x + self._group.summed(self._own.fed(x, block))
+        return x + self._group.summed(self._own.ffn_output(x, ffn))
 
-    def norm(self, x: Tensor, gain: Weight) -> Tensor:
-        return self._own.norm(x, gain)
+    def norm(self, x: Tensor, weight: Weight) -> Tensor:
+        return self._own.norm(x, weight)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         return self._own.swiglu(gate_up)

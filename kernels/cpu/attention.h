@@ -11,13 +11,13 @@ ALWAYS_INLINE Halves to_cache(const float* from) {
     return narrow(least(most(load(from), splat(-65504)), splat(65504)));
 }
 
-void remember(float* qkv, const float* turn, Heads heads, const LayerCache& cache, int block,
+void store_kv(float* qkv, const float* rope, Heads heads, const LayerCache& cache, int block,
               int slot) {
     const int dim = cache.dim, half = dim / 2;
     for (int head = 0; head < heads.queries + heads.kv; head++) {
         float* x = qkv + head * dim;
         for (int i = 0; i < half; i++) {
-            float a = x[i], b = x[half + i], cosine = turn[i], sine = turn[half + i];
+            float a = x[i], b = x[half + i], cosine = rope[i], sine = rope[half + i];
             x[i] = a * cosine - b * sine;
             x[half + i] = b * cosine + a * sine;
         }

@@ -23,14 +23,14 @@ float triple_dot(const float* a, const float* b, const float* c, int width) {
 
 }  // namespace
 
-void Program::route(Matrix<float> x, std::span<const float> gain, float epsilon,
-                    Matrix<const float> gate, bool normalise, Matrix<int32_t> picks,
-                    Matrix<float> shares, std::span<int64_t> loads) {
-    const int experts = gate.rows, picked = picks.width;
-    check(x), check(shares);
-    require(gain.size() == size_t(x.width) && gate.width == x.width && 0 < picked &&
-                picked <= experts && experts <= kMostExperts && picks.rows >= recorded_rows_ &&
-                shares.width == picked && loads.size() == size_t(experts),
+void Program::route(Matrix<float> x, std::span<const float> weight, float epsilon,
+                    Matrix<const float> gate, bool normalise, Matrix<int32_t> topk_ids,
+                    Matrix<float> topk_weights, std::span<int64_t> loads) {
+    const int experts = gate.rows, top_k = topk_ids.width;
+    check(x), check(topk_weights);
+    require(weight.size() == size_t(x.width) && gate.width == x.width && 0 < top_k &&
+                top_k <= experts && experts <= kMostExperts && topk_ids.rows >= recorded_rows_ &&
+                topk_weights.width == top_k && loads.size() == size_t(experts),
             "wrong gate shape");
     record_for_each_row([=](int row) {
         const float squares = std::inner_product(x[row], x[row] + x.width, x[row], 0.0f);
@@ -38,40 +38,40 @@ void Program::route(Matrix<float> x, std::span<const float> gain, float epsilon,
         float scores[kMostExperts];
         int order[kMostExperts];
         for (int e = 0; e < experts; e++) {
-            const float score = inverse * triple_dot(x[row], gain.data(), gate[e], x.width);
+            const float score = inverse * triple_dot(x[row], weight.data(), gate[e], x.width);
             scores[e] = std::isnan(score) ? 0 : score;  // Sorting needs an order.
             order[e] = e;
         }
-        std::partial_sort(order, order + picked, order + experts, [&](int a, int b) {
+        std::partial_sort(order, order + top_k, order + experts, [&](int a, int b) {
             return scores[a] > scores[b] || (scores[a] == scores[b] && a < b);
         });
         const float top = scores[order[0]];
-        std::sort(order, order + picked);
+        std::sort(order, order + top_k);
         float total = 0;
-        for (int i = 0; i < (normalise ? picked : experts); i++) {
+        for (int i = 0; i < (normalise ? top_k : experts); i++) {
             total += std::exp(scores[order[i]] - top);
         }
-        for (int i = 0; i < picked; i++) {
-            picks[row][i] = order[i];
-            shares[row][i] = std::exp(scores[order[i]] - top) / total;
+        for (int i = 0; i < top_k; i++) {
+            topk_ids[row][i] = order[i];
+            topk_weights[row][i] = std::exp(scores[order[i]] - top) / total;
         }
     });
     operations_.push_back([=, this] {
-        for (int i = 0; i < live_ * picked; i++) loads[picks.data[i]]++;
+        for (int i = 0; i < live_ * top_k; i++) loads[topk_ids.data[i]]++;
     });
 }
 
-void Program::gather(std::span<InputGroup> x, int width, Matrix<int32_t> picks, int expert,
+void Program::gather(std::span<InputGroup> x, int width, Matrix<int32_t> topk_ids, int expert,
                      std::span<InputGroup> out) {
     check(x, width), check(out, width);
-    require(!gathered_picks_ && picks.rows >= recorded_rows_ && picks.width > 0,
-            "wrong picks shape");
-    gathered_picks_ = picks.width;
+    require(!gathered_top_k_ && topk_ids.rows >= recorded_rows_ && topk_ids.width > 0,
+            "wrong topk_ids shape");
+    gathered_top_k_ = topk_ids.width;
     operations_.push_back([=, this] {
         gathered_.clear();
         for (int row = 0; row < live_; row++) {
-            const int place = int(std::find(picks[row], picks[row + 1], expert) - picks[row]);
-            if (place < picks.width) gathered_.push_back({row, place});
+            const int place = int(std::find(topk_ids[row], topk_ids[row + 1], expert) - topk_ids[row]);
+            if (place < topk_ids.width) gathered_.push_back({row, place});
         }
         InputGroup* next = out.data();
         for (int group = 0; group < pieces(width, kGroup); group++) {
@@ -81,14 +81,14 @@ void Program::gather(std::span<InputGroup> x, int width, Matrix<int32_t> picks, 
     });
 }
 
-void Program::scatter(Matrix<float> fed, Matrix<float> shares, Matrix<float> add_to) {
-    check(fed), check(shares), check(add_to);
-    require(gathered_picks_ && shares.width == gathered_picks_ && fed.width == add_to.width,
-            "wrong shares shape");
-    gathered_picks_ = 0;
+void Program::scatter(Matrix<float> fed, Matrix<float> topk_weights, Matrix<float> add_to) {
+    check(fed), check(topk_weights), check(add_to);
+    require(gathered_top_k_ && topk_weights.width == gathered_top_k_ && fed.width == add_to.width,
+            "wrong topk_weights shape");
+    gathered_top_k_ = 0;
     record_for_each_row([=, this](int i) {
         const auto [row, place] = gathered_[i];
-        const float share = shares[row][place];
+        const float share = topk_weights[row][place];
         for (int j = 0; j < fed.width; j++) add_to[row][j] += share * fed[i][j];
     });
     operations_.push_back([this] { live_ = live_before_gather_; });

@@ -11,7 +11,7 @@ namespace twinpool::isa {
 
 extern const Kernels ISA;
 constinit const Kernels ISA = {
-    NAME_OF(ISA), pack, quantize, norm, swiglu, multiply, remember, attend<>, rank,
+    NAME_OF(ISA), pack, quantize, norm, swiglu, multiply, store_kv, attend<>, rank,
 };
 
 }  // namespace twinpool::isa

@@ -57,7 +57,7 @@ struct Kernels {
 
     // These three turn one row into InputGroups that lie `stride` apart.
     void (*quantize)(const float* row, int width, InputGroup* out, int stride);
-    void (*norm)(const float* row, const float* gain, float epsilon, int width, InputGroup* out,
+    void (*norm)(const float* row, const float* weight, float epsilon, int width, InputGroup* out,
                  int stride);
     void (*swiglu)(const float* gate_up, int width, InputGroup* out, int stride);
 
@@ -65,7 +65,7 @@ struct Kernels {
 
     // Rotates a row's queries in place, and caches its rotated keys and its values.
     // `turn` holds the position's cosines, then its sines.
-    void (*remember)(float* qkv, const float* turn, Heads, const LayerCache&, int block, int slot);
+    void (*store_kv)(float* qkv, const float* rope, Heads, const LayerCache&, int block, int slot);
 
     // `scores` has kMaxQueries rows of `stride` floats, a whole number of blocks.
     void (*attend)(const Queries&, const LayerCache&, float* scores, int stride);

@@ -101,7 +101,7 @@ void make_team(Team* team, const std::vector<std::pair<int, int>>& places,
 void bind_program(nb::module_& module) {
     using Rows = Array<float, 2>;
     using Inputs = Array<uint8_t, 1>;
-    using Picks = Array<int32_t, 2>;
+    using ExpertIds = Array<int32_t, 2>;
     // A converted array would be a copy, and the program would never see the original.
     auto exact = [](const char* name) { return nb::arg(name).noconvert(); };
 
@@ -123,11 +123,11 @@ void bind_program(nb::module_& module) {
             exact("table"), exact("out"))
         .def(
             "norm",
-            [](Recording& r, Rows x, Array<const float, 1> gain, float epsilon, Inputs out) {
-                r.program.norm(r.floats(x), {r.hold(gain).data(), gain.size()}, epsilon,
+            [](Recording& r, Rows x, Array<const float, 1> weight, float epsilon, Inputs out) {
+                r.program.norm(r.floats(x), {r.hold(weight).data(), weight.size()}, epsilon,
                                r.inputs(out));
             },
-            exact("x"), exact("gain"), "epsilon"_a, exact("out"))
+            exact("x"), exact("weight"), "epsilon"_a, exact("out"))
         .def(
             "quantize",
             [](Recording& r, Rows x, Inputs out) {
@@ -154,15 +154,15 @@ void bind_program(nb::module_& module) {
             exact("x"), exact("bias"))
         .def(
             "norm_heads",
-            [](Recording& r, Rows qkv, int heads, int kv_heads, Array<const float, 2> gains,
+            [](Recording& r, Rows qkv, int heads, int kv_heads, Array<const float, 2> weights,
                float epsilon) {
-                r.program.norm_heads(r.floats(qkv), {heads, kv_heads}, matrix(r.hold(gains)),
+                r.program.norm_heads(r.floats(qkv), {heads, kv_heads}, matrix(r.hold(weights)),
                                      epsilon);
             },
-            exact("qkv"), "heads"_a, "kv_heads"_a, exact("gains"), "epsilon"_a)
+            exact("qkv"), "heads"_a, "kv_heads"_a, exact("qk_norm"), "epsilon"_a)
         .def(
             "attend",
-            [](Recording& r, Rows qkv, Array<const float, 2> turns, Array<Half, 4> keys,
+            [](Recording& r, Rows qkv, Array<const float, 2> rope_cache, Array<Half, 4> keys,
                Array<Half, 4> values, int window, Rows out) {
                 int dim = int(values.shape(3));
                 require(dim > 0 && keys.size() == values.size() && values.shape(2) == kBlock,
@@ -170,36 +170,36 @@ void bind_program(nb::module_& module) {
                 LayerCache cache{r.hold(keys).data(), r.hold(values).data(), int(values.shape(1)),
                                  dim};
                 Heads heads{int(out.shape(1)) / dim, int(values.shape(0))};
-                r.program.attend(r.floats(qkv), matrix(r.hold(turns)), heads, cache, window,
+                r.program.attend(r.floats(qkv), matrix(r.hold(rope_cache)), heads, cache, window,
                                  r.floats(out));
             },
-            exact("qkv"), exact("turns"), exact("keys"), exact("values"), "window"_a, exact("out"))
+            exact("qkv"), exact("rope_cache"), exact("keys"), exact("values"), "window"_a, exact("out"))
         .def(
             "keep_outputs", [](Recording& r, Rows x) { r.program.keep_outputs(r.floats(x)); },
             exact("x"))
         .def(
             "route",
-            [](Recording& r, Rows x, Array<const float, 1> gain, float epsilon,
-               Array<const float, 2> gate, bool normalise, Picks picks, Rows shares,
+            [](Recording& r, Rows x, Array<const float, 1> weight, float epsilon,
+               Array<const float, 2> gate, bool normalise, ExpertIds topk_ids, Rows topk_weights,
                Array<int64_t, 1> loads) {
-                r.program.route(r.floats(x), {r.hold(gain).data(), gain.size()}, epsilon,
-                                matrix(r.hold(gate)), normalise, matrix(r.hold(picks)),
-                                r.floats(shares), {r.hold(loads).data(), loads.size()});
+                r.program.route(r.floats(x), {r.hold(weight).data(), weight.size()}, epsilon,
+                                matrix(r.hold(gate)), normalise, matrix(r.hold(topk_ids)),
+                                r.floats(topk_weights), {r.hold(loads).data(), loads.size()});
             },
-            exact("x"), exact("gain"), "epsilon"_a, exact("gate"), "normalise"_a, exact("picks"),
-            exact("shares"), exact("loads"))
+            exact("x"), exact("weight"), "epsilon"_a, exact("gate"), "normalise"_a, exact("topk_ids"),
+            exact("topk_weights"), exact("loads"))
         .def(
             "gather",
-            [](Recording& r, Inputs x, int width, Picks picks, int expert, Inputs out) {
-                r.program.gather(r.inputs(x), width, matrix(r.hold(picks)), expert, r.inputs(out));
+            [](Recording& r, Inputs x, int width, ExpertIds topk_ids, int expert, Inputs out) {
+                r.program.gather(r.inputs(x), width, matrix(r.hold(topk_ids)), expert, r.inputs(out));
             },
-            exact("x"), "width"_a, exact("picks"), "expert"_a, exact("out"))
+            exact("x"), "width"_a, exact("topk_ids"), "expert"_a, exact("out"))
         .def(
             "scatter",
-            [](Recording& r, Rows fed, Rows shares, Rows add_to) {
-                r.program.scatter(r.floats(fed), r.floats(shares), r.floats(add_to));
+            [](Recording& r, Rows fed, Rows topk_weights, Rows add_to) {
+                r.program.scatter(r.floats(fed), r.floats(topk_weights), r.floats(add_to));
             },
-            exact("fed"), exact("shares"), exact("add_to"))
+            exact("fed"), exact("topk_weights"), exact("add_to"))
         .def("cut", [](Recording& r) { r.program.cut(); })
         .def("replay",
              [](Recording& r, int segment, int rows) {

@@ -48,12 +48,12 @@ void Program::embed(Matrix<const uint16_t> table, Matrix<float> out) {
     });
 }
 
-void Program::norm(Matrix<float> x, std::span<const float> gain, float epsilon,
+void Program::norm(Matrix<float> x, std::span<const float> weight, float epsilon,
                    std::span<InputGroup> out) {
     check(x), check(out, x.width);
-    require(gain.size() == size_t(x.width), "wrong gain shape");
+    require(weight.size() == size_t(x.width), "wrong weight shape");
     record_for_each_row([=, this](int row) {
-        kernels_.norm(x[row], gain.data(), epsilon, x.width, &out[row], live_);
+        kernels_.norm(x[row], weight.data(), epsilon, x.width, &out[row], live_);
     });
 }
 
@@ -92,37 +92,37 @@ void Program::add(Matrix<float> x, std::span<const float> bias) {
     });
 }
 
-void Program::norm_heads(Matrix<float> qkv, Heads heads, Matrix<const float> gains, float epsilon) {
+void Program::norm_heads(Matrix<float> qkv, Heads heads, Matrix<const float> weights, float epsilon) {
     check(qkv);
-    const int dim = gains.width;
-    require(gains.rows == 2 && heads.queries > 0 && heads.kv > 0 &&
+    const int dim = weights.width;
+    require(weights.rows == 2 && heads.queries > 0 && heads.kv > 0 &&
                 qkv.width == (heads.queries + 2 * heads.kv) * dim,
-            "wrong gain shape");
+            "wrong weight shape");
     record_for_each_row([=](int row) {
         for (int head = 0; head < heads.queries + heads.kv; head++) {
             float *x = qkv[row] + head * dim, squares = 0;
             for (int i = 0; i < dim; i++) squares += x[i] * x[i];
             const float scale = 1 / std::sqrt(squares / dim + epsilon),
-                        *gain = gains[head >= heads.queries];
-            for (int i = 0; i < dim; i++) x[i] *= scale * gain[i];
+                        *weight = weights[head >= heads.queries];
+            for (int i = 0; i < dim; i++) x[i] *= scale * weight[i];
         }
     });
 }
 
-void Program::attend(Matrix<float> qkv, Matrix<const float> turns, Heads heads, LayerCache cache,
+void Program::attend(Matrix<float> qkv, Matrix<const float> rope_cache, Heads heads, LayerCache cache,
                      int window, Matrix<float> out) {
     check(qkv), check(out);
     require(cache.dim % kScratchPadding == 0, "the head size must be a multiple of 16");
     require(window >= 0 && heads.kv > 0 && heads.queries % heads.kv == 0 &&
                 cache.blocks == shape_.blocks &&
                 qkv.width == (heads.queries + 2 * heads.kv) * cache.dim &&
-                out.width == heads.queries * cache.dim && turns.rows >= shape_.context &&
-                turns.width == cache.dim,
+                out.width == heads.queries * cache.dim && rope_cache.rows >= shape_.context &&
+                rope_cache.width == cache.dim,
             "wrong attention shape");
     segments_.back().reads_step = true;
     record_for_each_row([=, this](int row) {
         auto [token, position, blocks, output] = rows_[row];
-        kernels_.remember(qkv[row], turns[position], heads, cache, blocks[position / kBlock],
+        kernels_.store_kv(qkv[row], rope_cache[position], heads, cache, blocks[position / kBlock],
                           position % kBlock);
     });
     operations_.push_back([=, this] { attend_tiles(qkv, heads, cache, window, out); });
@@ -173,7 +173,7 @@ void Program::keep_outputs(Matrix<float> x) {
 }
 
 void Program::cut() {
-    require(!gathered_picks_, "a segment cannot end within an expert");
+    require(!gathered_top_k_, "a segment cannot end within an expert");
     segments_.push_back({operations_.size(), kept_outputs_});
 }
 

@@ -42,28 +42,28 @@ class Program {
     Program(const Kernels& kernels, Team& team, Shape shape);
 
     void embed(Matrix<const uint16_t> table, Matrix<float> out);
-    void norm(Matrix<float> x, std::span<const float> gain, float epsilon,
+    void norm(Matrix<float> x, std::span<const float> weight, float epsilon,
               std::span<InputGroup> out);
     void quantize(Matrix<float> x, std::span<InputGroup> out);
     void swiglu(Matrix<float> gate_up, std::span<InputGroup> out);
     void multiply(std::span<InputGroup> x, int width, std::span<const uint8_t> weights,
                   Matrix<float> out, bool add);
     void add(Matrix<float> x, std::span<const float> bias);
-    // In place. `gains` has a row for the query heads, and one for the key heads.
-    void norm_heads(Matrix<float> qkv, Heads heads, Matrix<const float> gains, float epsilon);
-    void attend(Matrix<float> qkv, Matrix<const float> turns, Heads heads, LayerCache cache,
+    // In place. `weights` has a row for the query heads, and one for the key heads.
+    void norm_heads(Matrix<float> qkv, Heads heads, Matrix<const float> weights, float epsilon);
+    void attend(Matrix<float> qkv, Matrix<const float> rope_cache, Heads heads, LayerCache cache,
                 int window, Matrix<float> out);
     // From here on, only the rows that want logits.
     void keep_outputs(Matrix<float> x);
 
-    // Each row's experts, in rising order, and their shares. `loads` counts the picks of each.
-    void route(Matrix<float> x, std::span<const float> gain, float epsilon,
-               Matrix<const float> gate, bool normalise, Matrix<int32_t> picks,
-               Matrix<float> shares, std::span<int64_t> loads);
+    // Each row's experts, in rising order, and their weights. `loads` counts each expert's rows.
+    void route(Matrix<float> x, std::span<const float> weight, float epsilon,
+               Matrix<const float> gate, bool normalise, Matrix<int32_t> topk_ids,
+               Matrix<float> topk_weights, std::span<int64_t> loads);
     // From here to the next `scatter`, only the rows that picked this expert.
-    void gather(std::span<InputGroup> x, int width, Matrix<int32_t> picks, int expert,
+    void gather(std::span<InputGroup> x, int width, Matrix<int32_t> topk_ids, int expert,
                 std::span<InputGroup> out);
-    void scatter(Matrix<float> fed, Matrix<float> shares, Matrix<float> add_to);
+    void scatter(Matrix<float> fed, Matrix<float> topk_weights, Matrix<float> add_to);
 
     // Ends a segment.
     void cut();
@@ -112,7 +112,7 @@ class Program {
     const Shape shape_;
     int recorded_rows_;  // The most rows that the next recorded operation can meet.
     bool kept_outputs_ = false;
-    int gathered_picks_ = 0;  // For each row, while an expert is being recorded.
+    int gathered_top_k_ = 0;  // For each row, while an expert is being recorded.
     std::vector<std::function<void()>> operations_;
     std::vector<Segment> segments_{{0}};  // The last is still being recorded.
 

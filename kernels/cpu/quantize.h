@@ -120,7 +120,7 @@ void quantize(const float* row, int width, InputGroup* out, int stride) {
     }
 }
 
-void norm(const float* row, const float* gain, float epsilon, int width, InputGroup* out,
+void norm(const float* row, const float* weight, float epsilon, int width, InputGroup* out,
           int stride) {
     Floats squares{};
     for (int first = 0; first < width; first += kGroup) {
@@ -129,8 +129,8 @@ void norm(const float* row, const float* gain, float epsilon, int width, InputGr
     }
     float inverse = 1 / sqrtf(total(squares) / width + epsilon);
     for (int first = 0; first < width; first += kGroup, out += stride) {
-        Group x = group_of(row, first, width), gains = group_of(gain, first, width);
-        for (int i = 0; i < kGroup; i++) x.at[i] = x.at[i] * inverse * gains.at[i];
+        Group x = group_of(row, first, width), weights = group_of(weight, first, width);
+        for (int i = 0; i < kGroup; i++) x.at[i] = x.at[i] * inverse * weights.at[i];
         quantize_group(x, *out);
     }
 }

@@ -8,12 +8,12 @@ from pydantic import Field
 from ...bridge.messages import MAX_LOGPROBS
 from ..errors import ApiError
 from ..generation import Usage
-from ..orders import Order, Reader
-from ..sample import Piece, TokenScore
 from ..text.tools import new_call_id
 from ..text.vocabulary import Vocabulary
+from .choice import Delta, TokenScore
 from .conversation import ConversationBody, Effort, Messages, Turn
 from .fields import Json, ResponseFormat
+from .request import GenerationRequest, Preprocessor
 from .writer import Writer
 
 
@@ -26,7 +26,7 @@ class ChatBody(ConversationBody):
     response_format: ResponseFormat = ResponseFormat()
     reasoning_effort: Effort | None = None
 
-    def order(self, reader: Reader) -> Order:
+    def to_request(self, preprocessor: Preprocessor) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             message = "top_logprobs needs logprobs to be true."
             raise ApiError(400, message, code="invalid_value", param="top_logprobs")
@@ -37,7 +37,7 @@ class ChatBody(ConversationBody):
             self.max_completion_tokens or self.max_tokens,
             self.top_logprobs if self.logprobs else None,
         )
-        return self.order_for(turn, reader)
+        return self.request_for(turn, preprocessor)
 
     def writer(self, vocabulary: Vocabulary) -> Writer:
         return _ChatWriter(self, vocabulary)
@@ -61,43 +61,43 @@ class _ChatWriter(Writer):
         start = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
         return [self._chunk({"index": index} | start) for index in range(len(self._choices))]
 
-    def add(self, piece: Piece) -> list[Json]:
-        choice = self._choices[piece.choice]
+    def add(self, delta: Delta) -> list[Json]:
+        choice = self._choices[delta.choice]
         logprobs = None
         if self._wants_logprobs:
-            shown = [self._logprob(each) for each in piece.logprobs if not each.hidden]
+            shown = [self._logprob(each) for each in delta.logprobs if not each.hidden]
             logprobs = {"content": shown, "refusal": None}
-        delta = self._delta(piece, choice)
-        called = choice.calls and not piece.cuts_a_call
+        written = self._delta(delta, choice)
+        called = choice.calls and not delta.cuts_a_call
         chunk = {
-            "index": piece.choice,
-            "delta": delta,
+            "index": delta.choice,
+            "delta": written,
             "logprobs": logprobs,
-            "finish_reason": "tool_calls" if piece.finish == "stop" and called else piece.finish,
+            "finish_reason": "tool_calls" if delta.finish == "stop" and called else delta.finish,
         }
         if self.stream:
-            return [self._chunk(chunk | {"accepted_draft": True} if piece.is_draft else chunk)]
+            return [self._chunk(chunk | {"accepted_draft": True} if delta.is_draft else chunk)]
         choice.chunks.append(chunk)
         return []
 
     def whole(self, usage: Usage) -> Json:
         return self._with_usage([_merged(choice.chunks) for choice in self._choices], usage)
 
-    def _delta(self, piece: Piece, choice: _Choice) -> Json:
-        delta: Json = {}
-        for kind, text in piece.parts:
+    def _delta(self, delta: Delta, choice: _Choice) -> Json:
+        written: Json = {}
+        for kind, text in delta.parts:
             if kind == "call":
                 function = {"name": text, "arguments": ""}
                 call = {"id": new_call_id(), "type": "function", "function": function}
-                delta.setdefault("tool_calls", []).append({"index": choice.calls} | call)
+                written.setdefault("tool_calls", []).append({"index": choice.calls} | call)
                 choice.calls += 1
             elif kind == "arguments":
                 more = {"index": choice.calls - 1, "function": {"arguments": ""}}
-                delta.setdefault("tool_calls", [more])[-1]["function"]["arguments"] += text
+                written.setdefault("tool_calls", [more])[-1]["function"]["arguments"] += text
             else:
                 name = "content" if kind == "content" else "reasoning_content"
-                delta[name] = delta.get(name, "") + text
-        return delta
+                written[name] = written.get(name, "") + text
+        return written
 
     def _logprob(self, score: TokenScore) -> msgspec.Raw:
         """Encoded at once: a long answer's would hold up other streams at its end."""

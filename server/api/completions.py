@@ -7,11 +7,11 @@ from pydantic import Field, PlainValidator, TypeAdapter
 
 from ...bridge.messages import MAX_LOGPROBS
 from ..generation import Usage
-from ..orders import MAX_SEQUENCES, Order, Prompt, Reader
-from ..sample import Piece
 from ..text.answer import Form
 from ..text.vocabulary import Vocabulary
+from .choice import Delta
 from .fields import GenerationBody, Json, ResponseFormat, Token
+from .request import MAX_SEQUENCES, GenerationRequest, Preprocessor, Prompt
 from .writer import Writer
 
 _TOKENS = TypeAdapter(Annotated[list[Token], Field(strict=True, fail_fast=True)])
@@ -43,29 +43,36 @@ class CompletionBody(GenerationBody):
     logprobs: Annotated[int | None, Field(ge=0, le=MAX_LOGPROBS)] = None
     response_format: ResponseFormat = ResponseFormat()
 
-    def order(self, reader: Reader) -> Order:
-        grammar = reader.grammars.of(Form(), self.response_format.wanted, None)
+    def to_request(self, preprocessor: Preprocessor) -> GenerationRequest:
+        grammar = preprocessor.grammars.of(Form(), self.response_format.wanted, None)
         sampling = self.sampling(grammar, self.logprobs)
         limit = (
             self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         )
-        reader.check_sampling(sampling, limit, len(self.prompt) * self.n)
-        prompts = [self._prompt(given, limit, reader) for given in self.prompt]
-        return Order(prompts, sampling, self.n, self.stop, self.cache_salt, self.priority)
+        preprocessor.check_sampling(sampling, limit, len(self.prompt) * self.n)
+        prompts = [self._prompt(given, limit, preprocessor) for given in self.prompt]
+        return GenerationRequest(
+            prompts, sampling, self.n, self.stop, self.cache_salt, self.priority
+        )
 
     def writer(self, vocabulary: Vocabulary) -> Writer:
         return _CompletionWriter(self, vocabulary)
 
-    def _prompt(self, given: str | list[int], max_tokens: int, reader: Reader) -> Prompt:
+    def _prompt(
+        self, given: str | list[int], max_tokens: int, preprocessor: Preprocessor
+    ) -> Prompt:
         scored = self.echo and self.logprobs is not None
         if isinstance(given, str):
-            reader.check_length(len(given))
-            tokens, offsets = reader.prompts.text(given, with_offsets=scored)
+            preprocessor.check_length(len(given))
+            tokens, offsets = preprocessor.prompts.text(given, with_offsets=scored)
             return Prompt(
-                tokens, reader.limit(tokens, max_tokens), given if self.echo else None, offsets
+                tokens,
+                preprocessor.limit(tokens, max_tokens),
+                given if self.echo else None,
+                offsets,
             )
-        limit = reader.limit(given, max_tokens)
-        text, offsets = reader.vocabulary.spell(given) if self.echo else (None, [])
+        limit = preprocessor.limit(given, max_tokens)
+        text, offsets = preprocessor.vocabulary.spell(given) if self.echo else (None, [])
         return Prompt(given, limit, text, offsets if scored else [])
 
 
@@ -76,32 +83,32 @@ class _CompletionWriter(Writer):
         self._wants_logprobs = body.logprobs is not None
         self._choices: defaultdict[int, list[Json]] = defaultdict(list)
 
-    def add(self, piece: Piece) -> list[Json]:
+    def add(self, delta: Delta) -> list[Json]:
         choice = {
-            "index": piece.choice,
-            "text": "".join(part.text for part in piece.parts),
-            "logprobs": self._logprobs(piece) if self._wants_logprobs else None,
-            "finish_reason": piece.finish,
+            "index": delta.choice,
+            "text": "".join(part.text for part in delta.parts),
+            "logprobs": self._logprobs(delta) if self._wants_logprobs else None,
+            "finish_reason": delta.finish,
         }
         if self.stream:
             return [self._chunk(choice)]
-        self._choices[piece.choice].append(choice)
+        self._choices[delta.choice].append(choice)
         return []
 
     def whole(self, usage: Usage) -> Json:
         return self._with_usage([_merged(self._choices[i]) for i in sorted(self._choices)], usage)
 
-    def _logprobs(self, piece: Piece) -> Json:
+    def _logprobs(self, delta: Delta) -> Json:
         name = self._vocabulary.name
-        known = [each if each.known else None for each in piece.logprobs]
+        known = [each if each.known else None for each in delta.logprobs]
         return {
-            "tokens": [name(each.token) for each in piece.logprobs],
+            "tokens": [name(each.token) for each in delta.logprobs],
             "token_logprobs": [each and each.logprob for each in known],
             "top_logprobs": [
                 each and {name(t): value for t, value in [*each.top, (each.token, each.logprob)]}
                 for each in known
             ],
-            "text_offset": [each.offset for each in piece.logprobs],
+            "text_offset": [each.offset for each in delta.logprobs],
         }
 
 

@@ -5,12 +5,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ..body import load_json
 from ..errors import ApiError
-from ..orders import Order, Prompt, Reader
 from ..text.answer import Form
 from ..text.grammars import Calls, Schema
+from .body import load_json
 from .fields import Body, GenerationBody, Json, Nested, unsupported
+from .request import GenerationRequest, Preprocessor, Prompt
 
 MAX_MESSAGES = 8192
 MAX_TOOLS = 512
@@ -208,14 +208,14 @@ class ToolFields(Body):
         return Calls(arguments, required, parallel) if arguments else None
 
     def render(
-        self, reader: Reader, messages: list[Message], effort: Effort | None
+        self, preprocessor: Preprocessor, messages: list[Message], effort: Effort | None
     ) -> tuple[list[int], Form]:
         options = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        return reader.prompts.chat(
+        return preprocessor.prompts.chat(
             [message.for_template() for message in messages],
             [function.for_template() for function in self.functions],
             (options if effort else {}) | self.chat_template_kwargs,
-            reader.check_length,
+            preprocessor.check_length,
         )
 
 
@@ -231,19 +231,19 @@ class Turn:
 
 
 class ConversationBody(GenerationBody, ToolFields):
-    def order_for(self, turn: Turn, reader: Reader) -> Order:
+    def request_for(self, turn: Turn, preprocessor: Preprocessor) -> GenerationRequest:
         calls = self.calls()
-        tokens, form = self.render(reader, turn.messages, turn.effort)
-        limit = reader.limit(tokens, turn.max_tokens)
+        tokens, form = self.render(preprocessor, turn.messages, turn.effort)
+        limit = preprocessor.limit(tokens, turn.max_tokens)
         form = form.calling(calls.arguments if calls else ())
         asked = "parallel_tool_calls" in self.model_fields_set
         if calls and not (calls.are_free or form.calls.is_known or asked):
             # Held to a format that it never learned, a model repeats its call instead of ending.
             calls = replace(calls, parallel=False)
-        sampling = self.sampling(reader.grammars.of(form, turn.schema, calls), turn.logprobs)
-        reader.check_sampling(sampling, turn.max_tokens, self.n)
+        sampling = self.sampling(preprocessor.grammars.of(form, turn.schema, calls), turn.logprobs)
+        preprocessor.check_sampling(sampling, turn.max_tokens, self.n)
         skipped = sorted({tool.type for tool in self.tools if not tool.functions})
-        return Order(
+        return GenerationRequest(
             [Prompt(tokens, limit)],
             sampling,
             self.n,

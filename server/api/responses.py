@@ -9,12 +9,11 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ..errors import ApiError
 from ..generation import Usage
-from ..orders import Order, Reader
-from ..sample import Piece
 from ..text.answer import Part
 from ..text.grammars import Schema
 from ..text.tools import new_call_id
 from ..text.vocabulary import Vocabulary
+from .choice import Delta
 from .conversation import (
     MAX_MESSAGES,
     CalledFunction,
@@ -27,6 +26,7 @@ from .conversation import (
     full_name,
 )
 from .fields import Json, JsonSchema, Nested, unsupported
+from .request import GenerationRequest, Preprocessor
 from .writer import Writer
 
 _REQUIRED = {
@@ -120,10 +120,10 @@ class ResponseBody(ConversationBody):
                 raise ApiError(400, message, code="unsupported_parameter", param=name)
         return fields
 
-    def order(self, reader: Reader) -> Order:
+    def to_request(self, preprocessor: Preprocessor) -> GenerationRequest:
         schema = self.text.format.wanted
         turn = Turn(self._messages(), self.reasoning.effort, schema, self.max_output_tokens)
-        return self.order_for(turn, reader)
+        return self.request_for(turn, preprocessor)
 
     def writer(self, vocabulary: Vocabulary) -> Writer:
         return _ResponseWriter(self)
@@ -201,13 +201,13 @@ class _ResponseWriter(Writer):
         response = self._envelope | {"status": "in_progress", "output": []}
         return [{"type": f"response.{n}", "response": response} for n in ("created", "in_progress")]
 
-    def add(self, piece: Piece) -> list[Json]:
-        events = [event for part in piece.parts for event in self._write(part)]
-        if piece.finish:
-            self._status = "completed" if piece.finish == "stop" else "incomplete"
+    def add(self, delta: Delta) -> list[Json]:
+        events = [event for part in delta.parts for event in self._write(part)]
+        if delta.finish:
+            self._status = "completed" if delta.finish == "stop" else "incomplete"
             if not (self._item or self._output):
                 events += self._open("message", "")
-            events += self._close("incomplete" if piece.cuts_a_call else self._status)
+            events += self._close("incomplete" if delta.cuts_a_call else self._status)
         return events if self.stream else []
 
     def whole(self, usage: Usage) -> Json:

@@ -5,9 +5,9 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from ..orders import Reader
 from .conversation import Effort, Messages, ToolFields
 from .fields import Body, Json, Token
+from .request import Preprocessor
 
 MAX_CHARACTERS = 2_000_000  # Or what the context could hold, if that is more.
 
@@ -25,16 +25,19 @@ class TokenizeBody(ToolFields):
             raise ValueError("give either prompt or messages")
         return self
 
-    def answer(self, reader: Reader) -> Json:
-        context = reader.context  # Clients count a long text in order to shorten it.
-        reader = replace(
-            reader, context=max(context, MAX_CHARACTERS // reader.vocabulary.longest_token + 1)
+    def answer(self, preprocessor: Preprocessor) -> Json:
+        context = preprocessor.context  # Clients count a long text in order to shorten it.
+        preprocessor = replace(
+            preprocessor,
+            context=max(context, MAX_CHARACTERS // preprocessor.vocabulary.longest_token + 1),
         )
         if self.prompt is not None:
-            reader.check_length(len(self.prompt))
-            tokens, _ = reader.prompts.text(self.prompt, with_specials=self.add_special_tokens)
+            preprocessor.check_length(len(self.prompt))
+            tokens, _ = preprocessor.prompts.text(
+                self.prompt, with_specials=self.add_special_tokens
+            )
         else:
-            tokens, _ = self.render(reader, self.messages or [], self.reasoning_effort)
+            tokens, _ = self.render(preprocessor, self.messages or [], self.reasoning_effort)
         return {"count": len(tokens), "max_model_len": context, "tokens": tokens}
 
 
@@ -42,7 +45,7 @@ class DetokenizeBody(Body):
     model: str | None = None
     tokens: list[Token] = Field(fail_fast=True)
 
-    def answer(self, reader: Reader) -> Json:
-        reader.check_tokens(self.tokens, "tokens")
-        tokenizer = reader.vocabulary.tokenizer
+    def answer(self, preprocessor: Preprocessor) -> Json:
+        preprocessor.check_tokens(self.tokens, "tokens")
+        tokenizer = preprocessor.vocabulary.tokenizer
         return {"prompt": tokenizer.decode_batch([self.tokens], skip_special_tokens=False)[0]}

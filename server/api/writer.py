@@ -8,7 +8,7 @@ import msgspec
 
 from ..errors import ApiError
 from ..generation import Usage
-from ..sample import Piece
+from .choice import Delta
 from .fields import GenerationBody, Json
 
 
@@ -31,7 +31,7 @@ class Writer(ABC):
         return []
 
     @abstractmethod
-    def add(self, piece: Piece) -> list[Json]: ...
+    def add(self, delta: Delta) -> list[Json]: ...
 
     @abstractmethod
     def whole(self, usage: Usage) -> Json: ...

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
-from ..body import load_json
+from ..api.body import load_json
 from .stream import possible_start
 from .tools import DEFAULT, CallFormat
 

@@ -8,7 +8,7 @@ from .stream import Detokenizer
 
 class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.size = checkpoint.config.vocabulary
+        self.size = checkpoint.config.vocab_size
         self.tokenizer = checkpoint.tokenizer()
         self.for_grammars = checkpoint.grammar_tokenizer()
         added = self.tokenizer.get_added_tokens_decoder()

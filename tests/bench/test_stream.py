@@ -1,11 +1,11 @@
 import pytest
 
-from twinpool.bench.stream import Answer, StreamError, StreamReader, error_message
+from twinpool.bench.stream import StreamError, StreamReader, TimedAnswer, error_message
 
 
 def read(*pieces):
     """Piece n arrives after n seconds."""
-    reader = StreamReader(answer := Answer())
+    reader = StreamReader(answer := TimedAnswer())
     for seconds, piece in enumerate(pieces):
         reader.feed(piece.encode(), seconds)
     reader.end(len(pieces))

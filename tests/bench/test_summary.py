@@ -3,21 +3,21 @@ import pytest
 from twinpool.bench import plot, table
 from twinpool.bench.endpoint import Target
 from twinpool.bench.errors import BenchError
-from twinpool.bench.load import Load
-from twinpool.bench.stream import Answer
-from twinpool.bench.summary import Goodput, Limits, Record, Results, summarize
+from twinpool.bench.load import Workload
+from twinpool.bench.stream import TimedAnswer
+from twinpool.bench.summary import Goodput, GoodputLimits, Record, Results, summarize
 from twinpool.bench.trace import Request
 
-SMOOTH = Answer([1, 1.25, 1.5], seconds=2, completion_tokens=5)
-STALLED = Answer([0.5, 0.75, 2.5], seconds=3, completion_tokens=9)
-LATE = Answer([3, 3.5], seconds=4, completion_tokens=2)
-FAILED = Answer([0.1, 7], seconds=8, error="lost")
+SMOOTH = TimedAnswer([1, 1.25, 1.5], seconds=2, completion_tokens=5)
+STALLED = TimedAnswer([0.5, 0.75, 2.5], seconds=3, completion_tokens=9)
+LATE = TimedAnswer([3, 3.5], seconds=4, completion_tokens=2)
+FAILED = TimedAnswer([0.1, 7], seconds=8, error="lost")
 ALL = SMOOTH, STALLED, LATE, FAILED
 
 
 def level(answers, limits):
     records = [Record(Request(0, 1, 9), 2, answer) for answer in answers]
-    return summarize(Load([], concurrency=4), records, limits)
+    return summarize(Workload([], concurrency=4), records, limits)
 
 
 def results(answers, limits):
@@ -25,7 +25,7 @@ def results(answers, limits):
 
 
 def test_figures_are_of_the_completed_requests_over_the_whole_time():
-    summary = level(ALL, Limits()).summary
+    summary = level(ALL, GoodputLimits()).summary
     assert (summary.completed, summary.failed, summary.failures) == (3, 1, {"lost": 1})
     assert (summary.ttft.p50, summary.ttft.p99) == pytest.approx((1, 2.96))
     assert (summary.tbt.p50, summary.tbt.mean, summary.tbt.max) == (0.25, 0.6, 1.75)
@@ -37,9 +37,9 @@ def test_figures_are_of_the_completed_requests_over_the_whole_time():
 @pytest.mark.parametrize(
     ("limits", "goodput"),
     [
-        (Limits(ttft=1), Goodput(2, 0.2, 1.4)),
-        (Limits(tbt=0.5), Goodput(2, 0.2, 0.7)),
-        (Limits(ttft=1, tbt=0.5), Goodput(1, 0.1, 0.5)),
+        (GoodputLimits(ttft=1), Goodput(2, 0.2, 1.4)),
+        (GoodputLimits(tbt=0.5), Goodput(2, 0.2, 0.7)),
+        (GoodputLimits(ttft=1, tbt=0.5), Goodput(1, 0.1, 0.5)),
     ],
 )
 def test_goodput_leaves_out_the_late_the_stalled_and_the_failed(limits, goodput):
@@ -47,17 +47,17 @@ def test_goodput_leaves_out_the_late_the_stalled_and_the_failed(limits, goodput)
 
 
 def test_the_table_shows_the_figures_in_its_units(capsys):
-    table.show(results(ALL, Limits(ttft=1)))
+    table.show(results(ALL, GoodputLimits(ttft=1)))
     printed = " ".join(capsys.readouterr().out.split())
     assert "4 users 3/4 1000/2960 250/1700 250/495 4.0 1.6 1.4 (50%)" in printed
     assert "TTFT within 1000 ms" in printed
 
 
 def test_the_plot_names_its_points_and_their_failures(tmp_path):
-    plot.draw(results(ALL, Limits(ttft=1)), tmp_path / "plot.svg")
+    plot.draw(results(ALL, GoodputLimits(ttft=1)), tmp_path / "plot.svg")
     assert "4 users, 1 failed" in (tmp_path / "plot.svg").read_text()
 
 
 def test_an_empty_plot_is_not_drawn(tmp_path):
     with pytest.raises(BenchError, match="nothing to draw"):
-        plot.draw(results([FAILED], Limits()), tmp_path / "plot.png")
+        plot.draw(results([FAILED], GoodputLimits()), tmp_path / "plot.png")

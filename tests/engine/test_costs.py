@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from twinpool.engine.costs import Costs, Load, Roofline
+from twinpool.costs.model import CostModel, Roofline, StepLoad
 
 # Measured by `make bench-steps`, with SmolLM2-1.7B on Zen 3: for each count of cores and of rows.
 MILLISECONDS = {
@@ -12,31 +12,31 @@ MILLISECONDS = {
 
 
 def test_measured_steps_are_predicted_from_a_few_noisy_ones(target):
-    costs, chance = Costs(Roofline.guessed(target.config), own_cores=1), random.Random(0)
+    costs, chance = CostModel(Roofline.guessed(target.config), own_cores=1), random.Random(0)
     for _ in range(300):
         cores, rows = chance.choice([1, 2]), chance.choice([1, 8, 48])
         noise = chance.choice([20] + [chance.uniform(0.95, 1.05)] * 50)
-        costs.learn(cores, Load(rows), noise * MILLISECONDS[cores][rows] / 1000)
+        costs.learn(cores, StepLoad(rows), noise * MILLISECONDS[cores][rows] / 1000)
     for cores, steps in MILLISECONDS.items():
-        predicted = {rows: 1000 * costs.on(cores).seconds(Load(rows)) for rows in steps}
+        predicted = {rows: 1000 * costs.on(cores).seconds(StepLoad(rows)) for rows in steps}
         assert predicted == pytest.approx(steps, rel=0.15)
     assert costs.assured() == costs.on(1)
 
 
 def test_a_longer_context_costs_more(target):
-    roofline = Costs(Roofline.guessed(target.config), own_cores=1).on(1)
-    short, long = Load().with_sequence(1, 10), Load().with_sequence(1, 1000)
-    assert roofline.seconds(Load(1)) < roofline.seconds(short) < roofline.seconds(long)
+    roofline = CostModel(Roofline.guessed(target.config), own_cores=1).on(1)
+    short, long = StepLoad().with_sequence(1, 10), StepLoad().with_sequence(1, 1000)
+    assert roofline.seconds(StepLoad(1)) < roofline.seconds(short) < roofline.seconds(long)
 
 
 def test_a_slow_first_step_does_not_leave_rows_looking_dear(target):
-    costs = Costs(Roofline.guessed(target.config), own_cores=1)
+    costs = CostModel(Roofline.guessed(target.config), own_cores=1)
     for seconds in [0.24] + [0.06] * 300:
-        costs.learn(1, Load(1), seconds)
+        costs.learn(1, StepLoad(1), seconds)
     assert costs.on(1).free_rows == 4
 
 
 def test_admission_does_not_count_on_borrowed_cores(target):
-    costs = Costs(Roofline.guessed(target.config), own_cores=1)
-    costs.learn(2, Load(48), 0.4)
-    assert costs.assured().seconds(Load(48)) == pytest.approx(0.8, rel=0.01)
+    costs = CostModel(Roofline.guessed(target.config), own_cores=1)
+    costs.learn(2, StepLoad(48), 0.4)
+    assert costs.assured().seconds(StepLoad(48)) == pytest.approx(0.8, rel=0.01)

@@ -14,7 +14,7 @@ from cluster import Cluster
 from twinpool.bridge.messages import Sampling
 from twinpool.checkpoint.files import find
 from twinpool.engine.backends import choose
-from twinpool.engine.backends.base import Draw
+from twinpool.engine.backends.base import SamplingParams
 from twinpool.engine.backends.choose import Storage, storage_for
 from twinpool.engine.sampling import Sampler
 from twinpool.kernels.native import cpu
@@ -37,17 +37,22 @@ def small(tmp_path_factory):
 def test_the_device_ranks_as_the_cpu_does():
     logits = 3 * np.random.default_rng(0).normal(size=5000).astype(np.float32)
     cuts = (0, 1, 0), (40, 1, 0), (0, 0.8, 0), (50, 0.9, 0.02), (1, 1, 0), (0, 0, 0)
-    draws = [Draw(heat, *cut, seed) for seed, cut in enumerate(cuts) for heat in (0.7, 2)]
-    draws += Draw(0, 0, 1, 0), *(Draw(1, 0, 1, 0, seed) for seed in range(30))
-    fields = np.zeros((len(draws), gpu.DRAW_FIELDS), np.uint32)
-    for row, draw in zip(fields, draws, strict=True):
-        row.view(np.float32)[:3] = draw.temperature, draw.top_p, draw.min_p
-        row[3:] = draw.top_k, draw.key % 2**32, draw.key >> 32
-    scores = gpu.score(
-        torch.tensor(logits).repeat(len(draws), 1), torch.tensor(fields.view(np.int32))
+    sampling_params = [
+        SamplingParams(heat, *cut, seed) for seed, cut in enumerate(cuts) for heat in (0.7, 2)
+    ]
+    sampling_params += (
+        SamplingParams(0, 0, 1, 0),
+        *(SamplingParams(1, 0, 1, 0, seed) for seed in range(30)),
     )
-    for row, draw in zip(scores, draws, strict=True):
-        tokens, expected = zip(*Sampler(len(logits)).rank(logits, draw), strict=True)
+    fields = np.zeros((len(sampling_params), gpu.SAMPLING_FIELDS), np.uint32)
+    for row, params in zip(fields, sampling_params, strict=True):
+        row.view(np.float32)[:3] = params.temperature, params.top_p, params.min_p
+        row[3:] = params.top_k, params.key % 2**32, params.key >> 32
+    scores = gpu.score(
+        torch.tensor(logits).repeat(len(sampling_params), 1), torch.tensor(fields.view(np.int32))
+    )
+    for row, params in zip(scores, sampling_params, strict=True):
+        tokens, expected = zip(*Sampler(len(logits)).rank(logits, params), strict=True)
         assert row.topk(len(tokens)).indices.tolist() == list(tokens)
         assert row.isfinite().sum() == len(tokens) or len(tokens) == 8
         np.testing.assert_allclose(row[list(tokens)], expected, atol=1e-4)
@@ -78,7 +83,7 @@ def test_experts_give_the_same_tokens_whole_and_cut(tmp_path, monkeypatch, preci
     prompt = tiny.random_tokens(5)
     monkeypatch.setattr(loading, "storage_for", lambda *_: Storage("cuda", precision, 64))
     monkeypatch.setattr(Storage, "kv_format", lambda *_: KvFormat("float32", 1, 1, 48))
-    cluster = Cluster(model, precision="float32", feeders=[3])
+    cluster = Cluster(model, precision="float32", ffn_workers=[3])
     for path in "local", "attention":
         answer = cluster.generate(prompt, 3, path, Sampling(logprobs=0))
         logits = torch.tensor(tiny.expected_logits(model, prompt + answer.tokens)[4:-1])
@@ -125,6 +130,6 @@ def test_the_commands_for_a_card_need_nothing_but_torch_and_triton(tmp_path, com
     for name in "msgspec", "xxhash", "zmq", "tokenizers", "safetensors", "transformers", "rich":
         (tmp_path / f"{name}.py").write_text("raise ImportError")
     paths = {"PYTHONPATH": f"{tmp_path}:{Path(torch.__file__).parents[1]}"}
-    words = [sys.executable, "-S", ROOT / "benchmarks/gpu.py", command, "--device", "cpu"]
+    words = [sys.executable, "-S", ROOT / "scripts/benchmarks/gpu.py", command, "--device", "cpu"]
     ran = subprocess.run(words, env=os.environ | paths, capture_output=True, text=True)
     assert ran.returncode == 0 and said in ran.stdout, ran.stdout + ran.stderr[-3000:]

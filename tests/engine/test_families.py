@@ -6,6 +6,7 @@ import pytest
 import tiny
 from cluster import Cluster
 from twinpool.bridge.messages import Sampling
+from twinpool.checkpoint.families import FAMILIES
 from twinpool.checkpoint.files import find
 from twinpool.engine.backends import attention
 from twinpool.engine.backends.base import Capacity
@@ -90,7 +91,11 @@ def test_every_path_gives_its_logprobs_across_unlike_blocks(model, drafter):
         assert answer.tokens == logits.argmax(-1).tolist()
         expected = logits.max(-1) - np.log(np.exp(logits).sum(-1))
         np.testing.assert_allclose([each.logprob for each in answer.logprobs], expected, atol=1e-3)
-    assert answer.request.cached == 69
+    assert answer.sample.cached == 69
+
+
+def test_every_native_family_is_tested_here():
+    assert {settings.get("family", "llama") for settings in NATIVE.values()} == set(FAMILIES)
 
 
 def test_attention_in_torch_is_the_same_a_few_queries_at_a_time(target, monkeypatch):

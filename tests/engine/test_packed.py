@@ -7,7 +7,7 @@ from twinpool.checkpoint.files import find
 from twinpool.engine.backends.choose import storage_for
 from twinpool.engine.backends.packed import pack
 from twinpool.engine.backends.trial import RandomWeights
-from twinpool.engine.model import Weight
+from twinpool.engine.models.ops import Weight
 from twinpool.kernels.native import cpu
 
 

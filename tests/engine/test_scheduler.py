@@ -1,9 +1,9 @@
 from itertools import count
 
 from twinpool.bridge.messages import Sampling
-from twinpool.engine.proposers import NgramProposer, NgramRecord
 from twinpool.engine.scheduler import Limits, Scheduler
 from twinpool.engine.sequence import Sequence
+from twinpool.engine.speculation.proposer import NgramProposer, NgramRecord
 from twinpool.kvcache.blocks import Blocks
 
 LIMITS = Limits(sequences=8, decode_rows=8, chunk=40)

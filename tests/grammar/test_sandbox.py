@@ -10,9 +10,9 @@ import pytest
 import schemas
 
 from processes import is_gone, wait_for
-from twinpool.engine.grammar import Grammar, Grammars
+from twinpool.engine.grammar import Grammar, GrammarPool
 from twinpool.grammar import matching
-from twinpool.grammar.messages import GRAMMAR_BYTES, Check, Compile, Follow, Reply
+from twinpool.grammar.messages import GRAMMAR_BYTES, Check, Compile, Follow, JobResult
 from twinpool.grammar.sandbox import GrammarDied, Sandbox
 
 
@@ -54,7 +54,7 @@ def test_masks_that_are_each_in_time_but_all_slow_are_ended(monkeypatch):
 
     def follow(matcher, tokens):
         clock[0] += 0.4
-        return Reply()
+        return JobResult()
 
     monkeypatch.setattr(matching, "time", Mock(process_time=lambda: clock[0]))
     monkeypatch.setattr(matching, "_allow", allowed.append)
@@ -107,7 +107,7 @@ def test_the_fork_server_is_started_again_and_ends_with_its_sandbox(target):
 
 
 def test_a_grammars_process_ends_with_its_last_sequence(sandbox):
-    grammar = Grammar(chain(3), 0, Grammars(sandbox))
+    grammar = Grammar(chain(3), 0, GrammarPool(sandbox))
     wait_for(lambda: grammar.is_ready([]))
     (process,) = psutil.Process(sandbox._server.pid).children()
     grammar.close()

@@ -49,7 +49,7 @@ std::vector<float> exercise(const Kernels& kernels) {
     LayerCache cache{keys.data(), values.data(), 3, dim};
     auto qkv = floats(tokens * 3 * dim);
     for (int t = 0; t < tokens; t++) {
-        kernels.remember(&qkv[t * 3 * dim], floats(dim).data(), {1, 1}, cache, blocks[t / kBlock],
+        kernels.store_kv(&qkv[t * 3 * dim], floats(dim).data(), {1, 1}, cache, blocks[t / kBlock],
                          t % kBlock);
     }
     for (int count = 1; count <= kMaxQueries; count++) {

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from twinpool.kvcache.census import Census
 from twinpool.kvcache.disk import Disk
+from twinpool.kvcache.events import KvEvents
 
 BLOCK = np.arange(1000).astype(np.uint8)
 ENTRY_BYTES = 56 + len(BLOCK)
@@ -16,8 +16,8 @@ def name(number):
     return bytes([number]) * 16
 
 
-def disk(folder, entries=100, maker="model", census=None):
-    return Disk(folder, entries * ENTRY_BYTES, maker, census or Census())
+def disk(folder, entries=100, maker="model", events=None):
+    return Disk(folder, entries * ENTRY_BYTES, maker, events or KvEvents())
 
 
 def holds(disk, number):
@@ -27,9 +27,9 @@ def holds(disk, number):
 
 def test_an_entry_is_found_by_the_next_process_and_is_private(tmp_path):
     disk(tmp_path).write(name(1), BLOCK)
-    census = Census()
-    assert holds(disk(tmp_path, census=census), 1)
-    assert census.news() == ([name(1)], [])
+    events = KvEvents()
+    assert holds(disk(tmp_path, events=events), 1)
+    assert events.report() == ([name(1)], [])
     assert [path.stat().st_mode & 0o077 for path in tmp_path.glob("*.kv")] == [0]
 
 

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from processes import serving
 from twinpool.cli.main import app
-from twinpool.engine.model import weights_of
+from twinpool.engine.models import build_model
 from twinpool.planner.models import PRESETS
 
 CATALOGUE = """device,memory_gb,bandwidth_tb_s,bf16_pflops,watts,price_per_hour
@@ -45,7 +45,9 @@ def test_presets_have_the_sizes_that_their_names_say(name, billions, active):
     assert (model.parameters / 1e9, model.active_parameters / 1e9) == pytest.approx(
         (billions, active), rel=0.01
     )
-    counted = {weight.parts: weight.rows * weight.width for weight in weights_of(model.config)}
+    counted = {
+        weight.parts: weight.rows * weight.columns for weight in build_model(model.config).weights()
+    }
     assert model.parameters == pytest.approx(sum(counted.values()), rel=0.001)
 
 

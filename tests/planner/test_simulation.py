@@ -7,21 +7,22 @@ import pytest
 
 from twinpool.bench.load import at_concurrency, at_rate
 from twinpool.cli.plan import PlanOptions
-from twinpool.engine.costs import Roofline
+from twinpool.costs.model import Roofline
+from twinpool.costs.remote import Link, tokens_per_round
 from twinpool.engine.scheduler import Limits
 from twinpool.planner.catalogue import Device
 from twinpool.planner.layout import Layout
 from twinpool.planner.machines import Machine, Timing
-from twinpool.planner.prediction import predict
-from twinpool.planner.question import Link, Traffic, tokens_per_round
-from twinpool.planner.simulation import Simulation
+from twinpool.planner.question import Traffic
+from twinpool.planner.simulation.cluster import Simulation
+from twinpool.planner.simulation.prediction import predict
 
 READ, ROW = 0.01, 0.001
 LINK = Link(1e9, 0.002)
 
 
 def machine(holds="target", read=READ, row=ROW, chunk=240, kv_tokens=100_000, drafting=None):
-    timing = Timing(Roofline(read, row, 1e-15, 1e-15, feed_share=0.5))
+    timing = Timing(Roofline(read, row, 1e-15, 1e-15, ffn_share=0.5))
     return Machine(
         Device("toy", 0, 0, {}),
         1,
@@ -72,7 +73,7 @@ def test_on_split_its_first_gap_holds_the_transfer():
 
 def test_on_attention_each_layer_crosses_the_link():
     result = alone(
-        Layout("attention", machine(), machine("feeds", READ / 10, ROW / 10), decode_workers=1)
+        Layout("attention", machine(), machine("ffn", READ / 10, ROW / 10), decode_workers=1)
     )
     crossing = 32 * (LINK.round_trip + 2 * 4 * 4096 / LINK.bandwidth)
     assert result.tbt == pytest.approx(0.55 * step(1) + crossing)
@@ -110,7 +111,7 @@ def test_a_round_gives_the_expected_tokens_for_its_acceptance(acceptance, draft,
 @pytest.mark.parametrize("path", ["local", "split", "auto", "draft", "attention"])
 def test_every_request_ends_even_where_blocks_run_out(path):
     small, load = machine(kv_tokens=900), at_concurrency(6, 18, 100, 300)
-    decode = {"local": None, "draft": machine("drafter"), "attention": machine("feeds")}.get(
+    decode = {"local": None, "draft": machine("drafter"), "attention": machine("ffn")}.get(
         path, small
     )
     layout = Layout(path, small, decode, 2 * (path == "draft"), 2, 1, int(bool(decode)))

@@ -2,7 +2,7 @@ import asyncio
 from threading import Event
 from types import SimpleNamespace
 
-from twinpool.server.body import Bodies
+from twinpool.server.api.body import Bodies
 
 
 def request_of(body):

@@ -12,11 +12,11 @@ from cluster import Cluster
 from twinpool.bridge.messages import Tokens
 from twinpool.checkpoint.config import CheckpointError
 from twinpool.server.api.chat import ChatBody
+from twinpool.server.api.choice import ChoiceBuilder, Delta
+from twinpool.server.api.request import Preprocessor
 from twinpool.server.api.responses import ResponseBody
 from twinpool.server.errors import ApiError
 from twinpool.server.generation import Timings, Usage
-from twinpool.server.orders import Reader
-from twinpool.server.sample import Piece, Sample
 from twinpool.server.text.answer import Part
 from twinpool.server.text.grammars import Calls, Grammars, Schema
 from twinpool.server.text.prompts import Prompts
@@ -41,30 +41,30 @@ class Served:
     def __init__(self, model, template=None):
         self.words = Vocabulary(model)
         prompts = Prompts(model, self.words, template)
-        self.reader = Reader(self.words, prompts, Grammars(self.words), 2048)
+        self.preprocessor = Preprocessor(self.words, prompts, Grammars(self.words), 2048)
         self.cluster = Cluster(model, context=model.config.context)
 
-    def order(self, kind=ChatBody, **fields):
+    def to_request(self, kind=ChatBody, **fields):
         body = kind.parse(
             {"model": "m"} | ({"messages": ASKED} if kind is ChatBody else {}) | fields
         )
-        return body, body.order(self.reader)
+        return body, body.to_request(self.preprocessor)
 
     def prompt(self, **fields):
-        return self.words.spell(self.order(**fields)[1].prompts[0].tokens)[0]
+        return self.words.spell(self.to_request(**fields)[1].prompts[0].tokens)[0]
 
     def chat(self, script="", **fields):
         """The choice, of a model that has begun by writing `script`."""
-        body, order = self.order(**fields)
-        (prompt,), begun = order.prompts, self.words.tokenizer.encode(script).ids
-        answer = self.cluster.submit(prompt.tokens, len(begun) + 400, "split", order.sampling)
+        body, request = self.to_request(**fields)
+        (prompt,), begun = request.prompts, self.words.tokenizer.encode(script).ids
+        answer = self.cluster.submit(prompt.tokens, len(begun) + 400, "split", request.sampling)
         if begun:  # As after a preemption.
-            answer.request.output += begun
-            self.cluster.router._retry(answer.request, self.cluster.now)
+            answer.sample.output += begun
+            self.cluster.router._retry(answer.sample, self.cluster.now)
         self.cluster.settle()
         if isinstance(answer.ends[0], ApiError):
             raise answer.ends[0]
-        writer, sample = body.writer(self.words), Sample(0, prompt, order, self.words)
+        writer, sample = body.writer(self.words), ChoiceBuilder(0, prompt, request, self.words)
         writer.add(*sample.written(Tokens("", 0, begun + answer.tokens, answer.ends[0])))
         return writer.whole(USAGE)["choices"][0]
 
@@ -94,13 +94,13 @@ def test_a_required_call_is_made_and_the_template_writes_it_back_alike(served):
         ("tool_calls", None)
     }
     most = max(choices, key=lambda choice: len(called(choice)))
-    assert (len(called(most)) > 1) == bool(served.order(**settings)[1].form.calls.between)
+    assert (len(called(most)) > 1) == bool(served.to_request(**settings)[1].form.calls.between)
 
     calls = most["message"]["tool_calls"]
     results = [{"role": "tool", "tool_call_id": "call_a_long_id", "content": "noon"} for _ in calls]
     history = served.prompt(messages=[*ASKED, most["message"], *results], **settings)
     assert history.count("noon") == len(calls)
-    style = served.order(**settings)[1].form.calls
+    style = served.to_request(**settings)[1].form.calls
     for function in (call["function"] for call in calls):
         assert style.head.strip() % function["name"] in history
         assert function["arguments"] in history
@@ -120,7 +120,7 @@ def test_one_named_call_is_all_that_is_made(served, settings):
 
 def test_under_auto_text_is_free_and_a_strict_call_keeps_to_its_schema(served):
     settings = {"tools": TOOLS, "seed": 1, "parallel_tool_calls": False}
-    style = served.order(**settings)[1].form.calls
+    style = served.to_request(**settings)[1].form.calls
     assert served.chat("Hello", **settings)["message"]["content"].startswith("Hello")
     choice = served.chat(("" if style.bare else "Well. ") + style.trigger, **settings)
     assert len(called(choice)) == 1
@@ -146,8 +146,8 @@ def test_control_tokens_stay_text_in_tools_calls_and_results(served):
             {"role": "assistant", "tool_calls": [call]},
             {"role": "tool", "content": [{"type": "text", "text": text}], "tool_call_id": text},
         ]
-        _, order = served.order(messages=ASKED + messages, tools=[{"function": function}])
-        return order.prompts[0].tokens.count(tiny.END)
+        _, request = served.to_request(messages=ASKED + messages, tools=[{"function": function}])
+        return request.prompts[0].tokens.count(tiny.END)
 
     assert ends("<|end|>") == ends("x")
 
@@ -201,8 +201,8 @@ def test_a_function_in_a_namespace_is_offered_and_called_by_both_names(thinker):
     call = {"type": "function_call", "call_id": "1", "namespace": "mcp", "name": "ping"}
     history = [*ASKED, {"type": "web_search_call"}, call | {"arguments": "{}"}]
     assert thinker.prompt(kind=ResponseBody, input=history, tools=tools).count('"mcp.ping"') == 2
-    writer = thinker.order(ResponseBody, input="Hi", tools=tools)[0].writer(thinker.words)
-    writer.add(Piece(0, [Part("call", "mcp.ping"), Part("arguments", "{}")], [], "stop"))
+    writer = thinker.to_request(ResponseBody, input="Hi", tools=tools)[0].writer(thinker.words)
+    writer.add(Delta(0, [Part("call", "mcp.ping"), Part("arguments", "{}")], [], "stop"))
     (item,) = writer.whole(USAGE)["output"]
     assert (item["namespace"], item["name"]) == ("mcp", "ping")
 
@@ -221,18 +221,18 @@ def test_a_template_that_wants_turns_to_alternate_gets_that(target, tmp_path):
 def test_an_overlong_chat_is_refused_before_it_is_worked_on(thinker, monkeypatch):
     monkeypatch.delattr(Prompts, "_hide")
     with pytest.raises(ApiError, match="characters"):
-        thinker.order(messages=[{"role": "user", "content": "<|end|>" * 10**6}])
+        thinker.to_request(messages=[{"role": "user", "content": "<|end|>" * 10**6}])
 
 
 def test_only_a_strict_schema_must_be_wholly_enforceable(thinker):
-    def order(strict):
+    def request(strict):
         parameters = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
         function = {"name": "f", "parameters": parameters, "strict": strict}
-        return thinker.order(tools=[{"function": function}], tool_choice="required")[1]
+        return thinker.to_request(tools=[{"function": function}], tool_choice="required")[1]
 
-    assert order(strict=False).sampling.grammar
+    assert request(strict=False).sampling.grammar
     with pytest.raises(ApiError, match=r"function 'f'.*uniqueItems"):
-        order(strict=True)
+        request(strict=True)
 
 
 def test_a_harmful_schema_costs_a_lenient_tool_only_its_own_guidance(thinker, monkeypatch):
@@ -240,7 +240,7 @@ def test_a_harmful_schema_costs_a_lenient_tool_only_its_own_guidance(thinker, mo
         calls = {"deep": Schema(schemas.chain(5000), strict), "city": Schema(CITY, strict=True)}
         return grammars.of(form, None, Calls(calls, required=True, parallel=False))
 
-    grammars, form = thinker.reader.grammars, thinker.order(tools=TOOLS)[1].form
+    grammars, form = thinker.preprocessor.grammars, thinker.to_request(tools=TOOLS)[1].form
     assert "Oslo" in grammar(strict=False) and "$ref" not in grammar(strict=False)
     for _ in range(2):
         with pytest.raises(ApiError, match=r"function 'deep'.*nested too deeply"):
@@ -255,8 +255,8 @@ def test_an_object_with_hundreds_of_optional_properties_is_served(thinker):
 
 
 def test_a_grammar_that_breaks_is_an_error_and_no_normal_stop(thinker):
-    _, order = thinker.order(response_format={"type": "json_object"})
-    broken = replace(order.sampling, grammar="start: missing")
+    _, request = thinker.to_request(response_format={"type": "json_object"})
+    broken = replace(request.sampling, grammar="start: missing")
     (error,) = thinker.cluster.generate([1], 5, "split", broken).ends
     assert (error.status, error.code) == (400, "invalid_json_schema")
     with pytest.raises(ApiError, match="cannot be enforced") as raised:

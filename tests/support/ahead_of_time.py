@@ -19,15 +19,13 @@ from twinpool.kernels import gpu
 from twinpool.kvcache.device import DeviceCache
 from twinpool.kvcache.layout import KvFormat
 
-CONFIG = ModelConfig(
-    1, 1024, 3072, 28, 4, 128, 151936, 1024, 1e-6, 1e6, qkv_bias=True, head_norm=True
-)
-EXPERTS = replace(CONFIG, experts=4, picked=2)
+CONFIG = ModelConfig(1, 1024, 3072, 28, 4, 128, 151936, 1024, 1e-6, 1e6, family="qwen2")
+EXPERTS = replace(CONFIG, family="qwen3_moe", experts=4, top_k=2)
 TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32", torch.int8: "*i8"}
 TYPES |= {int: "i32", float: "fp32"}
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
 CARD = torch.device("meta")  # A CPU build of torch cannot slice a fake CUDA tensor.
-KERNELS = "_norm", "_multiply", "_multiply_groups", "_remember", "_attend", "_merge", "_score"
+KERNELS = "_norm", "_multiply", "_multiply_groups", "_store_kv", "_attend", "_merge", "_score"
 
 
 class Recorder:
@@ -63,7 +61,7 @@ class Recorder:
 
 class Empty:
     def read(self, weight, dtype):
-        return torch.empty(weight.rows, weight.width, dtype=dtype)
+        return torch.empty(weight.rows, weight.columns, dtype=dtype)
 
 
 def launches():

@@ -10,29 +10,37 @@ from msgspec.structs import replace as replace_struct
 
 import tiny
 from twinpool.bridge.channel import Channel
-from twinpool.bridge.membership import HEARTBEAT_SECONDS, Roster
-from twinpool.bridge.messages import Deployment, Join, ModelName, Sampling, Tuning, Welcome
-from twinpool.decode.pool import DECODE
+from twinpool.bridge.messages import (
+    HEARTBEAT_SECONDS,
+    Deployment,
+    Join,
+    ModelName,
+    Sampling,
+    Tuning,
+    Welcome,
+)
+from twinpool.decode.role import DECODE
 from twinpool.engine.backends.choose import storage_for
-from twinpool.engine.backends.storage import feed_footprint
-from twinpool.prefill.pool import PREFILL
-from twinpool.server.dispatch import Dispatcher
-from twinpool.server.metrics import LatencyLimits, Metrics
-from twinpool.server.request import Ask
+from twinpool.engine.backends.storage import ffn_footprint
+from twinpool.prefill.role import PREFILL
+from twinpool.server.monitoring.metrics import LatencyLimits, Metrics
+from twinpool.server.routing.dispatcher import Dispatcher
+from twinpool.server.routing.registry import WorkerRegistry
+from twinpool.server.routing.sample import SampleSpec
 from twinpool.worker.budget import Budget
 from twinpool.worker.loading import Choices, TierSettings, load
-from twinpool.worker.turns import Piece
+from twinpool.worker.worker import Worker
 
 GREEDY = Sampling()
 NO_TIERS = TierSettings()
 
 
-def simulated_seconds(worker, turn):
+def simulated_seconds(task):
     """Four rows ride almost free, and a drafter is ten times as fast as its target."""
-    if isinstance(turn, Piece):
+    if not task.step:
         return 0.002
-    read = 0.060 if turn.engine is worker.models.target else 0.006
-    return (read**4 + (read * turn.step.load.rows / 4) ** 4) ** 0.25
+    read = 0.006 if task.name == "draft" else 0.060
+    return (read**4 + (read * task.step.load.rows / 4) ** 4) ** 0.25
 
 
 class Answer:
@@ -96,7 +104,7 @@ class Cluster:
         context=256,
         tiers=NO_TIERS,
         storages=(),
-        feeders=(),
+        ffn_workers=(),
         waits_for_masks=True,
         max_queue_seconds=600,
         **pinned,
@@ -106,29 +114,29 @@ class Cluster:
         self.wires = defaultdict(deque)
         self.sent, self.sent_bytes = Counter(), Counter()
         self.tamper = lambda message: message
-        self.turns, self.counts = {}, Counter()
+        self.running, self.counts = {}, Counter()
         self.answers = []
         self.salts = itertools.count()
-        self.pieces = Counter()
+        self.layer_tasks = Counter()
         self.rows = Counter()  # That the target has computed, by worker.
 
         named = not isinstance(drafter, str)
         drafts = ModelName(drafter.name, drafter.revision) if named else drafter
         name = ModelName(target.name, target.revision)
         deployment = Deployment(
-            name, drafts, precision, context, Tuning(**pinned), feeds_only=bool(feeders)
+            name, drafts, precision, context, Tuning(**pinned), ffn_only=bool(ffn_workers)
         )
-        roster = Roster(target.identity, drafter.identity if named else None)
-        post, metrics = Mailbox(self, "router"), Metrics(LatencyLimits(1, 1))
-        self.router = Dispatcher(deployment, roster, post, metrics, max_queue_seconds)
+        registry = WorkerRegistry(target.identity, drafter.identity if named else None)
+        transport, self.metrics = Mailbox(self, "router"), Metrics(LatencyLimits(1, 1))
+        self.router = Dispatcher(deployment, registry, transport, self.metrics, max_queue_seconds)
         self.workers = {}
 
-        def add(name, pool, memory=None, first_unit=0):
+        def add(name, pool, memory=None, first_shard=0):
             if chunk and pool is PREFILL:
                 pool = replace(pool, limits=replace(pool.limits, chunk=chunk))
             loaded = load(
                 pool,
-                Welcome(deployment, first_unit),
+                Welcome(deployment, first_shard),
                 Budget(memory, 2**34, 1, "--memory"),
                 tiny.processor(threads),
                 Choices(*storages.get(pool.name, (None, None)), tiers),
@@ -137,29 +145,29 @@ class Cluster:
                 engine.scheduler.blocks.total = blocks
                 del engine.scheduler.blocks._empty[:-blocks]
             for engine in loaded.models.engines:  # As for a large model: the weights set the pace.
-                costs = engine.pace.costs
+                costs = engine.slo.costs
                 costs._latest = replace(costs.on(0), kv_share=1e-9, attention_share=1e-9)
             if engine := loaded.models.target:
                 engine.commit = partial(self._count_rows, name, engine.commit)
             if loaded.models.grammars and waits_for_masks:
                 loaded.models.grammars.patience = None
-            self.workers[name] = pool.worker(name, Mailbox(self, name), loaded.models)
-            offer = replace_struct(loaded.offer, address="memory")
-            self.router.hear(name, Join(offer, deployment), self.now)
-            if name not in roster.members:
+            self.workers[name] = Worker(name, Mailbox(self, name), loaded.models, pool.role)
+            info = replace_struct(loaded.info, address="memory")
+            self.router.hear(name, Join(info, deployment), self.now)
+            if name not in registry.workers:
                 _, frame = self.wires["router", name].pop()
-                add(name, pool, memory, Channel().open(memoryview(frame), 0).first_unit)
+                add(name, pool, memory, Channel().open(memoryview(frame), 0).first_shard)
 
-        def add_feeder(name, units):
+        def add_ffn_worker(name, shards):
             storage = storage_for(target, tiny.processor(), precision, None)
-            one = feed_footprint(target.config, storage, range(1))
-            add(name, DECODE, one.workspace + units * one.weights)
+            one = ffn_footprint(target.config, storage, range(1))
+            add(name, DECODE, one.workspace + shards * one.weights)
 
-        self.add_feeder, self.add_prefill = add_feeder, lambda name: add(name, PREFILL)
+        self.add_ffn_worker, self.add_prefill = add_ffn_worker, lambda name: add(name, PREFILL)
         add("prefill", PREFILL)
-        for index, units in enumerate(feeders):
-            add_feeder(f"decode{index or ''}", units)
-        if not feeders:
+        for index, shards in enumerate(ffn_workers):
+            add_ffn_worker(f"decode{index or ''}", shards)
+        if not ffn_workers:
             add("decode", DECODE)
 
     def _count_rows(self, name, commit, step, *rest):
@@ -177,14 +185,16 @@ class Cluster:
         """Unless given a salt, they find nothing in a cache."""
         salt = str(next(self.salts)) if salt is None else salt
         limit = len(prompt) + count
-        asks = [Ask(prompt, limit, each, Answer(), salt=salt, **settings) for each in samplings]
-        for request in self.router.submit(asks, path, self.now):
-            request.ask.listener.request = request
-            self.answers.append(request.ask.listener)
-        return [ask.listener for ask in asks]
+        specs = [
+            SampleSpec(prompt, limit, each, Answer(), salt=salt, **settings) for each in samplings
+        ]
+        for sample in self.router.submit(specs, path, self.now):
+            sample.spec.listener.sample = sample
+            self.answers.append(sample.spec.listener)
+        return [spec.listener for spec in specs]
 
     def abort(self, answer):
-        self.router.abort(answer.request, self.now)
+        self.router.abort(answer.sample, self.now)
         answer.ends = answer.ends or ["abort"]
 
     def generate(self, prompt, count, path, sampling=GREEDY, **settings):
@@ -194,7 +204,7 @@ class Cluster:
 
     def kill(self, name):
         del self.workers[name]
-        self.turns.pop(name, None)
+        self.running.pop(name, None)
         self.router.lose(name, "killed", self.now)
 
     def run(self, moves):
@@ -214,7 +224,7 @@ class Cluster:
             lambda: (
                 all(answer.ends for answer in self.answers)
                 and not any(self.wires.values())
-                and not self.turns
+                and not self.running
                 and not self.blocks_in_use
             )
         )
@@ -238,11 +248,11 @@ class Cluster:
             self.deliver(*choice)
             return
         worker = self.workers[choice]
-        if turn := self.turns.pop(choice, None):
-            worker.commit(turn, turn.run(), simulated_seconds(worker, turn), self.now)
-        elif turn := worker.plan(self.now):
-            self.turns[choice] = turn
-            self.pieces[choice] += isinstance(turn, Piece)
+        if task := self.running.pop(choice, None):
+            worker.finish(task, task.run(), simulated_seconds(task), self.now)
+        elif task := worker.next_task(self.now):
+            self.running[choice] = task
+            self.layer_tasks[choice] += not task.step
         worker.pump(self.now)
 
 
@@ -266,7 +276,7 @@ class TimedCluster(Cluster):
             while self.now < beat_at:
                 self.move()
             for name, worker in self.workers.items():
-                self.router.hear(name, worker.heartbeat(name in self.turns, self.now), self.now)
+                self.router.hear(name, worker.heartbeat(name in self.running, self.now), self.now)
             self.router.tick(self.now)
 
     def move(self):
@@ -277,13 +287,13 @@ class TimedCluster(Cluster):
             while wire and wire[0][0] + self.one_way <= self.now:
                 self.deliver(*pair)
         for name, worker in self.workers.items():
-            if name in self.turns and self.due[name] <= self.now:
-                turn = self.turns.pop(name)
+            if name in self.running and self.due[name] <= self.now:
+                task = self.running.pop(name)
                 del self.due[name]
-                worker.commit(turn, turn.run(), simulated_seconds(worker, turn), self.now)
-            if name not in self.turns and (turn := worker.plan(self.now)):
-                seconds = simulated_seconds(worker, turn)
-                self.turns[name], self.due[name] = turn, self.now + seconds
-                if not isinstance(turn, Piece) and turn.engine is worker.models.target:
-                    self.steps.append((turn.step, seconds))
+                worker.finish(task, task.run(), simulated_seconds(task), self.now)
+            if name not in self.running and (task := worker.next_task(self.now)):
+                seconds = simulated_seconds(task)
+                self.running[name], self.due[name] = task, self.now + seconds
+                if task.step and task.name != "draft":
+                    self.steps.append((task.step, seconds))
             worker.pump(self.now)

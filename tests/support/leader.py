@@ -14,7 +14,7 @@ from twinpool.checkpoint.files import find
 from twinpool.cli.ranks import form
 from twinpool.engine.backends.base import Capacity, Slice
 from twinpool.engine.backends.choose import Processor, load_backend, storage_for
-from twinpool.engine.passage import Passage
+from twinpool.engine.executors.ffn_batches import combine, dispatch
 from twinpool.kvcache.layout import Region
 from twinpool.worker.host import Share
 
@@ -60,12 +60,13 @@ def moved(source, destination, table):
     return next_logits(destination, table)
 
 
-def cut(backend, config):
-    passage = Passage([Slice(141, [5], 1, blocks(0))], backend, config)
-    while (outputs := passage.run()) is None:
-        for _, batch in passage.batches(lambda *_: None):
-            passage.absorb(batch, backend.feed(batch.layer, batch.groups, batch.rows))
-    return outputs[0]
+def by_layer(backend, config):
+    slices, rows = [Slice(141, [5], 1, blocks(0))], None
+    for layer in range(config.layers):
+        input = backend.attend_layer(slices, layer, rows)
+        batches = [batch for _, batch in dispatch(config, layer, input, lambda *_: None)]
+        rows = combine(config, input, [(batch, backend.run_ffn(*batch[:3])) for batch in batches])
+    return backend.finish(slices, rows)[0]
 
 
 def sizes(backend):
@@ -95,7 +96,7 @@ def compare(group, kind, kernels, folder):
     many.cache.copy(blocks(0)[1], blocks(1)[1])
     errors["copied"] = next_logits(many, blocks(1)[:2] + blocks(0)[2:]) - expected
     if kind == "tensor":
-        errors["cut"] = cut(many, checkpoint.config) - expected
+        errors["cut"] = by_layer(many, checkpoint.config) - expected
     shares = dict(zip(("weights", "kv"), (sizes(many) / sizes(one)).tolist(), strict=True))
     return shares | {"errors": {name: float(np.abs(error).max()) for name, error in errors.items()}}
 

@@ -12,7 +12,6 @@ import sys
 from collections import Counter, deque
 from concurrent.futures import Future
 from functools import cache
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
@@ -21,38 +20,39 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from twinpool.bridge.channel import RESET, Broken, Channel
-from twinpool.bridge.membership import HEARTBEAT_SECONDS, Roster
 from twinpool.bridge.messages import (
+    HEARTBEAT_SECONDS,
     Deployment,
     Draining,
-    Feeds,
+    FfnShards,
     Join,
     Left,
     ModelName,
-    Offer,
     Peer,
     Sampling,
     Tuning,
+    WorkerInfo,
 )
 from twinpool.checkpoint.config import ModelConfig
-from twinpool.decode.pool import DECODE
-from twinpool.engine.backends.base import Cut
-from twinpool.engine.costs import Costs, Roofline
-from twinpool.engine.grammar import Grammars
+from twinpool.costs.model import CostModel, Roofline
+from twinpool.decode.role import DECODE
+from twinpool.engine.backends.base import FfnInput
+from twinpool.engine.grammar import GrammarPool
 from twinpool.engine.loop import Engine
-from twinpool.engine.pace import Pace
 from twinpool.engine.scheduler import Limits
+from twinpool.engine.slo import SloPolicy
 from twinpool.grammar.sandbox import Sandbox
 from twinpool.kvcache.layout import KvFormat, block_bytes
 from twinpool.kvcache.paged import PagedCache
 from twinpool.kvcache.tiers import HostMemory, Tiers
-from twinpool.prefill.pool import PREFILL
-from twinpool.server.dispatch import Dispatcher
-from twinpool.server.forecast import Job
-from twinpool.server.request import Ask
-from twinpool.server.routing import place
-from twinpool.worker.models import Feeding, Models
-from twinpool.worker.turns import Turn
+from twinpool.prefill.role import PREFILL
+from twinpool.server.routing.dispatcher import Dispatcher
+from twinpool.server.routing.forecast import Job
+from twinpool.server.routing.placement import place
+from twinpool.server.routing.registry import WorkerRegistry
+from twinpool.server.routing.sample import SampleSpec
+from twinpool.worker.models import FfnModel, Models
+from twinpool.worker.worker import Worker
 
 VOCABULARY, END, CONTEXT = 257, 256, 160
 CONFIG = ModelConfig(1, 64, 64, 1, 1, 1, VOCABULARY, CONTEXT, 1e-6, 1e4, True, frozenset([END]))
@@ -78,7 +78,7 @@ def grammars():
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|end|>"])
-    made = Grammars(Sandbox(tokenizer.to_str(), LLTokenizer(tokenizer.to_str(), eos_token=END)))
+    made = GrammarPool(Sandbox(tokenizer.to_str(), LLTokenizer(tokenizer.to_str(), eos_token=END)))
     made.patience = None
     return made
 
@@ -91,9 +91,9 @@ class ToyBackend:
 
     def run(self, slices):
         rows = self.attend_layer(slices, 0, None).rows
-        return self.finish(slices, rows + self.feed(0, [], rows))
+        return self.finish(slices, rows + self.run_ffn(0, [], rows))
 
-    def feed(self, layer, groups, rows):
+    def run_ffn(self, layer, groups, rows):
         self.progress += 1
         return 3 * rows + 1
 
@@ -114,7 +114,7 @@ class ToyBackend:
                 states.append(state % len(self._logits))
             rows += states[len(states) - part.outputs :]
         self.progress += 1
-        return Cut.dense(np.repeat(np.array(rows, np.float32)[:, None], CONFIG.width, 1))
+        return FfnInput.dense(np.repeat(np.array(rows, np.float32)[:, None], CONFIG.width, 1))
 
 
 class LazyThread:
@@ -127,7 +127,7 @@ class LazyThread:
         self.jobs.append((Future(), work, arguments))
         return self.jobs[-1][0]
 
-    def turn(self):
+    def run_one(self):
         if self.jobs:
             future, work, arguments = self.jobs.popleft()
             future.set_result(work(*arguments))
@@ -136,23 +136,23 @@ class LazyThread:
 class End:
     """One end of a connection."""
 
-    def __init__(self, post, peer):
-        self.post, self.peer = post, peer
+    def __init__(self, transport, peer):
+        self.transport, self.peer = transport, peer
         self.channel, self.inbox, self.other = Channel(), deque(), None
 
 
-class Post:
+class FakeTransport:
     """Does what `Links` does, on the made-up network."""
 
     def __init__(self, world, name):
         self.world, self.name = world, name
         self.ends, self.calls = {}, deque()
-        world.posts[name] = self
+        world.transports[name] = self
 
     def dial(self, peer):
         if peer.id not in self.ends:
             end = self.ends[peer.id] = End(self, peer.id)
-            if callee := self.world.posts.get(peer.id):
+            if callee := self.world.transports.get(peer.id):
                 end.other = End(callee, self.name)
                 end.other.other = end
                 callee.calls.append(end.other)
@@ -205,17 +205,17 @@ class Node:
                 self.blocks,
                 limits,
                 CONTEXT,
-                Pace(Costs(Roofline.guessed(CONFIG), 1), tuning),
+                SloPolicy(CostModel(Roofline.guessed(CONFIG), 1), tuning),
             )
             for logits in (LOGITS, BLURRED)
         )
         if chance.random() < 0.5:
             cache, blocks = target.backend.cache, target.scheduler.blocks
-            host = HostMemory(np.empty((4, block_bytes(cache)), np.uint8), blocks.index.census)
+            host = HostMemory(np.empty((4, block_bytes(cache)), np.uint8), blocks.index.events)
             target.tiers = Tiers(cache, blocks, host, None, self._thread)
-        feeding = Feeding(CONFIG, target.backend, range(1), target.pace.costs)
-        self.models = Models(target, drafter, grammars=grammars(), feeding=feeding)
-        self.turn, self.frozen_until = None, 0
+        ffn_model = FfnModel(CONFIG, target.backend, range(1), target.slo.costs)
+        self.models = Models(target, drafter, grammars=grammars(), ffn_model=ffn_model)
+        self.task, self.frozen_until = None, 0
         self._join()
 
     def _thread(self):
@@ -225,21 +225,25 @@ class Node:
     def _join(self):
         self.name = f"{self.pool.name}-{len(self.world.names)}"
         self.world.names.append(self.name)
-        self.post, self.beat_at, self.is_relieved = Post(self.world, self.name), 0, False
-        self.worker = self.pool.worker(self.name, self.post, self.models)
+        self.transport, self.beat_at, self.is_relieved = (
+            FakeTransport(self.world, self.name),
+            0,
+            False,
+        )
+        self.worker = Worker(self.name, self.transport, self.models, self.pool.role)
         sizes = 2 * self.blocks, CONTEXT, "float32", IDENTITY, IDENTITY, 32 * self.blocks, 8
-        self.post.dial(Peer("router", ""))
-        offer = Offer(self.pool.name, 0, "", "toy", "toy", 1, 0, *sizes)
-        if self.pool.feeds:
-            offer = replace(offer, feeds=Feeds(IDENTITY, (0, 1), 1, 1, 256))
-        self.post.send("router", Join(offer, DEPLOYMENT), self.world.now)
+        self.transport.dial(Peer("router", ""))
+        info = WorkerInfo(self.pool.name, 0, "", "toy", "toy", 1, 0, *sizes)
+        if self.pool.serves_ffn:
+            info = replace(info, ffn_shards=FfnShards(IDENTITY, (0, 1), 1, 1, 256))
+        self.transport.send("router", Join(info, DEPLOYMENT), self.world.now)
 
     def move(self, now):
         for thread in self.threads:
-            thread.turn()
-        if self.turn and self.world.chance.random() < 0.8:
+            thread.run_one()
+        if self.task and self.world.chance.random() < 0.8:
             self._commit(now)
-        for peer, news in self.post.receive(now):
+        for peer, news in self.transport.receive(now):
             if peer == "router" and isinstance(news, Broken):
                 self._rejoin(now)
                 return
@@ -249,28 +253,27 @@ class Node:
                 self.is_relieved |= isinstance(news, Draining)
                 self.worker.hear(peer, news, now)
         if self.is_relieved and not self.worker.sequences:
-            self.post.send("router", Left(self.name), now)
+            self.transport.send("router", Left(self.name), now)
             self.world.remove(self, noticed=False)
             return
-        self.turn = self.turn or self.worker.plan(now)
+        self.task = self.task or self.worker.next_task(now)
         self.worker.pump(now)
         if now >= self.beat_at:
             self.beat_at = now + HEARTBEAT_SECONDS
-            self.post.send("router", self.worker.heartbeat(bool(self.turn), now), now)
-        slices = self.turn.step.slices if isinstance(self.turn, Turn) else []
+            self.transport.send("router", self.worker.heartbeat(bool(self.task), now), now)
+        slices = self.task.step.slices if self.task and self.task.step else []
         if any(part.tokens[:3] == POISON for part in slices):
             self.world.remove(self, noticed=True)
 
     def _commit(self, now):
-        turn, self.turn = self.turn, None
-        rows = turn.step.load.rows if isinstance(turn, Turn) else turn.rows
-        self.worker.commit(turn, turn.run(), 0.01 + 0.001 * rows, now)
+        task, self.task = self.task, None
+        self.worker.finish(task, task.run(), 0.01 + 0.001 * task.rows, now)
 
     def _rejoin(self, now):
-        if self.turn:
+        if self.task:
             self._commit(now)
         self.worker.clear(now)
-        del self.world.posts[self.name]
+        del self.world.transports[self.name]
         self._join()
 
 
@@ -295,24 +298,25 @@ class Answer:
 class World:
     def __init__(self, seed):
         self.chance, self.now = random.Random(seed), 100.0
-        self.posts, self.names, self.cut, self.seen = {}, [], {}, Counter()
+        self.transports, self.names, self.cut, self.seen = {}, [], {}, Counter()
         self.noise, self.delay = 0.0, self.chance.choice([0, 0.1])
-        metrics = SimpleNamespace(
-            count_work=self._count_work, count_experts=len, failovers=Mock(), workers_lost=Mock()
+        observer = Mock(on_heartbeat=self._count_work)
+        self.transport = FakeTransport(self, "router")
+        self.router = Dispatcher(
+            DEPLOYMENT, WorkerRegistry(IDENTITY, IDENTITY), self.transport, observer
         )
-        self.post = Post(self, "router")
-        self.router = Dispatcher(DEPLOYMENT, Roster(IDENTITY, IDENTITY), self.post, metrics)
         self.nodes = [
             Node(self, pool) for pool in (PREFILL, DECODE) for _ in range(self.chance.randint(1, 2))
         ]
         self.asked, self.births = [], []
-        self.run_until(lambda: len(self.router.roster.members) == len(self.nodes))
+        self.run_until(lambda: len(self.router.registry.workers) == len(self.nodes))
 
-    def _count_work(self, pool, counts):
+    def _count_work(self, pool, heartbeat):
+        counts = heartbeat.counts
         self.seen.update({name: n for name, n in counts.items() if name.startswith("rows_fed")})
 
     def carry(self, end, frame):
-        if not end.other or self.cut.get(frozenset([end.post.name, end.peer]), 0) > self.now:
+        if not end.other or self.cut.get(frozenset([end.transport.name, end.peer]), 0) > self.now:
             return
         luck = self.chance.random()
         copies = 1 if luck >= self.noise else 2 * (luck < self.noise / 2)
@@ -321,14 +325,14 @@ class World:
 
     def remove(self, node, noticed):
         self.nodes.remove(node)
-        del self.posts[node.name]
+        del self.transports[node.name]
         self.births.append((self.now + self.chance.random(), node.pool))
         if noticed:
             self.router.lose(node.name, "killed", self.now)
 
     def move(self):
         self.now += TICK
-        for peer, news in self.post.receive(self.now):
+        for peer, news in self.transport.receive(self.now):
             if isinstance(news, Broken):
                 self.router.lose(peer, str(news), self.now)
             else:
@@ -350,30 +354,30 @@ class World:
             self.move()
         raise AssertionError("stuck")
 
-    def ask(self, prompt, count, samplings, path=None, scored=False, priority=0):
-        asks = [
-            Ask(prompt, len(prompt) + count, each, Answer(), scored, priority=priority)
+    def submit(self, prompt, count, samplings, path=None, scored=False, priority=0):
+        specs = [
+            SampleSpec(prompt, len(prompt) + count, each, Answer(), scored, priority=priority)
             for each in samplings
         ]
-        requests = self.router.submit(asks, path, self.now)
-        self.asked += requests
-        return requests
+        samples = self.router.submit(specs, path, self.now)
+        self.asked += samples
+        return samples
 
     def ask_something(self):
-        chance, roster = self.chance, self.router.roster
+        chance, registry = self.chance, self.router.registry
         path = chance.choice([None, None, "split", "draft", "attention", "local"])
         prompt = chance.choice(PROMPTS)[: chance.choice([1, 32, 70, 100])]
         sampling, scored = chance.choice(SAMPLINGS), chance.random() < 0.1
         samplings = [replace(sampling, sample=i) for i in range(chance.choice([1, 1, 2, 5]))]
-        if place(roster, path, Job(1, 2, 1), {}):
+        if place(registry, path, Job(1, 2, 1), {}):
             count, priority = chance.choice([1, 6, 40]), chance.choice([0, 0, 1])
-            self.ask(prompt, count, samplings, path, scored, priority)
+            self.submit(prompt, count, samplings, path, scored, priority)
 
     def do_harm(self):
         chance = self.chance
         if not self.nodes:
             return
-        node, other = chance.choice(self.nodes), chance.choice([*self.posts])
+        node, other = chance.choice(self.nodes), chance.choice([*self.transports])
         harm = chance.choice(["kill", "kill", "vanish", "freeze", "drain", "cut", "abort", "join"])
         self.seen[harm] += 1
         if harm in ("kill", "vanish"):
@@ -381,19 +385,19 @@ class World:
         elif harm == "freeze":
             node.frozen_until = self.now + chance.choice([1, 5])
         elif harm == "drain":
-            node.post.send("router", Draining(), self.now)
+            node.transport.send("router", Draining(), self.now)
         elif harm == "cut":
             self.cut[frozenset([node.name, other])] = self.now + chance.choice([0.3, 5])
         elif harm == "join":
             self.births.append((self.now, chance.choice([PREFILL, DECODE])))
         elif self.asked:
-            request = chance.choice(self.asked)
-            self.router.abort(request, self.now)
-            request.ask.listener.ends = request.ask.listener.ends or ["abort"]
+            sample = chance.choice(self.asked)
+            self.router.abort(sample, self.now)
+            sample.spec.listener.ends = sample.spec.listener.ends or ["abort"]
 
     def settle(self):
         self.noise = 0
-        self.run_until(lambda: all(request.ask.listener.ends for request in self.asked))
+        self.run_until(lambda: all(sample.spec.listener.ends for sample in self.asked))
         self.run_until(
             lambda: (
                 not any(
@@ -404,42 +408,42 @@ class World:
 
 
 @cache
-def undisturbed(prompt, count, kind, sample, scored):
+def undisturbed(prompt, count, kind, index, scored):
     world = World(0)
-    (request,) = world.ask(
-        list(prompt), count, [replace(SAMPLINGS[kind], sample=sample)], "local", scored
+    (sample,) = world.submit(
+        list(prompt), count, [replace(SAMPLINGS[kind], sample=index)], "local", scored
     )
     world.settle()
-    return request.ask.listener
+    return sample.spec.listener
 
 
 def simulate(seed):
     """Raises AssertionError if a rule is broken. Returns counts of what happened."""
     world = World(seed)
     world.noise = world.chance.choice([0, 0, 0.004])
-    for turn in range(40):
-        if turn < 2 or world.chance.random() < 0.06:
+    for move in range(40):
+        if move < 2 or world.chance.random() < 0.06:
             world.ask_something()
         if world.chance.random() < 0.06:
             world.do_harm()
         world.move()
     world.settle()  # Rule 5: no block is left in use.
 
-    for request in world.asked:
-        ask, answer = request.ask, request.ask.listener
-        kind = SAMPLINGS.index(replace(ask.sampling, sample=0))
-        count = ask.limit - len(ask.prompt)
-        alone = undisturbed(tuple(ask.prompt), count, kind, ask.sampling.sample, ask.scored)
+    for sample in world.asked:
+        spec, answer = sample.spec, sample.spec.listener
+        kind = SAMPLINGS.index(replace(spec.sampling, sample=0))
+        count = spec.limit - len(spec.prompt)
+        alone = undisturbed(tuple(spec.prompt), count, kind, spec.sampling.sample, spec.scored)
         (end,) = answer.ends  # Rule 3: one end.
-        whole = end != "abort" and not (isinstance(end, Exception) and request.failovers >= 4)
+        whole = end != "abort" and not (isinstance(end, Exception) and sample.failovers >= 4)
         world.seen["whole"] += whole
-        world.seen["failovers"] += request.failovers
-        world.seen["cached"] += request.cached
+        world.seen["failovers"] += sample.failovers
+        world.seen["cached"] += sample.cached
         assert not whole or answer.ends == alone.ends
         for ours, theirs in (answer.tokens, alone.tokens), (answer.logprobs, alone.logprobs):
             assert ours == (theirs if whole else theirs[: len(ours)])  # Rule 1: the same tokens.
     router = world.router
-    assert not (router.open_requests or router._tries or router._unsent or router._open_tokens)
+    assert not (router.open_requests or router._attempts or router._unsent or router._open_tokens)
     assert all(load == type(load)() for load in router.loads.values())
     return world.seen
 

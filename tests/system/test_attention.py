@@ -16,7 +16,7 @@ def server():
         yield server
 
 
-def feeders(server):
+def ffn_workers(server):
     return [worker for worker in server.http.get("/workers").json() if worker["pool"] == "decode"]
 
 
@@ -31,7 +31,7 @@ def texts(server, path, harm=lambda: None):
 
 
 def test_two_workers_hold_what_fits_in_neither_and_no_kv(server):
-    held = sorted((w["feed_forward"], w["kv_blocks"], w["paths"]) for w in feeders(server))
+    held = sorted((w["feed_forward"], w["kv_blocks"], w["paths"]) for w in ffn_workers(server))
     assert held == [(f"layers {span} of 30", 0, ["attention"]) for span in ("0 to 16", "13 to 29")]
     assert texts(server, "attention") == texts(server, "local")
     wait_for(lambda: server.metric("bridge_bytes_total", kind="activations") > 60 * 30 * 4 * 576)
@@ -41,8 +41,8 @@ def test_two_workers_hold_what_fits_in_neither_and_no_kv(server):
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
 def test_a_request_goes_on_without_a_feed_forward_worker(server, fate):
-    wait_for(lambda: len(feeders(server)) == 2)
-    before, victim = server.metric("feed_rows_total", pool="prefill"), feeders(server)[0]
+    wait_for(lambda: len(ffn_workers(server)) == 2)
+    before, victim = server.metric("feed_rows_total", pool="prefill"), ffn_workers(server)[0]
     assert texts(server, "attention", lambda: os.kill(victim["pid"], fate)) == texts(
         server, "local"
     )
@@ -52,7 +52,7 @@ def test_a_request_goes_on_without_a_feed_forward_worker(server, fate):
     wait_for(
         lambda: (
             victim["feed_forward"]
-            in [w["feed_forward"] for w in feeders(server) if w["pid"] != victim["pid"]]
+            in [w["feed_forward"] for w in ffn_workers(server) if w["pid"] != victim["pid"]]
         )
     )
     assert not server.metric("failovers_total") and "Traceback" not in server.process.output()

@@ -19,8 +19,10 @@ ASKED = {"model": "m", "messages": [{"role": "user", "content": "private words"}
 CHAT = "/v1/chat/completions"
 # The real command, with deadlines that a test can wait for.
 HURRIED = """
-from twinpool.server import body, edge, replies
-body.MAX_BODY_SECONDS, edge.UNREAD_SECONDS, replies.KEEP_ALIVE_SECONDS = 2, 1, 0.1
+from twinpool.server.api import body
+from twinpool.server import middleware
+from twinpool.server import replies
+body.MAX_BODY_SECONDS, middleware.UNREAD_SECONDS, replies.KEEP_ALIVE_SECONDS = 2, 1, 0.1
 from twinpool.cli.main import main
 main()
 """

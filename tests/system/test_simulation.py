@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from simulation import POISON, PROMPTS, SAMPLINGS, World, simulate, undisturbed
-from twinpool.server.dispatch import MAX_STRIKES
-from twinpool.worker.transfer import Incoming
+from twinpool.server.routing.dispatcher import MAX_STRIKES
+from twinpool.worker.connector import Incoming
 
 
 @pytest.fixture(autouse=True)
@@ -50,8 +50,8 @@ def test_the_simulation_notices_wrong_kv(monkeypatch):
 @pytest.mark.parametrize("seed", range(10))
 def test_a_request_that_kills_workers_is_given_up_and_those_beside_it_are_not(seed):
     world = World(seed)
-    innocents = [world.ask(PROMPTS[i % 2][i:], 30, SAMPLINGS[:1])[0] for i in range(4)]
-    (poison,) = world.ask(POISON, 30, SAMPLINGS[:1])
+    innocents = [world.submit(PROMPTS[i % 2][i:], 30, SAMPLINGS[:1])[0] for i in range(4)]
+    (poison,) = world.submit(POISON, 30, SAMPLINGS[:1])
     world.settle()
     assert (poison.ask.listener.ends[0].code, poison.failovers) == ("worker_lost", MAX_STRIKES)
     for request in innocents:
@@ -61,7 +61,7 @@ def test_a_request_that_kills_workers_is_given_up_and_those_beside_it_are_not(se
 
 def test_a_request_with_no_worker_left_waits_and_then_ends():
     world = World(0)
-    (request,) = world.ask(PROMPTS[0], 30, SAMPLINGS[:1])
+    (request,) = world.submit(PROMPTS[0], 30, SAMPLINGS[:1])
     for node in list(world.nodes):
         world.remove(node, noticed=True)
     world.births.clear()

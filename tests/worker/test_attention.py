@@ -6,17 +6,17 @@ from msgspec.structs import replace
 
 import tiny
 from cluster import GREEDY, Cluster
-from twinpool.bridge import feed
+from twinpool.bridge import activations
 from twinpool.bridge.channel import Channel
-from twinpool.bridge.messages import Fed, Feed, Preempted, Sampling, Tuning
+from twinpool.bridge.messages import FfnReply, FfnRequest, Preempted, Sampling, Tuning
 from twinpool.checkpoint.files import find
-from twinpool.decode import feeding
-from twinpool.engine import passage
-from twinpool.engine.costs import Costs, Load, Roofline, Spent
-from twinpool.engine.pace import Pace
+from twinpool.costs.model import CostModel, RemoteStepTimes, Roofline, StepLoad
+from twinpool.decode import ffn_server
+from twinpool.engine.executors import ffn_batches
+from twinpool.engine.executors.micro_batches import MicroBatchExecutor
+from twinpool.engine.executors.remote_ffn import FFN_REPLY_SECONDS
 from twinpool.engine.sequence import Sequence
-from twinpool.worker.stages import FEED_SECONDS
-from twinpool.worker.turns import Turn
+from twinpool.engine.slo import SloPolicy
 
 PROMPT = tiny.random_tokens(70)
 REQUESTS = [
@@ -58,18 +58,20 @@ def results(cluster, answers):
 
 
 def shares(model, count):
-    return [-(-model.config.units // count)] * count
+    return [-(-model.config.shards // count)] * count
 
 
 @pytest.mark.parametrize(("micro_batches", "workers"), [(1, 1), (2, 2), (3, 3), (8, 2), (None, 3)])
 def test_tokens_and_logprobs_equal_locals(model, expected, drafter, micro_batches, workers):
     pinned = {"micro_batches": micro_batches, "draft_tokens": workers - 1}
-    cluster = Cluster(model, drafter, seed=workers, feeders=shares(model, workers), **pinned)
+    cluster = Cluster(model, drafter, seed=workers, ffn_workers=shares(model, workers), **pinned)
     answers = begin_all(cluster)
     assert results(cluster, answers) == expected
     assert cluster.counts["rows_fed_remotely"] and not cluster.counts["rows_fed_locally"]
     assert any(answer.accepted for answer in answers) == (workers > 1)
-    assert not cluster.sent["KvChunk"] and all(cluster.pieces[name] for name in cluster.workers)
+    assert not cluster.sent["KvChunk"] and all(
+        cluster.layer_tasks[name] for name in cluster.workers
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -81,34 +83,34 @@ def test_it_shares_both_pools_with_the_other_paths(model, expected, drafter, see
 
 
 def test_rows_that_are_too_many_for_a_frame_go_in_several(model, expected, monkeypatch):
-    monkeypatch.setattr(passage, "feed_rows", lambda _: 2)
-    cluster = Cluster(model, feeders=shares(model, 2), micro_batches=1)
+    monkeypatch.setattr(ffn_batches, "max_ffn_rows", lambda _: 2)
+    cluster = Cluster(model, ffn_workers=shares(model, 2), micro_batches=1)
     assert results(cluster, begin_all(cluster)) == expected
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_killed_feeder_costs_no_token_and_its_successor_takes_its_place(model, expected, seed):
-    cluster = Cluster(model, seed=seed, feeders=shares(model, 2), micro_batches=2)
+    cluster = Cluster(model, seed=seed, ffn_workers=shares(model, 2), micro_batches=2)
     answers = begin_all(cluster)
     cluster.run_until(lambda: cluster.wires["prefill", "decode"])
-    units = cluster.workers["decode"].models.feeding.units
+    shards = cluster.workers["decode"].models.ffn_model.shards
     cluster.kill("decode")
     cluster.run_until(lambda: cluster.workers["prefill"].counts["rows_fed_locally"])
-    cluster.add_feeder("again", len(units))
-    assert cluster.workers["again"].models.feeding.units == units
+    cluster.add_ffn_worker("again", len(shards))
+    assert cluster.workers["again"].models.ffn_model.shards == shards
     assert results(cluster, answers) == expected
-    assert cluster.pieces["again"] and not any(answer.request.failovers for answer in answers)
+    assert cluster.layer_tasks["again"] and not any(answer.sample.failovers for answer in answers)
 
 
 def test_workers_divide_the_model_among_themselves(model):
-    cluster = Cluster(model, feeders=[1, model.config.units - 2, 1])
-    held = [w.models.feeding.units for name, w in cluster.workers.items() if name != "prefill"]
-    assert sorted(unit for units in held for unit in units) == list(range(model.config.units))
-    assert not any(m.offer.kv_blocks for m in cluster.router.roster.pool("decode"))
+    cluster = Cluster(model, ffn_workers=[1, model.config.shards - 2, 1])
+    held = [w.models.ffn_model.shards for name, w in cluster.workers.items() if name != "prefill"]
+    assert sorted(shard for shards in held for shard in shards) == list(range(model.config.shards))
+    assert not any(m.info.kv_blocks for m in cluster.router.registry.pool("decode"))
 
 
 def test_what_no_worker_holds_runs_in_the_prefill_pool(model, expected):
-    cluster = Cluster(model, feeders=[1])
+    cluster = Cluster(model, ffn_workers=[1])
     assert results(cluster, begin_all(cluster)) == expected
     assert cluster.counts["rows_fed_remotely"] and cluster.counts["rows_fed_locally"]
 
@@ -120,27 +122,37 @@ def flipped(message):
 @pytest.mark.parametrize(
     ("kind", "spoil"),
     [
-        (Feed, flipped),
-        (Fed, flipped),
-        (Fed, lambda message: replace(message, data=message.data[4:])),
-        (Feed, lambda message: replace(message, layer=1 - min(1, message.layer))),
-        (Feed, lambda m: feed.feed(m.ticket, 99, m.groups, np.frombuffer(m.data, np.float32))),
-        (Feed, lambda m: feed.feed(m.ticket, 0, [(0, 999)], np.zeros((999, 100), np.float32))),
+        (FfnRequest, flipped),
+        (FfnReply, flipped),
+        (FfnReply, lambda message: replace(message, data=message.data[4:])),
+        (FfnRequest, lambda message: replace(message, layer=1 - min(1, message.layer))),
+        (
+            FfnRequest,
+            lambda m: activations.request(
+                m.ticket, 99, m.groups, np.frombuffer(m.data, np.float32)
+            ),
+        ),
+        (
+            FfnRequest,
+            lambda m: activations.request(
+                m.ticket, 0, [(0, 999)], np.zeros((999, 100), np.float32)
+            ),
+        ),
     ],
 )
 def test_a_damaged_frame_changes_no_token(model, expected, kind, spoil):
-    cluster = Cluster(model, feeders=shares(model, 1))
+    cluster = Cluster(model, ffn_workers=shares(model, 1))
     cluster.tamper = lambda m: spoil(m) if type(m) is kind and m.ticket % 5 == 0 else m
     assert results(cluster, begin_all(cluster)) == expected
     assert cluster.counts["rows_fed_locally"]
 
 
 def test_an_answer_that_comes_late_or_twice_reaches_no_other_step(model, expected):
-    cluster = Cluster(model, feeders=shares(model, 1), micro_batches=2)
+    cluster = Cluster(model, ffn_workers=shares(model, 1), micro_batches=2)
     answers, prefill = begin_all(cluster), cluster.workers["prefill"]
     cluster.run_until(lambda: cluster.wires["decode", "prefill"])
     late = cluster.wires["decode", "prefill"].popleft()
-    prefill.heartbeat(False, cluster.now + FEED_SECONDS + 1)  # It gives up, and pings.
+    prefill.heartbeat(False, cluster.now + FFN_REPLY_SECONDS + 1)  # It gives up, and pings.
     for _ in range(5):
         cluster.run(40)
         cluster.wires["decode", "prefill"].append(late)
@@ -149,24 +161,24 @@ def test_an_answer_that_comes_late_or_twice_reaches_no_other_step(model, expecte
 
 
 def test_a_feeder_with_a_full_queue_sends_the_work_back(model, expected, monkeypatch):
-    monkeypatch.setattr(feeding, "MOST_QUEUED_BYTES", 0)
-    cluster = Cluster(model, feeders=shares(model, 1), micro_batches=4)
+    monkeypatch.setattr(ffn_server, "MOST_QUEUED_BYTES", 0)
+    cluster = Cluster(model, ffn_workers=shares(model, 1), micro_batches=4)
     assert results(cluster, begin_all(cluster)) == expected
     assert cluster.counts["rows_fed_locally"]
 
 
 def test_a_feeder_serves_several_prefill_workers(model, expected):
-    cluster = Cluster(model, feeders=shares(model, 1))
+    cluster = Cluster(model, ffn_workers=shares(model, 1))
     cluster.add_prefill("other")
     answers = begin_all(cluster)
     assert results(cluster, answers) == expected
-    assert {answer.request.placement.reader.id for answer in answers} == {"prefill", "other"}
+    assert {answer.sample.placement.prefill_worker.id for answer in answers} == {"prefill", "other"}
 
 
 def test_aborts_and_preemption_in_mid_step_leave_nothing_behind(model):
     requests = [(PROMPT[i : i + 20], 60, Sampling(1, seed=i)) for i in range(4)]
     alone = [Cluster(model).generate(p, n, "local", s).tokens for p, n, s in requests[1:]]
-    cluster = Cluster(model, feeders=shares(model, 2), blocks=7, micro_batches=3)
+    cluster = Cluster(model, ffn_workers=shares(model, 2), blocks=7, micro_batches=3)
     answers = [cluster.submit(p, n, "attention", s) for p, n, s in requests]
     cluster.run_until(lambda: len(answers[0].tokens) > 3 and cluster.wires["prefill", "decode"])
     cluster.abort(answers[0])
@@ -175,10 +187,10 @@ def test_aborts_and_preemption_in_mid_step_leave_nothing_behind(model):
 
 
 def test_the_oldest_sequence_is_never_preempted_for_a_younger(model):
-    cluster, preempted = Cluster(model, feeders=shares(model, 1), blocks=9, micro_batches=3), []
+    cluster, preempted = Cluster(model, ffn_workers=shares(model, 1), blocks=9, micro_batches=3), []
     cluster.tamper = lambda m: (isinstance(m, Preempted) and preempted.append(m.id), m)[1]
     answers = [cluster.submit(PROMPT[i : i + 20], 100, "attention") for i in range(4)]
-    oldest = answers[0].request.current.id
+    oldest = answers[0].sample.current.id
     cluster.settle()
     assert preempted and oldest not in preempted
 
@@ -186,10 +198,12 @@ def test_the_oldest_sequence_is_never_preempted_for_a_younger(model):
 def test_a_feed_that_has_waited_long_goes_before_the_workers_own_step(model):
     cluster = Cluster(model)
     chat = cluster.submit(PROMPT, 50, "split")
-    cluster.run_until(lambda: len(chat.tokens) > 3 and "decode" not in cluster.turns)
+    cluster.run_until(lambda: len(chat.tokens) > 3 and "decode" not in cluster.running)
     decode = cluster.workers["decode"]
-    decode.hear("other", feed.feed(0, 0, [(0, 1)], np.ones((1, 100), np.float32)), cluster.now)
-    assert decode.plan(cluster.now + 2).name == "feed"
+    decode.hear(
+        "other", activations.request(0, 0, [(0, 1)], np.ones((1, 100), np.float32)), cluster.now
+    )
+    assert decode.next_task(cluster.now + 2).name == "feed"
 
 
 def test_a_worker_that_feeds_still_drafts(model, drafter):
@@ -199,24 +213,28 @@ def test_a_worker_that_feeds_still_drafts(model, drafter):
     cluster.run_until(lambda: any(b"DraftOpen" in f for _, f in cluster.wires["prefill", "decode"]))
     decode = cluster.workers["decode"]
     for ticket in range(60):
-        decode.hear("other", feed.feed(ticket, 0, [(0, 1)], np.ones((1, 100), np.float32)), 0)
-    cluster.run_until(lambda: isinstance(cluster.turns.get("decode"), Turn))
-    assert decode.pieces
+        decode.hear(
+            "other", activations.request(ticket, 0, [(0, 1)], np.ones((1, 100), np.float32)), 0
+        )
+    cluster.run_until(lambda: getattr(cluster.running.get("decode"), "name", "") == "draft")
+    assert decode.tasks
 
 
 def test_a_worker_that_is_not_needed_moves_to_a_gap(model):
-    units = model.config.units
-    cluster = Cluster(model, feeders=[units - 1, 1, 1])  # The last is a spare, at the first unit.
+    shards = model.config.shards
+    cluster = Cluster(
+        model, ffn_workers=[shards - 1, 1, 1]
+    )  # The last is a spare, at the first unit.
     cluster.kill("decode1")
     _, frame = cluster.wires["router", "decode2"].pop()
-    assert Channel().open(memoryview(frame), 0).first_unit == units - 1
+    assert Channel().open(memoryview(frame), 0).first_shard == shards - 1
 
 
 def test_a_second_turn_finds_the_first_in_the_cache(model):
-    cluster = Cluster(model, feeders=shares(model, 2))
+    cluster = Cluster(model, ffn_workers=shares(model, 2))
     turn = PROMPT + cluster.generate(PROMPT, 20, "attention", salt="").tokens + [1]
     second = cluster.generate(turn, 9, "attention", salt="")
-    assert second.request.cached == 89
+    assert second.sample.cached == 89
     assert second.tokens == Cluster(model).generate(turn, 9, "local").tokens
 
 
@@ -225,7 +243,7 @@ def test_a_second_turn_finds_the_first_in_the_cache(model):
 def test_expert_load_counts_every_pick(model, path):
     cluster = Cluster(model)
     cluster.generate(PROMPT, 10, path)
-    read = cluster.router.metrics.registry.get_sample_value
+    read = cluster.metrics.registry.get_sample_value
     loads = [read("twinpool_expert_rows_total", {"expert": str(e)}) for e in range(5)]
     # The last layer sees only the rows that want logits.
     assert min(loads) > 0 and sum(loads) == 3 * (79 + 10)
@@ -237,12 +255,12 @@ def test_expert_load_counts_every_pick(model, path):
 )
 def test_micro_batches_are_as_many_as_pay_for_reading_the_weights_again(read, row, crossing, count):
     """In the third, a quarter of the batch takes as long as one way, so 2(1 + Tc / Tf) is 4."""
-    whole = Roofline(read, row, 1e-9, 1e-9, feed_share=0.5)
-    pace = Pace(Costs(whole, 1), Tuning())
+    whole = Roofline(read, row, 1e-9, 1e-9, ffn_share=0.5)
+    executor = MicroBatchExecutor(SloPolicy(CostModel(whole, 1), Tuning()))
     for _ in range(40):
         for batches in 1, 2:
-            half = whole.seconds(Load(8 // batches)) / 2
-            spent = Spent(half)
-            spent.fed(0, "decode", half, crossing)
-            pace.halves.learn(batches, Load(8 // batches), spent)
-    assert pace.cut_batches([Sequence("", [1], 9, GREEDY)] * 8) == count
+            half = whole.seconds(StepLoad(8 // batches)) / 2
+            times = RemoteStepTimes()
+            times.add_ffn(0, "decode", half, crossing)
+            executor.costs.learn(batches, StepLoad(8 // batches), half, times)
+    assert executor.batch_size([Sequence("", [1], 9, GREEDY)] * 8) == 8 // count

@@ -6,17 +6,17 @@ import pytest
 
 from twinpool.checkpoint.config import ModelConfig
 from twinpool.cli.options import parse_size
-from twinpool.decode.pool import DECODE
+from twinpool.decode.role import DECODE
 from twinpool.engine.backends.packed import packed_bytes
 from twinpool.engine.backends.storage import Storage
-from twinpool.engine.model import weights_of
-from twinpool.prefill.pool import PREFILL
+from twinpool.engine.models import build_model
+from twinpool.prefill.role import PREFILL
 from twinpool.worker.budget import (
     Budget,
     BudgetError,
     check_limit,
     fit,
-    fit_feeds,
+    fit_ffn_shards,
     for_models,
     host_cache,
 )
@@ -92,7 +92,9 @@ def test_two_workers_and_their_host_caches_keep_under_one_limit(reader, given):
             models = stored(storage)
             budget = under(size, own, (other,), pool, models, are_alike=reader == INT8)
             holding = fit(pool, models, None, budget)
-            files = {role: packed_bytes(weights_of(CONFIGS[role])) for role in holding.roles}
+            files = {
+                role: packed_bytes(build_model(CONFIGS[role]).weights()) for role in holding.roles
+            }
             mapped |= files if storage.is_packed else {}
             private += budget.overhead + holding.memory - sum(files.values()) * storage.is_packed
             if "target" in holding.roles:
@@ -122,7 +124,7 @@ def test_each_rank_needs_room_for_torch():
 
 def test_a_worker_of_a_few_layers_needs_room_to_pack_them_all():
     with pytest.raises(BudgetError, match="for packing the model"):
-        fit_feeds(DECODE, CONFIGS["target"], INT8, under(892 << 20))
+        fit_ffn_shards(DECODE, CONFIGS["target"], INT8, under(892 << 20))
 
 
 @pytest.mark.parametrize(("device", "required"), [("auto", True), ("cuda:0", False)])

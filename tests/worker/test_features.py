@@ -107,7 +107,9 @@ def test_scoring_holds_few_logits_at_once_and_a_limit_of_zero_moves_no_kv(target
     most = 0
     while not all(answer.ends for answer in answers):
         cluster.move()
-        most = max([most, *(sum(s.outputs for s in t.step.slices) for t in cluster.turns.values())])
+        most = max(
+            [most, *(sum(s.outputs for s in t.step.slices) for t in cluster.running.values())]
+        )
     assert [len(answer.scores) for answer in answers] == [209] * 3
     assert (most <= 64, cluster.sent["Reserve"]) == (True, 0)
 

@@ -63,7 +63,7 @@ def test_a_drafter_that_is_always_wrong_costs_little(target, tmp_path, path):
 def test_a_drafter_that_was_given_up_on_is_tried_again(target, drafter, fault):
     cluster = TimedCluster(target, drafter)
     chat(cluster, "split", tokens=5)
-    (record,) = cluster.workers["decode"]._drafter_records.values()
+    (record,) = cluster.workers["decode"]._speculator._records.values()
     if fault == "slow":
         record.step_seconds = 1.0
     for _ in range(500 * (fault == "wrong")):

@@ -12,8 +12,8 @@ import tiny
 from cluster import GREEDY, Cluster
 from twinpool.bridge.messages import Draft, KvChunk, Sampling
 from twinpool.checkpoint.files import find
-from twinpool.server import dispatch
 from twinpool.server.errors import ApiError
+from twinpool.server.routing import dispatcher
 
 PATHS = "split", "draft", "attention", "local"
 PROMPT = tiny.random_tokens(70)
@@ -157,7 +157,7 @@ def test_a_death_at_any_moment_changes_no_token(target, drafter, expected, path,
         cluster.kill(victim)
         cluster.settle()
         assert (answer.tokens, answer.ends) == (expected[0], ["length"])
-        failovers += answer.request.failovers
+        failovers += answer.sample.failovers
     assert bool(failovers) == (victim == "prefill" or path == "split")
 
 
@@ -189,7 +189,7 @@ def test_a_drafter_with_a_shorter_context_stops_drafting_there(target, tmp_path,
 
 
 def test_overload_is_refused_at_once(target, monkeypatch):
-    monkeypatch.setattr(dispatch, "MAX_REQUESTS", 1)
+    monkeypatch.setattr(dispatcher, "MAX_REQUESTS", 1)
     cluster = Cluster(target)
     cluster.submit(PROMPT, 5, "split")
     with pytest.raises(ApiError) as refusal:
@@ -199,8 +199,8 @@ def test_overload_is_refused_at_once(target, monkeypatch):
 
 def test_a_request_that_never_moves_meets_its_deadline(target):
     cluster = Cluster(target)
-    answer, later = cluster.submit(PROMPT, 5, "split"), dispatch.STALL_SECONDS + 1
-    for member in cluster.router.roster.members.values():
-        member.heard_at = member.moved_at = later
+    answer, later = cluster.submit(PROMPT, 5, "split"), dispatcher.STALL_SECONDS + 1
+    for worker in cluster.router.registry.workers.values():
+        worker.heard_at = worker.moved_at = later
     cluster.router.tick(later)
     assert answer.ends[0].code == "timeout"

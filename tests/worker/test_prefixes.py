@@ -33,7 +33,7 @@ def test_a_chats_next_turn_computes_and_sends_only_what_is_new(target, drafter, 
     history = PROMPT + plain.generate(PROMPT, 50, "local").tokens + MORE
     answer, rows, moved = two_turns(Cluster(target, drafter, draft_tokens=0), first, second)
     assert answer.tokens == plain.generate(history, 4, "local").tokens
-    assert (answer.request.cached, rows) == (149, 10 + 3)
+    assert (answer.sample.cached, rows) == (149, 10 + 3)
     if first == "split":  # Its answer goes back to a reader that lacks it, and the suffix forth.
         assert moved == {"split": 49 + 10, None: 0}.get(second, 49)
     elif second:
@@ -54,7 +54,7 @@ def test_a_loan_that_arrives_damaged_is_computed_instead(target):
         else m
     )
     answer = two_turns(cluster, "split", "local")[0]
-    assert (answer.tokens, answer.request.cached) == (expected.tokens, 100)
+    assert (answer.tokens, answer.sample.cached) == (expected.tokens, 100)
 
 
 def evict_all(cluster):
@@ -69,8 +69,8 @@ def test_evicted_blocks_come_back_from_host_memory_within_its_limit(target):
         first = cluster.generate(PROMPT, 5, "local", salt="")
         evict_all(cluster)
         again = cluster.generate(PROMPT, 5, "local", salt="")
-        assert (again.tokens, again.request.cached) == (first.tokens, cached)
-        assert 0 < cluster.router.roster.members["prefill"].tiers["host"] <= limit
+        assert (again.tokens, again.sample.cached) == (first.tokens, cached)
+        assert 0 < cluster.router.registry.workers["prefill"].tiers["host"] <= limit
 
 
 def test_the_disk_outlives_its_workers_and_serves_only_their_like(target, drafter, tmp_path):
@@ -79,7 +79,7 @@ def test_the_disk_outlives_its_workers_and_serves_only_their_like(target, drafte
         answer = cluster.generate(PROMPT, 5, "split", salt="")
         for worker in cluster.workers.values():
             worker.target.tiers.flush(30)
-        return answer.tokens, answer.request.cached, cluster.sent_bytes["KvChunk"] // TOKEN_BYTES
+        return answer.tokens, answer.sample.cached, cluster.sent_bytes["KvChunk"] // TOKEN_BYTES
 
     tokens, *_ = turn(target)
     assert turn(target) == (tokens, 96, 4)
@@ -91,7 +91,7 @@ def test_one_request_heals_all_its_damaged_entries(target, tmp_path):
         cluster = Cluster(target, tiers=TierSettings(0, tmp_path, 2**30))
         answer = cluster.generate(PROMPT, 5, "local", salt="")
         cluster.workers["prefill"].target.tiers.flush(30)
-        return answer.request.cached
+        return answer.sample.cached
 
     cached()
     for entry in tmp_path.glob("*.kv"):
@@ -132,5 +132,5 @@ def test_no_hit_eviction_or_abort_changes_a_token(target, drafter, tmp_path, see
                 == plain.generate(prompt, count, "local", Sampling(1, seed=seed)).tokens
             )
             histories.append(prompt + answer.tokens)
-            hits += answer.request.cached
+            hits += answer.sample.cached
     assert hits > 200

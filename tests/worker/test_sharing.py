@@ -8,8 +8,8 @@ import pytest
 import tiny
 from cluster import TimedCluster
 from twinpool.bridge.messages import Sampling
-from twinpool.server import dispatch
 from twinpool.server.errors import ApiError
+from twinpool.server.routing import dispatcher
 
 PROMPT = tiny.random_tokens(8)
 ENDLESS = Sampling(1.0, ignore_eos=True)
@@ -110,7 +110,7 @@ def test_one_long_prompt_or_many_samples_get_no_chat_refused(target):
 
 @pytest.mark.parametrize("path", ["split", "local"])
 def test_nothing_times_out_in_a_queue_that_moves(target, monkeypatch, path):
-    monkeypatch.setattr(dispatch, "STALL_SECONDS", 2)
+    monkeypatch.setattr(dispatcher, "STALL_SECONDS", 2)
     cluster = warmed(target, path)
     start, answers = cluster.now, cluster.submit_samples(PROMPT, 20, path, samples(50))
     answers.append(cluster.submit(tiny.random_tokens(250), 2, path, ENDLESS))
@@ -121,7 +121,7 @@ def test_nothing_times_out_in_a_queue_that_moves(target, monkeypatch, path):
 
 
 def test_a_lost_attempt_meets_its_deadline_on_a_busy_worker(target, monkeypatch):
-    monkeypatch.setattr(dispatch, "STALL_SECONDS", 2)
+    monkeypatch.setattr(dispatcher, "STALL_SECONDS", 2)
     cluster = warmed(target, "local")
     cluster.submit_samples(PROMPT, 200, "local", samples(50))
     cluster.run_for(1)

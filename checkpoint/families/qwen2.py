@@ -1,0 +1,13 @@
+"""Qwen2 and 2.5. Later layers may see a sliding window."""
+
+from ..config import ModelConfig
+from ..hf_config import HfConfig
+
+
+def parse(hf: HfConfig) -> ModelConfig | None:
+    if not hf.is_like_llama:
+        return None
+    hf = hf.with_defaults(sliding_window=4096, max_window_layers=28)
+    if not hf.fields.get("use_sliding_window"):
+        return hf.llama_shape()
+    return hf.with_windows(hf.llama_shape(), first_layer=hf.fields["max_window_layers"] or 0)

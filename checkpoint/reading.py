@@ -1,0 +1,88 @@
+"""From config.json to a model that we define, one that transformers does, or a refusal."""
+
+import hashlib
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from .config import CheckpointError, ModelConfig, read_json, refusal
+from .families import parse_native
+from .hf_config import HfConfig
+from .store import stored
+
+Json = dict[str, Any]
+
+_SAMPLING_RANGES = {
+    "temperature": (0, 2),
+    "top_p": (0, 1),
+    "top_k": (0, 2**31 - 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.1, 10),
+}
+ORIGINAL = "name the original checkpoint, which twinpool quantises itself"
+
+
+def read_config(name: str, folder: Path) -> ModelConfig:
+    raw = read_json(folder / "config.json")
+    says_gguf = "gguf" in Path(name).name.lower() or any(folder.glob("*.gguf"))
+    if says_gguf and not any(folder.glob("*.safetensors*")):
+        raise CheckpointError(f"{name} is in GGUF format; {ORIGINAL}")
+    config = config_of(name, raw)
+    ends = _end_tokens(raw) | _end_tokens(read_json(folder / "generation_config.json"))
+    return replace(config, end_tokens=frozenset(t for t in ends if 0 <= t < config.vocab_size))
+
+
+def config_of(name: str, raw: Json) -> ModelConfig:
+    """With no end tokens."""
+    if not raw:
+        raise CheckpointError(f"{name} has no config.json; name a Hugging Face checkpoint")
+    if quantised := raw.get("quantization_config") or raw.get("quantization"):
+        method = quantised.get("quant_method") if isinstance(quantised, dict) else None
+        raise CheckpointError(f"{name} is quantised ({method or 'in an unknown way'}); {ORIGINAL}")
+    config = parse_native(HfConfig.of(name, raw)) or _described(name, raw)
+    if config.heads % config.kv_heads:
+        raise CheckpointError(
+            f"{name}: num_key_value_heads does not divide num_attention_heads; mend config.json"
+        )
+    return config
+
+
+def sampling_defaults(folder: Path) -> Json:
+    """What generation_config.json recommends, as far as a request could ask for it."""
+    given = read_json(folder / "generation_config.json")
+    return {
+        key: int(value) if key == "top_k" else value
+        for key, (low, high) in _SAMPLING_RANGES.items()
+        if type(value := given.get(key, "")) in (int, float) and low <= value <= high
+    }
+
+
+def _described(name: str, raw: Json) -> ModelConfig:
+    """Asking transformers takes seconds, so its answer is kept."""
+    question, program = json.dumps(raw).encode(), Path(__file__).with_name("describe.py")
+
+    def ask(file: BinaryIO) -> None:
+        ran = subprocess.run([sys.executable, "-P", program], input=question, capture_output=True)
+        if ran.returncode or not ran.stdout.strip():
+            cause = ran.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise CheckpointError(f"transformers could not read {name} ({cause}); install it again")
+        file.write(ran.stdout.splitlines()[-1])
+
+    key = hashlib.sha256(question + version("transformers").encode() + program.read_bytes())
+    path = stored(
+        f"{key.hexdigest()[:32]}.model-v1", lambda memo: memo.read_bytes()[-1:] == b"}", ask
+    )
+    answer = read_json(path)
+    if "refused" in answer:
+        raise refusal(name, answer["refused"])
+    answer["windows"] = tuple(answer["windows"])
+    return ModelConfig(**answer, family=raw["model_type"])
+
+
+def _end_tokens(raw: Json) -> set[int]:
+    ids = raw.get("eos_token_id")
+    return {i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int)}

@@ -1,0 +1,145 @@
+"""How long a step takes: a roofline whose two speeds are learned from the steps that have run."""
+
+from dataclasses import dataclass, replace
+from math import exp, log
+
+from ..checkpoint.config import ModelConfig
+
+# The higher, the more sharply time turns from memory-bound to compute-bound.
+_KNEE = 4
+# A multiply-add of attention is in floats, and costs about this many of the weights'.
+_ATTENTION_COST = 3.5
+_USUAL_FREE_ROWS = 4
+LEARNING_RATE = 0.2
+_FADING = 0.01
+_SURPRISE = log(1.5)  # One step that was interrupted moves the estimate no more than this would.
+
+
+@dataclass(frozen=True)
+class StepLoad:
+    rows: int = 0
+    cached: int = 0  # Tokens of KV that are read.
+    attended: int = 0  # Pairs of a row and a token before it.
+
+    @classmethod
+    def decoding(cls, sequences: float, context: int, rows_each: int = 1) -> "StepLoad":
+        cached = round(sequences * context)
+        return cls(max(1, round(sequences * rows_each)), cached, cached * rows_each)
+
+    def with_sequence(self, rows: int, context: int) -> "StepLoad":
+        return StepLoad(self.rows + rows, self.cached + context, self.attended + rows * context)
+
+    def with_rows(self, rows: int, context: int) -> "StepLoad":
+        """More rows of a sequence that is already in the step."""
+        return StepLoad(self.rows + rows, self.cached, self.attended + rows * context)
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """Seconds to read the weights that one row meets, and to multiply one row by them."""
+
+    read: float
+    row: float
+    kv_share: float  # A token's KV, as a share of the weights' bytes.
+    attention_share: float  # A pair's arithmetic, as a share of a row's.
+    ffn_share: float = 0.0  # The feed-forward layers', of the weights that one row meets.
+    density: float = 1.0  # The share of experts that one row meets.
+
+    @classmethod
+    def guessed(cls, config: ModelConfig) -> "Roofline":
+        """Only its shape matters: the first step sets its scale."""
+        weights, queries = config.active_parameters, config.heads * config.head_size
+        return cls(
+            read=weights / 25e9,
+            row=weights / 25e9 / _USUAL_FREE_ROWS,
+            kv_share=2 * config.token_kv_numbers / weights,  # float16 beside int8.
+            attention_share=2 * config.layers * queries * _ATTENTION_COST / weights,
+            ffn_share=config.top_k * config.expert_parameters / weights,
+            density=config.top_k / config.experts,
+        )
+
+    @property
+    def attention_and_ffn(self) -> tuple["Roofline", "Roofline"]:
+        """Of all but the feed-forward layers, and of those alone."""
+        ffn, rest = self.ffn_share, 1 - self.ffn_share
+        return (
+            Roofline(
+                self.read * rest, self.row * rest, self.kv_share / rest, self.attention_share / rest
+            ),
+            Roofline(self.read * ffn, self.row * ffn, 0.0, 0.0, 1.0, self.density),
+        )
+
+    @property
+    def free_rows(self) -> int:
+        """Rows whose arithmetic hides behind reading the weights."""
+        return max(1, round(self.read / self.row))
+
+    def seconds(self, load: StepLoad) -> float:
+        return sum(_overlapped(*part) for part in self._parts(load))
+
+    def prefill_seconds(self, tokens: int, context: float) -> float:
+        """In chunks that arithmetic bounds. `context` is the mean number of tokens before each."""
+        return tokens * self.row * (1 + self.attention_share * context)
+
+    def corrected(self, load: StepLoad, seconds: float, rate: float) -> "Roofline":
+        """Each speed takes the blame for an error as far as it set the step's pace."""
+        predicted = self.seconds(load)
+        reading = sum(m**_KNEE / _overlapped(m, c) ** (_KNEE - 1) for m, c in self._parts(load))
+        blame = reading / predicted
+        error = rate * max(-_SURPRISE, min(_SURPRISE, log(seconds / predicted)))
+        # Rows that look dear are never tried, and so never found cheap. Unconfirmed, that fades.
+        fading = _FADING * blame**_KNEE if self.row * _USUAL_FREE_ROWS > self.read else 0
+        return self.scaled(exp(error * blame), exp(error * (1 - blame) - fading))
+
+    def scaled(self, read: float, row: float) -> "Roofline":
+        return replace(self, read=self.read * read, row=self.row * row)
+
+    def _parts(self, load: StepLoad) -> list[tuple[float, float]]:
+        experts = (1 - (1 - self.density) ** max(1, load.rows)) / self.density  # Picked at random.
+        weights = self.read * (1 + self.ffn_share * (experts - 1)), self.row * load.rows
+        kv = self.read * self.kv_share * load.cached
+        attention = self.row * self.attention_share * load.attended
+        return [weights, (kv, attention)] if kv else [weights]
+
+
+def _overlapped(memory: float, compute: float) -> float:
+    return (memory**_KNEE + compute**_KNEE) ** (1 / _KNEE)
+
+
+class CostModel:
+    """A roofline for each number of cores, since borrowed ones come and go."""
+
+    def __init__(self, guess: Roofline, own_cores: int) -> None:
+        self._own_cores = own_cores
+        self._latest = guess
+        self._by_cores: dict[int, Roofline] = {}
+        self._steps: dict[int, int] = {}
+
+    def on(self, cores: int) -> Roofline:
+        return self._by_cores.get(cores, self._latest)
+
+    def assured(self) -> Roofline:
+        """On the cores that nobody can take back."""
+        fewest = min(self._by_cores, default=self._own_cores)
+        return self.on(fewest).scaled(1, fewest / self._own_cores)
+
+    def borrowing(self) -> Roofline | None:
+        """On the most cores that it has had, if some were borrowed."""
+        most = max(self._by_cores, default=0)
+        return self.on(most) if most > self._own_cores else None
+
+    def begin(self, cores: int, one_row: float, rows: int, seconds: float) -> None:
+        """From two trial steps: of one row, and of so many that arithmetic set the pace."""
+        row = min(seconds / rows, one_row)
+        self._latest = self._by_cores[cores] = replace(self._latest, read=one_row, row=row)
+        self._steps[cores] = 1
+
+    def learn(self, cores: int, load: StepLoad, seconds: float) -> None:
+        roofline, seconds = self.on(cores), max(seconds, 1e-6)
+        steps = self._steps[cores] = self._steps.get(cores, 0) + 1
+        if steps == 1:
+            scale = seconds / roofline.seconds(load)
+            roofline = roofline.scaled(scale, scale)
+        else:
+            roofline = roofline.corrected(load, seconds, max(LEARNING_RATE, 2 / steps))
+        self._latest = self._by_cores[cores] = roofline

@@ -1,0 +1,139 @@
+"""The decode role. Sequences arrive with their KV, unless the router finds little to prefill."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ..bridge.messages import (
+    Fetch,
+    FetchReply,
+    FfnRequest,
+    Generate,
+    Handover,
+    KvChunk,
+    Message,
+    Received,
+    Reserve,
+    Reserved,
+)
+from ..engine.scheduler import Limits
+from ..engine.sequence import Kind, Sequence
+from ..kvcache.portable import BadKv
+from ..kvcache.prefix import extend_hashes, root_hash
+from ..worker.connector import Incoming, Outgoing
+from ..worker.pool import Pool
+from ..worker.role import Role
+from ..worker.worker import ROUTER, Worker
+from .ffn_server import FfnServer
+
+_FFN_SERVING_SECONDS = 1.0  # After an FFN request, more are expected for this long.
+
+
+@dataclass
+class _Arrival:
+    peer: str
+    first_token: int | None = None
+
+
+class DecodeRole(Role):
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self._connector = worker, worker.connector
+        self._arrivals: dict[str, _Arrival] = {}
+        self._ffn_server = FfnServer(worker.models.ffn_model, worker.transport, worker.tasks)
+
+    def hear(self, peer: str, message: Message, now: float) -> None:
+        worker = self._worker
+        match message:
+            case FfnRequest():
+                self._ffn_server.hear(peer, message, now)
+            case Generate(attempt) if peer == ROUTER:
+                worker.begin(attempt, Kind.WHOLE, now)
+            case Reserve(attempt):
+                if worker.begin(replace(attempt, score_from=None), Kind.DECODE, now):
+                    self._arrivals[attempt.id] = _Arrival(peer)
+                    worker.admit(now)  # Not after the running step: the prompt waits for this.
+            case KvChunk(id) | Handover(id) if id in self._arrivals:
+                try:
+                    self._receive(worker.sequences[id], message, now)
+                except BadKv as error:
+                    worker.fail(id, str(error), now)
+            case Fetch(id) if id not in self._connector.sending:
+                worker.send(peer, FetchReply(id, self._serve_fetch(peer, message)), now)
+            case _:
+                pass
+
+    def lose(self, peer: str, reason: str, now: float) -> None:
+        for id in [id for id, arrival in self._arrivals.items() if arrival.peer == peer]:
+            self._worker.fail(id, f"its KV did not arrive from {peer}: {reason}", now)
+        for id in [id for id, sent in self._connector.sending.items() if sent.peer == peer]:
+            self._end_fetch(id)
+
+    def admitted(self, sequence: Sequence, now: float) -> None:
+        if arrival := self._arrivals.get(sequence.id):
+            cache = self._worker.target.backend.cache
+            lacking = range(sequence.computed, len(sequence.tokens))
+            self._connector.receiving[sequence.id] = Incoming(cache, sequence.blocks, lacking)
+            self._worker.send(arrival.peer, Reserved(sequence.id, sequence.computed), now)
+
+    def end(self, id: str, now: float) -> None:
+        self._arrivals.pop(id, None)
+        if id in self._connector.sending:
+            self._end_fetch(id)
+
+    def pump(self, now: float) -> None:
+        for id in [id for id, outgoing in self._connector.sending.items() if outgoing.is_sent]:
+            self._end_fetch(id)
+
+    def is_awaited(self, now: float) -> bool:
+        return now - self._ffn_server.heard_at < _FFN_SERVING_SECONDS
+
+    def _receive(self, sequence: Sequence, message: KvChunk | Handover, now: float) -> None:
+        engine, arrival = self._worker.target, self._arrivals[sequence.id]
+        if not (incoming := self._connector.receiving.get(sequence.id)):
+            raise BadKv("KV came before room was reserved for it")
+        if isinstance(message, KvChunk):
+            incoming.store(message)
+        elif engine.knows([message.first_token]):
+            arrival.first_token = message.first_token
+        else:
+            raise BadKv("its first token is outside the vocabulary")
+        if arrival.first_token is None or not incoming.is_complete:
+            return
+        del self._arrivals[sequence.id], self._connector.receiving[sequence.id]
+        engine.give(sequence, len(sequence.tokens))
+        sequence.tokens.append(arrival.first_token)
+        engine.scheduler.resume(sequence)
+        self._worker.send(arrival.peer, Received(sequence.id), now)
+        self._worker.advanced(sequence, now)
+
+    def _serve_fetch(self, peer: str, fetch: Fetch) -> int:
+        """Hold what is cached of its tokens until that has been sent. Returns how far it goes."""
+        engine, length = self._worker.models.target, len(fetch.tokens)
+        if not engine or length > engine.context:
+            return 0
+        blocks = engine.scheduler.blocks
+        hashes = extend_hashes([root_hash(fetch.salt)], fetch.tokens, length)
+        match = blocks.index.match(hashes, fetch.tokens, length)
+        wanted = match.blocks[fetch.has // blocks.size :]
+        to_spare = blocks.free - len(engine.scheduler.running)
+        if match.length <= fetch.has or sum(not blocks.is_held(b) for b in wanted) > to_spare:
+            return 0
+        blocks.share(wanted)
+        self._connector.sending[fetch.id] = Outgoing(
+            fetch.id, peer, engine.backend.cache, match.blocks, range(fetch.has, match.length)
+        )
+        return match.length
+
+    def _end_fetch(self, id: str) -> None:
+        sent, blocks = self._connector.sending.pop(id), self._worker.target.scheduler.blocks
+        blocks.release(sent.blocks[sent.tokens.start // blocks.size :])
+
+
+DECODE = Pool(
+    name="decode",
+    role=DecodeRole,
+    limits=Limits(sequences=32, decode_rows=48, chunk=48),
+    gpu_limits=Limits(sequences=128, decode_rows=256, chunk=256),
+    holdings=(("target", "drafter"), ("target",), ("drafter",)),
+    serves_ffn=True,
+)

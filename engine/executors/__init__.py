@@ -1,0 +1,1 @@
+"""Where a step runs: on this worker's back end, or partly in the other pool."""

@@ -1,0 +1,64 @@
+"""What the engine asks of an executor, and what an executor gives the compute thread."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..backends.base import Outputs
+from ..sequence import Sequence
+from ..step import Step
+
+
+class Task(NamedTuple):
+    """One call on the compute thread: a whole step, or a part of one layer."""
+
+    name: str  # As traces show it.
+    rows: int
+    run: Callable[[], Any]
+    done: Callable[[Any, float, float], None]  # Gets the result, its seconds, and the time.
+    step: Step | None = None  # If it is the whole of one.
+
+
+class Executor(ABC):
+    """Runs the steps of the sequences that it takes. Several may be in flight."""
+
+    takes_prompts = False
+
+    def __init__(self) -> None:
+        self.in_flight: list[Step] = []
+        self._finished: list[tuple[Step, Outputs]] = []
+
+    @property
+    @abstractmethod
+    def has_room(self) -> bool:
+        """Whether it might take a step now."""
+
+    @abstractmethod
+    def takes(self, sequence: Sequence) -> bool:
+        """Whether it runs this sequence's decode steps."""
+
+    @abstractmethod
+    def batch_size(self, decoding: list[Sequence]) -> int:
+        """How many of its sequences its next step should have. Some may be in flight."""
+
+    @abstractmethod
+    def round_seconds(self, decoding: list[Sequence]) -> float:
+        """For each to take one step with no draft, on the cores that nobody can take back."""
+
+    def submit(self, step: Step, now: float) -> None:
+        self.in_flight.append(step)
+
+    def poll(self) -> list[tuple[Step, Outputs]]:
+        """The steps that have finished. Their outputs last until the next task runs."""
+        finished, self._finished = self._finished, []
+        return finished
+
+    def clear(self) -> list[Step]:
+        """Forget the steps in flight, and return them."""
+        steps, self.in_flight = self.in_flight, []
+        return steps
+
+    def finish(self, step: Step, outputs: Outputs) -> None:
+        """For the next `poll`."""
+        self.in_flight.remove(step)
+        self._finished.append((step, outputs))

@@ -1,0 +1,65 @@
+"""Dividing a layer's rows into calls of its feed-forward network (FFN), and summing the results."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from ...checkpoint.config import ModelConfig
+from ..backends.base import FfnInput, Rows, max_ffn_rows
+
+Holder = TypeVar("Holder")
+
+
+class FfnBatch(NamedTuple):
+    """One call of `run_ffn`."""
+
+    layer: int
+    groups: list[tuple[int, int]]  # Each expert, and how many consecutive rows are its.
+    rows: Rows
+    slots: slice | list[int]  # Where they are in the layer's flattened `topk_ids`.
+
+
+def dispatch(
+    config: ModelConfig, layer: int, input: FfnInput, holder_of: Callable[[int, int], Holder]
+) -> Iterator[tuple[Holder, FfnBatch]]:
+    """`holder_of` is asked who runs each shard that is needed, with its count of rows."""
+    most = max_ffn_rows(config)
+    if config.experts == 1:
+        for first in range(0, len(input.rows), most):
+            rows = input.rows[first : first + most]
+            batch = FfnBatch(layer, [(0, len(rows))], rows, slice(first, first + most))
+            yield holder_of(layer, len(rows)), batch
+        return
+
+    experts: list[int] = input.topk_ids.ravel().tolist()
+    by_holder: defaultdict[Holder, list[list[int]]] = defaultdict(list)
+    in_order = sorted(range(len(experts)), key=experts.__getitem__)
+    for expert, its in ((n, list(its)) for n, its in groupby(in_order, experts.__getitem__)):
+        calls = by_holder[holder_of(config.shard(layer, expert), len(its))]
+        if calls and len(calls[-1]) + len(its) <= most:
+            calls[-1] += its
+        else:  # An expert is divided only if it alone is too much for a call.
+            calls += (its[first : first + most] for first in range(0, len(its), most))
+    for holder, calls in by_holder.items():
+        for slots in calls:
+            groups = [(n, len(list(its))) for n, its in groupby(slots, experts.__getitem__)]
+            rows = input.rows[[slot // config.top_k for slot in slots]]
+            yield holder, FfnBatch(layer, groups, rows, slots)
+
+
+def combine(config: ModelConfig, input: FfnInput, results: list[tuple[FfnBatch, Rows]]) -> Rows:
+    """The same sums, in the same order, as in a step that runs whole. It reuses `input.rows`."""
+    rows = input.rows
+    if config.experts == 1:
+        for batch, output in results:
+            rows[batch.slots] += output
+        return rows
+    by_slot = np.empty((input.topk_ids.size, rows.shape[1]), np.float32)
+    for batch, output in results:
+        by_slot[batch.slots] = output
+    for k in range(config.top_k):
+        rows += input.topk_weights[:, k, None] * by_slot[k :: config.top_k]
+    return rows

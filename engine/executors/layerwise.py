@@ -1,0 +1,92 @@
+"""A step that runs a layer at a time, so that its feed-forward layers can run elsewhere.
+
+All that it has between two tasks is its rows, so other steps can use the back end meanwhile.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
+
+from ...checkpoint.config import ModelConfig
+from ..backends.base import FfnInput, Native, Outputs, Rows
+from ..step import Step
+from .base import Task
+from .ffn_batches import FfnBatch, combine, dispatch
+
+
+class RemoteFfn(Protocol):
+    def holder_of(self, shard: int, rows: int) -> str | None:
+        """The worker that is to run these rows, or None for this one."""
+        ...
+
+    def run(self, step: "LayerwiseStep", holder: str | None, batch: FfnBatch, now: float) -> None:
+        """Sooner or later, it gives the batch to the step's `absorb` or `run_here`."""
+        ...
+
+
+@dataclass(eq=False)
+class LayerwiseStep:
+    step: Step
+    backend: Native
+    config: ModelConfig
+    tasks: deque[Task]
+    done: Callable[[Outputs, float, float], None]  # As a task's, with the seconds of all of them.
+    attention_name: str
+    ffn_name: str
+    remote: RemoteFfn | None = None
+
+    _seconds: float = field(default=0.0, init=False)
+    _awaited: int = field(default=0, init=False)  # Batches of the current layer.
+
+    def start(self) -> None:
+        self._queue_attention(0, lambda: None)
+
+    def run_here(self, batch: FfnBatch) -> None:
+        def done(output: Rows, seconds: float, now: float) -> None:
+            self._seconds += seconds
+            self.absorb(batch, output)
+
+        run = partial(self.backend.run_ffn, batch.layer, batch.groups, batch.rows)
+        self.tasks.append(Task(self.ffn_name, len(batch.rows), run, done))
+
+    def absorb(self, batch: FfnBatch, output: Rows) -> None:
+        self._results.append((batch, output))
+        if len(self._results) == self._awaited:
+            self._next_layer(batch.layer + 1)
+
+    def _queue_attention(self, layer: int, rows: Callable[[], Rows | None]) -> None:
+        def run() -> FfnInput:
+            return self.backend.attend_layer(self.step.slices, layer, rows())
+
+        done = partial(self._attended, layer)
+        self.tasks.append(Task(self.attention_name, self.step.load.rows, run, done))
+
+    def _attended(self, layer: int, input: FfnInput, seconds: float, now: float) -> None:
+        self._seconds += seconds
+        holder_of = self.remote.holder_of if self.remote else lambda *_: None
+        batches = list(dispatch(self.config, layer, input, holder_of))
+        self._input, self._awaited = input, len(batches)
+        self._results: list[tuple[FfnBatch, Rows]] = []
+        for holder, batch in batches:
+            if self.remote:
+                self.remote.run(self, holder, batch, now)
+            else:
+                self.run_here(batch)
+        if not batches:  # In the last layer, no row wanted logits.
+            self._next_layer(layer + 1)
+
+    def _next_layer(self, layer: int) -> None:
+        rows = partial(combine, self.config, self._input, self._results)
+        if layer < self.config.layers:
+            self._queue_attention(layer, rows)
+            return
+
+        def run() -> Outputs:
+            return self.backend.finish(self.step.slices, last) if len(last := rows()) else []
+
+        def done(outputs: Outputs, seconds: float, now: float) -> None:
+            self.done(outputs, self._seconds + seconds, now)
+
+        self.tasks.append(Task(self.attention_name, self.step.load.rows, run, done))

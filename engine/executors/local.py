@@ -1,0 +1,60 @@
+"""Steps that run wholly on this worker's back end, whether that is one device or a group."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ..backends.base import Outputs
+from ..sequence import Sequence
+from ..slo import plain_load
+from ..step import Step
+from .base import Executor, Task
+from .layerwise import LayerwiseStep
+
+if TYPE_CHECKING:
+    from ..loop import Engine
+
+
+class LocalExecutor(Executor):
+    """One step at a time. While `must_interleave`, it gives up the thread after each layer."""
+
+    takes_prompts = True
+
+    def __init__(
+        self,
+        engine: "Engine",
+        tasks: deque[Task],
+        must_interleave: Callable[[float], bool] = lambda now: False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__()
+        self._engine, self._tasks = engine, tasks
+        self._must_interleave = must_interleave
+        self._name = name  # Of its tasks, in place of their steps' kinds.
+
+    @property
+    def has_room(self) -> bool:
+        return not self.in_flight
+
+    def takes(self, sequence: Sequence) -> bool:
+        return True
+
+    def batch_size(self, decoding: list[Sequence]) -> int:
+        return self._engine.slo.micro_batch_size(decoding)
+
+    def round_seconds(self, decoding: list[Sequence]) -> float:
+        return self._engine.slo.costs.assured().seconds(plain_load(decoding))
+
+    def submit(self, step: Step, now: float) -> None:
+        super().submit(step, now)
+        engine, name, done = self._engine, self._name or step.kind, partial(self._done, step)
+        if engine.native and self._must_interleave(now):
+            LayerwiseStep(step, engine.native, engine.config, self._tasks, done, name, name).start()
+        else:
+            run = partial(engine.backend.run, step.slices)
+            self._tasks.append(Task(name, step.load.rows, run, done, step))
+
+    def _done(self, step: Step, outputs: Outputs, seconds: float, now: float) -> None:
+        self._engine.slo.costs.learn(step.cores, step.load, seconds)
+        self.finish(step, outputs)

@@ -1,0 +1,52 @@
+"""Into how many micro-batches to divide sequences whose feed-forward layers run elsewhere."""
+
+from functools import cached_property
+
+from ...costs.remote import MOST_MICRO_BATCHES, RemoteFfnCosts
+from ..sequence import Sequence
+from ..slo import SloPolicy, micro_batch_load, plain_load
+from .base import Executor
+
+_LEAST_GAIN = 1.03  # For one more micro-batch, which also takes more of both pools' time.
+
+
+class MicroBatchExecutor(Executor):
+    """More micro-batches hide a longer link, and each reads the weights again."""
+
+    def __init__(self, slo: SloPolicy) -> None:
+        super().__init__()
+        self._slo = slo
+        self.count = 1  # As last chosen.
+
+    @cached_property
+    def costs(self) -> RemoteFfnCosts:
+        return RemoteFfnCosts(self._slo.costs.assured())
+
+    @property
+    def has_room(self) -> bool:
+        return True
+
+    def takes(self, sequence: Sequence) -> bool:
+        return True
+
+    def batch_size(self, decoding: list[Sequence]) -> int:
+        if not decoding:
+            return 0
+        rounds = self._rounds(decoding, self._slo.rows_each)
+        self.count = min(rounds, key=lambda count: rounds[count] * _LEAST_GAIN**count)
+        self._slo.expect_batches(decoding, self.count)
+        return -(-len(decoding) // self.count) if len(self.in_flight) < self.count else 0
+
+    def round_seconds(self, decoding: list[Sequence]) -> float:
+        return min(self._rounds(decoding, rows_each=1).values())
+
+    def _rounds(self, decoding: list[Sequence], rows_each: float) -> dict[int, float]:
+        """The seconds of a round, for each number of micro-batches that is allowed."""
+        plain, tuning = plain_load(decoding), self._slo.tuning
+        pinned = tuning.micro_batches
+        most = min(len(decoding), pinned or (MOST_MICRO_BATCHES if tuning.overlap else 1))
+        rounds: dict[int, float] = {}
+        for count in range(most if pinned else 1, most + 1):
+            largest = micro_batch_load(plain, plain.rows / -(-plain.rows // count), rows_each)
+            rounds[count] = self.costs.round_seconds(count, largest)
+        return rounds

@@ -1,0 +1,139 @@
+"""The `attention` path: decode steps whose feed-forward layers run on FFN workers. No I/O.
+
+While one micro-batch waits for a layer, the next has the compute thread. This worker has the whole
+model, so it computes any layer that nobody holds, or that does not come back sound and in time.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from weakref import WeakSet
+
+from ...bridge import activations
+from ...bridge.messages import FfnReply, Peer
+from ...bridge.transport import Transport
+from ...costs.remote import RemoteStepTimes
+from ..backends.base import Outputs
+from ..loop import Engine
+from ..sequence import Sequence
+from ..step import Step
+from .base import Task
+from .ffn_batches import FfnBatch
+from .layerwise import LayerwiseStep
+from .micro_batches import MicroBatchExecutor
+
+FFN_REPLY_SECONDS = 3.0
+
+
+@dataclass
+class _Ticket:
+    """An FFN request that has no reply yet."""
+
+    step: LayerwiseStep
+    batch: FfnBatch
+    peer: str
+    since: float
+
+
+class RemoteFfnExecutor(MicroBatchExecutor):
+    def __init__(
+        self,
+        engine: Engine,
+        tasks: deque[Task],
+        transport: Transport,
+        ffn_workers: Callable[[], list[Peer]],
+        counts: Counter[str],
+    ) -> None:
+        super().__init__(engine.slo)
+        assert engine.native, "only our own models can run a layer at a time"
+        self.sequences = WeakSet[Sequence]()  # Those that the router has placed on this path.
+        self._backend, self._config, self._tasks = engine.native, engine.config, tasks
+        self._transport, self._ffn_workers, self._counts = transport, ffn_workers, counts
+        self._times: dict[Step, RemoteStepTimes] = {}
+        self._serials = count()
+        self._tickets: dict[int, _Ticket] = {}
+        self._unsent: deque[int] = deque()
+        self._owed: Counter[str] = Counter()  # Rows, by FFN worker.
+
+    @property
+    def has_room(self) -> bool:
+        return bool(self.sequences)
+
+    def takes(self, sequence: Sequence) -> bool:
+        return sequence in self.sequences and bool(self._ffn_workers())
+
+    def submit(self, step: Step, now: float) -> None:
+        super().submit(step, now)
+        self._times[step], done = RemoteStepTimes(), partial(self._done, step, self.count)
+        names = "attention", "feed"
+        LayerwiseStep(step, self._backend, self._config, self._tasks, done, *names, self).start()
+
+    def clear(self) -> list[Step]:
+        for state in self._times, self._tickets, self._owed:
+            state.clear()
+        return super().clear()
+
+    def holder_of(self, shard: int, rows: int) -> str | None:
+        """Of the FFN workers that hold it, the one that owes us least."""
+        holders = [peer for peer in self._ffn_workers() if peer.shards[0] <= shard < peer.shards[1]]
+        if not holders:
+            return None
+        peer = min(holders, key=lambda peer: self._owed[peer.id])
+        self._transport.dial(peer)
+        self._owed[peer.id] += rows
+        return peer.id
+
+    def run(self, step: LayerwiseStep, holder: str | None, batch: FfnBatch, now: float) -> None:
+        if not holder:
+            self._run_here(step, batch)
+            return
+        self._unsent.append(serial := next(self._serials))
+        self._tickets[serial] = _Ticket(step, batch, holder, now)
+        self.pump(now)
+
+    def hear(self, peer: str, reply: FfnReply, now: float) -> None:
+        if not (ticket := self._tickets.get(reply.ticket)) or ticket.peer != peer:
+            return
+        self._close(reply.ticket)
+        if (rows := activations.rows_of(reply, *ticket.batch.rows.shape)) is None:
+            self._run_here(ticket.step, ticket.batch)
+            return
+        crossing = max(0.0, now - ticket.since - reply.seconds - reply.waited)
+        self._times[ticket.step.step].add(ticket.batch.layer, peer, reply.seconds, crossing)
+        self._counts["rows_fed_remotely"] += len(rows)
+        ticket.step.absorb(ticket.batch, rows)
+
+    def lose(self, peer: str) -> None:
+        for serial, ticket in list(self._tickets.items()):
+            if ticket.peer == peer:
+                self._close(serial)
+                self._run_here(ticket.step, ticket.batch)
+
+    def late_peers(self, now: float) -> set[str]:
+        return {t.peer for t in self._tickets.values() if now - t.since > FFN_REPLY_SECONDS}
+
+    def pump(self, now: float) -> None:
+        """Send what the links have room for."""
+        for _ in range(len(self._unsent)):
+            if not (ticket := self._tickets.get(serial := self._unsent.popleft())):
+                continue
+            if self._transport.has_room(ticket.peer):
+                layer, groups, rows, _ = ticket.batch
+                request = activations.request(serial, layer, groups, rows)
+                self._transport.send(ticket.peer, request, now)
+            else:
+                self._unsent.append(serial)
+
+    def _close(self, serial: int) -> None:
+        ticket = self._tickets.pop(serial)
+        self._owed[ticket.peer] -= len(ticket.batch.rows)
+
+    def _run_here(self, step: LayerwiseStep, batch: FfnBatch) -> None:
+        self._counts["rows_fed_locally"] += len(batch.rows)
+        step.run_here(batch)
+
+    def _done(self, step: Step, count: int, outputs: Outputs, seconds: float, now: float) -> None:
+        self.costs.learn(count, step.load, seconds, self._times.pop(step))
+        self.finish(step, outputs)

@@ -1,0 +1,51 @@
+"""Llama. Other families reuse the parts that they have in common with it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from ...checkpoint.config import ModelConfig
+from .layers import FeedForward, Mlp, Model, SelfAttention
+from .ops import Attention, Weight
+
+
+def self_attention(
+    config: ModelConfig, layer: int, bias: Weight | None = None, qk_norm: Weight | None = None
+) -> SelfAttention:
+    at, hidden, kv = f"model.layers.{layer}", config.hidden_size, config.kv_spec(layer)
+    queries, keys = config.heads * config.head_size, kv.heads * kv.head_size
+    return SelfAttention(
+        norm=Weight.vector(hidden, f"{at}.input_layernorm.weight"),
+        qkv=Weight.matrix(f"{at}.self_attn", hidden, q_proj=queries, k_proj=keys, v_proj=keys),
+        attention=Attention(layer, kv.window, bias, qk_norm),
+        output=Weight.matrix(f"{at}.self_attn", queries, o_proj=hidden),
+    )
+
+
+def mlp(config: ModelConfig, at: str) -> Mlp:
+    hidden, inner = config.hidden_size, config.intermediate_size
+    gate_up = Weight.matrix(at, hidden, gate_proj=inner, up_proj=inner)
+    return Mlp(gate_up, Weight.matrix(at, inner, down_proj=hidden))
+
+
+def feed_forward(config: ModelConfig, layer: int) -> FeedForward:
+    at = f"model.layers.{layer}"
+    norm = Weight.vector(config.hidden_size, f"{at}.post_attention_layernorm.weight")
+    return FeedForward(layer, norm, [mlp(config, f"{at}.mlp")])
+
+
+def build(
+    config: ModelConfig,
+    attention: Callable[[ModelConfig, int], SelfAttention] = self_attention,
+    ffn: Callable[[ModelConfig, int], FeedForward] = feed_forward,
+) -> Model:
+    def vocabulary(name: str) -> Weight:
+        return Weight("matrix", ((name, config.vocab_size),), config.hidden_size, True)
+
+    embeddings = vocabulary("model.embed_tokens.weight")
+    return Model(
+        embeddings=replace(embeddings, use="table"),
+        attentions=[attention(config, layer) for layer in range(config.layers)],
+        ffns=[ffn(config, layer) for layer in range(config.layers)],
+        norm=Weight.vector(config.hidden_size, "model.norm.weight"),
+        head=embeddings if config.tied_head else vocabulary("lm_head.weight"),
+    )

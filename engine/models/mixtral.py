@@ -1,0 +1,23 @@
+"""Mixtral: Mistral, with a mixture of experts (MoE) in each layer."""
+
+from dataclasses import replace
+
+from ...checkpoint.config import ModelConfig
+from . import llama
+from .layers import FeedForward, Mlp, Model
+from .ops import Weight
+
+
+def moe(config: ModelConfig, layer: int) -> FeedForward:
+    at = f"model.layers.{layer}.block_sparse_moe"
+    hidden, inner = config.hidden_size, config.intermediate_size
+    experts = [
+        Mlp(Weight.matrix(own, hidden, w1=inner, w3=inner), Weight.matrix(own, inner, w2=hidden))
+        for own in (f"{at}.experts.{number}" for number in range(config.experts))
+    ]
+    gate = Weight("vector", ((f"{at}.gate.weight", config.experts),), hidden)
+    return replace(llama.feed_forward(config, layer), experts=experts, gate=gate)
+
+
+def build(config: ModelConfig) -> Model:
+    return llama.build(config, ffn=moe)

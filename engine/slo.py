@@ -1,0 +1,208 @@
+"""What is worth a step's time: whom to admit, who goes now, which drafts, how much prompt.
+
+Every choice comes from the measured costs. No torch and no clock.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from math import inf
+from operator import mul
+
+from ..bridge.messages import Prices, Tuning
+from ..costs.model import CostModel, Roofline, StepLoad
+from .sequence import Sequence
+from .speculation.proposer import Proposal
+
+LONGEST_DRAFT = 8
+
+# With no target given, drafts and prompt chunks may stretch a plain step by these factors, or to a
+# gap that no reader notices. Admission stops at a crowded step: a larger batch gains nothing.
+_DRAFT_STRETCH = 1.3
+_STRETCH = 1.5
+_UNNOTICED_SECONDS = 0.1
+_CROWDED_SECONDS = 0.25
+_MOST_MICRO_BATCHES = 4
+# A new prompt waits for the chunk that is running, so a chunk is about this long. It is a whole
+# number of units: enough rows to hide reading the weights, and a multiple of every kernel's tile.
+_CHUNK_SECONDS = 0.45
+_CHUNK_UNIT = 24
+# A drafter also takes memory bandwidth and cores that could be lent, which no cost here counts.
+_LEAST_GAIN = 1.08
+
+
+@dataclass(frozen=True)
+class DraftBudget:
+    """What a draft is worth to a verifier."""
+
+    prices: Prices
+    patience: float  # Seconds. Waiting longer loses more than the draft gains.
+
+
+def plain_load(sequences: Iterable[Sequence]) -> StepLoad:
+    contexts = [len(sequence.tokens) for sequence in sequences]
+    return StepLoad(len(contexts), sum(contexts), sum(contexts))
+
+
+def micro_batch_load(plain: StepLoad, groups: float, rows_each: float = 1) -> StepLoad:
+    rows, cached = plain.rows * rows_each / groups, plain.cached / groups
+    return StepLoad(max(1, round(rows)), int(cached), int(cached * rows_each))
+
+
+class SloPolicy:
+    def __init__(self, costs: CostModel, tuning: Tuning, chunk_scale: int = 1) -> None:
+        self._chunk_seconds = chunk_scale * _CHUNK_SECONDS
+        self.costs = costs
+        self.tuning = tuning
+        self.cores = 0  # Those that the next step can expect.
+        self._group = StepLoad(1)  # The plain load of the sequences that step together.
+        self.rows_each = 1.0  # Lately, drafts included.
+
+    @property
+    def roofline(self) -> Roofline:
+        return self.costs.on(self.cores)
+
+    def bound(self, plain: StepLoad, stretch: float = _STRETCH) -> float:
+        """The longest that a step may be planned to take while these sequences decode."""
+        usual = max(_UNNOTICED_SECONDS, stretch * self.roofline.seconds(plain))
+        return self.tuning.tbt_target or usual
+
+    def spare_seconds(self, decoding: list[Sequence]) -> float:
+        """What a drafter on the same cores may take between two steps, to catch up."""
+        plain = plain_load(decoding)
+        return self.bound(plain, _DRAFT_STRETCH) - self.roofline.seconds(plain)
+
+    def admits(self, decoding: list[Sequence], seconds: float) -> bool:
+        """Whether these may decode at once, if a step of each takes `seconds` in all."""
+        alone = self.costs.assured().seconds(plain_load(decoding[:1]))
+        return len(decoding) == 1 or seconds <= self._crowded_seconds(alone)
+
+    def most_admitted(self, context: int, most: int) -> int:
+        """Of sequences of this length, up to `most`."""
+        roofline = self.costs.assured()
+
+        def seconds(count: int) -> float:
+            return roofline.seconds(StepLoad.decoding(count, context))
+
+        limit = self._crowded_seconds(seconds(1))
+        return max(1, bisect_right(range(1, most + 1), limit, key=seconds))
+
+    def fair_count(self, decoding: list[Sequence], assured: int) -> int:
+        """How many may step: the first `assured`, and more while those hardly notice."""
+        roofline = self.roofline
+        usual = _STRETCH * roofline.seconds(plain_load(decoding[: max(1, assured)]))
+        return assured + bisect_right(
+            range(assured + 1, len(decoding) + 1),
+            self.tuning.tbt_target or usual,
+            key=lambda count: roofline.seconds(plain_load(decoding[:count])),
+        )
+
+    def expect_batches(self, decoding: list[Sequence], count: int) -> None:
+        """These will step in `count` micro-batches, which is what drafts are priced for."""
+        self._group = micro_batch_load(plain_load(decoding), count)
+
+    def micro_batch_size(self, decoding: list[Sequence]) -> int:
+        """How many to verify at once, so that the others' drafts are made and sent meanwhile.
+
+        Each group reads the weights again, so dividing pays only once a step is compute-bound, or
+        the wait for drafts is long.
+        """
+        if not decoding:
+            return 0
+        count, plain = len(decoding), plain_load(decoding)
+        delay = max(sequence.proposer.delay for sequence in decoding)
+
+        def round_seconds(groups: int) -> float:
+            step = self.roofline.seconds(micro_batch_load(plain, groups, self.rows_each))
+            return max(groups * step, step + delay)
+
+        if self.tuning.micro_batches:
+            groups = min(count, self.tuning.micro_batches)
+        elif self.tuning.overlap and delay:
+            groups = min(range(1, min(count, _MOST_MICRO_BATCHES) + 1), key=round_seconds)
+        else:
+            groups = 1
+        self.expect_batches(decoding, groups)
+        return -(-count // groups)
+
+    def draft_budget(self, acceptance: float, draft_seconds: float, crowd: int) -> DraftBudget:
+        """For a drafter with this acceptance, each of whose steps delays us by `draft_seconds`.
+
+        Steps are taken to have as many sequences as lately, or `crowd` if that is more.
+        """
+        if (pinned := self.tuning.draft_tokens) is not None:
+            return DraftBudget(Prices([0.0] * pinned), inf)
+        plain = self._group.with_rows(max(0, crowd - self._group.rows), 0)
+        bound = self.bound(plain, _DRAFT_STRETCH)
+        steps = [
+            self.roofline.seconds(StepLoad(plain.rows * n, plain.cached, plain.attended * n))
+            for n in range(1, LONGEST_DRAFT + 2)
+        ]
+        # For each length of draft: the time of a round, and the tokens that it gives a sequence.
+        rounds = [step + length * draft_seconds for length, step in enumerate(steps)]
+        tokens = list(accumulate(acceptance**length for length in range(len(steps))))
+        target = self.tuning.tbt_target  # One that the user set bounds the wait for a draft too.
+        allowed = range(max(1, sum(seconds <= bound for seconds in (rounds if target else steps))))
+        best = max(allowed, key=lambda length: tokens[length] / rounds[length])
+        rate = tokens[best] / rounds[best]
+        if rate * steps[0] < _LEAST_GAIN:
+            return DraftBudget(Prices(), 0.0)
+        prices = Prices(
+            [rate * (steps[i] - steps[i - 1]) for i in allowed[1:]], rate * draft_seconds
+        )
+        return DraftBudget(prices, min(steps[0] * tokens[best], target or inf) - steps[best])
+
+    def drafts(
+        self, proposals: Mapping[Sequence, Proposal], waited: float, share: float
+    ) -> dict[Sequence, list[int]]:
+        """The likeliest draft tokens, as many as give the most tokens for the time."""
+        if (pinned := self.tuning.draft_tokens) is not None:
+            lengths = {s: min(pinned, len(proposal.tokens)) for s, proposal in proposals.items()}
+        else:
+            lengths = self._lengths_that_pay(proposals, waited, share)
+        self.rows_each += 0.2 * (1 + sum(lengths.values()) / len(lengths) - self.rows_each)
+        return {sequence: proposals[sequence].tokens[:n] for sequence, n in lengths.items()}
+
+    def rows_within(self, load: StepLoad, context: int, seconds: float, most: int) -> int:
+        """How many fit beside `load` in a step of `seconds`. At least one, so that none starves."""
+        roofline = self.roofline
+        fitting = bisect_right(
+            range(1, most + 1),
+            seconds,
+            key=lambda rows: roofline.seconds(load.with_sequence(rows, context)),
+        )
+        return max(1, fitting)
+
+    def chunk_rows(self, most: int) -> int:
+        """For a step in which nothing decodes."""
+        units = round(self._chunk_seconds / self.roofline.row / _CHUNK_UNIT)
+        return min(most, _CHUNK_UNIT * max(1, units))
+
+    def _crowded_seconds(self, alone: float) -> float:
+        return self.tuning.tbt_target or max(_CROWDED_SECONDS, _STRETCH * alone)
+
+    def _lengths_that_pay(
+        self, proposals: Mapping[Sequence, Proposal], waited: float, share: float
+    ) -> dict[Sequence, int]:
+        candidates = [
+            (chance, sequence)
+            for sequence, proposal in proposals.items()
+            for chance in accumulate(proposal.chances[: sequence.room], mul)
+        ]
+        candidates.sort(key=lambda candidate: -candidate[0])
+        load, tokens = plain_load(proposals), float(len(proposals))
+        plain = self.roofline.seconds(load)
+        bound = plain + share * (self.bound(load, _DRAFT_STRETCH) - plain)
+        waited = min(waited, plain)
+        best_rate, best = tokens / (plain + waited), 0
+        for count, (chance, sequence) in enumerate(candidates, 1):
+            load, tokens = load.with_rows(1, len(sequence.tokens)), tokens + chance
+            if (seconds := self.roofline.seconds(load)) > bound:
+                break
+            if tokens / (seconds + waited) > best_rate:
+                best_rate, best = tokens / (seconds + waited), count
+        lengths = dict.fromkeys(proposals, 0)
+        for _, sequence in candidates[:best]:
+            lengths[sequence] += 1
+        return lengths

@@ -1,0 +1,99 @@
+"""The draft tokens of one sequence: a trunk, and branches for the likeliest corrections.
+
+While the verifier checks a draft, each of its possible outcomes is a place where the next draft
+would begin. The trunk drafts on from "all accepted"; a branch, from one correction.
+"""
+
+from dataclasses import dataclass, field
+from itertools import accumulate, takewhile
+from operator import mul
+
+from ...bridge.messages import Prices
+from ..sequence import Sequence
+from .proposer import Average, outcomes
+
+Choices = list[tuple[int, float]]  # The drafter's pick, then its runners-up, with their shares.
+
+_BINS = 10
+
+
+class Confidence:
+    """Turns the drafter's share for its pick into how often such picks have held."""
+
+    def __init__(self) -> None:
+        self.overall = Average(0.7, 100)
+        self._held = [Average(0.2 + 0.75 * (bin + 0.5) / _BINS, 100) for bin in range(_BINS)]
+
+    def learn(self, choices: Choices, held: bool) -> None:
+        self.of(choices).add(held)
+        self.overall.add(held)
+
+    def of(self, choices: Choices) -> Average:
+        return self._held[min(int(choices[0][1] * _BINS), _BINS - 1)]
+
+
+@dataclass(eq=False)
+class Branch:
+    """A sequence of the draft model: what the target has committed, then draft tokens."""
+
+    sequence: Sequence
+    committed: int
+    root: int  # Where its draft begins. Draft tokens before that assume an outcome.
+    drafts: list[Choices] = field(default_factory=list)
+    sent: bool = False
+
+    @property
+    def draft_tokens(self) -> list[int]:
+        return self.sequence.tokens[self.committed :]
+
+    @property
+    def drafted(self) -> int:
+        """Negative until it has reached its root."""
+        return len(self.sequence.tokens) - self.root
+
+    def agreement(self, tokens: list[int]) -> int:
+        """How many of these, which follow the committed tokens, it has drafted."""
+        return sum(outcomes(self.draft_tokens, tokens))
+
+    def follow(self, committed: list[int]) -> None:
+        """Keep the draft tokens that still follow on, or rewind to the last token that held."""
+        sequence, news = self.sequence, committed[self.committed :]
+        agreed = self.agreement(news)
+        if agreed == len(news):
+            del self.drafts[:agreed]
+        else:
+            held = self.committed + agreed
+            sequence.tokens[held:] = committed[held:]
+            sequence.computed = min(sequence.computed, held)
+            self.drafts.clear()
+        self.sent = self.sent and bool(self.drafts) and self.root == len(committed)
+        self.committed = self.root = sequence.certain = len(committed)
+
+    def is_enough(self, prices: Prices, confidence: Confidence) -> bool:
+        """Whether one more draft token would be worth less than making and verifying it costs."""
+        if self.drafted <= 0:
+            return self.drafted == 0 and not prices.rows
+        if self.drafted >= len(prices.rows):
+            return True
+        worth = self._survivals(confidence)[-1] * confidence.overall.value
+        return worth < prices.rows[self.drafted] + prices.step
+
+    def chain(self, prices: Prices, confidence: Confidence) -> list[int]:
+        """The draft tokens up to its root, and those after it that are worth verifying."""
+        pairs = zip(self._survivals(confidence), prices.rows, strict=False)
+        paying = sum(1 for _ in takewhile(lambda pair: pair[0] >= pair[1], pairs))
+        return self.draft_tokens[: self.root - self.committed + max(1, paying)]
+
+    def _survivals(self, confidence: Confidence) -> list[float]:
+        draft = self.drafts[self.root - self.committed :]
+        return list(accumulate((confidence.of(choices).value for choices in draft), mul))
+
+    def corrections(self, confidence: Confidence) -> list[tuple[float, int, int]]:
+        """(chance, drafts kept, the target's token) for each other outcome, likeliest first."""
+        found: list[tuple[float, int, int]] = []
+        survival = 1.0
+        for kept, choices in enumerate(self.drafts[: self.root - self.committed]):
+            held, others = confidence.of(choices).value, max(1 - choices[0][1], 1e-9)
+            found += [(survival * (1 - held) * share / others, kept, t) for t, share in choices[1:]]
+            survival *= held
+        return sorted(found, reverse=True)

@@ -1,0 +1,227 @@
+"""Runs the draft model for verifiers, in this worker or in others."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field, replace
+from itertools import count
+
+from ...bridge.messages import Draft
+from ...costs.model import StepLoad
+from ..executors.base import Task
+from ..executors.local import LocalExecutor
+from ..loop import Engine
+from ..scheduler import Limits
+from ..sequence import Kind, Sequence
+from .branches import Branch, Confidence
+from .model_proposer import Send
+from .proposer import Average, outcomes
+from .protocol import DrafterSide, DraftRequest, ToDrafter
+
+# Chunks are small because someone's next draft may be waiting behind one.
+DRAFTER_LIMITS = Limits(sequences=64, decode_rows=64, chunk=24)
+GPU_DRAFTER_LIMITS = Limits(sequences=128, decode_rows=128, chunk=512)
+
+# With more tokens than this to read, a sequence is catching up, and its verifier does not wait.
+_BEHIND = 6
+# Catching up yields to drafting, but gets at least one step in this many.
+_CATCH_UP_EVERY = 4
+_STEPS_AHEAD = 5.5  # What drafting ahead usually takes.
+_UNLIKELY = 0.015  # A correction with less chance than this gets no branch.
+
+
+@dataclass
+class _Tree:
+    request: DraftRequest
+    trunk: Branch
+    branches: list[Branch] = field(default_factory=list)
+    unbranched: bool = False  # The trunk is ahead of a verdict, and has yet to branch.
+    lapsed: bool = False  # Its last draft was empty, so its verifier has stopped waiting.
+    verifying_since: float | None = None
+
+    @property
+    def all_branches(self) -> list[Branch]:
+        return [self.trunk, *self.branches]
+
+    @property
+    def behind(self) -> bool:
+        sequence = self.trunk.sequence
+        return sequence.pending > _BEHIND or not sequence.blocks
+
+    @property
+    def awaited(self) -> bool:
+        return not self.trunk.sent and self.trunk.root == self.trunk.committed
+
+
+class Drafter:
+    """Messages change only the requests. Branches follow between steps, when none is running."""
+
+    def __init__(self, engine: Engine, send: Send, counts: Counter[str]) -> None:
+        self.engine = engine
+        self._tasks: deque[Task] = deque()
+        engine.executors = [LocalExecutor(engine, self._tasks, name="draft")]
+        self._send = send
+        self._counts = counts
+        self._side = DrafterSide()
+        self._trees: dict[str, _Tree] = {}
+        self._serials = count()
+        self._confidence = Confidence()
+        self._since_catch_up = 0
+        self._verdict_seconds = Average(0.0, 16)  # From hearing of a step to its verdict.
+
+    @property
+    def awaited(self) -> bool:
+        """Whether a verifier is waiting for us, as of the last `settle`."""
+        return any(tree.awaited for tree in self._trees.values())
+
+    def hear(self, verifier: str, message: ToDrafter) -> None:
+        self._side.hear(verifier, message)
+
+    def lose(self, verifier: str) -> None:
+        for id, request in list(self._side.requests.items()):
+            if request.verifier == verifier:
+                self._side.close(id)
+
+    def close(self, id: str) -> None:
+        self._side.close(id)
+
+    def clear(self) -> None:
+        while self._trees:
+            self._give_up(self._trees.popitem()[1])
+
+    def settle(self, now: float) -> None:
+        """Bring the branches up to date with the requests, and send the drafts that are ready."""
+        for id in [id for id in self._trees if id not in self._side.requests]:
+            self._give_up(self._trees.pop(id))
+        for id, request in self._side.requests.items():
+            tree = self._trees.get(id) or self._open(request)
+            if len(request.committed) > tree.trunk.committed:
+                if tree.verifying_since is not None:
+                    self._verdict_seconds.add(now - tree.verifying_since)
+                tree.verifying_since = None
+                self._follow(tree)
+            if request.verifying is not None:
+                self._look_ahead(tree, request.verifying)
+                request.verifying, tree.verifying_since = None, now
+            if tree.unbranched and tree.trunk.drafted >= 0:
+                self._branch(tree)
+            self._send_ready(tree, now)
+        self.engine.admit()
+
+    def schedule(self, now: float, spare_seconds: float | None) -> Task | None:
+        """`spare_seconds` is how long catching up may keep this worker's own sequences waiting."""
+        trees = self._trees.values()
+        drafting = [branch for tree in trees for branch in tree.all_branches if not branch.sent]
+        catch_up = not drafting or self._since_catch_up >= _CATCH_UP_EVERY
+        self._since_catch_up = 0 if catch_up else self._since_catch_up + 1
+        scheduler = self.engine.scheduler
+        for tree in trees:
+            for branch in tree.all_branches:
+                (scheduler.pause if branch.sent else scheduler.resume)(branch.sequence)
+            if catch_up and tree.request.prices.rows and tree.trunk.sequence.pending > 1:
+                scheduler.resume(tree.trunk.sequence)
+
+        chunk = scheduler.limits.chunk
+        if catch_up and spare_seconds is not None:
+            fitting = self.engine.slo.rows_within(StepLoad(), 0, spare_seconds, chunk)
+            chunk = min(chunk, max(fitting, self.engine.slo.roofline.free_rows))
+        preempted = self.engine.schedule(now, chunk)
+        for tree in [self._trees[sequence.id] for sequence in preempted]:
+            tree.branches = [branch for branch in tree.branches if branch.sequence not in preempted]
+            if tree.trunk.sequence in preempted:
+                self._give_up(tree)
+        return self._tasks.popleft() if self._tasks else None
+
+    def poll(self, now: float) -> None:
+        for advance in self.engine.poll(now):
+            tree = self._trees[advance.sequence.id]
+            if not advance.tokens:
+                self._give_up(tree)
+            for branch in tree.all_branches:
+                if branch.sequence is advance.sequence and advance.tokens:
+                    branch.drafts.append(advance.choices)
+
+    def _open(self, request: DraftRequest) -> _Tree:
+        attempt, length = request.attempt, len(request.attempt.tokens)
+        # Its verifier has already admitted it, and given it its turn.
+        sequence = replace(
+            Sequence.of(attempt, Kind.DRAFT),
+            certain=length,
+            request=next(self._serials),
+            priority=0,
+        )
+        self.engine.add(sequence)
+        tree = self._trees[attempt.id] = _Tree(request, Branch(sequence, length, length, sent=True))
+        if not self.engine.can_take(attempt):
+            self._give_up(tree)
+        return tree
+
+    def _follow(self, tree: _Tree) -> None:
+        """A verdict has come. The branch that foresaw the most of it becomes the trunk."""
+        committed, trunk = tree.request.committed, tree.trunk
+        news = committed[trunk.committed :]
+        for choices, held in zip(trunk.drafts, outcomes(trunk.draft_tokens, news), strict=False):
+            self._confidence.learn(choices, held)
+        best = max(tree.all_branches, key=lambda branch: branch.agreement(news))
+        for branch in tree.all_branches:
+            was_ahead = branch.root > branch.committed and branch.drafted > 0
+            self._counts["drafts_discarded"] += was_ahead and branch.agreement(news) < len(news)
+            if branch is not best:
+                self.engine.remove(branch.sequence)
+        best.follow(committed)
+        tree.trunk, tree.branches, tree.unbranched = best, [], False
+        if len(committed) > self.engine.context or not self.engine.knows(news):
+            self._give_up(tree)
+
+    def _look_ahead(self, tree: _Tree, draft: list[int]) -> None:
+        """The verifier is checking `draft`: go on as if it holds, and the next token too."""
+        trunk = tree.trunk
+        if tree.request.prices.rows and not tree.behind and trunk.agreement(draft) == len(draft):
+            trunk.root, trunk.sent = trunk.committed + len(draft) + 1, False
+            tree.unbranched = True
+
+    def _branch(self, tree: _Tree) -> None:
+        tree.unbranched = False
+        trunk, pinned = tree.trunk, self.engine.slo.tuning.draft_branches
+        # A branch is another row in each step, and all must be done before the verdict lands.
+        seconds = self._verdict_seconds.value / _STEPS_AHEAD
+        rows = self.engine.slo.rows_within(
+            StepLoad(), 0, seconds, self.engine.scheduler.limits.decode_rows
+        )
+        spare = max(0, rows // len(self._trees) - 1)
+        likeliest = trunk.corrections(self._confidence)[: spare if pinned is None else pinned]
+        for chance, kept, token in likeliest:
+            if pinned is None and chance < _UNLIKELY:
+                break
+            if sequence := self.engine.fork(trunk.sequence, trunk.committed + kept, token):
+                drafts = [*trunk.drafts[:kept], [(token, chance)]]
+                tree.branches.append(
+                    Branch(sequence, trunk.committed, len(sequence.tokens), drafts)
+                )
+
+    def _send_ready(self, tree: _Tree, now: float) -> None:
+        request, engine = tree.request, self.engine
+        for branch in tree.all_branches:
+            tokens = branch.sequence.tokens
+            ended = branch.drafts and tokens[-1] in engine.config.end_tokens
+            stuck = tree.behind or ended or len(tokens) > engine.context
+            # Unawaited, a longer draft could be overtaken by every verdict, and never leave.
+            urgent = tree.lapsed and branch.drafts
+            if branch.sent or not (
+                stuck or urgent or branch.is_enough(request.prices, self._confidence)
+            ):
+                continue
+            branch.sent = True
+            if request.prices.rows:
+                seconds = engine.slo.roofline.seconds(StepLoad(len(self._trees)))
+                chain = branch.chain(request.prices, self._confidence)
+                tree.lapsed = not chain
+                self._send(
+                    request.verifier,
+                    Draft(request.attempt.id, branch.committed, chain, seconds),
+                    now,
+                )
+
+    def _give_up(self, tree: _Tree) -> None:
+        """Without blocks it is behind for good, and its drafts are empty."""
+        for branch in tree.all_branches:
+            self.engine.remove(branch.sequence)
+        tree.branches, tree.unbranched = [], False

@@ -1,0 +1,138 @@
+"""The proposer that asks a draft model, whether that runs in this worker or in another."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from ...bridge.messages import Attempt, Draft, DraftClose, DraftOpen, Prices, Verifying
+from ..slo import LONGEST_DRAFT, DraftBudget, SloPolicy
+from .proposer import Average, Proposal, Proposer, outcomes
+from .protocol import ToDrafter, VerifierSide
+
+Send = Callable[[str, ToDrafter | Draft, float], None]
+
+_LONGEST_WAIT = 0.25  # Seconds, whatever the costs say.
+# A drafter that has not been worth asking gets another try after this many steps, if it would be
+# worth asking at _HOPEFUL acceptance and speed: only its drafts can show that it is better now.
+_PROBE_EVERY = 48
+_HOPEFUL = 0.8
+
+
+@dataclass
+class DrafterRecord:
+    """What a verifier has seen of one drafter, over all sequences."""
+
+    id: str
+    remote: bool
+    acceptance: Average = field(default_factory=lambda: Average(0.7, 64))
+    step_seconds: float = 0.0
+    ahead: Average = field(default_factory=lambda: Average(0.0, 32))  # How often a draft was.
+    # From a verdict to its draft, when that was not ready ahead.
+    latency: Average = field(default_factory=lambda: Average(0.0, 8))
+    unasked: int = 0  # Steps.
+    _by_length: dict[int, Average] = field(default_factory=dict)
+
+    def held_in(self, draft: list[int]) -> Average:
+        """Acceptance within drafts of this length: a drafter goes on only while it is sure."""
+        length = min(len(draft), LONGEST_DRAFT)
+        return self._by_length.setdefault(length, Average((length + 0.5) / (length + 1.5), 48))
+
+
+class ModelProposer(Proposer):
+    def __init__(
+        self,
+        attempt: Attempt,
+        record: DrafterRecord,
+        ngram: Proposer,
+        slo: SloPolicy,
+        send: Send,
+        counts: Counter[str],
+    ) -> None:
+        self.record = record
+        self._attempt = attempt
+        self._ngram = ngram
+        self._slo = slo
+        self._send = send
+        self._counts = counts
+        self._side = VerifierSide(attempt)
+        self._acceptance = Average(record.acceptance.value, 24)
+        self._tested: Draft | None = None  # Its first tokens are judged, verified or not.
+        self._asked_at: dict[int, float] = {}  # By position. An answer may come steps later.
+        self._deadline = 0.0
+        self._tokens = attempt.tokens
+        self._wanted = False
+        self._behind = False  # The drafter's last answer was empty.
+
+    @property
+    def delay(self) -> float:
+        record = self.record
+        expected = record.remote and self._wanted and not self._behind
+        return record.latency.value * (1 - record.ahead.value) if expected else 0.0
+
+    def open(self, crowd: int, now: float) -> None:
+        """`crowd` sequences have been admitted to decode here, this one included."""
+        sampling = replace(self._attempt.sampling, grammar=None, logprobs=None)
+        attempt = replace(self._attempt, sampling=sampling, score_from=None)
+        self._send(self.record.id, DraftOpen(attempt, self._budget(crowd).prices), now)
+
+    def close(self, now: float) -> None:
+        self._send(self.record.id, DraftClose(self._attempt.id), now)
+
+    def hear(self, draft: Draft, now: float) -> None:
+        self._side.hear(draft)
+        self.record.step_seconds = draft.step_seconds
+        self._behind = not draft.tokens
+        # It may have been drafted ahead, from an earlier position, and only come late.
+        answered = len(self._tokens) if self._side.draft(self._tokens) else draft.position
+        if (asked := self._asked_at.pop(answered, None)) is not None and draft.tokens:
+            self.record.latency.add(now - asked)
+
+    def committed(self, tokens: list[int], now: float) -> None:
+        record = self.record
+        if self._tested:
+            for held in outcomes(self._tested.tokens, tokens[self._tested.position :]):
+                self._acceptance.add(held)
+                record.acceptance.add(held)
+                record.held_in(self._tested.tokens).add(held)
+                record.unasked = 0
+        budget = self._budget()
+        wanted = budget.prices.rows[: self._attempt.limit - len(tokens) - 1]
+        self._send(record.id, self._side.verdict(tokens, Prices(wanted, budget.prices.step)), now)
+
+        ahead = self._side.draft(tokens) is not None
+        self._tokens, self._wanted, self._deadline = tokens, bool(wanted), now
+        if not wanted:
+            record.unasked += 1
+        elif record.remote:
+            record.ahead.add(ahead)
+            self._counts["drafts_ahead"] += ahead
+            if not (ahead or self._behind) and record.latency.value <= budget.patience:
+                self._deadline += min(budget.patience, _LONGEST_WAIT)
+        else:
+            self._deadline += _LONGEST_WAIT  # It runs on our cores, and its budget allows for that.
+        if wanted and not ahead:
+            self._asked_at[len(tokens)] = now
+
+    def awaited(self, tokens: list[int], now: float) -> bool:
+        return now < self._deadline and self._side.draft(tokens) is None
+
+    def propose(self, tokens: list[int], now: float) -> Proposal:
+        self._tested = draft = self._side.draft(tokens)
+        drafts = draft.tokens if draft else []
+        ours = Proposal(drafts, [self.record.held_in(drafts).value] * len(drafts))
+        return max(ours, self._ngram.propose(tokens, now), key=lambda proposal: proposal.worth)
+
+    def verifying(self, tokens: list[int], draft: list[int], now: float) -> None:
+        if self.record.remote and self._slo.tuning.overlap:
+            self._send(self.record.id, Verifying(self._attempt.id, len(tokens), draft), now)
+
+    def _budget(self, crowd: int = 1) -> DraftBudget:
+        record = self.record
+        seconds = record.step_seconds * (1 - record.ahead.value)
+        budget = self._slo.draft_budget(self._acceptance.value, seconds, crowd)
+        if budget.prices.rows or record.unasked < _PROBE_EVERY:
+            return budget
+        hopeful = self._slo.draft_budget(_HOPEFUL, 0.0, crowd)
+        return DraftBudget(Prices(hopeful.prices.rows[:1]), hopeful.patience)

@@ -1,0 +1,111 @@
+"""All of one worker's speculative decoding: its sequences' proposers, and its draft model."""
+
+from collections import Counter, deque
+
+from ...bridge.messages import Attempt, Draft
+from ..executors.base import Task
+from ..loop import Engine
+from ..sequence import Sequence
+from .drafter import Drafter
+from .model_proposer import DrafterRecord, ModelProposer, Send
+from .proposer import NgramProposer, NgramRecord, Proposer
+from .protocol import ToDrafter
+
+
+class Speculator:
+    def __init__(
+        self,
+        worker_id: str,
+        target: Engine | None,
+        draft_model: Engine | None,
+        ngram: bool,
+        send: Send,
+        counts: Counter[str],
+    ) -> None:
+        self._id, self._target, self._ngram = worker_id, target, ngram
+        self._send_out, self._counts = send, counts
+        self._drafter = draft_model and Drafter(draft_model, self._send, counts)
+        self._records: dict[str, DrafterRecord] = {}
+        self._ngram_record = NgramRecord()
+        self._proposers: dict[str, tuple[Sequence, ModelProposer]] = {}  # By attempt.
+        self._own_mail: deque[ToDrafter | Draft] = deque()  # Between our target and our drafter.
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether a verifier is waiting for our draft model, as of the last `settle`."""
+        return bool(self._drafter and self._drafter.awaited)
+
+    def attach(self, sequence: Sequence, attempt: Attempt, drafter: str | None) -> None:
+        """Give it a proposer that asks the named worker, or else the best that this worker has."""
+        if attempt.limit - len(attempt.tokens) < 3:  # The first and last tokens are never drafts.
+            return
+        ngram = NgramProposer(self._ngram_record)
+        if self._target and (drafter or self._drafter):
+            id, slo = drafter or self._id, self._target.slo
+            record = self._records.setdefault(id, DrafterRecord(id, remote=id != self._id))
+            beside = ngram if slo.tuning.draft_tokens is None else Proposer()
+            proposer = ModelProposer(attempt, record, beside, slo, self._send, self._counts)
+            sequence.proposer, self._proposers[attempt.id] = proposer, (sequence, proposer)
+        elif self._ngram:
+            sequence.proposer = ngram
+
+    def admitted(self, id: str, now: float) -> None:
+        if self._target and id in self._proposers:
+            crowd = sum(sequence.decodes_here for sequence in self._target.scheduler.running)
+            self._proposers[id][1].open(crowd, now)
+
+    def end(self, id: str, now: float) -> None:
+        if id in self._proposers:
+            self._proposers.pop(id)[1].close(now)
+        if self._drafter:
+            self._drafter.close(id)
+
+    def hear(self, peer: str, message: ToDrafter | Draft, now: float) -> None:
+        if not isinstance(message, Draft):
+            if self._drafter:
+                self._drafter.hear(peer, message)
+        elif message.id in self._proposers and self._target and self._target.knows(message.tokens):
+            self._proposers[message.id][1].hear(message, now)
+
+    def lose(self, peer: str) -> None:
+        """Sequences that it drafted for go on with n-grams."""
+        if self._drafter:
+            self._drafter.lose(peer)
+        for id, (sequence, proposer) in list(self._proposers.items()):
+            if proposer.record.id == peer:
+                sequence.proposer = NgramProposer(self._ngram_record)
+                del self._proposers[id]
+        self._records.pop(peer, None)
+
+    def settle(self, now: float) -> None:
+        """Between steps: follow the verdicts that have come, and send the drafts that are ready."""
+        if self._drafter:
+            self._read_own_mail(now)
+            self._drafter.settle(now)
+            self._read_own_mail(now)
+
+    def schedule(self, now: float) -> Task | None:
+        """The draft model's next step. Catching up gets the time that the target's steps spare."""
+        if not self._drafter:
+            return None
+        if self._target and (decoding := self._target.scheduler.decoding()):
+            return self._drafter.schedule(now, self._target.slo.spare_seconds(decoding))
+        return self._drafter.schedule(now, None)
+
+    def poll(self, now: float) -> None:
+        if self._drafter:
+            self._drafter.poll(now)
+
+    def clear(self) -> None:
+        if self._drafter:
+            self._drafter.clear()
+
+    def _send(self, peer: str, message: ToDrafter | Draft, now: float) -> None:
+        if peer == self._id:
+            self._own_mail.append(message)
+        else:
+            self._send_out(peer, message, now)
+
+    def _read_own_mail(self, now: float) -> None:
+        while self._own_mail:
+            self.hear(self._id, self._own_mail.popleft(), now)

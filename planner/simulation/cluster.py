@@ -1,0 +1,241 @@
+"""Clients, a clock and a network, around the real `Dispatcher` and `Worker`s."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import astuple, dataclass, field
+from functools import partial
+from itertools import count
+from math import ceil, inf
+
+from ...bench.load import Workload
+from ...bench.trace import Request
+from ...bridge import messages
+from ...bridge.messages import KvChunk, Message, Peer, Sampling, Scores, Tokens, WorkerInfo
+from ...decode.role import DECODE
+from ...engine.executors.base import Task
+from ...prefill.role import PREFILL
+from ...server.errors import ApiError
+from ...server.routing.dispatcher import Dispatcher, Observer
+from ...server.routing.registry import WorkerRegistry
+from ...server.routing.sample import SampleSpec
+from ...worker.models import Models
+from ...worker.pool import Pool
+from ...worker.worker import ROUTER, Worker
+from ..errors import PlanError
+from ..layout import Layout
+from ..machines import Machine
+from ..question import Question
+from .engine import BLOCK_TOKENS, Rounds, SimulatedEngine
+
+_IDENTITY = {"weights": "planned"}
+_DEPLOYMENT = messages.Deployment(messages.ModelName("planned", None), "none", None, None)
+
+
+@dataclass(eq=False)
+class SimulatedRequest:
+    """A request, and what its user saw."""
+
+    request: Request
+    _rounds: dict[str, Rounds]
+    _on_end: Callable[[], None]
+    sent: float = 0.0
+    first_at: float | None = None
+    last_at: float = 0.0
+    tokens: int = 0
+    gaps: list[tuple[float, int]] = field(default_factory=list)  # Each, and how many in a row.
+
+    def on_tokens(self, tokens: Tokens, now: float) -> None:
+        rounds = self._rounds.pop(tokens.id)
+        if self.first_at is None:
+            self.first_at = rounds.first_at
+        else:
+            self.gaps += (rounds.first_at - self.last_at, 1), (rounds.spacing, rounds.number - 1)
+        self.tokens, self.last_at = self.tokens + len(tokens.tokens), now
+        if tokens.finish:
+            self._on_end()
+
+    def on_scores(self, scores: Scores, now: float) -> None:
+        """No request asks for any."""
+
+    def on_error(self, error: ApiError) -> None:
+        raise error
+
+
+@dataclass
+class _Port:
+    """One process's transport."""
+
+    send: Callable[[str, Message, float], None]
+    bandwidth: Callable[[str], float | None]
+    has_room: Callable[[str], bool] = lambda _: True
+    dial: Callable[[Peer], None] = lambda _: None
+    drop: Callable[[str], None] = lambda _: None
+
+
+@dataclass(eq=False)
+class _Node:
+    worker: Worker
+    engine: SimulatedEngine
+    pool: Pool
+    is_stepping: bool = False
+    first_step_ends: float = 0.0  # Of its last stride. KV has been leaving since.
+
+
+class Simulation:
+    """With a `stride` above 1, up to so many like steps are taken as one."""
+
+    def __init__(
+        self, question: Question, layout: Layout, stride: int = 1, sharers: float | None = None
+    ) -> None:
+        self._question, self._layout, self._stride = question, layout, stride
+        self._sharers = sharers or layout.prefill_workers / max(1, layout.decode_workers)
+        self._now, self._beat_at, self._serials = 0.0, -inf, count()
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._arrivals: list[float] = []  # Those to come, the next last.
+        self._rounds: dict[str, Rounds] = {}
+        self._link_free_at = defaultdict[str, float](float)  # By the worker that it leads to.
+        self._nodes: dict[str, _Node] = {}  # Drafters and FFN workers are only in the cost model.
+        registry = WorkerRegistry(_IDENTITY, _IDENTITY)
+        self._router = Dispatcher(_DEPLOYMENT, registry, self._port(ROUTER), Observer())
+        for pool, (machine, workers) in zip((PREFILL, DECODE), layout.pools, strict=False):
+            for index in range(workers):
+                self._join(f"{pool.name}-{index}", pool, machine)
+
+    def run(self, load: Workload) -> list[SimulatedRequest]:
+        def send_next() -> None:
+            if load.concurrency and (call := next(unsent, None)):
+                self._at(self._now, self._arrive, call)
+
+        calls = [SimulatedRequest(each, self._rounds, send_next) for each in load.requests]
+        unsent = iter(calls)
+        for _ in range(load.concurrency or 0):
+            send_next()
+        if not load.concurrency:
+            self._arrivals = sorted((each.arrival for each in load.requests), reverse=True)
+            for call in calls:
+                self._at(call.request.arrival, self._arrive, call)
+        while self._events:
+            self._now, _, happen = heapq.heappop(self._events)
+            happen()
+        return calls
+
+    def _at(self, time: float, happen: Callable[..., None], *arguments: object) -> None:
+        heapq.heappush(self._events, (time, next(self._serials), partial(happen, *arguments)))
+
+    def _join(self, name: str, pool: Pool, machine: Machine) -> None:
+        if machine.holds in ("target", "prompts"):
+            engine = SimulatedEngine(self._question, self._layout, machine)
+            worker = Worker(name, self._port(name), Models(engine, None), pool.role)
+            engine.executors[:0] = [engine.remote] * (self._layout.path == "attention")
+            engine.rounds = self._rounds
+            self._nodes[name] = _Node(worker, engine, pool)
+        info = _info_of(self._question, pool, machine)
+        self._router.hear(name, messages.Join(info, _DEPLOYMENT), 0.0)
+
+    # Clients.
+
+    def _arrive(self, call: SimulatedRequest) -> None:
+        call.sent = self._now
+        del self._arrivals[-1:]
+        if self._now >= self._beat_at:  # Only placement reads heartbeats, so none come between.
+            self._beat_at = self._now + messages.HEARTBEAT_SECONDS
+            for name, node in self._nodes.items():
+                self._router.hear(name, node.worker.heartbeat(False, self._now), self._now)
+        self._submit(call)
+
+    def _submit(self, call: SimulatedRequest) -> None:
+        prompt, path = [0] * int(call.request.prompt), self._layout.path
+        limit, salt = len(prompt) + call.request.output_tokens, str(next(self._serials))
+        spec = SampleSpec(prompt, limit, Sampling(ignore_eos=True), call, salt=salt)
+        try:
+            self._router.submit([spec], None if path == "auto" else path, self._now)
+        except ApiError as error:
+            if error.status != 429:
+                raise PlanError(f"the router would refuse a request: {error}") from None
+            self._at(self._now + error.retry_after, self._submit, call)
+
+    # The network. Only the link between the pools takes time.
+
+    def _port(self, name: str) -> _Port:
+        return _Port(partial(self._send, name), lambda _: self._question.link.bandwidth)
+
+    def _send(self, sender: str, peer: str, message: Message, now: float) -> None:
+        link = self._question.link
+        if isinstance(message, KvChunk):
+            size = len(range(*message.tokens)) * self._question.model.token_bytes
+            began = max(self._link_free_at[peer], self._nodes[sender].first_step_ends)
+            now = self._link_free_at[peer] = max(now, began + size / link.bandwidth)
+        latency = 0.0 if ROUTER in (sender, peer) else link.round_trip / 2
+        self._at(now + latency, self._deliver, sender, peer, message)
+
+    def _deliver(self, sender: str, peer: str, message: Message) -> None:
+        if peer == ROUTER:
+            self._router.hear(sender, message, self._now)
+            while self._router.pump(self._now):
+                pass
+        elif node := self._nodes.get(peer):
+            node.worker.hear(sender, message, self._now)
+            self._at(self._now, self._begin_steps, node)
+
+    # What a worker's shell and compute thread do.
+
+    def _begin_steps(self, node: _Node) -> None:
+        if node.is_stepping:
+            return
+        engine, machine, local_seconds = node.engine, node.engine.machine, 0.0
+        borrowing = machine.borrowing and self._is_other_pool_idle(node) and machine.borrowing
+        timing = borrowing or machine.timing
+        engine.backend.cores = 2 if borrowing else 1  # pyright: ignore[reportAttributeAccessIssue]
+        task = node.worker.next_task(self._now)
+        if task and (step := task.step):
+            local_seconds = timing.seconds(step.load, sum(part.outputs for part in step.slices))
+        steps = [step for executor in engine.executors for step in executor.in_flight]
+        works = [work for step in steps for work in step.work]
+        seconds = engine.remote_round(timing, self._sharers, local_seconds)
+        seconds += engine.drafting_seconds(works)
+
+        # A stride goes neither past a prompt's last chunk, nor far past the arrival of another.
+        chunks = [(w.sequence.pending - 1) // w.count for w in works if w.sequence.pending > 1]
+        stride = min([self._stride, *chunks]) if works else 1
+        if works and self._arrivals and (chunks or node.pool is PREFILL):
+            stride = min(stride, ceil((self._arrivals[-1] - self._now) / seconds))
+        engine.stride = stride = max(1, stride)
+        engine.step_seconds = seconds = seconds + engine.catch_up(stride) / stride
+        if seconds:
+            node.is_stepping, node.first_step_ends = True, self._now + seconds
+            self._at(self._now + stride * seconds, self._end_steps, node, task, local_seconds)
+
+    def _end_steps(self, node: _Node, local: Task | None, local_seconds: float) -> None:
+        def done(outputs: list[None], seconds: float, now: float) -> None:
+            if local:
+                local.done(outputs, seconds, now)
+            for step in list(node.engine.remote.in_flight):
+                node.engine.remote.finish(step, [])
+
+        node.worker.finish(Task("stride", 0, list, done), [], local_seconds, self._now)
+        node.worker.pump(self._now)
+        node.is_stepping = False
+        while node.engine.drafts_due:
+            self._at(node.engine.drafts_due.pop(), self._begin_steps, node)
+        self._begin_steps(node)
+
+    def _is_other_pool_idle(self, node: _Node) -> bool:
+        if self._layout.path in ("draft", "attention"):
+            return not node.engine.scheduler.decoding()
+        return not any(other.is_stepping for other in self._nodes.values() if other is not node)
+
+
+def _info_of(question: Question, pool: Pool, machine: Machine) -> WorkerInfo:
+    config, tokens = question.model.config, max(1, machine.kv_tokens)
+    shards = messages.FfnShards(_IDENTITY, (0, 1), 1, config.layers, config.ffn_row_bytes)
+    return WorkerInfo(
+        *(pool.name, 0, "", machine.device.name, "", 1, 0, tokens // BLOCK_TOKENS, tokens, "int8"),
+        target=_IDENTITY if machine.holds in ("target", "prompts") else None,
+        drafter=_IDENTITY if machine.holds == "drafter" else None,
+        kv_tokens=tokens,
+        token_bytes=question.model.token_bytes,
+        speed=messages.Speed(*astuple(machine.timing.as_learned)),
+        ffn_shards=shards if machine.holds == "ffn" else None,
+        prefill_only=machine.holds == "prompts",
+    )

@@ -1,0 +1,187 @@
+"""The prefill role. It runs prompts, and the router says which other workers take part."""
+
+from ..bridge.messages import (
+    Abort,
+    Attempt,
+    Fetch,
+    FetchReply,
+    FfnReply,
+    Generate,
+    HandedOver,
+    Handover,
+    KvChunk,
+    LinkState,
+    Message,
+    Peers,
+    Pong,
+    Received,
+    Reserve,
+    Reserved,
+)
+from ..engine.executors.remote_ffn import RemoteFfnExecutor
+from ..engine.scheduler import Limits
+from ..engine.sequence import Kind, Sequence
+from ..kvcache.portable import BadKv
+from ..worker.connector import Incoming, Outgoing
+from ..worker.pool import Pool
+from ..worker.role import Role
+from ..worker.worker import ROUTER, Worker
+from .links import LinkMonitor
+
+_Transfers = dict[str, tuple[str, Attempt]]  # By attempt: the worker at the other end.
+
+
+class PrefillRole(Role):
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self._connector = worker, worker.connector
+        self._links = LinkMonitor(worker.transport)
+        self._handovers: _Transfers = {}
+        self._fetches: _Transfers = {}
+        self._remote_ffn = None
+        if worker.target.native:
+            self._remote_ffn = RemoteFfnExecutor(
+                worker.target,
+                worker.tasks,
+                worker.transport,
+                self._links.ffn_workers,
+                worker.counts,
+            )
+            self.executors = [self._remote_ffn]
+
+    def hear(self, peer: str, message: Message, now: float) -> None:
+        worker = self._worker
+        match message:
+            case FfnReply() if self._remote_ffn:
+                self._remote_ffn.hear(peer, message, now)
+            case Generate() if peer == ROUTER:
+                self._generate(message, now)
+            case Reserved(id, has) if self._is_with(self._handovers, id, peer):
+                self._begin_sending(worker.sequences[id], has)
+            case Received(id) if self._is_with(self._handovers, id, peer):
+                del self._handovers[id]
+                worker.send(ROUTER, HandedOver(id, now - worker.sequences[id].stepped_at), now)
+                worker.end(id, now)
+            case FetchReply(id) | KvChunk(id) if self._is_with(self._fetches, id, peer):
+                self._fetch(worker.sequences[id], message)
+            case Peers(peers) if peer == ROUTER:
+                self._links.meet(peers)
+            case Pong():
+                self._links.hear(peer, message, now)
+            case _:
+                pass
+
+    def lose(self, peer: str, reason: str, now: float) -> None:
+        self._pass_over(peer)
+        for id in [id for id, (other, _) in self._handovers.items() if other == peer]:
+            self._worker.fail(id, f"its KV could not reach {peer}: {reason}", now, unreachable=peer)
+        for id in [id for id, (other, _) in self._fetches.items() if other == peer]:
+            self._end_fetch(self._worker.sequences[id])
+
+    def admitted(self, sequence: Sequence, now: float) -> None:
+        id = sequence.id
+        # Not sooner: a sequence that held decode blocks while it waited for ours could deadlock.
+        if id in self._handovers:
+            peer, attempt = self._handovers[id]
+            self._worker.send(peer, Reserve(attempt), now)
+        if id in self._fetches and sequence.computed < sequence.logits_from:
+            (peer, attempt), wanted = self._fetches[id], sequence.tokens[: sequence.logits_from]
+            self._worker.send(peer, Fetch(id, wanted, attempt.salt, sequence.computed), now)
+            self._worker.target.scheduler.pause(sequence)
+        else:
+            self._fetches.pop(id, None)
+
+    def advanced(self, sequence: Sequence, now: float) -> None:
+        if sequence.id in self._handovers:
+            peer, _ = self._handovers[sequence.id]
+            self._worker.target.scheduler.pause(sequence)
+            self._worker.send(peer, Handover(sequence.id, sequence.tokens[-1]), now)
+
+    def end(self, id: str, now: float) -> None:
+        for peer, _ in filter(None, (self._handovers.pop(id, None), self._fetches.pop(id, None))):
+            self._worker.send(peer, Abort(id), now)
+
+    def pump(self, now: float) -> None:
+        if self._remote_ffn:
+            self._remote_ffn.pump(now)
+
+    def tick(self, now: float) -> dict[str, LinkState]:
+        self._links.tick(now)
+        for peer in self._remote_ffn.late_peers(now) if self._remote_ffn else ():
+            self._pass_over(peer)
+        return self._links.report()
+
+    def _generate(self, message: Generate, now: float) -> None:
+        attempt, target, source = message.attempt, message.kv_target, message.kv_source
+        if attempt.limit <= len(attempt.tokens) + 1:
+            target = None  # Its first token is its last.
+        for peer in filter(None, (target, message.drafter, source)):
+            self._worker.transport.dial(peer)
+        kind, drafter = Kind.PREFILL if target else Kind.WHOLE, message.drafter
+        if not (sequence := self._worker.begin(attempt, kind, now, drafter and drafter.id)):
+            return
+        if target:
+            self._handovers[attempt.id] = target.id, attempt
+        if source:
+            self._fetches[attempt.id] = source.id, attempt
+        if message.remote_ffn and self._remote_ffn:
+            self._remote_ffn.sequences.add(sequence)
+
+    def _begin_sending(self, sequence: Sequence, has: int) -> None:
+        """Its prompt waits for this: a wait before the first token beats one after it."""
+        if sequence.id not in self._connector.sending:
+            peer, attempt = self._handovers[sequence.id]
+            self._connector.sending[sequence.id] = Outgoing(
+                sequence.id,
+                peer,
+                self._worker.target.backend.cache,
+                sequence.blocks,
+                range(has, len(attempt.tokens)),
+                lambda: sequence.computed,
+            )
+            self._resume_if_ready(sequence)
+
+    def _fetch(self, sequence: Sequence, message: FetchReply | KvChunk) -> None:
+        """What does not arrive whole is computed."""
+        engine, receiving = self._worker.target, self._connector.receiving
+        try:
+            if isinstance(message, FetchReply) and sequence.id not in receiving:
+                offered = range(sequence.computed, min(message.until, sequence.logits_from))
+                receiving[sequence.id] = Incoming(engine.backend.cache, sequence.blocks, offered)
+            elif isinstance(message, KvChunk) and sequence.id in receiving:
+                receiving[sequence.id].store(message)
+            else:
+                raise BadKv("KV came out of turn")
+        except BadKv:
+            self._end_fetch(sequence)
+            return
+        if (incoming := receiving[sequence.id]).is_complete:
+            engine.give(sequence, sequence.computed + len(incoming.tokens))
+            self._end_fetch(sequence)
+
+    def _end_fetch(self, sequence: Sequence) -> None:
+        del self._fetches[sequence.id]
+        self._connector.receiving.pop(sequence.id, None)
+        self._resume_if_ready(sequence)
+
+    def _resume_if_ready(self, sequence: Sequence) -> None:
+        awaits_room = sequence.id in self._handovers and sequence.id not in self._connector.sending
+        if not (awaits_room or sequence.id in self._fetches):
+            self._worker.target.scheduler.resume(sequence)
+
+    def _is_with(self, transfers: _Transfers, id: str, peer: str) -> bool:
+        return id in transfers and transfers[id][0] == peer and self._worker.sequences[id].is_placed
+
+    def _pass_over(self, peer: str) -> None:
+        """Until it answers a ping."""
+        self._links.lose(peer)
+        if self._remote_ffn:
+            self._remote_ffn.lose(peer)
+
+
+PREFILL = Pool(
+    name="prefill",
+    role=PrefillRole,
+    limits=Limits(sequences=64, decode_rows=64, chunk=192),
+    gpu_limits=Limits(sequences=128, decode_rows=256, chunk=4096),
+    holdings=(("target", "drafter"), ("target",)),
+)

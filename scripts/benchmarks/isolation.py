@@ -1,0 +1,119 @@
+"""A plain chat beside one demanding client at a time, against beside an ordinary one.
+
+python scripts/benchmarks/isolation.py [NAME ...] [--rounds 7] [--model MODEL]
+
+The neighbour sends its request again as soon as that ends. Each ratio is the median of the rounds'.
+"""
+
+import multiprocessing
+import random
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing.synchronize import Event
+from statistics import median
+from typing import Annotated, Any
+
+import httpx
+import msgspec
+import numpy as np
+import schemas
+import typer
+
+from twinpool.bench.client import metric, stream_chat
+from twinpool.bench.launch import serving
+from twinpool.bench.prompts import prompt
+from twinpool.cli.options import DEFAULT_DRAFTER
+
+CHATS, TOKENS = 5, 64  # Of the plain client, in each round.
+SETTLE_SECONDS = 1.0
+
+Json = dict[str, Any]
+
+
+def chat(index: int, tokens: int) -> Json:
+    messages = [{"role": "user", "content": prompt(0, 0, index)}]
+    return {"messages": messages, "max_tokens": tokens, "ignore_eos": True, "seed": index}
+
+
+def guided(schema: Json) -> Json:
+    wanted = {"type": "json_schema", "json_schema": {"name": "f", "schema": schema}}
+    return chat(0, 256) | {"response_format": wanted}
+
+
+NEIGHBOURS: dict[str, Json] = {
+    "ordinary": chat(0, 256),
+    "ordinary_again": chat(0, 256),  # This shows the noise.
+    "reference_chain": guided(schemas.chain(1000)),
+    "optional_500": guided(schemas.optional(500)),
+    "optional_4000": guided(schemas.optional(4000)),
+    "slow_masks": guided(schemas.slow_masks(200)),
+    "n_128": chat(0, 256) | {"n": 128},
+    "tokenize": {"prompt": "".join(map(chr, random.choices(range(0x4E00, 0x9FA6), k=2_000_000)))},
+}
+
+
+def keep_sending(url: str, body: Json, begun: Event) -> None:
+    route = "/v1/chat/completions" if "messages" in body else "/tokenize"
+    content = msgspec.json.encode(body)
+    with httpx.Client(base_url=url, timeout=None, trust_env=False) as client:
+        begun.set()
+        while client.post(route, content=content).status_code in (200, 400):
+            pass
+
+
+@contextmanager
+def beside(client: httpx.Client, body: Json) -> Iterator[None]:
+    """In a process of its own, so that it does not hold up our timing."""
+    begun = multiprocessing.Event()
+    process = multiprocessing.Process(target=keep_sending, args=(str(client.base_url), body, begun))
+    process.start()
+    try:
+        begun.wait()
+        time.sleep(SETTLE_SECONDS)
+        yield
+        assert process.is_alive(), "the neighbour got an error"
+    finally:
+        process.kill()
+        process.join()
+    client.post("/tokenize", json={"prompt": "a " * 2**19})  # Waits for any large body before it.
+    while metric(client.get("/metrics").text, "twinpool_kv_blocks_in_use"):
+        time.sleep(0.1)
+
+
+def plain_latencies(client: httpx.Client, model: str, turn: int) -> tuple[float, float]:
+    """Milliseconds: the median TTFT, and the p99 gap."""
+    firsts, gaps = [], []
+    for index in range(CHATS):
+        body = chat(CHATS * turn + index, TOKENS) | {"model": model}
+        times = [event.seconds for event in stream_chat(client, body, None) if event.content]
+        firsts.append(times[0])
+        gaps += np.diff(times).tolist()
+    return 1000 * median(firsts), 1000 * float(np.percentile(gaps, 99))
+
+
+def main(
+    names: Annotated[list[str] | None, typer.Argument()] = None,
+    rounds: int = 7,
+    model: str = DEFAULT_DRAFTER,
+) -> None:
+    if unknown := set(names or ()) - NEIGHBOURS.keys():
+        raise typer.BadParameter(f"no {', '.join(unknown)}; choose from {', '.join(NEIGHBOURS)}")
+    figures = {name: [] for name in ("ordinary", *(names or NEIGHBOURS))}
+    with serving(model) as client:
+        plain_latencies(client, model, rounds)
+        for turn in range(rounds):
+            for name in list(figures)[:: -1 if turn % 2 else 1]:
+                with beside(client, NEIGHBOURS[name] | {"model": model}):
+                    figures[name].append(plain_latencies(client, model, turn))
+    for name, rows in figures.items():
+        ttft, gap = np.median(rows, axis=0)
+        ratios = np.median(np.divide(rows, figures["ordinary"]), axis=0)
+        print(
+            f"{name:>16}: TTFT {ttft:.0f} ms ({ratios[0]:.2f}x), "
+            f"p99 gap {gap:.1f} ms ({ratios[1]:.2f}x)"
+        )
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,1 @@
+"""Metrics, status, traces and the status page."""

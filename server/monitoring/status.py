@@ -1,0 +1,90 @@
+"""What /workers and /status say of the deployment."""
+
+from typing import Any
+
+from msgspec.structs import asdict
+
+from ...kvcache.prefix import SPAN
+from ..router import Router
+from ..routing.forecast import WorkerLoad
+from ..routing.placement import PATHS, serves
+from ..routing.registry import WorkerState
+
+Json = dict[str, Any]
+
+
+def workers(router: Router, steps: bool = False) -> list[Json]:
+    every = router.registry.pool("prefill") + router.registry.pool("decode")
+    loads = router.dispatcher.loads
+    return [_worker(m, loads.get(m.id, WorkerLoad())) | (_steps(m) if steps else {}) for m in every]
+
+
+def status(router: Router, steps: bool = False) -> Json:
+    links = [
+        {
+            "prefill": prefill.id,
+            "decode": decode.id,
+            "address": decode.info.address,
+            "reachable": link.reachable,
+            "round_trip_seconds": link.round_trip,
+            "bytes_per_second": link.bandwidth,
+        }
+        for prefill in router.registry.pool("prefill")
+        for decode in router.registry.pool("decode")
+        for link in [prefill.link_to(decode)]
+    ]
+    return {
+        "model": router.settings.served_name,
+        "checkpoint": router.deployment.target.name,
+        "tuning": asdict(router.settings.tuning),
+        "healthy": router.healthy,
+        "context": router.context,
+        "requests": router.dispatcher.open_requests,
+        "workers": workers(router, steps),
+        "links": links,
+        "choices": [{"path": path, "reason": reason} for path, reason in router.choices],
+    }
+
+
+def _steps(worker: WorkerState) -> Json:
+    return {"steps": [{"kind": s.name, "seconds": s.seconds, **s.details} for s in worker.steps]}
+
+
+def _worker(worker: WorkerState, load: WorkerLoad) -> Json:
+    info = worker.info
+    return {
+        "id": worker.id,
+        "pool": info.pool,
+        "pid": info.pid,
+        "state": "draining" if worker.draining else "ready",
+        "address": info.address,
+        "device": info.device,
+        "kernels": info.kernels,
+        "precision": info.precision,
+        "block_tokens": info.block_tokens,
+        "ranks": info.ranks,
+        "cores": info.cores,
+        "memory_bytes": info.memory,
+        "context": info.context,
+        "paths": [path for path in PATHS if serves(worker, path)],
+        "feed_forward": info.ffn_shards and info.ffn_shards.in_words,
+        "requests": load.requests,
+        "unread_tokens": load.pending_tokens,
+        "step_seconds": worker.speed.step,
+        "prompt_tokens_per_second": 1 / worker.speed.token,
+        "speeds": {
+            name: asdict(each)
+            for name, each in {"own": worker.speed, **worker.other_speeds}.items()
+        },
+        "kv_tokens": info.kv_tokens,
+        "kv_blocks": info.kv_blocks,
+        "kv_blocks_in_use": worker.kv_blocks_in_use,
+        "tokens_in_cache": len(worker.prefixes) * SPAN,
+        "host_cache_bytes": worker.tiers.get("host", 0),
+        "disk_cache_bytes": worker.tiers.get("disk", 0),
+        "prompt_tokens": worker.prompt_tokens,
+        "prompt_tokens_cached": worker.cached_tokens,
+        "draft_tokens": worker.drafted,
+        "draft_tokens_accepted": worker.accepted,
+        "draft_tokens_tested": worker.accepted + worker.rejected,
+    }

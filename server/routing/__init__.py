@@ -1,0 +1,1 @@
+"""The worker registry, admission, placement and failover. No I/O and no clock."""

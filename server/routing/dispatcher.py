@@ -1,0 +1,447 @@
+"""The router as a state machine: samples and workers' messages in, tokens and messages out.
+
+A sample is its prompt, its parameters and its committed output. Each try at it is an attempt with
+an id of its own, and whatever arrives for an attempt that is over is dropped. Preemption, failover
+and draining are all a new attempt.
+"""
+
+import logging
+import secrets
+from collections import defaultdict
+from itertools import count, islice
+from math import inf
+
+from msgspec.structs import replace
+
+from ...bridge.messages import (
+    Abort,
+    Deployment,
+    Draining,
+    Failed,
+    HandedOver,
+    Heartbeat,
+    Hello,
+    Join,
+    Joined,
+    Left,
+    Message,
+    Peers,
+    PoolName,
+    Preempted,
+    PrefillDone,
+    Refused,
+    Scores,
+    Stepped,
+    Tokens,
+    Welcome,
+    WorkerInfo,
+)
+from ...bridge.transport import Transport
+from ..errors import ApiError
+from .admission import AnswerLengths, OpenPrompts, QueueLimit
+from .forecast import Job, WorkerLoad, cached_lengths
+from .placement import NEEDS, Path, Placement, last_resort, place
+from .registry import WorkerRegistry, WorkerState
+from .sample import AttemptState, Sample, SampleSpec
+from .shards import ShardPlanner, held_share
+
+log = logging.getLogger(__name__)
+
+MAX_REQUESTS = 4096  # Samples that are open at once.
+MAX_OPEN_TOKENS = 10_000_000  # In their prompts, which are held here and in a worker's queue.
+MAX_REQUEST_TOKENS = 8_000_000  # Of those, so that one request leaves room for others.
+STALL_SECONDS = 600.0  # Without a token, or a move of the queue that it waits in.
+RECOVERY_SECONDS = 60.0  # For a lost worker to be replaced.
+# A request may be what kills its workers. Two strikes make it a suspect, and suspects go one at a
+# time, so that those which were only beside it are cleared.
+SUSPECT_STRIKES, MAX_STRIKES, MAX_FAILOVERS = 2, 4, 16
+
+_AT_ONCE = 32  # Placing and encoding a long prompt take a while, and tokens are waiting.
+
+
+class Observer:
+    """Hears what happens, for the metrics. This one ignores it."""
+
+    def on_heartbeat(self, pool: PoolName, heartbeat: Heartbeat) -> None: ...
+    def on_worker_lost(self, orderly: bool) -> None: ...
+    def on_failover(self) -> None: ...
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        deployment: Deployment,
+        registry: WorkerRegistry,
+        transport: Transport,
+        observer: Observer,
+        max_queue_seconds: float = inf,
+    ) -> None:
+        self.registry = registry
+        self._observer = observer
+        self.loads: defaultdict[str, WorkerLoad] = defaultdict(WorkerLoad)
+        self._deployment = deployment
+        self._transport = transport
+        self._open: dict[Sample, None] = {}
+        self._open_tokens = 0
+        self._unplaced: dict[Sample, float] = {}  # Since when there has been no worker for it.
+        self._attempts: dict[str, Sample] = {}
+        self._unsent: dict[str, AttemptState] = {}  # They wait for room on their worker's link.
+        self._suspect: Sample | None = None
+        self._ids = (f"{boot}{n:x}" for boot in [secrets.token_hex(4)] for n in count())
+        self._serials = count()
+        self._lengths = AnswerLengths()
+        self._prompts = OpenPrompts()
+        self._queue_limit = QueueLimit(max_queue_seconds, self._open, self._lengths)
+        self._lost_at = -RECOVERY_SECONDS
+        self._should_place = False
+        self._shards = ShardPlanner()
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._open)
+
+    @property
+    def answering(self) -> int:
+        return sum(bool(sample.output) for sample in self._open)
+
+    # What the HTTP side calls.
+
+    def check_room(self, count: int, tokens: int) -> None:
+        if tokens > MAX_REQUEST_TOKENS:
+            message = f"The prompts, times n, have more than {MAX_REQUEST_TOKENS} tokens."
+            raise ApiError(413, message, code="request_too_large")
+        if len(self._open) + count > MAX_REQUESTS or self._open_tokens + tokens > MAX_OPEN_TOKENS:
+            message = f"The server has {len(self._open)} requests open. Try again shortly."
+            raise ApiError(429, message, code="overloaded")
+
+    def submit(self, specs: list[SampleSpec], wanted: Path | None, now: float) -> list[Sample]:
+        """All or none. The samples of a prompt go together, to share its prefill."""
+        self.check_room(len(specs), sum(spec.weight for spec in specs))
+        recovering = now - self._lost_at < RECOVERY_SECONDS
+        samples: list[Sample] = []
+        placement = job = None
+        serial = next(self._serials)
+        for spec in specs:
+            shares = bool(samples) and samples[-1].spec.prompt is spec.prompt
+            if not (shares and placement and job):
+                job = self._job(spec, [])
+                if not (placement := self._place(job, wanted, any_path=recovering)):
+                    for sample in samples:
+                        self.abort(sample, now)
+                    raise _no_worker(wanted)
+            if not samples:
+                self._queue_limit.check(placement, job, spec.priority, self._open_tokens, now)
+            score_from = 1 if spec.scored else None
+            sample = Sample(spec, wanted, placement, serial, now, score_from=score_from)
+            samples.append(sample)
+            self._open[sample] = None
+            self._open_tokens += spec.weight
+            self._begin(sample, placement, None if shares else job)
+        self.pump(now)
+        return samples
+
+    def abort(self, sample: Sample, now: float) -> None:
+        """End it, in both pools. Idempotent."""
+        if sample in self._open:
+            self._end_attempt(sample, now)
+            self._unplaced.pop(sample, None)
+            self._clear(sample)
+            del self._open[sample]
+            self._open_tokens -= sample.spec.weight
+            self._lengths.learn(sample)
+
+    def fail_all(self, error: ApiError, now: float) -> None:
+        for sample in list(self._open):
+            self._fail(sample, error, now)
+
+    # What the bridge side calls.
+
+    def pump(self, now: float) -> bool:
+        """Place and send some of what waits. True if there is more to do at once."""
+        if self._should_place:
+            self._place_waiting(now)
+        has_room, unsent = self._transport.has_room, self._unsent.values()
+        ready = (attempt for attempt in unsent if has_room(attempt.placement.prefill_worker.id))
+        sendable = list(islice(ready, _AT_ONCE))
+        for attempt in sendable:
+            del self._unsent[attempt.id]
+            message = attempt.placement.generate(self._attempts[attempt.id].as_attempt(attempt.id))
+            self._transport.send(attempt.placement.prefill_worker.id, message, now)
+        return self._should_place or len(sendable) == _AT_ONCE
+
+    def hear(self, peer: str, message: Message, now: float) -> None:
+        match message:
+            case Hello():
+                self._answer_stranger(peer, Welcome(self._deployment), now)
+            case Join(_, deployment) if deployment != self._deployment:
+                self.hear(peer, Hello(), now)
+            case Join(info) if reason := self.registry.objection(info):
+                log.warning("Turned %r away: %s.", peer, reason)
+                self._answer_stranger(peer, Refused(reason), now)
+            case Join(info) if peer not in self.registry.workers:
+                self._join(peer, info, now)
+            case _ if worker := self.registry.workers.get(peer):
+                self._hear_worker(worker, message, now)
+            case _:
+                self._transport.drop(peer)
+
+    def lose(self, worker_id: str, reason: str, now: float, *, orderly: bool = False) -> None:
+        self._transport.drop(worker_id)
+        if not self.registry.workers.pop(worker_id, None):
+            return
+        log.log(logging.INFO if orderly else logging.WARNING, "Lost %r: %s.", worker_id, reason)
+        self._lost_at = now
+        self._observer.on_worker_lost(orderly)
+        for other in self.registry.workers:
+            self._transport.send(other, Left(worker_id), now)
+        error = ApiError(
+            503, f"Its workers were lost too often; the last: {reason}.", code="worker_lost"
+        )
+        for sample in self._depending_on(worker_id):
+            blameless = orderly or (sample.current and sample.current.id in self._unsent)
+            self._retry(sample, now, None if blameless else error)
+        self.loads.pop(worker_id, None)
+        self._workers_changed(now)
+        decoders = self.registry.pool("decode")
+        if 0 < held_share(decoders) < 1 and (move := self._shards.next_move(decoders, now)):
+            self._transport.send(move[0].id, Welcome(self._deployment, move[1]), now)
+            self.lose(move[0].id, "it is to hold other feed-forward weights", now, orderly=True)
+
+    def tick(self, now: float) -> None:
+        """Enforce the deadlines."""
+        for worker_id, reason in self.registry.overdue(now).items():
+            self.lose(worker_id, reason, now)
+        self._should_place = bool(self._unplaced)  # A link may have healed.
+        for sample in [s for s in self._open if now - s.moved_at > STALL_SECONDS]:
+            message = f"The request made no progress for {STALL_SECONDS:.0f} seconds."
+            self._fail(sample, ApiError(503, message, code="timeout"), now)
+
+    def _hear_worker(self, worker: WorkerState, message: Message, now: float) -> None:
+        match message:
+            case Stepped(added):
+                for tokens in added:
+                    worker.drafted += tokens.drafted
+                    worker.accepted += tokens.accepted
+                    worker.rejected += tokens.accepted < tokens.drafted
+                    if sample := self._attempts.get(tokens.id):
+                        self._deliver(sample, tokens, now)
+            case Heartbeat():
+                worker.beat(message, now)
+                self._count_pending_tokens(message.pending_tokens)
+                self._extend_deadlines([*message.queued, *message.pending_tokens])
+                self._observer.on_heartbeat(worker.info.pool, message)
+            case Draining():
+                self._drain(worker, now)
+            case Left():
+                self.lose(worker.id, "it stopped", now, orderly=True)
+            case Scores(id) | PrefillDone(id) | HandedOver(id) | Preempted(id) | Failed(id):
+                if sample := self._attempts.get(id):
+                    self._hear_of(sample, worker, message, now)
+            case _:
+                pass
+
+    def _hear_of(self, sample: Sample, worker: WorkerState, message: Message, now: float) -> None:
+        assert sample.current
+        match message:
+            case Scores(_, position, logprobs) if position == sample.score_from:
+                sample.score_from, sample.moved_at = position + len(logprobs), now
+                sample.spec.listener.on_scores(message, now)
+            case PrefillDone(_, cached, seconds) if not sample.output:
+                sample.cached, sample.prefill_seconds = cached, seconds
+                worker.prompt_tokens += len(sample.spec.prompt)
+                worker.cached_tokens += cached
+            case HandedOver(_, seconds):
+                sample.transfer_seconds += seconds
+                self._count(sample.current, -1)
+                sample.current.is_handed_over = True
+                self._count(sample.current, 1)
+            case Preempted():
+                self._retry(sample, now)
+            case Failed(_, reason, by_grammar=True):
+                text = f"The schema cannot be enforced: {reason}."
+                self._fail(sample, ApiError(400, text, code="invalid_json_schema"), now)
+            case Failed(_, reason, unreachable=peer):
+                if peer in worker.links:
+                    worker.links[peer] = replace(worker.links[peer], reachable=False)
+                error = ApiError(500, f"The request failed: {reason}.", code="worker_error")
+                self._retry(sample, now, error)
+            case _:
+                pass
+
+    def _join(self, peer: str, info: WorkerInfo, now: float) -> None:
+        others = self.registry.pool("decode")
+        if (
+            info.ffn_shards
+            and (first := self._shards.better_start(info.ffn_shards, others, now)) is not None
+        ):
+            self._answer_stranger(peer, Welcome(self._deployment, first), now)
+            return
+        self.registry.join(peer, info, now)
+        self._transport.send(peer, Joined(), now)
+        self._workers_changed(now)
+
+    def _answer_stranger(self, peer: str, answer: Message, now: float) -> None:
+        self._transport.send(peer, answer, now)
+        self.lose(peer, "it started again", now)
+
+    def _workers_changed(self, now: float) -> None:
+        peers = Peers([worker.peer for worker in self.registry.pool("decode")])
+        for worker in self.registry.pool("prefill"):
+            self._transport.send(worker.id, peers, now)
+        self._should_place = bool(self._unplaced)
+
+    def _drain(self, worker: WorkerState, now: float) -> None:
+        """What has nowhere else to go stays, for as long as the worker does."""
+        worker.draining, self._lost_at = True, now
+        for sample in self._depending_on(worker.id):
+            if self._place(Job(sample.length, sample.spec.limit, 1), None, any_path=True):
+                self._retry(sample, now)
+        self._workers_changed(now)
+        self._transport.send(worker.id, Draining(), now)
+
+    def _depending_on(self, worker_id: str) -> list[Sample]:
+        return [s for s in self._open if s.current and s.current.depends_on(worker_id)]
+
+    # Attempts.
+
+    def _job(self, spec: SampleSpec, output: list[int]) -> Job:
+        tokens, workers = spec.prompt + output, list(self.registry.workers.values())
+        cached = {} if spec.scored and not output else cached_lengths(tokens, spec.salt, workers)
+        return Job(
+            len(tokens), spec.limit, self._lengths.expected_output(spec, len(output)), cached
+        )
+
+    def _place(self, job: Job, wanted: Path | None, any_path: bool) -> Placement | None:
+        placement = place(self.registry, wanted, job, self.loads)
+        if not placement and wanted and any_path:
+            return place(self.registry, None, job, self.loads)
+        return placement
+
+    def _place_waiting(self, now: float) -> None:
+        on_trial = self._suspect is not None
+        free = (s for s in self._unplaced if not (on_trial and s.strikes >= SUSPECT_STRIKES))
+        turn, self._should_place = list(islice(free, _AT_ONCE)), False
+        for sample in turn:
+            is_suspect = sample.strikes >= SUSPECT_STRIKES
+            if sample not in self._unplaced or (is_suspect and self._suspect):
+                continue
+            job = self._job(sample.spec, sample.output)
+            placement = self._place(job, sample.wanted, any_path=True)
+            if placement := placement or last_resort(self.registry, job, self.loads):
+                del self._unplaced[sample]
+                self._suspect = sample if is_suspect else self._suspect
+                self._begin(sample, placement, job)
+            elif now - max(self._unplaced[sample], self._lost_at) > RECOVERY_SECONDS:
+                text = "Its worker was lost, and no other has come."
+                self._fail(sample, ApiError(503, text, code="worker_lost"), now)
+            else:
+                self._unplaced[sample] = self._unplaced.pop(sample)  # Others may fit.
+                continue
+            self._should_place = bool(self._unplaced)
+
+    def _begin(self, sample: Sample, placement: Placement, job: Job | None) -> None:
+        """With no job, another sample prefills its prompt."""
+        attempt = sample.current = AttemptState(next(self._ids), placement)
+        if job:
+            attempt.shared = self._prompts.add(sample.spec, attempt)
+            uncached = job.new_to(placement.kv_source or placement.prefill_worker)
+            attempt.pending_tokens = min(uncached, job.length - attempt.shared)
+            attempt.awaited = job.new_to(placement.kv_target) if placement.kv_target else 0
+        self._attempts[attempt.id], self._unsent[attempt.id] = sample, attempt
+        self._count(attempt, 1)
+
+    def _count(self, attempt: AttemptState, sign: int) -> None:
+        """Add it to its workers' loads as it stands, or take it off."""
+        placement, workers = attempt.placement, self.registry.workers
+
+        def load(worker: WorkerState) -> WorkerLoad:
+            return self.loads[worker.id] if workers.get(worker.id) is worker else WorkerLoad()
+
+        prefill, decode = load(placement.prefill_worker), load(placement.decode_worker)
+        decode.requests += sign
+        decode.decoding += sign
+        if placement.drafter:
+            load(placement.drafter).requests += sign
+        for ffn_worker in placement.ffn_workers:
+            load(ffn_worker).requests += sign
+            load(ffn_worker).ffn_sequences += sign
+        if placement.kv_target and not attempt.is_handed_over:
+            prefill.requests += sign
+            decode.awaited += sign * attempt.awaited
+        if not attempt.is_prefilled:
+            prefill.prompts += sign
+            prefill.pending_tokens += sign * attempt.pending_tokens
+
+    def _count_pending_tokens(self, pending_tokens: dict[str, int]) -> None:
+        for id, tokens in pending_tokens.items():
+            if (sample := self._attempts.get(id)) and (attempt := sample.current):
+                self._count(attempt, -1)
+                attempt.pending_tokens = tokens
+                self._count(attempt, 1)
+
+    def _extend_deadlines(self, queued: list[str]) -> None:
+        """Waiting in a queue that moves counts as progress."""
+        for id in queued:
+            if (sample := self._attempts.get(id)) and (attempt := sample.current):
+                workers = attempt.placement.prefill_worker, attempt.placement.decode_worker
+                sample.moved_at = max(sample.moved_at, *(worker.worked_at for worker in workers))
+
+    def _end_attempt(self, sample: Sample, now: float) -> None:
+        attempt, sample.current = sample.current, None
+        if attempt:
+            del self._attempts[attempt.id]
+            self._prompts.discard(attempt)
+            self._count(attempt, -1)
+            if not self._unsent.pop(attempt.id, None):
+                for worker_id in attempt.placement.worker_ids:
+                    self._transport.send(worker_id, Abort(attempt.id), now)
+
+    def _retry(self, sample: Sample, now: float, error: ApiError | None = None) -> None:
+        """`error` is what the request ends with, if this has happened to it too often."""
+        if sample not in self._open:  # Another sample's failure has ended it.
+            return
+        self._end_attempt(sample, now)
+        if self._suspect is sample:
+            self._suspect = None
+        if error:
+            sample.strikes += 1
+            sample.failovers += 1
+            self._observer.on_failover()
+            if sample.strikes >= MAX_STRIKES or sample.failovers >= MAX_FAILOVERS:
+                self._fail(sample, error, now)
+                return
+        self._unplaced[sample], self._should_place = now, True
+
+    def _clear(self, sample: Sample) -> None:
+        sample.strikes = 0
+        if self._suspect is sample:
+            self._suspect, self._should_place = None, bool(self._unplaced)
+
+    def _deliver(self, sample: Sample, arrived: Tokens, now: float) -> None:
+        attempt = sample.current
+        assert attempt
+        if arrived.position >= sample.length:
+            attempt.early[arrived.position] = arrived
+        while sample.current is attempt and (tokens := attempt.early.pop(sample.length, None)):
+            # A first token that a prefill worker picks says nothing of what happens in decode.
+            if sample.strikes and (attempt.is_prefilled or not attempt.placement.kv_target):
+                self._clear(sample)
+            if not attempt.is_prefilled:
+                self._count(attempt, -1)
+                attempt.is_prefilled = True
+                self._count(attempt, 1)
+            sample.output += tokens.tokens
+            sample.moved_at = now
+            if tokens.finish:
+                self.abort(sample, now)
+            sample.spec.listener.on_tokens(tokens, now)
+
+    def _fail(self, sample: Sample, error: ApiError, now: float) -> None:
+        if sample in self._open:
+            self.abort(sample, now)
+            sample.spec.listener.on_error(error)
+
+
+def _no_worker(wanted: Path | None) -> ApiError:
+    needs = f"The {wanted} path needs {NEEDS[wanted]}" if wanted else "A worker must hold the model"
+    return ApiError(503, f"{needs}, and there is none.", code="no_worker")

@@ -1,0 +1,100 @@
+"""How long a request would take on a worker, by the cost model that it has learned. No clock."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ...costs.model import StepLoad
+from ...costs.remote import MOST_MICRO_BATCHES, RemoteFfnRound
+from ...kvcache.prefix import SPAN, extend_hashes, root_hash
+from .registry import WorkerState
+from .shards import held_share
+
+_CHUNK_SHARE = 1 / 3  # Of a step's time, for a prompt beside chats.
+
+
+@dataclass
+class WorkerLoad:
+    """What the router has placed on a worker."""
+
+    requests: int = 0
+    decoding: int = 0  # Sequences that decode there, or will.
+    prompts: int = 0  # That it has yet to prefill.
+    pending_tokens: int = 0  # Their tokens.
+    awaited: int = 0  # Tokens whose KV has yet to reach it.
+    ffn_sequences: int = 0  # Sequences whose feed-forward layers it runs.
+
+
+@dataclass(frozen=True)
+class Job:
+    length: int
+    limit: int
+    output: int  # The tokens that it can be expected to generate.
+    cached: Mapping[str, int] = field(default_factory=dict)  # By worker.
+
+    def new_to(self, worker: WorkerState) -> int:
+        return self.length - self.cached.get(worker.id, 0)
+
+
+def cached_lengths(tokens: list[int], salt: str, workers: list[WorkerState]) -> dict[str, int]:
+    """In whole spans. A worker with large blocks may know only the hash at the end of each."""
+    hashes, lengths = [root_hash(salt)], {}
+    for end in range(SPAN, len(tokens), SPAN):
+        workers = [w for w in workers if end <= lengths.get(w.id, 0) + w.info.block_tokens]
+        if not workers:
+            break
+        block_hash = extend_hashes(hashes, tokens, end)[-1]
+        lengths |= {worker.id: end for worker in workers if block_hash in worker.prefixes}
+    return lengths
+
+
+def prefill_seconds(worker: WorkerState, load: WorkerLoad, new: int, length: int) -> float:
+    """Seconds to the first token. Shorter prompts go first, so a long one ahead counts in part."""
+    roofline, tokens = worker.roofline, new + min(load.pending_tokens, load.prompts * new)
+    seconds = roofline.prefill_seconds(tokens, length - new / 2)
+    return max(roofline.read, seconds / (_CHUNK_SHARE if load.decoding > load.prompts else 1))
+
+
+def step_seconds(worker: WorkerState, sequences: int, length: int) -> float:
+    return worker.roofline.seconds(StepLoad.decoding(sequences, length))
+
+
+def remote_ffn_seconds(
+    worker: WorkerState, ffn_workers: Mapping[WorkerState, WorkerLoad], sequences: int, length: int
+) -> float:
+    """Of a step with its FFN layers on `ffn_workers`, in the best number of micro-batches."""
+    slowest = max(ffn_workers, key=lambda other: other.speed.step)
+    farthest = max(ffn_workers, key=lambda other: worker.link_to(other).round_trip)
+    shards, held = farthest.info.ffn_shards, held_share(list(ffn_workers))
+    assert shards, "an FFN worker holds some shards"
+    others = max(
+        load.decoding + max(0, load.ffn_sequences + 1 - sequences) for load in ffn_workers.values()
+    )
+    beside = step_seconds(slowest, others, length) if others else 0.0
+    attention, own_ffn = worker.roofline.attention_and_ffn
+    _, remote_ffn = slowest.roofline.attention_and_ffn
+
+    def round_seconds(count: int) -> float:
+        load = StepLoad.decoding(-(-sequences // count), length)
+        here = attention.seconds(load) + (1 - held) * own_ffn.seconds(load)
+        there, layers = held * remote_ffn.seconds(load), held * shards.layers
+        link, layer_bytes = worker.link_to(farthest), load.rows * shards.row_bytes
+        each = RemoteFfnRound.over(link, here, there, layers, layer_bytes)
+        return each.seconds(count, sharers=1 / len(ffn_workers), beside_ffn=beside)
+
+    return min(map(round_seconds, range(1, min(sequences, MOST_MICRO_BATCHES) + 1)))
+
+
+def decode_seconds(worker: WorkerState, load: WorkerLoad, job: Job) -> float:
+    return job.output * step_seconds(worker, load.decoding + 1, job.length)
+
+
+def kv_wait_seconds(worker: WorkerState, load: WorkerLoad, job: Job) -> float:
+    """Seconds until it has blocks: about half an answer, for each time over that it is full."""
+    if (lacking := job.new_to(worker) - worker.free_tokens) <= 0:
+        return 0.0
+    answers = 0.5 + (lacking + load.awaited) / worker.info.kv_tokens
+    return answers * decode_seconds(worker, load, job)
+
+
+def transfer_seconds(prefill: WorkerState, decode: WorkerState, tokens: int) -> float:
+    return tokens * decode.info.token_bytes / prefill.link_to(decode).bandwidth

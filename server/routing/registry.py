@@ -1,0 +1,137 @@
+"""The router's list of workers: who may join, and who is no longer there. No I/O and no clock."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import inf
+from typing import Any
+
+from msgspec.structs import astuple
+
+from ...bridge.messages import Heartbeat, LinkState, Peer, PoolName, Span, Speed, WorkerInfo
+from ...costs.model import Roofline
+from ...costs.remote import Link
+
+SILENT_SECONDS = 3.0
+STUCK_SECONDS = 3.5  # One operation of a step takes far less, however long the step.
+
+_OWN_PAUSE_SECONDS = 1.0
+_MOST_PREFIXES = 1 << 20  # That we remember of a worker.
+_MOST_STEPS = 1000
+_UNTOLD_MAX_RUNNING = 32  # Until its first heartbeat.
+_UNTRIED = LinkState()
+_UNMEASURED_BANDWIDTH = 125e6  # Bytes a second, for the moment before a new link has been tried.
+
+
+@dataclass(eq=False)
+class WorkerState:
+    id: str
+    info: WorkerInfo
+    speed: Speed
+    heard_at: float
+    moved_at: float
+    draining: bool = False
+    progress: int = 0
+    kv_blocks_in_use: int = 0
+    waiting: int = 0
+    running: int = 0
+    max_running: int = _UNTOLD_MAX_RUNNING
+    worked_at: float = -inf  # When its progress count last grew.
+    links: dict[str, LinkState] = field(default_factory=dict)
+    prefixes: set[bytes] = field(default_factory=set)
+    tiers: dict[str, int] = field(default_factory=dict)
+    other_speeds: Mapping[Any, Speed] = field(default_factory=dict)
+    steps: deque[Span] = field(default_factory=lambda: deque(maxlen=_MOST_STEPS))  # Whole ones.
+    # Since it joined.
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    rejected: int = 0  # Draft tokens that failed after all before them had held.
+
+    @property
+    def peer(self) -> Peer:
+        ffn_shards = None if self.draining else self.info.ffn_shards
+        return Peer(self.id, self.info.address, ffn_shards.shards if ffn_shards else (0, 0))
+
+    @property
+    def free_tokens(self) -> float:
+        return self.info.kv_tokens * (1 - self.kv_blocks_in_use / max(1, self.info.kv_blocks))
+
+    @property
+    def roofline(self) -> Roofline:
+        return Roofline(*astuple(self.speed))
+
+    @property
+    def borrowing_roofline(self) -> Roofline:
+        """While the other pool is idle, and lends its cores."""
+        return Roofline(*astuple(self.other_speeds.get("borrowing", self.speed)))
+
+    def reaches(self, other: "WorkerState") -> bool:
+        return self.links.get(other.id, _UNTRIED).reachable
+
+    def link_to(self, other: "WorkerState") -> Link:
+        state = self.links.get(other.id, _UNTRIED)
+        return Link(state.bandwidth or _UNMEASURED_BANDWIDTH, state.round_trip or 0.0)
+
+    def beat(self, heartbeat: Heartbeat, now: float) -> None:
+        self.heard_at = now
+        if heartbeat.progress != self.progress or not heartbeat.stepping:
+            self.moved_at = now
+        if heartbeat.progress != self.progress:
+            self.worked_at = now
+        self.progress = heartbeat.progress
+        self.max_running = heartbeat.max_running or self.max_running
+        self.kv_blocks_in_use = heartbeat.kv_blocks_in_use
+        self.waiting, self.running = heartbeat.waiting, heartbeat.running
+        self.speed = heartbeat.speed or self.speed
+        self.steps += (span for span in heartbeat.spans if "attended" in span.details)
+        self.other_speeds = heartbeat.other_speeds
+        self.links, self.tiers = dict(heartbeat.links), heartbeat.tiers
+        self.prefixes.difference_update(heartbeat.prefixes_lost)
+        if len(self.prefixes) < _MOST_PREFIXES:
+            self.prefixes.update(heartbeat.prefixes_gained)
+
+
+class WorkerRegistry:
+    def __init__(self, target: dict[str, str], drafter: dict[str, str] | None) -> None:
+        self.workers: dict[str, WorkerState] = {}
+        self._target, self._drafter = target, drafter
+        self._asked_at: float | None = None
+
+    def pool(self, name: PoolName) -> list[WorkerState]:
+        return [worker for worker in self.workers.values() if worker.info.pool == name]
+
+    def objection(self, info: WorkerInfo) -> str | None:
+        """Why this worker may not join, if it may not."""
+        for role, theirs, ours in (
+            ("model", info.target, self._target),
+            ("model", info.ffn_shards and info.ffn_shards.model, self._target),
+            ("draft model", info.drafter, self._drafter),
+        ):
+            if theirs is None:
+                continue
+            if ours is None:
+                return f"it holds a {role}, and the router has none"
+            if fields := [field for field in ours if theirs.get(field) != ours[field]]:
+                return f"its {role} differs from the router's in {' and '.join(fields)}"
+        if info.pool == "prefill" and info.target is None:
+            return "it does not hold the model"
+        return None
+
+    def join(self, id: str, info: WorkerInfo, now: float) -> None:
+        self.workers[id] = WorkerState(id, info, info.speed, heard_at=now, moved_at=now)
+
+    def overdue(self, now: float) -> dict[str, str]:
+        """The workers to give up on, and why. Ask often: a gap is taken for a pause of our own."""
+        asked_at, self._asked_at = self._asked_at, now
+        if asked_at is not None and now - asked_at > _OWN_PAUSE_SECONDS:
+            for worker in self.workers.values():
+                worker.heard_at = worker.moved_at = now
+        reasons: dict[str, str] = {}
+        for worker in self.workers.values():
+            if now - worker.heard_at > SILENT_SECONDS:
+                reasons[worker.id] = "it stopped sending heartbeats"
+            elif now - worker.moved_at > STUCK_SECONDS:
+                reasons[worker.id] = "its step stopped moving"
+        return reasons

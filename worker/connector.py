@@ -1,0 +1,101 @@
+"""The KV connector: the same at both ends of a transfer, and in both directions. No I/O.
+
+prefill                          decode
+Fetch(prompt)              ->    if decode has more of it cached
+                           <-    FetchReply(how far), KvChunk ...
+Reserve(attempt)           ->    takes blocks, when it has them and the time
+                           <-    Reserved(how much of the prompt it has cached)
+KvChunk ...                ->    the rest, as each block of the prompt is computed
+Handover(first token)      ->
+                           <-    Received, once it has both; prefill frees its blocks
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+
+from ..bridge.messages import KvChunk
+from ..bridge.transport import Transport
+from ..kvcache.layout import Cache, Region
+from ..kvcache.portable import Arrivals, checksum
+from ..kvcache.prefix import SPAN
+
+
+class Outgoing:
+    """A range of one sequence's KV. Each block leaves once `computed` has passed it."""
+
+    def __init__(
+        self,
+        id: str,
+        peer: str,
+        cache: Cache,
+        blocks: list[int],
+        tokens: range,
+        computed: Callable[[], int] = lambda: sys.maxsize,
+    ) -> None:
+        self.peer = peer
+        self.blocks = blocks
+        self.tokens = tokens
+        self._id, self._cache, self._computed = id, cache, computed
+        self._unqueued = tokens
+        self._regions: Iterator[Region] = iter(())
+        self._next: Region | None = None
+
+    @property
+    def is_sent(self) -> bool:
+        return not (self._unqueued or self._next)
+
+    def next_chunk(self) -> KvChunk | None:
+        """A copy of some KV that is computed and has not been sent."""
+        if not self._next:
+            start, computed = self._unqueued.start, self._computed()
+            end = self.tokens.stop if computed >= self.tokens.stop else computed // SPAN * SPAN
+            if end <= start:
+                return None
+            self._regions = self._cache.format.regions(range(start, end))
+            self._next, self._unqueued = next(self._regions), range(end, self.tokens.stop)
+        region, self._next = self._next, next(self._regions, None)
+        data = self._cache.read(self.blocks, region).data.cast("B")
+        layers, heads, span = (
+            (each.start, each.stop) for each in (region.layers, region.heads, region.tokens)
+        )
+        dtype = self._cache.format.dtype
+        return KvChunk(self._id, dtype, layers, heads, span, checksum(region, data), data)
+
+
+class Incoming:
+    def __init__(self, cache: Cache, blocks: list[int], tokens: range) -> None:
+        self.tokens = tokens
+        self._cache, self._blocks = cache, blocks
+        self._arrivals = Arrivals(cache.format, tokens)
+
+    @property
+    def is_complete(self) -> bool:
+        return self._arrivals.complete
+
+    def store(self, chunk: KvChunk) -> None:
+        """Raises BadKv."""
+        region = Region(range(*chunk.layers), range(*chunk.heads), range(*chunk.tokens))
+        portable = self._arrivals.check(region, chunk.dtype, chunk.data, chunk.checksum)
+        self._cache.write(self._blocks, region, portable)
+
+
+class KvConnector:
+    """One worker's transfers, by attempt. An attempt may have one in each direction."""
+
+    def __init__(self, transport: Transport) -> None:
+        self.sending: dict[str, Outgoing] = {}
+        self.receiving: dict[str, Incoming] = {}
+        self._transport = transport
+
+    def pump(self, now: float) -> bool:
+        """Send a chunk of each, so that no short prompt waits for a long one. True if any left."""
+        has_sent = False
+        for outgoing in self.sending.values():
+            if self._transport.has_room(outgoing.peer) and (chunk := outgoing.next_chunk()):
+                self._transport.send(outgoing.peer, chunk, now)
+                has_sent = True
+        return has_sent
+
+    def close(self, id: str) -> None:
+        self.sending.pop(id, None)
+        self.receiving.pop(id, None)

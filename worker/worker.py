@@ -1,0 +1,319 @@
+"""A worker as a state machine: messages and finished tasks in, messages and new tasks out.
+
+It has no socket, thread or clock; shell.py gives it those. Its role has its pool's side of each
+path.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable
+from math import inf
+from typing import Any
+
+from ..bridge.ended import Ended
+from ..bridge.messages import (
+    Abort,
+    Attempt,
+    Draft,
+    DraftClose,
+    DraftOpen,
+    Failed,
+    Heartbeat,
+    Left,
+    Message,
+    Ping,
+    Pong,
+    Preempted,
+    PrefillDone,
+    Scores,
+    Stepped,
+    Tokens,
+    Verdict,
+    Verifying,
+)
+from ..bridge.transport import Transport
+from ..engine.executors.base import Task
+from ..engine.executors.local import LocalExecutor
+from ..engine.grammar import Grammar
+from ..engine.loop import Engine
+from ..engine.outputs import Advance
+from ..engine.sequence import Kind, Sequence
+from ..engine.speculation.speculator import Speculator
+from .connector import KvConnector
+from .models import Models
+from .role import Role
+
+ROUTER = "router"
+
+_MOST_DRAFT_STEPS = 16  # That the draft model may take in a row while the target has work too.
+_TASKS_IN_A_STEP = 32  # So many parts of layers count as a step of the target's.
+# Between the layers of a step, looking for new work more often would cost more than the wait.
+_REPLAN_SECONDS = 0.01
+
+
+class Worker:
+    def __init__(
+        self, id: str, transport: Transport, models: Models, role: Callable[["Worker"], Role]
+    ) -> None:
+        self.id = id
+        self.transport = transport
+        self.send = transport.send
+        self.models = models
+        self.sequences: dict[str, Sequence] = {}  # The target's.
+        self.tasks: deque[Task] = deque()  # Ready to run, but for the draft model's.
+        self.counts: Counter[str] = Counter()  # Since the last heartbeat.
+        self.connector = KvConnector(transport)
+        self.role = role(self)
+        self._speculator = Speculator(
+            id, models.target, models.drafter, models.ngram, self.send, self.counts
+        )
+        self._ended = Ended()
+        self._draft_steps = self._tasks_run = 0
+        self._replan_at = -inf
+        self._expert_rows = self._count_expert_rows()
+        if target := models.target:
+            local = LocalExecutor(target, self.tasks, self._must_interleave)
+            target.executors = [*self.role.executors, local]
+        for engine in models.engines:
+            engine.scheduler.blocks.index.events.start_over()
+
+    @property
+    def kv_blocks_in_use(self) -> int:
+        return sum(engine.scheduler.blocks.in_use for engine in self.models.engines)
+
+    @property
+    def has_admitted(self) -> bool:
+        return any(engine.scheduler.running for engine in self.models.engines)
+
+    @property
+    def has_work_ahead(self) -> bool:
+        return self._replan_at > -inf or bool(self.models.target and self.target.has_work_ahead)
+
+    # What the shell calls. `next_task` and `finish` alternate; the others may come at any time.
+
+    def hear(self, peer: str, message: Message, now: float) -> None:
+        match message:
+            case Abort(id):
+                self.end(id, now)
+            case Ping(sent_at) if sent_at is not None:
+                self.send(peer, Pong(sent_at), now)
+            case Left(worker) if peer == ROUTER:
+                self.transport.drop(worker)
+                self.lose(worker, "it left", now)
+            case DraftOpen() | Verdict() | Verifying() | DraftClose() | Draft():
+                self._speculator.hear(peer, message, now)
+            case _:
+                self.role.hear(peer, message, now)
+
+    def lose(self, peer: str, reason: str, now: float) -> None:
+        self._speculator.lose(peer)
+        self.role.lose(peer, reason, now)
+
+    def next_task(self, now: float) -> Task | None:
+        """The draft model goes first after each step of the target, and while it is awaited."""
+        if now < self._replan_at:
+            return self._queued_task()
+        self._replan_at = -inf
+        self.admit(now)
+        self._speculator.settle(now)
+        drafts_first = not self._draft_steps or (
+            self._speculator.is_awaited and self._draft_steps < _MOST_DRAFT_STEPS
+        )
+        if drafts_first and (task := self._draft_task(now)):
+            return task
+        if self._schedule_target(now) or self.tasks:  # Each layer would wait for a draft step.
+            self._replan_at = now + _REPLAN_SECONDS
+            return self._queued_task()
+        if not drafts_first and (task := self._draft_task(now)):
+            return task
+        self._speculator.settle(now)  # Scheduling can preempt, and so end a wait or free blocks.
+        return None
+
+    def finish(self, task: Task, result: Any, seconds: float, now: float) -> None:
+        in_flight = self._steps_in_flight()
+        task.done(result, seconds, now)
+        self._speculator.poll(now)
+        if self._steps_in_flight() == in_flight:
+            return
+        self._replan_at, advances = -inf, self.target.poll(now)
+        if added := [tokens for advance in advances if (tokens := self._report(advance, now))]:
+            self.send(ROUTER, Stepped(added), now)
+
+    def heartbeat(self, stepping: bool, now: float) -> Heartbeat:
+        """Call it a few times a second, and send the result to the router."""
+        links = self.role.tick(now)
+        engines, target = self.models.engines, self.models.target
+        before, self._expert_rows = self._expert_rows, self._count_expert_rows()
+        news = [engine.scheduler.blocks.index.events.report() for engine in engines]
+        gained, lost = news[0] if target else ([], [])
+        counts = dict(self.counts)
+        self.counts.clear()
+        return Heartbeat(
+            progress=sum(backend.progress for backend in self.models.backends),
+            stepping=stepping,
+            kv_blocks_in_use=self.kv_blocks_in_use,
+            counts=counts,
+            speed=self.models.speed,
+            other_speeds=self.models.other_speeds,
+            links=links,
+            waiting=len(engines[0].scheduler.waiting) if engines else 0,
+            running=len(engines[0].scheduler.running) if engines else 0,
+            prefixes_gained=gained,
+            prefixes_lost=lost,
+            tiers=target.tiers.sizes if target and target.tiers else {},
+            expert_rows=[b - a for a, b in zip(before, self._expert_rows, strict=True)],
+            max_running=target.max_running if target else None,
+            queued=[s.id for s in target.scheduler.waiting] if target else [],
+            pending_tokens={s.id: s.pending for s in target.scheduler.prompts()} if target else {},
+        )
+
+    def pump(self, now: float) -> bool:
+        """Do a little of the work that overlaps a step. True if there is more to do at once."""
+        has_sent = self.connector.pump(now)
+        self.role.pump(now)
+        return has_sent
+
+    def clear(self, now: float) -> None:
+        """Forget every sequence. No task may be running."""
+        self.tasks.clear()
+        if self.models.target:
+            self.target.abandon()
+        for id in [*self.sequences, *self.connector.sending]:
+            self.end(id, now)
+        self._speculator.clear()
+
+    # What roles call.
+
+    @property
+    def target(self) -> Engine:
+        assert self.models.target, "only a worker that holds the target has sequences"
+        return self.models.target
+
+    def begin(
+        self, attempt: Attempt, kind: Kind, now: float, drafter: str | None = None
+    ) -> Sequence | None:
+        """Queue a sequence, unless the attempt is known already or cannot be served here."""
+        if attempt.id in self._ended or attempt.id in self.sequences:
+            return None
+        engine = self.models.target
+        grammar, grammars = attempt.sampling.grammar, self.models.grammars
+        if not (
+            engine
+            and engine.can_take(attempt)
+            and len(attempt.tokens) <= attempt.limit <= engine.context
+            and (grammars or not grammar)
+        ):
+            self.fail(attempt.id, "it does not fit this worker's model", now)
+            return None
+        sequence = self.sequences[attempt.id] = Sequence.of(attempt, kind)
+        if sequence.decodes_here:
+            self._speculator.attach(sequence, attempt, drafter)
+        if grammar and grammars:
+            sequence.grammar = Grammar(grammar, attempt.prompt_length, grammars)
+        engine.add(sequence)
+        return sequence
+
+    def admit(self, now: float) -> None:
+        if not self.models.target:
+            return
+        self._admit_waiting(now)
+        if in_the_way := self.target.scheduler.to_preempt:
+            self._preempt(in_the_way, now)
+            self._admit_waiting(now)
+
+    def advanced(self, sequence: Sequence, now: float) -> None:
+        """It has new tokens, and goes on."""
+        sequence.proposer.committed(sequence.tokens, now)
+        self.role.advanced(sequence, now)
+
+    def end(self, id: str, now: float) -> None:
+        """Let go of all that an attempt holds here. Idempotent."""
+        self._ended.add(id)
+        self._speculator.end(id, now)
+        if sequence := self.sequences.pop(id, None):
+            self.target.remove(sequence)
+            if sequence.grammar:
+                sequence.grammar.close()
+        self.role.end(id, now)
+        self.connector.close(id)
+
+    def fail(
+        self,
+        id: str,
+        reason: str,
+        now: float,
+        *,
+        by_grammar: bool = False,
+        unreachable: str | None = None,
+    ) -> None:
+        self.send(ROUTER, Failed(id, reason, by_grammar, unreachable), now)
+        self.end(id, now)
+
+    def _admit_waiting(self, now: float) -> None:
+        for sequence in self.target.admit():
+            if sequence.grammar:
+                sequence.grammar.is_ready(sequence.tokens)  # It compiles while KV is on its way.
+            self._speculator.admitted(sequence.id, now)
+            self.role.admitted(sequence, now)
+
+    def _preempt(self, sequences: list[Sequence], now: float) -> None:
+        for sequence in sequences:
+            self.send(ROUTER, Preempted(sequence.id), now)
+            self.end(sequence.id, now)
+
+    def _draft_task(self, now: float) -> Task | None:
+        task = self._speculator.schedule(now)
+        self._draft_steps += task is not None
+        return task
+
+    def _schedule_target(self, now: float) -> bool:
+        """Returns whether it has any step in flight."""
+        if not self.models.target:
+            return False
+        in_flight = self._steps_in_flight()
+        self._preempt(self.target.schedule(now), now)
+        if self._steps_in_flight() > in_flight:
+            self._draft_steps = 0
+        return bool(self._steps_in_flight())
+
+    def _steps_in_flight(self) -> int:
+        target = self.models.target
+        return sum(len(executor.in_flight) for executor in target.executors) if target else 0
+
+    def _must_interleave(self, now: float) -> bool:
+        """Whether other steps, ours or a peer's, would wait at each layer for a whole one."""
+        return bool(self.tasks) or self._steps_in_flight() > 1 or self.role.is_awaited(now)
+
+    def _queued_task(self) -> Task | None:
+        if not self.tasks:
+            return None
+        self._tasks_run += 1
+        if self._tasks_run % _TASKS_IN_A_STEP == 0:
+            self._draft_steps = 0
+        return self.tasks.popleft()
+
+    def _count_expert_rows(self) -> list[int]:
+        target = self.models.target
+        native = target and target.config.experts > 1 and target.native
+        return native.expert_rows.tolist() if native else []
+
+    def _report(self, advance: Advance, now: float) -> Tokens | None:
+        sequence, tokens = advance.sequence, advance.tokens
+        id, position = sequence.id, len(sequence.tokens) - len(tokens)
+        if advance.broken:
+            self.fail(id, "the model's logits are not numbers", now)
+            return None
+        if advance.grammar_error:
+            self.fail(id, advance.grammar_error, now, by_grammar=True)
+            return None
+        if advance.scores:
+            self.send(ROUTER, Scores(id, advance.scored_from, advance.scores), now)
+        if not (tokens or advance.finish):
+            return None
+        if position == sequence.prompt_length and sequence.first_step_at is not None:
+            self.send(ROUTER, PrefillDone(id, sequence.cached, now - sequence.first_step_at), now)
+        if advance.finish:
+            self.end(id, now)
+        else:
+            self.advanced(sequence, now)
+        counts = advance.drafted, advance.accepted
+        return Tokens(id, position, tokens, advance.finish, *counts, advance.logprobs)
