@@ -62,12 +62,9 @@ class Roofline:
     def attention_and_ffn(self) -> tuple["Roofline", "Roofline"]:
         """Of all but the feed-forward layers, and of those alone."""
         ffn, rest = self.ffn_share, 1 - self.ffn_share
-        return (
-            Roofline(
-                self.read * rest, self.row * rest, self.kv_share / rest, self.attention_share / rest
-            ),
-            Roofline(self.read * ffn, self.row * ffn, 0.0, 0.0, 1.0, self.density),
-        )
+        shares = self.kv_share / rest, self.attention_share / rest
+        attention = Roofline(self.read * rest, self.row * rest, *shares)
+        return attention, Roofline(self.read * ffn, self.row * ffn, 0.0, 0.0, 1.0, self.density)
 
     @property
     def free_rows(self) -> int:

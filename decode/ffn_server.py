@@ -37,23 +37,17 @@ class FfnServer:
         def done(output: Rows, seconds: float, now: float) -> None:
             self._queued_bytes -= rows.nbytes
             waited = max(0.0, now - heard_at - seconds)
-            self._transport.send(
-                peer, activations.reply(message.ticket, seconds, waited, output), now
-            )
+            reply = activations.reply(message.ticket, seconds, waited, output)
+            self._transport.send(peer, reply, now)
 
         run = partial(self._ffn_model.backend.run_ffn, message.layer, message.groups, rows)
         self._tasks.append(Task("feed", len(rows), run, done))
 
     def _accepted(self, ffn_model: FfnModel, message: FfnRequest) -> Rows | None:
         config, count = ffn_model.config, sum(count for _, count in message.groups)
-        if (
-            message.layer >= config.layers
-            or count > max_ffn_rows(config)
-            or any(
-                config.shard(message.layer, n) not in ffn_model.shards for n, _ in message.groups
-            )
-            or self._queued_bytes > MOST_QUEUED_BYTES
-            or len(self._tasks) >= MOST_QUEUED
-        ):
+        shards = [config.shard(message.layer, expert) for expert, _ in message.groups]
+        is_held = message.layer < config.layers and all(s in ffn_model.shards for s in shards)
+        is_full = self._queued_bytes > MOST_QUEUED_BYTES or len(self._tasks) >= MOST_QUEUED
+        if not is_held or is_full or count > max_ffn_rows(config):
             return None
         return activations.rows_of(message, count, config.hidden_size)

@@ -95,9 +95,8 @@ class GrammarPool:
         self._lanes: WeakValueDictionary[str, _Lane] = WeakValueDictionary()
 
     def lane(self, source: str) -> _Lane:
-        return self._lanes.get(source) or self._lanes.setdefault(
-            source, _Lane(source, self.sandbox)
-        )
+        lane = self._lanes[source] = self._lanes.get(source) or _Lane(source, self.sandbox)
+        return lane
 
 
 class Grammar:
@@ -143,8 +142,7 @@ class Grammar:
         """The text that it forces, and `other` as far as that agrees with what is known."""
         allowed = self.allowed
         forced, sure = allowed.forced, [1.0] * len(allowed.forced)
-        if not other.tokens or allowed.forbidden[other.tokens[0]]:
-            return Proposal(forced, sure)
-        if other.tokens[: len(forced)] != forced:
+        agrees = other.tokens and other.tokens[: len(forced)] == forced
+        if not agrees or allowed.forbidden[other.tokens[0]]:
             return Proposal(forced, sure)
         return Proposal(other.tokens, sure + other.chances[len(forced) :])

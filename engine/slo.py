@@ -110,21 +110,22 @@ class SloPolicy:
         """
         if not decoding:
             return 0
-        count, plain = len(decoding), plain_load(decoding)
-        delay = max(sequence.proposer.delay for sequence in decoding)
+        plain, delay = plain_load(decoding), max(sequence.proposer.delay for sequence in decoding)
 
-        def round_seconds(groups: int) -> float:
-            step = self.roofline.seconds(micro_batch_load(plain, groups, self.rows_each))
-            return max(groups * step, step + delay)
+        def round_seconds(count: int) -> float:
+            step = self.roofline.seconds(micro_batch_load(plain, count, self.rows_each))
+            return max(count * step, step + delay)
 
-        if self.tuning.micro_batches:
-            groups = min(count, self.tuning.micro_batches)
-        elif self.tuning.overlap and delay:
-            groups = min(range(1, min(count, _MOST_MICRO_BATCHES) + 1), key=round_seconds)
-        else:
-            groups = 1
-        self.expect_batches(decoding, groups)
-        return -(-count // groups)
+        counts = self.micro_batch_counts(len(decoding), _MOST_MICRO_BATCHES if delay else 1)
+        count = min(counts, key=round_seconds) if len(counts) > 1 else counts[0]
+        self.expect_batches(decoding, count)
+        return -(-len(decoding) // count)
+
+    def micro_batch_counts(self, sequences: int, most: int) -> range:
+        """Those that the user's settings allow."""
+        pinned = self.tuning.micro_batches
+        most = min(sequences, pinned or (most if self.tuning.overlap else 1))
+        return range(most if pinned else 1, most + 1)
 
     def draft_budget(self, acceptance: float, draft_seconds: float, crowd: int) -> DraftBudget:
         """For a drafter with this acceptance, each of whose steps delays us by `draft_seconds`.

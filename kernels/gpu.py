@@ -331,11 +331,8 @@ def _scramble(x):
 @triton.jit
 def _score(logits, sampling_params, scores, vocabulary, SPAN: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
-    logits, scores, params = (
-        logits + row * vocabulary,
-        scores + row * vocabulary,
-        sampling_params + row * 6,
-    )
+    logits, scores = logits + row * vocabulary, scores + row * vocabulary
+    params = sampling_params + row * 6
     temperature = tl.load(params).to(tl.float32, bitcast=True)
     if temperature > 0:
         tops = tl.full((SPAN,), -float("inf"), tl.float32)

@@ -93,10 +93,7 @@ def model_named(name: str) -> PlannedModel:
         return PRESETS[name.lower()]
     if (file := Path(name).expanduser()).is_file() and file.suffix.lower() == ".json":
         return PlannedModel(str(file.parent), config_of(name, read_json(file)))
-    if (
-        "/" not in name
-        and not file.exists()
-        and name.lower().startswith(("llama", "mixtral", "qwen"))
-    ):
+    is_like_a_preset = "/" not in name and name.lower().startswith(("llama", "mixtral", "qwen"))
+    if is_like_a_preset and not file.exists():
         raise PlanError(f"{name!r} is not a preset; choose from {', '.join(PRESETS)}")
     return PlannedModel(name, find(name).config)

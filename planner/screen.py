@@ -56,6 +56,7 @@ class Candidate:
 class Screen:
     def __init__(self, question: Question) -> None:
         self._question, self._traffic = question, question.traffic
+        self._context = question.traffic.context
         self._drafts = DRAFTS if question.drafter and question.traffic.output > 2 else (0,)
         self.machines = cache(self._machines)
         self._prefill = cache(self._lone_prefill)
@@ -155,58 +156,42 @@ class Screen:
         most = min(limits.sequences, limits.decode_rows // (draft + 1), room, traffic.users or room)
         return sorted({min(batch, most) for batch in BATCHES})
 
-    def _load(self, batch: float, rows_each: int = 1) -> StepLoad:
-        return StepLoad.decoding(batch, self._traffic.context, rows_each)
-
     def _drafting(self, machine: Machine, batch: int, draft: int) -> float:
-        return draft * machine.drafting.seconds(self._load(batch)) if machine.drafting else 0.0
+        return (
+            draft * machine.drafting.seconds(StepLoad.decoding(batch, self._context))
+            if machine.drafting
+            else 0.0
+        )
 
     def _round(self, machine: Machine, batch: int, draft: int) -> float:
-        verifying = machine.timing.seconds(self._load(batch, draft + 1))
+        verifying = machine.timing.seconds(StepLoad.decoding(batch, self._context, draft + 1))
         return verifying + self._drafting(machine, batch, draft)
 
     def _lone_prefill(self, machine: Machine) -> tuple[float, int]:
         """Seconds for a prompt alone, and the tokens of its last chunk."""
         prompt = self._traffic.prompt
-        chunk = SloPolicy(CostModel(machine.timing.roofline, 1), Tuning()).chunk_rows(
-            machine.limits.chunk
-        )
+        slo = SloPolicy(CostModel(machine.timing.roofline, 1), Tuning())
+        chunk = slo.chunk_rows(machine.limits.chunk)
         chunks = ceil(prompt / chunk)
         mean = StepLoad().with_sequence(ceil(prompt / chunks), (prompt + prompt // chunks) // 2)
         return chunks * machine.timing.seconds(mean), prompt - (chunks - 1) * chunk
 
     def _split(self, prefill: Machine, decode: Machine, batch: int, draft: int) -> Rating:
         question, traffic = self._question, self._traffic
-        (prefilling, last_chunk), seconds = (
-            self._prefill(prefill),
-            self._round(decode, batch, draft),
-        )
+        prefilling, last_chunk = self._prefill(prefill)
+        seconds = self._round(decode, batch, draft)
         speed = tokens_per_round(question.acceptance, draft) / seconds
         moving = traffic.prompt * question.model.token_bytes / question.link.bandwidth
-        left = max(
-            moving * last_chunk / traffic.prompt,
-            moving - prefilling * (1 - last_chunk / traffic.prompt),
-        )
+        last_share = last_chunk / traffic.prompt
+        left = max(moving * last_share, moving - prefilling * (1 - last_share))
         gap = left + question.link.round_trip + 2 * seconds  # It joins after the running step.
         prefill_need = prefilling / _busy_within(prefilling, question.ttft_limit - prefilling)
         catching_up = traffic.prompt * decode.drafting.roofline.row if decode.drafting else 0
         decoding = (traffic.output / speed / batch + catching_up) / BUSIEST
         crossing = moving / _busy_within(moving, question.tbt_limit - gap)
         path = "auto" if prefill.device is decode.device and prefill.holds == "target" else "split"
-        needs = prefill_need, max(decoding, crossing)
-        return Rating(
-            path,
-            prefill,
-            decode,
-            batch,
-            draft,
-            1,
-            *needs,
-            prefilling,
-            gap,
-            speed,
-            crossing > decoding,
-        )
+        figures = prefill_need, max(decoding, crossing), prefilling, gap, speed
+        return Rating(path, prefill, decode, batch, draft, 1, *figures, crossing > decoding)
 
     def _local(self, machine: Machine, batch: int, draft: int) -> Rating:
         seconds = self._round(machine, batch, draft)
@@ -217,8 +202,10 @@ class Screen:
     ) -> Iterator[Rating]:
         question = self._question
         for groups in (count for count in MICRO_BATCHES[:2] if count <= batch):
-            load = self._load(batch / groups)
-            step = prefill.timing.seconds(self._load(batch / groups, draft + 1))
+            load = StepLoad.decoding(batch / groups, self._context)
+            step = prefill.timing.seconds(
+                StepLoad.decoding(batch / groups, self._context, draft + 1)
+            )
             each = drafter.timing.seconds(load)
             wait, ahead = draft_wait(each, draft, question.acceptance, question.link, step)
             seconds = max(groups * step, step + wait * (1 - ahead**load.rows))
@@ -235,7 +222,7 @@ class Screen:
     ) -> Iterator[Rating]:
         question, drafting = self._question, self._drafting(prefill, batch, draft)
         for count in (count for count in MICRO_BATCHES if count <= batch):
-            load = self._load(batch / count, draft + 1)
+            load = StepLoad.decoding(batch / count, self._context, draft + 1)
             each = remote_ffn_round(question, prefill.timing, ffn_worker.timing, load)
             seconds, busy = each.seconds(count) + drafting, count * each.attention + drafting
             helping = count * max(each.ffn, each.wire)
@@ -271,10 +258,8 @@ class Screen:
         mean = seconds + min(with_prompts, BUSIEST) * (prefilling - seconds)
         need = max(traffic.output / tokens * mean / batch, rounds * prefilling) / BUSIEST
         ttft, gap = (ceil(rounds) + 0.5) * prefilling, prefilling
-        needs = need, need * helping / mean / BUSIEST
-        return Rating(
-            path, machine, helper, batch, draft, micro_batches, *needs, ttft, gap, tokens / mean
-        )
+        figures = need, need * helping / mean / BUSIEST, ttft, gap, tokens / mean
+        return Rating(path, machine, helper, batch, draft, micro_batches, *figures)
 
 
 def _busy_within(service: float, spare: float) -> float:

@@ -72,11 +72,8 @@ def _answer(question: Question, track: Track) -> SearchResult:
     best: dict[Route, Recommendation] = {}
     for candidate in track(finalists or [nearest] * bool(is_hopeful), "Simulating"):
         rival = best.get(candidate.layout.path)
-        if (
-            rival
-            and not shortfall_of(rival)
-            and _score(question, rival) > _MARGIN * candidate.score
-        ):
+        is_beaten = rival and _score(question, rival) > _MARGIN * candidate.score
+        if rival and is_beaten and not shortfall_of(rival):
             continue
         plan = _simulated(question, screen, candidate)
         best[candidate.layout.path] = min(rival or plan, plan, key=partial(_order, question))
@@ -148,23 +145,18 @@ def _simulated(question: Question, screen: Screen, candidate: Candidate) -> Reco
 
 
 def _with_more_chips(question: Question, track: Track) -> SearchResult:
-    model, roomiest = (
-        question.model,
-        max(question.offer, key=lambda d: d.memory * question.offer[d]),
-    )
+    model, offer = question.model, question.offer
+    roomiest = max(offer, key=lambda device: device.memory * offer[device])
     precision = precision_on(roomiest, 1, question) or question.precision
-    needed = (
-        weight_bytes(precision) * model.parameters + model.token_bytes * question.traffic.longest
-    )
+    kv_bytes = model.token_bytes * question.traffic.longest
+    needed = weight_bytes(precision) * model.parameters + kv_bytes
     reason = (
         f"{model.name} fits nowhere: with one request it takes {needed / 1e9:,.1f} GB in "
         f"{precision}, and {question.offer[roomiest]} x {roomiest.name} can hold "
         f"{MEMORY_SHARE * roomiest.memory * question.offer[roomiest] / 1e9:,.1f} at most."
     )
     for factor in (1 << power for power in range(1, _MOST_CHIPS.bit_length())):
-        larger = replace(
-            question, offer={device: factor * n for device, n in question.offer.items()}
-        )
+        larger = replace(question, offer={device: factor * n for device, n in offer.items()})
         screen = Screen(larger)
         if any(screen.machines(device, "prefill", "target", False) for device in larger.offer):
             found = _answer(larger, track)

@@ -72,10 +72,7 @@ def draw(answer: SearchResult, file: Path) -> None:
     figure = Figure(figsize=(7, 4.5), dpi=120, layout="constrained")
     axes = figure.subplots()
     for path, candidates in sorted(answer.frontiers.items()):
-        speeds, scores = (
-            [each.rating.speed for each in candidates],
-            [each.score for each in candidates],
-        )
+        speeds, scores = zip(*((each.rating.speed, each.score) for each in candidates), strict=True)
         axes.plot(speeds, scores, ".-", label=_LABELS.get(path, path))
     axes.set_title(f"Predicted for {answer.question.model.name}", parse_math=False)
     axes.set(

@@ -9,8 +9,14 @@ ROOT = Path(__file__).parents[1]
 WORKER_MAY = ["engine", "bridge", "kvcache", "grammar", "costs"]
 PLAIN_BRIDGE = [f"bridge.{name}" for name in ("messages", "transport", "activations", "ended")]
 MAY_IMPORT = {
-    "server": ["bridge", "kvcache.prefix", "grammar"],
-    "server/routing": ["server.errors", "bridge.messages", "bridge.transport", "kvcache.prefix"],
+    "server": ["bridge", "kvcache.prefix", "grammar", "costs"],
+    "server/routing": [
+        "server.errors",
+        "bridge.messages",
+        "bridge.transport",
+        "kvcache.prefix",
+        "costs",
+    ],
     "prefill": ["worker", *WORKER_MAY],
     "decode": ["worker", *WORKER_MAY],
     "worker": WORKER_MAY,
@@ -24,12 +30,11 @@ MAY_IMPORT = {
     "grammar": [],
     "checkpoint": [],
     "bench": ["engine.scheduler", "server.routing"],
-    # The scheduler and the routing policy, the plain data that they take, and bench's loads.
+    # The router and the workers without their I/O, and bench's loads.
     "planner": [
-        *(f"engine.{name}" for name in ("loop", "scheduler", "slo", "sequence", "step")),
-        *("engine.executors.local", "engine.executors.micro_batches"),
-        *("engine.speculation.proposer", "server.routing", "costs", "bridge.messages"),
-        *("kvcache.prefix", "bench.load", "bench.trace"),
+        *("server.routing", "server.errors", "prefill.role", "decode.role", "engine", "costs"),
+        *("worker.worker", "worker.models", "worker.pool", "bridge.messages"),
+        *("kvcache.prefix", "kvcache.layout", "bench.load", "bench.trace"),
     ],
 }
 
@@ -40,8 +45,9 @@ def imports_of(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom) and node.level:
             parent = package[: len(package) - node.level + 1]
-            modules = [node.module] if node.module else [alias.name for alias in node.names]
-            yield from (".".join([*parent, module]) for module in modules)
+            source = ".".join([*parent, *filter(None, [node.module])])
+            is_folder = (ROOT / source.replace(".", "/")).is_dir()
+            yield from [f"{source}.{alias.name}" for alias in node.names] if is_folder else [source]
         elif isinstance(node, ast.ImportFrom):
             yield f"^{node.module}"
         elif isinstance(node, ast.Import):
@@ -82,7 +88,12 @@ def all_imports_of(path, seen):
 
 @pytest.mark.parametrize(
     "file",
-    ["server/routing/dispatcher.py", "prefill/role.py", "decode/role.py", "planner/simulation.py"],
+    [
+        "server/routing/dispatcher.py",
+        "prefill/role.py",
+        "decode/role.py",
+        "planner/simulation/cluster.py",
+    ],
 )
 def test_policies_and_all_that_they_import_read_no_clock(file):
     clocks = {"time", "datetime", "timeit", "asyncio"}

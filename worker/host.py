@@ -58,10 +58,8 @@ def usable_cores() -> list[int]:
         return [-1] * (psutil.cpu_count(logical=False) or 1)
     by_core: dict[str, int] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
-        siblings = read_kernel_file(
-            Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        )
-        by_core.setdefault(siblings or str(cpu), cpu)
+        topology = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
+        by_core.setdefault(read_kernel_file(topology / "thread_siblings_list") or str(cpu), cpu)
     quota = cpu_quota()
     # Under a quota the cores are other containers' too, and ours would all pick the same ones.
     return [-1] * max(1, int(quota)) if quota < len(by_core) else list(by_core.values())

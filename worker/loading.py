@@ -98,10 +98,9 @@ def load(
         free = min(free_memory_of(processor.device), budget.card_memory or sys.maxsize)
         own = replace(budget, free=free, workers=1, ranks=1, on_card=True, limit=None)
     if (ring := storages["target"].context_ranks) > 1:  # Room for the chunks that its policy picks.
-        cpu, gpu = (
-            replace(each, chunk=ring * each.chunk) for each in (pool.limits, pool.gpu_limits)
-        )
-        pool = replace(pool, limits=cpu, gpu_limits=gpu)
+        limits = replace(pool.limits, chunk=ring * pool.limits.chunk)
+        gpu_limits = replace(pool.gpu_limits, chunk=ring * pool.gpu_limits.chunk)
+        pool = replace(pool, limits=limits, gpu_limits=gpu_limits)
     loader = _Loader(pool, checkpoints, storages, own, processor)
     if ffn_only:
         return loader.ffn_only(welcome.first_shard)
@@ -121,10 +120,8 @@ def load(
         log.info("Holding only %s: %s.", ROLE_NAMES[holding.roles[0]], holding.shortfall)
     loaded, storage = loader.engines(holding, deployment), storages["target"]
     if (target := loaded.models.target) and deployment.prefix_cache:
-        maker, tiers = (
-            repr((loaded.info.target, storage.arithmetic, processor.device[:3])),
-            choices.tiers,
-        )
+        maker = repr((loaded.info.target, storage.arithmetic, processor.device[:3]))
+        tiers = choices.tiers
         if own.on_card:  # Its budget is of the card's memory.
             host_bytes = host_cache(tiers.host_bytes, 0, replace(budget, chosen=None), True)
         else:
@@ -177,9 +174,8 @@ class _Loader:
         with self._memory_errors():
             backend = load_backend(checkpoint, storage, capacity, holding.blocks, self.processor)
         # Each chunk sends all KV round a ring of context-parallel ranks, so fewer chunks pay.
-        slo = SloPolicy(
-            self._costs(checkpoint.config, storage, backend), tuning, storage.context_ranks
-        )
+        costs = self._costs(checkpoint.config, storage, backend)
+        slo = SloPolicy(costs, tuning, chunk_scale=storage.context_ranks)
         return Engine(checkpoint.config, backend, holding.blocks, limits, context, slo)
 
     def _costs(self, config: ModelConfig, storage: Storage, backend: Running) -> CostModel:
@@ -191,11 +187,9 @@ class _Loader:
         identities = {role: self.checkpoints[role].identity for role in holding.roles}
         storage, config = self.storages[(*holding.roles, "target")[0]], target.config
         if ffn_model:
-            shards, row_bytes = (
-                (ffn_model.shards.start, ffn_model.shards.stop),
-                config.ffn_row_bytes,
-            )
-            ffn_shards = FfnShards(target.identity, shards, config.shards, config.layers, row_bytes)
+            shards, row_bytes = ffn_model.shards, config.ffn_row_bytes
+            held = shards.start, shards.stop
+            ffn_shards = FfnShards(target.identity, held, config.shards, config.layers, row_bytes)
         return WorkerInfo(
             pool=self.pool.name,
             pid=os.getpid(),
@@ -243,12 +237,9 @@ def _storages(
         return {"target": target}
     unable = target.precision == "int8" and int8_obstacle(drafter.config, processor.device)
     precision = None if unable else target.precision
-    return {
-        "target": target,
-        "drafter": storage_for(
-            drafter, replace(processor, group=None), precision, target.block_tokens
-        ),
-    }
+    alone = replace(processor, group=None)
+    own = storage_for(drafter, alone, precision, target.block_tokens)
+    return {"target": target, "drafter": own}
 
 
 def _add_tiers(engine: Engine, host_bytes: int, settings: TierSettings, maker: str) -> None:

@@ -40,7 +40,7 @@ class Models:
     @property
     def speed(self) -> Speed:
         costs = self.ffn_model.costs if self.ffn_model else self.engines[0].slo.costs
-        return _speed_of(costs.assured())
+        return Speed(*astuple(costs.assured()))
 
     @property
     def other_speeds(self) -> dict[Literal["borrowing", "drafter"], Speed]:
@@ -48,8 +48,4 @@ class Models:
             "borrowing": self.target and self.target.slo.costs.borrowing(),
             "drafter": self.drafter and self.drafter.slo.costs.assured(),
         }
-        return {name: _speed_of(roofline) for name, roofline in rooflines.items() if roofline}
-
-
-def _speed_of(roofline: Roofline) -> Speed:
-    return Speed(*astuple(roofline))
+        return {name: Speed(*astuple(each)) for name, each in rooflines.items() if each}

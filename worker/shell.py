@@ -91,13 +91,12 @@ def run_worker(
     busy = share.own_flags(flags)
     processor = Processor.seated(share.seats, flags, settings.devices[0])
     processor = dataclasses.replace(processor, group=group, parallel=settings.parallel)
-    card = group.card_memory if group else share.card_memory
     budget = Budget(
         settings.memory,
         share.free_memory,
         share.workers,
         share.memory_option,
-        card,
+        group.card_memory if group else share.card_memory,
         len(settings.devices),
         limit=share.memory_limit,
     )
@@ -157,7 +156,7 @@ def _stop(models: Models) -> NoReturn:
 
 
 class _RouterDialer:
-    """To the router, each under a new identity."""
+    """Makes links to the router, each under a new identity."""
 
     def __init__(self, pool: Pool, settings: WorkerSettings) -> None:
         self._pool, self._settings = pool, settings

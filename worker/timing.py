@@ -35,16 +35,13 @@ def _time_engine(engine: Engine, compute: Compute) -> None:
 
 def _time_ffn(ffn_model: FfnModel, compute: Compute) -> None:
     config, cores = ffn_model.config, ffn_model.backend.cores
-    rows, shards = (
-        min(_TRIAL_ROWS, max_ffn_rows(config)),
-        ffn_model.shards[: config.layers * config.top_k],
-    )
+    rows = min(_TRIAL_ROWS, max_ffn_rows(config))
+    shards = ffn_model.shards[: config.layers * config.top_k]
 
     def step(count: int) -> None:
-        for number, layer in (divmod(shard, config.layers) for shard in shards):
-            ffn_model.backend.run_ffn(
-                layer, [(number, count)], np.ones((count, config.hidden_size), np.float32)
-            )
+        inputs = np.ones((count, config.hidden_size), np.float32)
+        for expert, layer in (divmod(shard, config.layers) for shard in shards):
+            ffn_model.backend.run_ffn(layer, [(expert, count)], inputs)
 
     to_whole = config.layers * config.top_k / len(shards) / ffn_model.costs.assured().ffn_share
     one, many = _seconds(step, rows, compute)

@@ -57,9 +57,8 @@ class Slice:
     tokens: list[int]
     outputs: int
     blocks: list[int]
-    sampling_params: tuple[
-        SamplingParams, ...
-    ] = ()  # One for each output, if its picks will do for its logits.
+    # One for each output, if the back end may sample them in place of returning logits.
+    sampling_params: tuple[SamplingParams, ...] = ()
     owner: str = ""  # Another sequence may come to have the same blocks, with other KV in them.
 
     @property

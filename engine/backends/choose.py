@@ -135,26 +135,23 @@ def _group_storage(
         if (size := lcm(size, ranks)) > _LARGEST_BLOCK:
             raise CheckpointError(f"{ranks} ranks cannot divide such blocks; give no block size")
         return Storage("torch", precision, size, context_ranks=ranks)
-    share, alone = (
-        replace(checkpoint, config=config.per_rank(ranks)),
-        replace(processor, group=None),
-    )
+    share = replace(checkpoint, config=config.per_rank(ranks))
+    alone = replace(processor, group=None)
     return replace(storage_for(share, alone, precision, block_tokens), tensor_ranks=ranks)
 
 
 def load_backend(
     checkpoint: Checkpoint, storage: Storage, capacity: Capacity, blocks: int, processor: Processor
 ) -> Backend:
-    config = checkpoint.config
+    config, threads = checkpoint.config, processor.own_cores
     if storage.is_packed:
         weights = map_packed(checkpoint, storage.kernels, build_model(config).weights())
         cache = PagedCache(storage.kv_format(config), blocks, zeros)  # Once packing is over.
         return CpuBackend(config, weights, cache, capacity, processor.team, storage.kernels)
     if processor.group and storage.ranks > 1:
-        from ..ranks.backend import GroupBackend, LoadModel
+        from ..ranks.backend import lead
 
-        command = LoadModel(checkpoint.shared_name, checkpoint.revision, storage, capacity, blocks)
-        return GroupBackend.lead(command, checkpoint, processor.group, processor.own_cores)
+        return lead(processor.group, threads, checkpoint, storage, capacity, blocks)
 
     import torch
 
@@ -165,12 +162,10 @@ def load_backend(
     device = torch.device(processor.device)
     cache = DeviceCache(storage.kv_format(config), blocks, storage.block_tokens, device)
     if storage.kernels == "transformers":
-        from .modules import ModulesBackend
+        from .modules import TransformersBackend
 
-        return ModulesBackend(checkpoint, cache, processor.own_cores)
-    return tensor_backend(
-        config, Tensors(checkpoint), storage, cache, capacity, processor.own_cores
-    )
+        return TransformersBackend(checkpoint, cache, threads)
+    return tensor_backend(config, Tensors(checkpoint), storage, cache, capacity, threads)
 
 
 def load_ffn_backend(
@@ -181,30 +176,15 @@ def load_ffn_backend(
         packed = map_packed(checkpoint, storage.kernels, build_model(config).shard_weights(shards))
         return CpuFfnBackend(config, packed, shards, processor.team, storage.kernels)
     if processor.group:
-        from ..ranks.backend import GroupBackend, LoadModel
+        from ..ranks.backend import lead
 
-        command = LoadModel(
-            checkpoint.shared_name,
-            checkpoint.revision,
-            storage,
-            None,
-            0,
-            (shards.start, shards.stop),
-        )
-        return GroupBackend.lead(command, checkpoint, processor.group, threads)
-
-    import torch
+        return lead(processor.group, threads, checkpoint, storage, shards=shards)
 
     from .on_torch import tensor_ffn_backend
     from .tensors import Tensors
 
-    return tensor_ffn_backend(
-        config, Tensors(checkpoint), storage, shards, torch.device(processor.device), threads
-    )
-
-
-class _Mismatch(Exception):
-    pass
+    source = Tensors(checkpoint)
+    return tensor_ffn_backend(config, source, storage, shards, processor.device, threads)
 
 
 def _fault_of(storage: Storage, config: ModelConfig, processor: Processor) -> str | None:
@@ -212,12 +192,8 @@ def _fault_of(storage: Storage, config: ModelConfig, processor: Processor) -> st
     try:
         if storage.is_packed:
             build = os.stat(cpu.__file__)
-            tried = (
-                storage,
-                replace(config, end_tokens=frozenset()),
-                build.st_size,
-                build.st_mtime_ns,
-            )
+            shape = replace(config, end_tokens=frozenset())
+            tried = storage, shape, build.st_size, build.st_mtime_ns
             digest = hashlib.sha256(repr((tried, platform.uname())).encode()).hexdigest()[:32]
             stored(f"{digest}.trial-v1", lambda _: True, lambda _: _try(storage, config, processor))
         else:
@@ -237,24 +213,18 @@ def _try(storage: Storage, config: ModelConfig, processor: Processor) -> None:
     from ...kvcache.device import DeviceCache
     from . import trial
 
-    small, source, device = (
-        trial.miniature(config, processor.device != "cpu"),
-        trial.RandomWeights(),
-        torch.device(processor.device),
-    )
+    small, isa = trial.miniature(config, processor.device != "cpu"), storage.kernels
+    source, device = trial.RandomWeights(), torch.device(processor.device)
     kv, blocks = storage.kv_format(small), trial.blocks_needed(storage.block_tokens)
     if storage.is_packed:
-        weights = {
-            weight: pack(source, weight, storage.kernels) for weight in build_model(small).weights()
-        }
+        weights = {weight: pack(source, weight, isa) for weight in build_model(small).weights()}
         team = cpu.Team([(-1, -1)] * 2)  # The worker's own would pin this thread.
-        backend = CpuBackend(
-            small, weights, PagedCache(kv, blocks, zeros), trial.CAPACITY, team, storage.kernels
-        )
+        cache = PagedCache(kv, blocks, zeros)
+        backend = CpuBackend(small, weights, cache, trial.CAPACITY, team, isa)
     else:
         from .cuda import CudaBackend
 
         cache = DeviceCache(kv, blocks, storage.block_tokens, device)
         backend = CudaBackend(small, source, cache, trial.CAPACITY, storage.precision == "int8")
     if not (error := trial.disagreement(backend, small, device)) < trial.TOLERANCE:
-        raise _Mismatch(f"their logits differ from the torch back end's by {error:.0%}")
+        raise ArithmeticError(f"their logits differ from the torch back end's by {error:.0%}")

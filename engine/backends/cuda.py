@@ -17,7 +17,7 @@ from ...checkpoint.config import ModelConfig
 from ...kvcache.device import DeviceCache
 from ...kvcache.prefix import blocks_for
 from .base import Capacity, FfnInput, Groups, Logits, Outputs, Ranked, Rows, Slice, Source
-from .eager import Around, leaving
+from .eager import WrapOps, to_host
 from .fixed import LAST_PICK, FixedStep, Shape
 
 _GRAPH_ROWS = 1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256
@@ -49,7 +49,7 @@ class CudaBackend:
         cache: DeviceCache,
         capacity: Capacity,
         int8: bool,
-        around: Around = lambda ops: ops,
+        wrap: WrapOps = lambda ops: ops,
     ) -> None:
         self.cache = cache
         self._steps = 0
@@ -63,7 +63,7 @@ class CudaBackend:
             for rows in sorted({min(rows, capacity.rows) for rows in _GRAPH_ROWS})
         ]
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
-        self._step = FixedStep(config, source, cache, capacity, int8, around)
+        self._step = FixedStep(config, source, cache, capacity, int8, wrap)
         with self._step.on_device():
             self._mixed_rows = torch.zeros(
                 config.experts, dtype=torch.int64, pin_memory=self._on_card
@@ -92,12 +92,8 @@ class CudaBackend:
             if launched.staging.done:
                 launched.staging.done.synchronize()
         outputs = self._outputs(launched)
-        self._guess = following and [
-            replace(part, tokens=[int(token)])
-            for part, token in zip(
-                following, launched.staging.ranked[:, 0, 0].tolist(), strict=False
-            )
-        ]
+        picks = zip(following or (), launched.staging.ranked[:, 0, 0].tolist(), strict=False)
+        self._guess = following and [replace(part, tokens=[int(token)]) for part, token in picks]
         self._steps += 1
         return outputs
 
@@ -113,7 +109,7 @@ class CudaBackend:
 
     def finish(self, slices: Sequence[Slice], rows: Rows) -> Logits:
         with self._step.on_device():
-            return leaving(self._step.model.logits(self._step.ops, self._step.arrived(rows)))
+            return to_host(self._step.model.logits(self._step.ops, self._step.to_device(rows)))
 
     def _stage(self, slices: Sequence[Slice], shape: Shape) -> _Staging:
         step, staging = self._step, next(self._stagings)
@@ -149,10 +145,8 @@ class CudaBackend:
         outputs: list[Logits | Ranked] = []
         for part in launched.slices:
             for row in range(len(outputs), len(outputs) + part.outputs):
-                tokens, scores = ranked[row].tolist()
-                picked = [
-                    (int(t), s) for t, s in zip(tokens, scores, strict=True) if s != -torch.inf
-                ]
+                pairs = zip(*ranked[row].tolist(), strict=True)
+                picked = [(int(token), score) for token, score in pairs if score != -torch.inf]
                 outputs.append(picked if part.sampling_params else logits[row])
         return outputs
 
@@ -162,14 +156,10 @@ class CudaBackend:
 
         if not all(len(p.tokens) == len(p.sampling_params) == 1 and has_room(p) for p in slices):
             return None
+        params = ((each.sampling_params[0].following(),) for each in slices)
         return [
-            replace(
-                p,
-                start=p.end,
-                tokens=[LAST_PICK],
-                sampling_params=(p.sampling_params[0].following(),),
-            )
-            for p in slices
+            replace(part, start=part.end, tokens=[LAST_PICK], sampling_params=following)
+            for part, following in zip(slices, params, strict=True)
         ]
 
     def _trimmed(self, part: Slice) -> Slice:

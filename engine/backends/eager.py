@@ -14,7 +14,7 @@ from ..models.layers import FeedForward
 from ..models.ops import Ops, Weight
 from .base import FfnInput, Groups, Rows, Source
 
-Around = Callable[[Ops[Tensor]], Ops[Tensor]]  # From a back end's operations to the model's.
+WrapOps = Callable[[Ops[Tensor]], Ops[Tensor]]  # From a back end's operations to the model's.
 
 
 class EagerOps:
@@ -38,19 +38,19 @@ class EagerOps:
     def run_ffn(self, layer: int, groups: Groups, rows: Rows) -> Rows:
         torch.set_num_threads(self.cores)  # A setting of the calling thread.
         ffn = self.model.ffns[layer]
-        parts = self.norm(self.arrived(rows), ffn.norm).split([count for _, count in groups])
+        parts = self.norm(self.to_device(rows), ffn.norm).split([count for _, count in groups])
         experts = (ffn.experts[number] for number, _ in groups)
         outputs = [expert.forward(self, h) for expert, h in zip(experts, parts, strict=True)]
-        return leaving(torch.cat(outputs))
+        return to_host(torch.cat(outputs))
 
     def ffn_input(self, x: Tensor, layer: int) -> FfnInput:
         ffn = self.model.ffns[layer]
         if not ffn.gate:
-            return FfnInput.dense(leaving(x))
+            return FfnInput.dense(to_host(x))
         topk_ids, topk_weights = self._route(self.norm(x, ffn.norm), ffn.gate)
-        return FfnInput(leaving(x), self._counted(topk_ids), leaving(topk_weights))
+        return FfnInput(to_host(x), self._counted(topk_ids), to_host(topk_weights))
 
-    def arrived(self, rows: Rows) -> Tensor:
+    def to_device(self, rows: Rows) -> Tensor:
         return torch.tensor(rows).to(self._like)
 
     def norm(self, x: Tensor, weight: Weight) -> Tensor:
@@ -87,9 +87,9 @@ class EagerOps:
         chances = functional.linear(h, self._floats[gate.parts]).float().softmax(-1)
         topk_ids = chances.topk(self._config.top_k).indices.sort().values
         topk_weights = chances.gather(1, topk_ids)
-        return topk_ids, topk_weights / topk_weights.sum(
-            1, True
-        ) if self._config.norm_topk_prob else topk_weights
+        if self._config.norm_topk_prob:
+            topk_weights = topk_weights / topk_weights.sum(1, keepdim=True)
+        return topk_ids, topk_weights
 
     def _counted(self, topk_ids: Tensor) -> NDArray[np.int32]:
         numbers = topk_ids.int().cpu().numpy()
@@ -105,5 +105,5 @@ class EagerOps:
         return normed.to(x.dtype)
 
 
-def leaving(x: Tensor) -> Rows:
+def to_host(x: Tensor) -> Rows:
     return x.float().cpu().numpy()

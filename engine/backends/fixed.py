@@ -22,7 +22,7 @@ from ..models.layers import FeedForward
 from ..models.ops import Attention, Weight
 from ..models.rope import rope_cache
 from .base import CHOICES, Capacity, FfnInput, Groups, Rows, Slice, Source
-from .eager import Around, EagerOps
+from .eager import EagerOps, WrapOps
 
 LAST_PICK = -1  # As a token: the one that the step before picked in this row.
 
@@ -34,7 +34,7 @@ class Shape:
     outputs: int
 
 
-class CardOps(EagerOps):
+class GpuOps(EagerOps):
     """The operations that need no KV, with our kernels where torch has none."""
 
     def __init__(
@@ -74,7 +74,7 @@ class CardOps(EagerOps):
             super()._hold(weight, source)
 
 
-class FixedStep(CardOps):
+class FixedStep(GpuOps):
     def __init__(
         self,
         config: ModelConfig,
@@ -82,10 +82,10 @@ class FixedStep(CardOps):
         cache: DeviceCache,
         capacity: Capacity,
         int8: bool,
-        around: Around = lambda ops: ops,
+        wrap: WrapOps = lambda ops: ops,
     ) -> None:
         super().__init__(config, source, (), cache.kv, int8)
-        self._cache, self.ops, device = cache, around(self), cache.kv.device
+        self._cache, self.ops, device = cache, wrap(self), cache.kv.device
         # A layer's experts lie together, so that one launch serves whichever are picked.
         self._stacks: list[list[Tensor | gpu.Int8]] = []
         for ffn in self.model.ffns if config.experts > 1 else ():
@@ -127,9 +127,7 @@ class FixedStep(CardOps):
         inputs[: self._starts["tables"]] = 0
         at["slots"][: shape.rows] = at["outputs"][: shape.outputs] = -1  # Padding.
         size, queries = self._cache.block_tokens, self._tile_queries(shape.rows)
-        sampling_params = at["sampling"][: shape.outputs * gpu.SAMPLING_FIELDS].reshape(
-            -1, gpu.SAMPLING_FIELDS
-        )
+        sampling = at["sampling"][: shape.outputs * gpu.SAMPLING_FIELDS].reshape(shape.outputs, -1)
         tiles: list[int] = []
         row = output = table = 0
         for part in slices:
@@ -138,12 +136,11 @@ class FixedStep(CardOps):
             at["tables"][table : table + len(blocks)] = blocks
             at["tokens"][rows], at["positions"][rows] = part.tokens, positions
             at["slots"][rows] = at["tables"][table + positions // size] * size + positions % size
-            at["outputs"][output : output + part.outputs] = range(
-                rows.stop - part.outputs, rows.stop
-            )
+            wanted = range(rows.stop - part.outputs, rows.stop)
+            at["outputs"][output : output + part.outputs] = wanted
             for first in range(0, count, queries):
                 tiles += row + first, min(queries, count - first), part.start + first, table
-            for fields, params in zip(sampling_params[output:], part.sampling_params, strict=False):
+            for fields, params in zip(sampling[output:], part.sampling_params, strict=False):
                 fields.view(np.float32)[:3] = params.temperature, params.top_p, params.min_p
                 fields.view(np.uint32)[3:] = params.top_k, params.key % 2**32, params.key >> 32
             row, output, table = rows.stop, output + part.outputs, table + len(blocks)
@@ -160,16 +157,15 @@ class FixedStep(CardOps):
 
     def attend_layer(self, shape: Shape, outputs: int, layer: int, rows: Rows | None) -> FfnInput:
         self._shape, config = shape, self._config
-        x = self.ops.embed(self.model.embeddings) if rows is None else self.arrived(rows)
+        x = self.ops.embed(self.model.embeddings) if rows is None else self.to_device(rows)
         x = self.model.attend(self.ops, layer, x)
         return self.ffn_input(x[:outputs] if layer == config.layers - 1 else x, layer)
 
     def embed(self, table: Weight) -> Tensor:
         tokens = self._input("tokens", self._shape.rows)
         if len(tokens) <= len(self.ranked):
-            tokens = torch.where(
-                tokens == LAST_PICK, self.ranked[: len(tokens), 0, 0].int(), tokens
-            )
+            picks = self.ranked[: len(tokens), 0, 0].int()
+            tokens = torch.where(tokens == LAST_PICK, picks, tokens)
         return functional.embedding(tokens, self._floats[table.parts])
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
@@ -200,9 +196,8 @@ class FixedStep(CardOps):
         self.mixed_rows += edges.diff()
         inner = gpu.multiply_groups(h[order // self._config.top_k], gate_up, edges)
         output = gpu.multiply_groups(self.swiglu(inner), down, edges)
-        output = (
-            torch.empty_like(output).index_copy_(0, order, output).unflatten(0, topk_weights.shape)
-        )
+        output = torch.empty_like(output).index_copy_(0, order, output)
+        output = output.unflatten(0, topk_weights.shape)
         return (output * topk_weights[..., None]).sum(1).to(h.dtype)
 
     def _stacked(self, matrices: Sequence[Weight], source: Source) -> Tensor | gpu.Int8:

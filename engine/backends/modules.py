@@ -21,7 +21,7 @@ def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
 ) -> tuple[Tensor, None]:
     """A step is one row of a batch, [1][head][token][dim], with the sequences end to end."""
-    backend: ModulesBackend = options[_NAME]
+    backend: TransformersBackend = options[_NAME]
     rows = (x[0].transpose(0, 1) for x in (query, key, value))
     attended = backend.attend(
         module.layer_idx, *rows, options.get("scaling"), options.get("softcap")
@@ -32,7 +32,7 @@ def _attention(
 transformers.AttentionInterface.register(_NAME, _attention)
 
 
-class ModulesBackend:
+class TransformersBackend:
     picks = False
 
     def __init__(self, checkpoint: Checkpoint, cache: DeviceCache, threads: int) -> None:
@@ -62,7 +62,7 @@ class ModulesBackend:
         return self._step(layer, query, key, value, self._config.kv_spec(layer).window, scale, cap)
 
     def _check(self, name: str) -> None:
-        """A model may mix its tokens in a way that we never see, and reading in parts shows."""
+        """A model may mix its tokens in a way that we never see. A chunked prefill shows that."""
         count = min(_TRIAL_TOKENS, self._config.context)
         tokens = [i * 7919 % self._config.vocab_size for i in range(count)]
         try:

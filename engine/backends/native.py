@@ -95,11 +95,8 @@ class CpuBackend(CpuFfnBackend):
         if rows is not None:
             buffers.rows[: len(rows)] = rows
         live = self._replay(slices, 2 * layer, 2 * layer + 1)
-        return FfnInput(
-            buffers.rows[:live].copy(),
-            buffers.topk_ids[:live].copy(),
-            buffers.topk_weights[:live].copy(),
-        )
+        arrays = buffers.rows, buffers.topk_ids, buffers.topk_weights
+        return FfnInput(*(array[:live].copy() for array in arrays))
 
     def finish(self, slices: Sequence[Slice], rows: Rows) -> Logits:
         self._ffn_input.rows[: len(rows)] = rows
@@ -202,12 +199,8 @@ class _Recorder(_RowRecorder):
         return out
 
     def feed_forward(self, x: Buffer, ffn: FeedForward) -> Buffer:
-        program, config, topk_ids, topk_weights = (
-            self._program,
-            self._config,
-            self.ffn_input.topk_ids,
-            self.ffn_input.topk_weights,
-        )
+        program, config = self._program, self._config
+        topk_ids, topk_weights = self.ffn_input.topk_ids, self.ffn_input.topk_weights
         if ffn.gate:
             weight, gate = self._weights[ffn.norm][0], self._weights[ffn.gate]
             program.route(

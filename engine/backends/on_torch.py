@@ -6,7 +6,7 @@ from ...checkpoint.config import ModelConfig
 from ...kvcache.device import DeviceCache
 from ..models import build_model
 from .base import Capacity, FfnBackend, Native, Source
-from .eager import Around, EagerOps
+from .eager import EagerOps, WrapOps
 from .reference import TorchBackend
 from .storage import Storage
 
@@ -18,28 +18,22 @@ def tensor_backend(
     cache: DeviceCache,
     capacity: Capacity,
     threads: int,
-    around: Around = lambda ops: ops,
+    wrap: WrapOps = lambda ops: ops,
 ) -> Native:
     if storage.kernels != "cuda":
-        return TorchBackend(config, source, cache, capacity, threads, around)
+        return TorchBackend(config, source, cache, capacity, threads, wrap)
     from .cuda import CudaBackend  # It needs Triton.
 
-    return CudaBackend(config, source, cache, capacity, storage.precision == "int8", around)
+    return CudaBackend(config, source, cache, capacity, storage.precision == "int8", wrap)
 
 
 def tensor_ffn_backend(
-    config: ModelConfig,
-    source: Source,
-    storage: Storage,
-    shards: range,
-    device: torch.device,
-    threads: int,
+    config: ModelConfig, source: Source, storage: Storage, shards: range, device: str, threads: int
 ) -> FfnBackend:
     like = torch.empty(0, dtype=getattr(torch, storage.kv_format(config).dtype), device=device)
+    weights = build_model(config).shard_weights(shards)
     if storage.kernels != "cuda":
-        return EagerOps(config, source, build_model(config).shard_weights(shards), like, threads)
-    from .fixed import CardOps
+        return EagerOps(config, source, weights, like, threads)
+    from .fixed import GpuOps
 
-    return CardOps(
-        config, source, build_model(config).shard_weights(shards), like, storage.precision == "int8"
-    )
+    return GpuOps(config, source, weights, like, storage.precision == "int8")

@@ -13,7 +13,7 @@ from ..models.ops import Attention, Weight
 from ..models.rope import rope_cache
 from .attention import PagedAttention
 from .base import Capacity, FfnInput, Logits, Rows, Slice, Source
-from .eager import Around, EagerOps, leaving
+from .eager import EagerOps, WrapOps, to_host
 
 
 class TorchBackend(EagerOps):
@@ -26,23 +26,23 @@ class TorchBackend(EagerOps):
         cache: DeviceCache,
         capacity: Capacity,
         threads: int,
-        around: Around = lambda ops: ops,
+        wrap: WrapOps = lambda ops: ops,
     ) -> None:
         super().__init__(config, source, build_model(config).weights(), cache.kv, threads)
-        self.cache, self._ops = cache, around(self)
+        self.cache, self._ops = cache, wrap(self)
         self._rope_cache = torch.from_numpy(rope_cache(config, capacity.context)).to(cache.kv)
 
     def run(self, slices: Sequence[Slice]) -> Logits:
         self._begin(slices)
-        return leaving(self.model.forward(self._ops))
+        return to_host(self.model.forward(self._ops))
 
     def attend_layer(self, slices: Sequence[Slice], layer: int, rows: Rows | None) -> FfnInput:
         self._begin(slices)
-        x = self._ops.embed(self.model.embeddings) if rows is None else self.arrived(rows)
+        x = self._ops.embed(self.model.embeddings) if rows is None else self.to_device(rows)
         return self.ffn_input(self.model.attend(self._ops, layer, x), layer)
 
     def finish(self, slices: Sequence[Slice], rows: Rows) -> Logits:
-        return leaving(self.model.logits(self._ops, self.arrived(rows)))
+        return to_host(self.model.logits(self._ops, self.to_device(rows)))
 
     def embed(self, table: Weight) -> Tensor:
         return self._floats[table.parts][self._step.tokens]
@@ -58,12 +58,12 @@ class TorchBackend(EagerOps):
             query, key = self._normed(query) * qk_norm[0], self._normed(key) * qk_norm[1]
         cosine, sine = self._rope_cache[self._step.positions, None].chunk(2, dim=-1)
 
-        def turned(x: Tensor) -> Tensor:
+        def rotated(x: Tensor) -> Tensor:
             a, b = x.chunk(2, dim=-1)
             return torch.cat([a * cosine - b * sine, b * cosine + a * sine], dim=-1)
 
         layer, window = attention.layer, attention.window
-        return self._step(layer, turned(query), turned(key), value, window).flatten(1)
+        return self._step(layer, rotated(query), rotated(key), value, window).flatten(1)
 
     def keep_outputs(self, x: Tensor) -> Tensor:
         return x[self._step.outputs]

@@ -54,34 +54,24 @@ class Footprint:
 def footprint(config: ModelConfig, storage: Storage, capacity: Capacity) -> Footprint:
     config = config.per_rank(storage.tensor_ranks)
     kv = storage.kv_format(config)
-    weights = config.parameters * kv.storage.itemsize or _bytes_of(
-        build_model(config).weights(), storage
-    )
+    weights = config.parameters * kv.storage.itemsize
+    weights = weights or _bytes_of(build_model(config).weights(), storage)
     # A generous count of the floats in every buffer that a row passes through.
-    row = (
-        2 * config.hidden_size
-        + 4 * config.heads * config.head_size
-        + 3 * config.intermediate_size * config.top_k
-    )
+    attention, ffn = config.heads * config.head_size, config.intermediate_size * config.top_k
+    row = 2 * config.hidden_size + 4 * attention + 3 * ffn
     logits = config.vocab_size * (1 if storage.is_packed else 4)
-    floats = (
-        capacity.rows * row
-        + capacity.outputs * (row + logits)
-        + capacity.context * config.head_size
-    )
+    rope_cache = capacity.context * config.head_size
+    floats = capacity.rows * row + capacity.outputs * (row + logits) + rope_cache
     if storage.kernels in ("torch", "transformers"):
         floats += 3 * min(MOST_SCORES, config.heads * capacity.rows * capacity.context)
-    workspace = 4 * floats + _ffn_workspace(config)
-    return Footprint(
-        weights, workspace, kv.token_bytes * storage.block_tokens // storage.context_ranks
-    )
+    block = kv.token_bytes * storage.block_tokens // storage.context_ranks
+    return Footprint(weights, 4 * floats + _ffn_workspace(config), block)
 
 
 def ffn_footprint(config: ModelConfig, storage: Storage, shards: range) -> Footprint:
     config = config.per_rank(storage.tensor_ranks)
-    return Footprint(
-        _bytes_of(build_model(config).shard_weights(shards), storage), _ffn_workspace(config), 0
-    )
+    weights = build_model(config).shard_weights(shards)
+    return Footprint(_bytes_of(weights, storage), _ffn_workspace(config), 0)
 
 
 def _ffn_workspace(config: ModelConfig) -> int:

@@ -42,11 +42,8 @@ class MicroBatchExecutor(Executor):
 
     def _rounds(self, decoding: list[Sequence], rows_each: float) -> dict[int, float]:
         """The seconds of a round, for each number of micro-batches that is allowed."""
-        plain, tuning = plain_load(decoding), self._slo.tuning
-        pinned = tuning.micro_batches
-        most = min(len(decoding), pinned or (MOST_MICRO_BATCHES if tuning.overlap else 1))
-        rounds: dict[int, float] = {}
-        for count in range(most if pinned else 1, most + 1):
+        plain, rounds = plain_load(decoding), dict[int, float]()
+        for count in self._slo.micro_batch_counts(len(decoding), MOST_MICRO_BATCHES):
             largest = micro_batch_load(plain, plain.rows / -(-plain.rows // count), rows_each)
             rounds[count] = self.costs.round_seconds(count, largest)
         return rounds

@@ -1,6 +1,8 @@
 """The layers that families share. They are given their weights, and know no tensor's name."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, is_dataclass
+from itertools import chain
 
 from .ops import Attention, Ops, RowOps, T, Weight
 
@@ -32,8 +34,8 @@ class FeedForward:
 
     layer: int
     norm: Weight
+    gate: Weight | None  # Kept in floats: rounding it would change which experts are picked.
     experts: list[Mlp]
-    gate: Weight | None = None  # Kept in floats: rounding it would change which are picked.
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,8 @@ class Model:
 
     def weights(self) -> list[Weight]:
         """All of them, in the order in which a step reads them."""
-        self.forward(inventory := _Inventory())
-        return inventory.weights
+        layers = chain.from_iterable(zip(self.attentions, self.ffns, strict=True))
+        return list(_weights_in([self.embeddings, *layers, self.norm, self.head]))
 
     def shard(self, shard: int) -> tuple[FeedForward, Mlp]:
         """As `ModelConfig.shard` counts."""
@@ -74,26 +76,10 @@ class Model:
         return list(dict.fromkeys(weight for each in weights for weight in each))
 
 
-@dataclass
-class _Inventory:
-    weights: list[Weight] = field(default_factory=list)
-
-    def embed(self, table: Weight) -> None:
-        self.weights.append(table)
-
-    def norm(self, x: None, weight: Weight) -> None:
-        self.weights.append(weight)
-
-    def linear(self, x: None, matrix: Weight, add_to: None = None) -> None:
-        self.weights.append(matrix)
-
-    def attend(self, qkv: None, attention: Attention) -> None:
-        self.weights += filter(None, (attention.bias, attention.qk_norm))
-
-    def feed_forward(self, x: None, ffn: FeedForward) -> None:
-        self.weights += filter(None, (ffn.norm, ffn.gate))
-        for expert in ffn.experts:
-            expert.forward(self, None)
-
-    def swiglu(self, gate_up: None) -> None: ...
-    def keep_outputs(self, x: None) -> None: ...
+def _weights_in(part: object) -> Iterator[Weight]:
+    """In the order of its fields."""
+    if isinstance(part, Weight):
+        yield part
+    elif isinstance(part, list) or is_dataclass(part):
+        for each in part if isinstance(part, list) else vars(part).values():
+            yield from _weights_in(each)

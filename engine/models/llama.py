@@ -30,7 +30,7 @@ def mlp(config: ModelConfig, at: str) -> Mlp:
 def feed_forward(config: ModelConfig, layer: int) -> FeedForward:
     at = f"model.layers.{layer}"
     norm = Weight.vector(config.hidden_size, f"{at}.post_attention_layernorm.weight")
-    return FeedForward(layer, norm, [mlp(config, f"{at}.mlp")])
+    return FeedForward(layer, norm, None, [mlp(config, f"{at}.mlp")])
 
 
 def build(

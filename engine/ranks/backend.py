@@ -46,44 +46,31 @@ class GroupBackend:
         self, command: LoadModel, checkpoint: Checkpoint, group: Group, threads: int
     ) -> None:
         """Every rank makes one at the same time."""
-        self._group, self._width = group, checkpoint.config.hidden_size
+        self._group, self._hidden_size = group, checkpoint.config.hidden_size
         group.is_loading = True
         storage, config = command.storage, checkpoint.config.per_rank(command.storage.tensor_ranks)
         source = tensors = Tensors(checkpoint)
         if storage.tensor_ranks > 1:
             source = ShardedSource(tensors, checkpoint.config, group)
         self._own: Any
-        if not command.capacity:
-            self._own = tensor_ffn_backend(
-                config, source, storage, range(*command.shards), group.device, threads
-            )
+        if not (capacity := command.capacity):
+            shards, device = range(*command.shards), str(group.device)
+            self._own = tensor_ffn_backend(config, source, storage, shards, device, threads)
         else:
-            size = storage.block_tokens // storage.context_ranks
-            cache = DeviceCache(storage.kv_format(config), command.blocks, size, group.device)
-            self.cache = GroupCache(
-                cache, storage.kv_format(checkpoint.config), storage.block_tokens, group
-            )
+            size, whole = storage.block_tokens, storage.kv_format(checkpoint.config)
+            own_size = size // storage.context_ranks
+            cache = DeviceCache(storage.kv_format(config), command.blocks, own_size, group.device)
+            self.cache = GroupCache(cache, whole, size, group)
             if storage.context_ranks > 1:
-                self._own = RingBackend(config, source, cache, command.capacity, threads, group)
+                self._own = RingBackend(config, source, cache, capacity, threads, group)
             else:
-                around = partial(TensorParallelOps, group=group)
-                self._own = tensor_backend(
-                    config, source, storage, cache, command.capacity, threads, around
-                )
+                wrap = partial(TensorParallelOps, group=group)
+                self._own = tensor_backend(config, source, storage, cache, capacity, threads, wrap)
             self.picks: bool = self._own.picks
             group.cache = self.cache
         with group.together():
             dist.barrier(group.steps.group)
         group.is_loading = False
-
-    @classmethod
-    def lead(
-        cls, command: LoadModel, checkpoint: Checkpoint, group: Group, threads: int
-    ) -> "GroupBackend":
-        checkpoint.weight_files()  # Downloaded once, if the ranks share a folder.
-        with group.together():
-            group.steps.tell(command)
-        return cls(command, checkpoint, group, threads)
 
     @property
     def progress(self) -> int:
@@ -113,7 +100,7 @@ class GroupBackend:
     def obey(self, call: BackendCall) -> Any:
         if self._group.device.type == "cuda":
             torch.cuda.set_device(self._group.device)  # A setting of the calling thread.
-        rows = call.rows and np.frombuffer(call.rows, np.float32).reshape(-1, self._width)
+        rows = call.rows and np.frombuffer(call.rows, np.float32).reshape(-1, self._hidden_size)
         match call.method:
             case "run":
                 return self._own.run(call.slices)
@@ -130,6 +117,24 @@ class GroupBackend:
         with self._group.together():
             self._group.steps.tell(call)
             return self.obey(call)
+
+
+def lead(
+    group: Group,
+    threads: int,
+    checkpoint: Checkpoint,
+    storage: Storage,
+    capacity: Capacity | None = None,
+    blocks: int = 0,
+    shards: range = range(0),
+) -> GroupBackend:
+    """Load a model on every rank."""
+    checkpoint.weight_files()  # Downloaded once, if the ranks share a folder.
+    name, held = checkpoint.shared_name, (shards.start, shards.stop)
+    command = LoadModel(name, checkpoint.revision, storage, capacity, blocks, held)
+    with group.together():
+        group.steps.tell(command)
+    return GroupBackend(command, checkpoint, group, threads)
 
 
 def follow(group: Group, threads: int) -> NoReturn:
@@ -151,6 +156,5 @@ def follow(group: Group, threads: int) -> NoReturn:
                 backend = group.cache = None
                 gc.collect()  # A back end and its operations refer to each other.
                 torch.cuda.empty_cache()
-                backend = GroupBackend(
-                    command, find(command.name, command.revision), group, threads
-                )
+                checkpoint = find(command.name, command.revision)
+                backend = GroupBackend(command, checkpoint, group, threads)

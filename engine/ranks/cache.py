@@ -51,11 +51,8 @@ class GroupCache:
         data[:] = self.read([block], self._block).view(np.uint8).ravel()
 
     def restore(self, block: int, data: NDArray[np.uint8]) -> None:
-        self.write(
-            [block],
-            self._block,
-            data.view(self.format.storage).reshape(self.format.shape(self._block)),
-        )
+        portable = data.view(self.format.storage).reshape(self.format.shape(self._block))
+        self.write([block], self._block, portable)
 
     def obey(self, command: Copy | Move, portable: NDArray[Any] | None = None) -> None:
         """It returns on the leader only once every rank has done its part."""
@@ -94,10 +91,8 @@ class GroupCache:
 
     def _part(self, region: Region, portable: NDArray[Any]) -> tuple[Region, NDArray[Any]]:
         """This rank's part of a region: as its own cache counts, and as a view of `portable`."""
-        held, stride = (
-            shard_of(self.format.heads, self._own.format.heads, self._group),
-            self._stride,
-        )
+        held = shard_of(self.format.heads, self._own.format.heads, self._group)
+        stride = self._stride
         first = max(held.start, region.heads.start)
         count = max(0, min(held.stop, region.heads.stop) - first)
         skipped = (self._group.rank - region.tokens.start) % stride

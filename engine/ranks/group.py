@@ -41,11 +41,8 @@ class Group:
     """Every rank makes one, once torch.distributed has been started."""
 
     def __init__(self, device: str, die: Callable[[str], NoReturn]) -> None:
-        self.rank, self.size, self.device = (
-            dist.get_rank(),
-            dist.get_world_size(),
-            torch.device(device),
-        )
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.device = torch.device(device)
         self.is_loading = True  # A rank may then be silent for long.
         self.wants_to_stop = False  # Set on any rank, it reaches the leader as SIGUSR2.
         self.cache: Any = None  # Of the model that is loaded. Only this one may use `kv`.

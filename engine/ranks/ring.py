@@ -16,13 +16,16 @@ from ...checkpoint.config import ModelConfig
 from ...kvcache.device import DeviceCache
 from ..backends.attention import PagedAttention, slots_of
 from ..backends.base import MOST_SCORES, Capacity, Logits, Slice, Source
-from ..backends.eager import leaving
+from ..backends.eager import to_host
 from ..backends.reference import TorchBackend
 from .group import Group
 
 # A step whose sequences have no more tokens than this is quicker without the ring.
 SHORT_TOKENS = 128
 _HIDDEN = -1e30  # Not minus infinity: a rank may hold nothing that a query sees.
+
+# Some of our rows, one rank's KV of the same sequence, and which of that each row sees.
+_Tile = tuple[slice, slice, Tensor]
 
 
 class RingBackend(TorchBackend):
@@ -46,7 +49,7 @@ class RingBackend(TorchBackend):
         if sum(part.end for part in slices) <= SHORT_TOKENS:
             return self._run_whole(slices)
         self._step = RingAttention(self.cache, slices, self._group)
-        return leaving(self.model.forward(self))
+        return to_host(self.model.forward(self))
 
     def keep_outputs(self, x: Tensor) -> Tensor:
         if not isinstance(step := self._step, RingAttention):
@@ -77,7 +80,7 @@ class RingBackend(TorchBackend):
         for (here, there), count in zip(places, cached, strict=True):
             kv[:, :, here[count:]] = whole[:, :, there[count:]]
         group.summed(kv.new_zeros(1)).cpu()  # Or the leader might ask for KV that is not yet there.
-        return leaving(logits)
+        return to_host(logits)
 
 
 class RingAttention:
@@ -87,9 +90,7 @@ class RingAttention:
         self._cache, self._slices, self._group = cache, slices, group
         self._own: list[range] = []  # The positions that this rank computes, in each slice.
         tokens, outputs, places, held, written = [], [], [], [], []
-        self._masks: dict[
-            tuple[int, int], list[tuple[slice, slice, Tensor]]
-        ] = {}  # For every layer.
+        self._masks: dict[tuple[int, int], list[_Tile]] = {}  # For every layer.
         self.all_outputs = 0
         for part in slices:
             every = range(group.rank, part.end, group.size)
@@ -119,9 +120,8 @@ class RingAttention:
             if (owner, window) not in self._masks:
                 self._masks[owner, window] = list(self._tiles(owner, query.shape[1], window))
             for rows, seen, visible in self._masks[owner, window]:
-                part, its_weight = _attend(
-                    query[rows], visiting[0, seen], visiting[1, seen], visible
-                )
+                keys, values = visiting[:, seen]
+                part, its_weight = _attend(query[rows], keys, values, visible)
                 share = torch.sigmoid(its_weight - weight[rows])
                 mixed[rows] = mixed[rows].lerp(part.float(), share[..., None])
                 weight[rows] = torch.logaddexp(weight[rows], its_weight)
@@ -144,8 +144,7 @@ class RingAttention:
             visiting = following
         yield (rank + 1) % size, visiting
 
-    def _tiles(self, owner: int, heads: int, window: int) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Some of our rows, the `owner`'s KV of the same sequence, and which of that each sees."""
+    def _tiles(self, owner: int, heads: int, window: int) -> Iterator[_Tile]:
         row = first = 0
         for part, own in zip(self._slices, self._own, strict=True):
             theirs = range(owner, part.end, self._group.size)
@@ -155,11 +154,8 @@ class RingAttention:
                 for start in range(row, row + len(own), most):
                     rows = slice(start, min(start + most, row + len(own)))
                     age = self.positions[rows, None] - seen
-                    yield (
-                        rows,
-                        slice(first, first + len(theirs)),
-                        (age >= 0) & (age < (window or part.end)),
-                    )
+                    visible = (age >= 0) & (age < (window or part.end))
+                    yield rows, slice(first, first + len(theirs)), visible
             row, first = row + len(own), first + len(theirs)
 
 

@@ -1,7 +1,7 @@
 """Tensor parallelism, applied to the model from outside.
 
 A rank runs the one definition as a narrower model (`ModelConfig.per_rank`), on its part of each
-weight. Around its operations, the ranks' results are summed.
+weight. WrapOps its operations, the ranks' results are summed.
 """
 
 import torch
@@ -27,13 +27,8 @@ class ShardedSource:
 
     def __init__(self, tensors: Tensors, config: ModelConfig, group: Group) -> None:
         self._tensors, self._group = tensors, group
-        self._whole = dict(
-            zip(
-                build_model(config.per_rank(group.size)).weights(),
-                build_model(config).weights(),
-                strict=True,
-            )
-        )
+        own, whole = build_model(config.per_rank(group.size)), build_model(config)
+        self._whole = dict(zip(own.weights(), whole.weights(), strict=True))
 
     def read(self, weight: Weight, dtype: torch.dtype | None) -> Tensor:
         whole, group = self._whole[weight], self._group

@@ -18,18 +18,18 @@ _BINS = 10
 
 
 class Confidence:
-    """Turns the drafter's share for its pick into how often such picks have held."""
+    """Turns the drafter's share for its pick into how often such picks were accepted."""
 
     def __init__(self) -> None:
         self.overall = Average(0.7, 100)
-        self._held = [Average(0.2 + 0.75 * (bin + 0.5) / _BINS, 100) for bin in range(_BINS)]
+        self._by_share = [Average(0.2 + 0.75 * (bin + 0.5) / _BINS, 100) for bin in range(_BINS)]
 
-    def learn(self, choices: Choices, held: bool) -> None:
-        self.of(choices).add(held)
-        self.overall.add(held)
+    def learn(self, choices: Choices, accepted: bool) -> None:
+        self.of(choices).add(accepted)
+        self.overall.add(accepted)
 
     def of(self, choices: Choices) -> Average:
-        return self._held[min(int(choices[0][1] * _BINS), _BINS - 1)]
+        return self._by_share[min(int(choices[0][1] * _BINS), _BINS - 1)]
 
 
 @dataclass(eq=False)
@@ -56,15 +56,15 @@ class Branch:
         return sum(outcomes(self.draft_tokens, tokens))
 
     def follow(self, committed: list[int]) -> None:
-        """Keep the draft tokens that still follow on, or rewind to the last token that held."""
-        sequence, news = self.sequence, committed[self.committed :]
-        agreed = self.agreement(news)
-        if agreed == len(news):
+        """Keep the draft tokens that still follow on, or rewind to the last accepted token."""
+        sequence, added = self.sequence, committed[self.committed :]
+        agreed = self.agreement(added)
+        if agreed == len(added):
             del self.drafts[:agreed]
         else:
-            held = self.committed + agreed
-            sequence.tokens[held:] = committed[held:]
-            sequence.computed = min(sequence.computed, held)
+            kept = self.committed + agreed
+            sequence.tokens[kept:] = committed[kept:]
+            sequence.computed = min(sequence.computed, kept)
             self.drafts.clear()
         self.sent = self.sent and bool(self.drafts) and self.root == len(committed)
         self.committed = self.root = sequence.certain = len(committed)
@@ -93,7 +93,8 @@ class Branch:
         found: list[tuple[float, int, int]] = []
         survival = 1.0
         for kept, choices in enumerate(self.drafts[: self.root - self.committed]):
-            held, others = confidence.of(choices).value, max(1 - choices[0][1], 1e-9)
-            found += [(survival * (1 - held) * share / others, kept, t) for t, share in choices[1:]]
-            survival *= held
+            accepted, others = confidence.of(choices).value, max(1 - choices[0][1], 1e-9)
+            rejected = survival * (1 - accepted)
+            found += [(rejected * share / others, kept, token) for token, share in choices[1:]]
+            survival *= accepted
         return sorted(found, reverse=True)

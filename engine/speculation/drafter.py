@@ -1,7 +1,7 @@
 """Runs the draft model for verifiers, in this worker or in others."""
 
 from collections import Counter, deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import count
 
 from ...bridge.messages import Draft
@@ -14,13 +14,13 @@ from ..sequence import Kind, Sequence
 from .branches import Branch, Confidence
 from .model_proposer import Send
 from .proposer import Average, outcomes
-from .protocol import DrafterSide, DraftRequest, ToDrafter
+from .protocol import DrafterSide, DraftRequest
 
 # Chunks are small because someone's next draft may be waiting behind one.
 DRAFTER_LIMITS = Limits(sequences=64, decode_rows=64, chunk=24)
 GPU_DRAFTER_LIMITS = Limits(sequences=128, decode_rows=128, chunk=512)
 
-# With more tokens than this to read, a sequence is catching up, and its verifier does not wait.
+# With more tokens than this to prefill, a sequence is catching up, and its verifier does not wait.
 _BEHIND = 6
 # Catching up yields to drafting, but gets at least one step in this many.
 _CATCH_UP_EVERY = 4
@@ -60,7 +60,7 @@ class Drafter:
         engine.executors = [LocalExecutor(engine, self._tasks, name="draft")]
         self._send = send
         self._counts = counts
-        self._side = DrafterSide()
+        self.side = DrafterSide()
         self._trees: dict[str, _Tree] = {}
         self._serials = count()
         self._confidence = Confidence()
@@ -72,26 +72,15 @@ class Drafter:
         """Whether a verifier is waiting for us, as of the last `settle`."""
         return any(tree.awaited for tree in self._trees.values())
 
-    def hear(self, verifier: str, message: ToDrafter) -> None:
-        self._side.hear(verifier, message)
-
-    def lose(self, verifier: str) -> None:
-        for id, request in list(self._side.requests.items()):
-            if request.verifier == verifier:
-                self._side.close(id)
-
-    def close(self, id: str) -> None:
-        self._side.close(id)
-
     def clear(self) -> None:
         while self._trees:
             self._give_up(self._trees.popitem()[1])
 
     def settle(self, now: float) -> None:
         """Bring the branches up to date with the requests, and send the drafts that are ready."""
-        for id in [id for id in self._trees if id not in self._side.requests]:
+        for id in [id for id in self._trees if id not in self.side.requests]:
             self._give_up(self._trees.pop(id))
-        for id, request in self._side.requests.items():
+        for id, request in self.side.requests.items():
             tree = self._trees.get(id) or self._open(request)
             if len(request.committed) > tree.trunk.committed:
                 if tree.verifying_since is not None:
@@ -142,12 +131,8 @@ class Drafter:
     def _open(self, request: DraftRequest) -> _Tree:
         attempt, length = request.attempt, len(request.attempt.tokens)
         # Its verifier has already admitted it, and given it its turn.
-        sequence = replace(
-            Sequence.of(attempt, Kind.DRAFT),
-            certain=length,
-            request=next(self._serials),
-            priority=0,
-        )
+        sequence = Sequence.of(attempt, Kind.DRAFT)
+        sequence.certain, sequence.request, sequence.priority = length, next(self._serials), 0
         self.engine.add(sequence)
         tree = self._trees[attempt.id] = _Tree(request, Branch(sequence, length, length, sent=True))
         if not self.engine.can_take(attempt):
@@ -157,18 +142,19 @@ class Drafter:
     def _follow(self, tree: _Tree) -> None:
         """A verdict has come. The branch that foresaw the most of it becomes the trunk."""
         committed, trunk = tree.request.committed, tree.trunk
-        news = committed[trunk.committed :]
-        for choices, held in zip(trunk.drafts, outcomes(trunk.draft_tokens, news), strict=False):
-            self._confidence.learn(choices, held)
-        best = max(tree.all_branches, key=lambda branch: branch.agreement(news))
+        added = committed[trunk.committed :]
+        verdicts = outcomes(trunk.draft_tokens, added)
+        for choices, accepted in zip(trunk.drafts, verdicts, strict=False):
+            self._confidence.learn(choices, accepted)
+        best = max(tree.all_branches, key=lambda branch: branch.agreement(added))
         for branch in tree.all_branches:
             was_ahead = branch.root > branch.committed and branch.drafted > 0
-            self._counts["drafts_discarded"] += was_ahead and branch.agreement(news) < len(news)
+            self._counts["drafts_discarded"] += was_ahead and branch.agreement(added) < len(added)
             if branch is not best:
                 self.engine.remove(branch.sequence)
         best.follow(committed)
         tree.trunk, tree.branches, tree.unbranched = best, [], False
-        if len(committed) > self.engine.context or not self.engine.knows(news):
+        if len(committed) > self.engine.context or not self.engine.knows(added):
             self._give_up(tree)
 
     def _look_ahead(self, tree: _Tree, draft: list[int]) -> None:
@@ -183,9 +169,8 @@ class Drafter:
         trunk, pinned = tree.trunk, self.engine.slo.tuning.draft_branches
         # A branch is another row in each step, and all must be done before the verdict lands.
         seconds = self._verdict_seconds.value / _STEPS_AHEAD
-        rows = self.engine.slo.rows_within(
-            StepLoad(), 0, seconds, self.engine.scheduler.limits.decode_rows
-        )
+        most = self.engine.scheduler.limits.decode_rows
+        rows = self.engine.slo.rows_within(StepLoad(), 0, seconds, most)
         spare = max(0, rows // len(self._trees) - 1)
         likeliest = trunk.corrections(self._confidence)[: spare if pinned is None else pinned]
         for chance, kept, token in likeliest:
@@ -193,9 +178,8 @@ class Drafter:
                 break
             if sequence := self.engine.fork(trunk.sequence, trunk.committed + kept, token):
                 drafts = [*trunk.drafts[:kept], [(token, chance)]]
-                tree.branches.append(
-                    Branch(sequence, trunk.committed, len(sequence.tokens), drafts)
-                )
+                branch = Branch(sequence, trunk.committed, len(sequence.tokens), drafts)
+                tree.branches.append(branch)
 
     def _send_ready(self, tree: _Tree, now: float) -> None:
         request, engine = tree.request, self.engine
@@ -214,11 +198,8 @@ class Drafter:
                 seconds = engine.slo.roofline.seconds(StepLoad(len(self._trees)))
                 chain = branch.chain(request.prices, self._confidence)
                 tree.lapsed = not chain
-                self._send(
-                    request.verifier,
-                    Draft(request.attempt.id, branch.committed, chain, seconds),
-                    now,
-                )
+                draft = Draft(request.attempt.id, branch.committed, chain, seconds)
+                self._send(request.verifier, draft, now)
 
     def _give_up(self, tree: _Tree) -> None:
         """Without blocks it is behind for good, and its drafts are empty."""

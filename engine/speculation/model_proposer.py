@@ -34,7 +34,7 @@ class DrafterRecord:
     unasked: int = 0  # Steps.
     _by_length: dict[int, Average] = field(default_factory=dict)
 
-    def held_in(self, draft: list[int]) -> Average:
+    def acceptance_in(self, draft: list[int]) -> Average:
         """Acceptance within drafts of this length: a drafter goes on only while it is sure."""
         length = min(len(draft), LONGEST_DRAFT)
         return self._by_length.setdefault(length, Average((length + 0.5) / (length + 1.5), 48))
@@ -92,10 +92,10 @@ class ModelProposer(Proposer):
     def committed(self, tokens: list[int], now: float) -> None:
         record = self.record
         if self._tested:
-            for held in outcomes(self._tested.tokens, tokens[self._tested.position :]):
-                self._acceptance.add(held)
-                record.acceptance.add(held)
-                record.held_in(self._tested.tokens).add(held)
+            for accepted in outcomes(self._tested.tokens, tokens[self._tested.position :]):
+                self._acceptance.add(accepted)
+                record.acceptance.add(accepted)
+                record.acceptance_in(self._tested.tokens).add(accepted)
                 record.unasked = 0
         budget = self._budget()
         wanted = budget.prices.rows[: self._attempt.limit - len(tokens) - 1]
@@ -121,7 +121,7 @@ class ModelProposer(Proposer):
     def propose(self, tokens: list[int], now: float) -> Proposal:
         self._tested = draft = self._side.draft(tokens)
         drafts = draft.tokens if draft else []
-        ours = Proposal(drafts, [self.record.held_in(drafts).value] * len(drafts))
+        ours = Proposal(drafts, [self.record.acceptance_in(drafts).value] * len(drafts))
         return max(ours, self._ngram.propose(tokens, now), key=lambda proposal: proposal.worth)
 
     def verifying(self, tokens: list[int], draft: list[int], now: float) -> None:

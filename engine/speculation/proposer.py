@@ -30,9 +30,9 @@ class Average:
 
 
 def outcomes(drafts: list[int], truth: list[int]) -> list[bool]:
-    """Whether each draft token held, up to the first that did not: the rest were never tested."""
-    held = [draft == token for draft, token in zip(drafts, truth, strict=False)]
-    return held[: held.index(False) + 1] if False in held else held
+    """Whether each draft token was accepted, up to the first rejection: the rest go untested."""
+    equal = [draft == token for draft, token in zip(drafts, truth, strict=False)]
+    return equal[: equal.index(False) + 1] if False in equal else equal
 
 
 class Proposer:
@@ -59,7 +59,7 @@ class Proposer:
 
 
 class NgramRecord:
-    """How often a draft token has held, by the length of the match before it. One a worker."""
+    """How often a draft token was accepted, by the length of the match before it. One a worker."""
 
     LONGEST = 8
 
@@ -89,8 +89,8 @@ class NgramProposer(Proposer):
         return Proposal(self._draft, chances)
 
     def _draft_after(self, tokens: list[int]) -> None:
-        for i, held in enumerate(outcomes(self._draft, tokens[self._indexed :])):
-            self._record.of(self._matched + i).add(held)
+        for i, accepted in enumerate(outcomes(self._draft, tokens[self._indexed :])):
+            self._record.of(self._matched + i).add(accepted)
         for size in self._SIZES:
             for end in range(max(size, self._indexed), len(tokens)):
                 self._followed_at[tuple(tokens[end - size : end])] = end

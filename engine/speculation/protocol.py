@@ -1,7 +1,7 @@
 """The draft protocol, as two state machines without I/O.
 
     verifier                         drafter
-    DraftOpen(prompt)          ->    reads the prompt
+    DraftOpen(prompt)          ->    prefills the prompt
     Verdict(committed tokens)  ->    rewinds to them, and drafts
                                <-    Draft(chain)
     Verifying(draft)           ->    drafts on, for the likeliest outcomes
@@ -95,6 +95,10 @@ class DrafterSide:
             while verdict := self._early.pop((id, len(request.committed)), None):
                 request.committed += verdict.tokens
                 request.prices, request.verifying = verdict.prices, None
+
+    def lose(self, verifier: str) -> None:
+        for id in [id for id, request in self.requests.items() if request.verifier == verifier]:
+            self.close(id)
 
     def close(self, id: str) -> None:
         self._closed.add(id)

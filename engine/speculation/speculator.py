@@ -58,19 +58,19 @@ class Speculator:
         if id in self._proposers:
             self._proposers.pop(id)[1].close(now)
         if self._drafter:
-            self._drafter.close(id)
+            self._drafter.side.close(id)
 
     def hear(self, peer: str, message: ToDrafter | Draft, now: float) -> None:
         if not isinstance(message, Draft):
             if self._drafter:
-                self._drafter.hear(peer, message)
+                self._drafter.side.hear(peer, message)
         elif message.id in self._proposers and self._target and self._target.knows(message.tokens):
             self._proposers[message.id][1].hear(message, now)
 
     def lose(self, peer: str) -> None:
         """Sequences that it drafted for go on with n-grams."""
         if self._drafter:
-            self._drafter.lose(peer)
+            self._drafter.side.lose(peer)
         for id, (sequence, proposer) in list(self._proposers.items()):
             if proposer.record.id == peer:
                 sequence.proposer = NgramProposer(self._ngram_record)

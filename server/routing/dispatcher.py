@@ -269,11 +269,8 @@ class Dispatcher:
                 pass
 
     def _join(self, peer: str, info: WorkerInfo, now: float) -> None:
-        others = self.registry.pool("decode")
-        if (
-            info.ffn_shards
-            and (first := self._shards.better_start(info.ffn_shards, others, now)) is not None
-        ):
+        shards, others = info.ffn_shards, self.registry.pool("decode")
+        if shards and (first := self._shards.better_start(shards, others, now)) is not None:
             self._answer_stranger(peer, Welcome(self._deployment, first), now)
             return
         self.registry.join(peer, info, now)

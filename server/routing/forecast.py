@@ -66,9 +66,8 @@ def remote_ffn_seconds(
     farthest = max(ffn_workers, key=lambda other: worker.link_to(other).round_trip)
     shards, held = farthest.info.ffn_shards, held_share(list(ffn_workers))
     assert shards, "an FFN worker holds some shards"
-    others = max(
-        load.decoding + max(0, load.ffn_sequences + 1 - sequences) for load in ffn_workers.values()
-    )
+    loads = ffn_workers.values()
+    others = max(load.decoding + max(0, load.ffn_sequences + 1 - sequences) for load in loads)
     beside = step_seconds(slowest, others, length) if others else 0.0
     attention, own_ffn = worker.roofline.attention_and_ffn
     _, remote_ffn = slowest.roofline.attention_and_ffn

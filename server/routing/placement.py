@@ -1,6 +1,6 @@
 """Which workers a request goes to, and why. No I/O and no clock."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -26,7 +26,7 @@ _WORTH_PAYING = 0.05
 _TOO_SLOW = 2.0
 _UNNOTICED = 0.02  # Seconds of moving KV that are always worth paying.
 _SHORT_SUFFIX = 256  # Tokens. More would stretch the decode pool's steps for long.
-_SUFFIX_FAVOUR = 1.5  # A suffix that is read in place also spares the link and the prefill pool.
+_SUFFIX_FAVOUR = 1.5  # A suffix prefilled in place also spares the link and the prefill pool.
 _LEAST_ATTENTION_GAIN = 1.15  # The least gain for which `attention` takes up both pools.
 _PREFILLS_TRIED = 3  # The quickest few, each with every decode worker.
 
@@ -38,12 +38,8 @@ class Placement:
     prefill_worker: WorkerState  # It may be of the decode pool, if little is left to prefill.
     kv_target: WorkerState | None = None  # It decodes, if the prefill worker does not.
     drafter: WorkerState | None = None
-    kv_source: WorkerState | None = (
-        None  # It has more of the prompt cached than the prefill worker.
-    )
-    ffn_workers: tuple[
-        WorkerState, ...
-    ] = ()  # As it was placed. Its worker uses whichever there are.
+    kv_source: WorkerState | None = None  # It has more of the prompt in its cache.
+    ffn_workers: tuple[WorkerState, ...] = ()  # As placed. Each step uses whichever there are.
 
     @property
     def decode_worker(self) -> WorkerState:
@@ -51,9 +47,8 @@ class Placement:
 
     @property
     def worker_ids(self) -> list[str]:
-        return [
-            worker.id for worker in (self.prefill_worker, self.kv_target, self.drafter) if worker
-        ]
+        workers = self.prefill_worker, self.kv_target, self.drafter
+        return [worker.id for worker in workers if worker]
 
     def generate(self, attempt: Attempt) -> Generate:
         """For the prefill worker. Workers know their parts, and never a path's name."""
@@ -74,7 +69,7 @@ def place(
     registry: WorkerRegistry, wanted: Path | None, job: Job, loads: Mapping[str, WorkerLoad]
 ) -> Placement | None:
     """The workers that would be quickest on the wanted path, or on the best one."""
-    options = _Options([m for m in registry.workers.values() if not m.draining], job, loads)
+    options = _Options([w for w in registry.workers.values() if not w.draining], job, loads)
     if wanted is None:
         return options.best()
     option: _Option | None = getattr(options, wanted)()
@@ -98,226 +93,174 @@ def contexts_of(registry: WorkerRegistry, wanted: Path | None = None) -> list[in
     infos = [worker.info for worker in registry.workers.values()]
     every = sorted({info.context for info in infos if info.target})
     on_path = [size for size in every if wanted and place(registry, wanted, Job(1, size, 1), {})]
-    return on_path or sorted({o.context for o in infos if o.target and not o.prefill_only})
+    return on_path or sorted({i.context for i in infos if i.target and not i.prefill_only})
 
 
 @dataclass(frozen=True)
-class _Option:
-    path: Path
-    prefill_worker: WorkerState
-    prefill_seconds: float  # Seconds.
-    decode_seconds: float
-    transfer_seconds: float = 0.0  # What is left of the transfer when the prompt has been read.
-    kv_wait_seconds: float = 0.0  # For room in the decode pool.
-    kv_target: WorkerState | None = None
-    drafter: WorkerState | None = None
-    kv_source: WorkerState | None = None
-    ffn_workers: tuple[WorkerState, ...] = ()
+class _Option(Placement):
+    """With its forecast, in seconds."""
+
+    prefill: float = 0.0
+    decode: float = 0.0
+    transfer: float = 0.0  # What is left of the KV transfer when the prefill ends.
+    kv_wait: float = 0.0  # For room in the decode pool.
 
     @property
     def seconds(self) -> float:
-        return (
-            self.kv_wait_seconds
-            + self.prefill_seconds
-            + self.transfer_seconds
-            + self.decode_seconds
-        )
+        return self.kv_wait + self.prefill + self.transfer + self.decode
 
     def because(self, reason: str) -> Placement:
-        others = self.kv_target, self.drafter, self.kv_source, self.ffn_workers
-        return Placement(self.path, reason, self.prefill_worker, *others)
+        return replace(self, reason=reason)
+
+    def reachable(self, workers: list[WorkerState]) -> list[WorkerState]:
+        return list(filter(self.prefill_worker.reaches, workers))
 
 
-def _are_alike(one: WorkerState, other: WorkerState) -> bool:
-    """On one machine, and held in the same way: any difference in their steps is noise."""
-    ours, theirs = ((m.info.device, m.info.precision) for m in (one, other))
-    return ours == theirs and all(m.info.address.startswith("ipc://") for m in (one, other))
-
-
-def _quickest(options: list[_Option]) -> _Option | None:
+def _quickest(options: Iterable[_Option]) -> _Option | None:
     return min(options, key=lambda option: option.seconds, default=None)
 
 
-def _reaching(options: list[_Option], workers: list[WorkerState]) -> list[_Option]:
-    return [o for o in options if any(o.prefill_worker.link_to(m).reachable for m in workers)]
+def _slowdown(worker: WorkerState, other: WorkerState, length: int) -> float:
+    """Of a lone step. On one machine, device and precision, any difference is noise."""
+    kinds = {(each.info.device, each.info.precision) for each in (worker, other)}
+    if len(kinds) == 1 and all(each.info.address.startswith("ipc://") for each in (worker, other)):
+        return 1.0
+    return forecast.step_seconds(worker, 1, length) / forecast.step_seconds(other, 1, length)
 
 
 class _Options:
+    """A method for each path gives its quickest workers, and `best` chooses among those."""
+
     def __init__(self, able: list[WorkerState], job: Job, loads: Mapping[str, WorkerLoad]) -> None:
         self._job, self._loads = job, loads
-        fitting = [m for m in able if m.info.target and m.info.context >= job.limit]
-        self._decoders = [m for m in fitting if m.info.pool == "decode"]
-        self._drafters = [m for m in able if m.info.pool == "decode" and m.info.drafter]
-        self._ffn_workers = [m for m in able if m.info.pool == "decode" and m.info.ffn_shards]
-        self._prefills = [self._alone(m) for m in fitting if m.info.pool == "prefill"]
+        fitting = [w for w in able if w.info.target and w.info.context >= job.limit]
+        self._decoders = [w for w in fitting if w.info.pool == "decode"]
+        self._drafters = [w for w in able if w.info.pool == "decode" and w.info.drafter]
+        self._ffn_workers = [w for w in able if w.info.pool == "decode" and w.info.ffn_shards]
+        self._prefills = [self._alone(w) for w in fitting if w.info.pool == "prefill"]
         self._locals = [own for own in self._prefills if not own.prefill_worker.info.prefill_only]
+
+    def local(self) -> _Option | None:
+        return _quickest(self._locals)
+
+    def split(self) -> _Option | None:
+        prefills = [own for own in self._prefills if own.reachable(self._decoders)]
+        return _quickest(
+            self._with_kv_target(own, worker)
+            for own in sorted(prefills, key=lambda own: own.prefill)[:_PREFILLS_TRIED]
+            for worker in own.reachable(self._decoders)
+        )
+
+    def draft(self) -> _Option | None:
+        if not (own := _quickest(own for own in self._locals if own.reachable(self._drafters))):
+            return None
+
+        def delay(drafter: WorkerState) -> float:
+            queued = drafter.speed.step * (1 + self._load(drafter).requests)
+            return own.prefill_worker.link_to(drafter).round_trip + queued
+
+        return replace(own, path="draft", drafter=min(own.reachable(self._drafters), key=delay))
+
+    def attention(self) -> _Option | None:
+        able = (own for own in self._locals if own.reachable(self._ffn_workers))
+        return _quickest(map(self._with_remote_ffn, able))
 
     def best(self) -> Placement | None:
         usual, local = self._best_without_remote_ffn(), self.local()
         if not (usual and local and usual.path != "split" and (remote := self.attention())):
             return usual
         info = local.prefill_worker.info  # Left alone, it has the cores of an idle decode pool too.
-        gain = (
-            local.decode_seconds
-            / remote.decode_seconds
-            * info.cores
-            / max(1, info.cores + info.borrowed_cores)
-        )
+        gain = local.decode / remote.decode * info.cores / max(1, info.cores + info.borrowed_cores)
         loses_drafts = usual.drafter and not remote.prefill_worker.info.drafter
         if gain < _LEAST_ATTENTION_GAIN or remote.seconds >= local.seconds or loses_drafts:
             return usual
         return remote.because(f"both pools together write {gain:.1f} times as fast")
-
-    def attention(self) -> _Option | None:
-        return _quickest(
-            [self._with_remote_ffn(own) for own in _reaching(self._locals, self._ffn_workers)]
-        )
-
-    def _with_remote_ffn(self, own: _Option) -> _Option:
-        job, prefill_worker = self._job, own.prefill_worker
-        ffn_workers = [
-            worker for worker in self._ffn_workers if prefill_worker.link_to(worker).reachable
-        ]
-        loaded = [(worker, self._load(worker)) for worker in ffn_workers]
-        step = forecast.remote_ffn_step(
-            prefill_worker, loaded, self._load(prefill_worker).decoding + 1, job.length
-        )
-        decode_seconds = max(1, job.output) * step
-        return replace(
-            own, path="attention", decode_seconds=decode_seconds, ffn_workers=tuple(ffn_workers)
-        )
 
     def _best_without_remote_ffn(self) -> Placement | None:
         job, split, local = self._job, self.split(), self.local()
         if split and not local:
             return split.because("the prefill pool only reads prompts")
         if not local:
-            alone = _quickest([self._alone(worker) for worker in self._decoders])
+            alone = _quickest(map(self._alone, self._decoders))
             return alone and alone.because("there is no prefill worker")
-        if split and split.kv_target and not _are_alike(split.kv_target, local.prefill_worker):
-            lone_steps = [
-                forecast.step(m.speed, 1, job.length)
-                for m in (split.kv_target, local.prefill_worker)
-            ]
-            if (
-                slower := lone_steps[0] / lone_steps[1]
-            ) > _TOO_SLOW and local.seconds < split.seconds:
+        if split and local.seconds < split.seconds:
+            slower = _slowdown(split.decode_worker, local.prefill_worker, job.length)
+            if slower > _TOO_SLOW:
                 return local.because(f"a step takes {slower:.1f} times as long in the decode pool")
 
-        usual = (
-            min(local.prefill_seconds, split.prefill_seconds + split.transfer_seconds)
-            if split
-            else local.prefill_seconds
-        )
-        if (suffix := self._suffix()) and suffix.prefill_seconds <= _SUFFIX_FAVOUR * usual:
+        usual = min(local.prefill, split.prefill + split.transfer) if split else local.prefill
+        if (suffix := self._suffix()) and suffix.prefill <= _SUFFIX_FAVOUR * usual:
             new = job.new_to(suffix.prefill_worker)
             return suffix.because(f"the decode worker reads the last {new} tokens or fewer itself")
         if not split:
             lack = "can be reached" if self._decoders else "holds the model"
-            return self._without_kv(local, f"no decode worker {lack}")
+            return self._without_kv(local).because(f"no decode worker {lack}")
 
-        saved = max(0.0, local.seconds - split.prefill_seconds - split.decode_seconds)
-        transfer, wait = split.transfer_seconds, split.kv_wait_seconds
-        if transfer + wait <= saved + max(_UNNOTICED, _WORTH_PAYING * local.seconds):
-            return split.because(f"moving KV adds {1000 * transfer:.0f} ms")
-        if wait > transfer:
+        saved = max(0.0, local.seconds - split.prefill - split.decode)
+        if split.transfer + split.kv_wait <= saved + max(_UNNOTICED, _WORTH_PAYING * local.seconds):
+            return split.because(f"moving KV adds {1000 * split.transfer:.0f} ms")
+        if split.kv_wait > split.transfer:
             return local.because("the decode pool is full")
-        cost = f"moving KV would add {1000 * transfer:.0f} ms and save {1000 * saved:.0f} ms"
-        return self._without_kv(local, cost)
+        cost = f"moving KV would add {1000 * split.transfer:.0f} ms and save {1000 * saved:.0f} ms"
+        return self._without_kv(local).because(cost)
 
-    def local(self) -> _Option | None:
-        return _quickest(self._locals)
-
-    def split(self) -> _Option | None:
-        prefills = sorted(
-            _reaching(self._prefills, self._decoders), key=lambda option: option.prefill_seconds
-        )
-        return _quickest(
-            [
-                self._handing(prefill_worker, worker)
-                for prefill_worker in prefills[:_PREFILLS_TRIED]
-                for worker in self._decoders
-                if prefill_worker.prefill_worker.link_to(worker).reachable
-            ]
-        )
-
-    def draft(self) -> _Option | None:
-        if not (own := _quickest(_reaching(self._locals, self._drafters))):
-            return None
-        drafter = min(
-            (worker for worker in self._drafters if own.prefill_worker.link_to(worker).reachable),
-            key=lambda worker: (
-                forecast.round_trip(own.prefill_worker, worker)
-                + worker.speed.step * (1 + self._load(worker).requests)
-            ),
-        )
-        return _Option(
-            "draft",
-            own.prefill_worker,
-            own.prefill_seconds,
-            own.decode_seconds,
-            drafter=drafter,
-            kv_source=own.kv_source,
-        )
-
-    def _without_kv(self, local: _Option, reason: str) -> Placement:
-        """A drafter elsewhere helps only if its drafts can arrive within a step."""
-        draft = self.draft()
-        if draft and draft.drafter:
-            step = forecast.step(draft.prefill_worker.speed, 1, self._job.length)
-            is_near = forecast.round_trip(draft.prefill_worker, draft.drafter) < step
-            if is_near or not draft.prefill_worker.info.drafter:
-                return draft.because(reason)
-        return local.because(reason)
+    def _without_kv(self, local: _Option) -> _Option:
+        """A remote drafter helps only if its drafts can arrive within a step."""
+        if not ((draft := self.draft()) and draft.drafter):
+            return local
+        verifier = draft.prefill_worker
+        step = forecast.step_seconds(verifier, 1, self._job.length)
+        is_near = verifier.link_to(draft.drafter).round_trip < step
+        return draft if is_near or not verifier.info.drafter else local
 
     def _suffix(self) -> _Option | None:
+        """A decode worker that has nearly all of the prompt cached can prefill the rest."""
         short = min(_SHORT_SUFFIX, self._job.length // 2)
-        return _quickest([self._alone(m) for m in self._decoders if self._job.new_to(m) <= short])
+        return _quickest(self._alone(w) for w in self._decoders if self._job.new_to(w) <= short)
 
     def _alone(self, worker: WorkerState) -> _Option:
-        job, load = self._job, self._load(worker)
-        new, fetching, kv_source = job.new_to(worker), 0.0, None
-        if worker.info.pool == "prefill" and (kv_source := self._kv_source_for(worker)):
-            fetching = forecast.transfer_seconds(worker, kv_source, new - job.new_to(kv_source))
-            new = job.new_to(kv_source)
-        prefill_seconds = fetching + forecast.prefill_seconds(worker, load, new, job.length)
-        return _Option(
-            "local" if worker.info.pool == "prefill" else "split",
-            worker,
-            forecast.kv_wait_seconds(worker, load, job) + prefill_seconds,
-            forecast.decode_seconds(worker, load, job),
-            kv_source=kv_source,
-        )
+        job, load, is_prefill = self._job, self._load(worker), worker.info.pool == "prefill"
+        source = self._kv_source_for(worker) if is_prefill else None
+        new, waiting = job.new_to(source or worker), forecast.kv_wait_seconds(worker, load, job)
+        if source:
+            waiting += forecast.transfer_seconds(worker, source, job.new_to(worker) - new)
+        prefill = waiting + forecast.prefill_seconds(worker, load, new, job.length)
+        decode = forecast.decode_seconds(worker, load, job)
+        path = "local" if is_prefill else "split"
+        return _Option(path, "", worker, kv_source=source, prefill=prefill, decode=decode)
 
     def _kv_source_for(self, prefill_worker: WorkerState) -> WorkerState | None:
         """With as many whole blocks as ours, a worker may still have the end of the last answer."""
         job = self._job
         sources = [
             worker
-            for worker in self._decoders
+            for worker in filter(prefill_worker.reaches, self._decoders)
             if job.new_to(worker) <= min(job.new_to(prefill_worker), job.length - 1)
-            and prefill_worker.link_to(worker).reachable
             and forecast.transfer_seconds(prefill_worker, worker, 1) < prefill_worker.speed.token
         ]
         return min(sources, key=job.new_to, default=None)
 
-    def _handing(self, own: _Option, kv_target: WorkerState) -> _Option:
-        job, prefill_worker, load = self._job, own.prefill_worker, self._load(kv_target)
-        new = job.new_to(kv_target) if job.output > 1 else 0
-        crossing = forecast.transfer_seconds(
-            prefill_worker, kv_target, new + min(load.awaited, load.decoding * new)
+    def _with_kv_target(self, own: _Option, target: WorkerState) -> _Option:
+        job, sender, load = self._job, own.prefill_worker, self._load(target)
+        new = job.new_to(target) if job.output > 1 else 0
+        queued = min(load.awaited, load.decoding * new)
+        left = max(0.0, forecast.transfer_seconds(sender, target, new + queued) - own.prefill)
+        return replace(
+            own,
+            path="split",
+            kv_target=target,
+            decode=forecast.decode_seconds(target, load, job),
+            transfer=left + sender.link_to(target).round_trip * bool(new),
+            kv_wait=forecast.kv_wait_seconds(target, load, job),
         )
-        return _Option(
-            "split",
-            prefill_worker,
-            own.prefill_seconds,
-            forecast.decode_seconds(kv_target, load, job),
-            max(0.0, crossing - own.prefill_seconds)
-            + forecast.round_trip(prefill_worker, kv_target) * bool(new),
-            forecast.kv_wait_seconds(kv_target, load, job),
-            kv_target=kv_target,
-            kv_source=own.kv_source,
-        )
+
+    def _with_remote_ffn(self, own: _Option) -> _Option:
+        job, worker = self._job, own.prefill_worker
+        loads = {each: self._load(each) for each in own.reachable(self._ffn_workers)}
+        sequences = self._load(worker).decoding + 1
+        step = forecast.remote_ffn_seconds(worker, loads, sequences, job.length)
+        decode = max(1, job.output) * step
+        return replace(own, path="attention", decode=decode, ffn_workers=tuple(loads))
 
     def _load(self, worker: WorkerState) -> WorkerLoad:
         return self._loads.get(worker.id) or WorkerLoad()

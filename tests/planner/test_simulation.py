@@ -67,7 +67,8 @@ def test_a_lone_request_takes_its_prompt_and_then_a_step_for_each_token():
 def test_on_split_its_first_gap_holds_the_transfer():
     result = alone(Layout("split", machine(), machine(read=0.002, row=1e-9), decode_workers=1))
     moving = 200 * (2 * 32 * 8 * 128 * 2) / LINK.bandwidth + LINK.round_trip / 2
-    assert result.ttft == pytest.approx(step(200)) and result.tbt == pytest.approx(0.002)
+    assert result.ttft == pytest.approx(LINK.round_trip + step(200))  # Room is reserved first.
+    assert result.tbt == pytest.approx(0.002)
     assert result.tbt_p99 == pytest.approx(moving + 0.002)
 
 

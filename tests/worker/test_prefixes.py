@@ -42,7 +42,7 @@ def test_a_chats_next_turn_computes_and_sends_only_what_is_new(target, drafter, 
 
 def test_a_salt_keeps_tenants_apart(target):
     cluster = Cluster(target)
-    cached = [cluster.generate(PROMPT, 3, "split", salt=salt).request.cached for salt in "aba"]
+    cached = [cluster.generate(PROMPT, 3, "split", salt=salt).sample.cached for salt in "aba"]
     assert cached == [0, 0, 99]
 
 
