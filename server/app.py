@@ -9,29 +9,29 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from .api.body import Bodies
+from .api.body import BodyReader
 from .api.chat import ChatBody
 from .api.completions import CompletionBody
 from .api.fields import Body, Json
 from .api.request import GenerationRequest
 from .api.responses import ResponseBody
 from .api.tokens import DetokenizeBody, TokenizeBody
-from .errors import ApiError
+from .errors import ApiError, invalid_value
 from .generation import Generation
-from .middleware import Visit, guarded
+from .middleware import RequestLog, with_middleware
 from .monitoring import pages, status
 from .replies import PATH_HEADER, Reply, error_response, json_response
 from .router import Router
 from .routing.placement import PATHS, Path
 
-Generating = ChatBody | CompletionBody | ResponseBody
+AnyGenerationBody = ChatBody | CompletionBody | ResponseBody
 
-_GENERATING: dict[str, type[Generating]] = {
+_GENERATION_ROUTES: dict[str, type[AnyGenerationBody]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
     "/v1/responses": ResponseBody,
 }
-_CONVERTING: dict[str, type[TokenizeBody | DetokenizeBody]] = {
+_TOKENIZER_ROUTES: dict[str, type[TokenizeBody | DetokenizeBody]] = {
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
 }
@@ -40,11 +40,11 @@ _CONVERTING: dict[str, type[TokenizeBody | DetokenizeBody]] = {
 def create_app(router: Router) -> ASGIApp:
     routes = Routes(router)
     app = FastAPI(title="twinpool", docs_url=None, redoc_url=None, redirect_slashes=False)
-    bodies: dict[str, type[Body]] = {**_GENERATING, **_CONVERTING}
+    bodies: dict[str, type[Body]] = {**_GENERATION_ROUTES, **_TOKENIZER_ROUTES}
     for route, kind in bodies.items():
         schema = {"$ref": f"#/components/schemas/{kind.__name__}"}
         body = {"required": True, "content": {"application/json": {"schema": schema}}}
-        handler = routes.generate if route in _GENERATING else routes.convert
+        handler = routes.generate if route in _GENERATION_ROUTES else routes.convert
         app.post(route, operation_id=kind.__name__, openapi_extra={"requestBody": body})(handler)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
@@ -58,19 +58,20 @@ def create_app(router: Router) -> ASGIApp:
     for kind in ApiError, HTTPException, Exception:
         app.add_exception_handler(kind, _error_response)
 
+    # The routes parse their own bodies, off the event loop, so FastAPI does not know the schemas.
     _, described = models_json_schema(
         [(kind, "validation") for kind in bodies.values()],
         ref_template="#/components/schemas/{model}",
     )
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(described["$defs"])
-    return guarded(app, router.settings.api_key, router.settings.cors_origins)
+    return with_middleware(app, router.settings.api_key, router.settings.cors_origins)
 
 
 class Routes:
     def __init__(self, router: Router) -> None:
         self._router = router
         self._started_at = int(time.time())
-        self._bodies = Bodies()
+        self._body_reader = BodyReader()
 
     async def generate(self, http_request: Request) -> Response:
         try:
@@ -81,35 +82,30 @@ class Routes:
             raise
 
     async def _generate(self, http_request: Request) -> Response:
-        router, kind = self._router, _GENERATING[http_request.scope["route"].path]
-        visit: Visit = http_request.scope["visit"]
+        router, kind = self._router, _GENERATION_ROUTES[http_request.scope["route"].path]
+        log: RequestLog = http_request.scope["log"]
         path = _wanted_path(http_request.headers.get(PATH_HEADER), router.settings.path)
         preprocessor = router.preprocessor(path)
 
-        def prepare(fields: Json) -> tuple[Generating, GenerationRequest]:
-            body = kind.parse(
-                fields | {k: v for k, v in preprocessor.defaults.items() if fields.get(k) is None}
-            )
+        def prepare(fields: Json) -> tuple[AnyGenerationBody, GenerationRequest]:
+            defaults = {k: v for k, v in preprocessor.defaults.items() if fields.get(k) is None}
+            body = kind.parse(fields | defaults)
             self._check_model(body.model)
             return body, body.to_request(preprocessor)
 
         router.check_open()
-        body, request = await self._bodies.read(http_request, prepare)
+        body, request = await self._body_reader.read(http_request, prepare)
         request = replace(request, salt=router.salt(request.salt))
-        visit.warning = request.warning
-        visit.generation = Generation(
-            request,
-            path,
-            visit.arrived_at,
-            preprocessor.vocabulary,
-            router.dispatcher,
-            router.metrics,
+        log.warning = request.warning
+        vocabulary = preprocessor.vocabulary
+        log.generation = generation = Generation(
+            request, path, log.arrived_at, vocabulary, router.dispatcher, router.metrics
         )
-        router.choices.append((visit.generation.path, visit.generation.reason))
-        return Reply(visit.generation, body.writer(preprocessor.vocabulary), request.warning)
+        router.choices.append((generation.path, generation.reason))
+        return Reply(generation, body.writer(vocabulary), request.warning)
 
     async def convert(self, http_request: Request) -> Response:
-        kind = _CONVERTING[http_request.scope["route"].path]
+        kind = _TOKENIZER_ROUTES[http_request.scope["route"].path]
         preprocessor = self._router.preprocessor(self._router.settings.path)
 
         def answer(fields: Json) -> Response:
@@ -118,7 +114,7 @@ class Routes:
                 self._check_model(body.model)
             return json_response(body.answer(preprocessor))
 
-        return await self._bodies.read(http_request, answer)
+        return await self._body_reader.read(http_request, answer)
 
     async def models(self) -> Response:
         return json_response({"object": "list", "data": [self._describe_model()]})
@@ -131,9 +127,8 @@ class Routes:
         return json_response(status.workers(self._router))
 
     async def status(self, http_request: Request) -> Response:
-        return json_response(
-            status.status(self._router, http_request.query_params.get("steps") == "true")
-        )
+        with_steps = http_request.query_params.get("steps") == "true"
+        return json_response(status.status(self._router, with_steps))
 
     async def recent(self) -> Response:
         return json_response(self._router.metrics.recent.describe(time.monotonic()))
@@ -165,14 +160,14 @@ class Routes:
 
 
 def _wanted_path(header: str | None, default: Path | None) -> Path | None:
+    """None is `auto`."""
     if header is None:
         return default
     name = header.strip().lower()
     if name == "auto":
         return None
     if name not in PATHS:
-        message = f"{PATH_HEADER} must be one of auto, {', '.join(PATHS)}."
-        raise ApiError(400, message, code="invalid_value")
+        raise invalid_value(None, f"{PATH_HEADER} must be one of auto, {', '.join(PATHS)}.")
     return name
 
 

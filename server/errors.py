@@ -32,3 +32,7 @@ class ApiError(Exception):
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
+
+
+def invalid_value(param: str | None, message: str) -> ApiError:
+    return ApiError(400, message, code="invalid_value", param=param)

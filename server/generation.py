@@ -10,7 +10,7 @@ from ..bridge.messages import Scores, Tokens
 from .api.choice import ChoiceBuilder, Delta
 from .api.request import GenerationRequest
 from .errors import ApiError
-from .monitoring.metrics import PHASES, Metrics, PathMetrics
+from .monitoring.metrics import Metrics
 from .routing.dispatcher import Dispatcher
 from .routing.placement import Path
 from .routing.sample import SampleSpec
@@ -19,7 +19,7 @@ from .text.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class Timings:
-    """Of a request's first sample, but for the counts. The four times add up to its whole."""
+    """The first sample's times, which add up to its latency, and counts over all samples."""
 
     path: Path
     reason: str
@@ -34,6 +34,8 @@ class Timings:
 
 @dataclass(frozen=True)
 class Usage:
+    """In tokens, over all samples."""
+
     prompt: int
     cached: int
     completion: int
@@ -52,19 +54,19 @@ class Generation:
         metrics: Metrics,
     ) -> None:
         self.arrived_at = arrived_at
-        self.outcome: str | None = None  # How it ended.
+        self.outcome: str | None = None  # Once it has ended: stop, length, abort or error.
         self.error: ApiError | None = None
         self.drafted = self.accepted = self.deltas_made = 0
         self._request = request
         self._dispatcher = dispatcher
         self._deltas: list[Delta] = []  # Bounded by the limit on tokens, however slow the client.
-        self._news = asyncio.Event()
+        self._woken = asyncio.Event()
         self._ttft: float | None = None
-        self.longest_gap = 0.0
+        self.longest_gap = 0.0  # The worst TBT of any sample.
 
         prompts = [prompt for prompt in request.prompts for _ in range(request.samples)]
         self._streams = [
-            _Stream(self, ChoiceBuilder(index, prompt, request, vocabulary))
+            _SampleStream(self, ChoiceBuilder(index, prompt, request, vocabulary))
             for index, prompt in enumerate(prompts)
         ]
         specs = [
@@ -83,16 +85,16 @@ class Generation:
         self._open = dict(zip(self._streams, self._samples, strict=True))
         self.path: Path = self._samples[0].placement.path
         self.reason = self._samples[0].placement.reason
-        self.overall = metrics
-        self.metrics: PathMetrics = metrics.paths[self.path]
+        self.all_metrics = metrics
+        self.metrics = metrics.paths[self.path]
         for stream in self._streams:
             self._deltas += stream.choice.echo()
 
-    async def news(self) -> list[Delta]:
+    async def next_deltas(self) -> list[Delta]:
         """The deltas so far. Waits for one, unless it has ended or somebody calls `wake`."""
         if not (self._deltas or self.outcome):
-            await self._news.wait()
-        self._news.clear()
+            await self._woken.wait()
+        self._woken.clear()
         deltas, self._deltas = self._deltas, []
         return deltas
 
@@ -101,33 +103,24 @@ class Generation:
         return self.outcome is not None and not self._deltas
 
     def wake(self) -> None:
-        self._news.set()
+        self._woken.set()
 
     def usage(self) -> Usage:
-        first, sample = self._streams[0], self._samples[0]
-        first_at = first.first_at or time.monotonic()
-        decoding = max(0.0, first.last_at - first_at)
-        transfer = min(decoding, sample.transfer_seconds)
-        queue = first_at - self.arrived_at - sample.prefill_seconds
-        times = max(0.0, queue), sample.prefill_seconds, transfer, decoding - transfer
-        queue, prefill, transfer, decode = (round(1000 * seconds, 1) for seconds in times)
+        stream, sample = self._streams[0], self._samples[0]
+        first_at = stream.first_at or time.monotonic()
+        queue = max(0.0, first_at - self.arrived_at - sample.prefill_seconds)
+        after_first = max(0.0, stream.last_at - first_at)
+        transfer = min(after_first, sample.transfer_seconds)
+        decode = after_first - transfer
+        times = _ms(queue), _ms(sample.prefill_seconds), _ms(transfer), _ms(decode)
         failovers = sum(sample.failovers for sample in self._samples)
+        timings = Timings(self.path, self.reason, failovers, *times, self.drafted, self.accepted)
         return Usage(
             prompt=sum(len(prompt.tokens) for prompt in self._request.prompts),
             cached=sum(sample.cached for sample in self._samples[:: self._request.samples]),
             completion=sum(stream.choice.tokens for stream in self._streams),
             reasoning=sum(stream.choice.reasoning_tokens for stream in self._streams),
-            timings=Timings(
-                self.path,
-                self.reason,
-                failovers,
-                queue,
-                prefill,
-                transfer,
-                decode,
-                self.drafted,
-                self.accepted,
-            ),
+            timings=timings,
         )
 
     def end(self, outcome: str) -> None:
@@ -139,41 +132,41 @@ class Generation:
                 self._close(stream)
             self.wake()
 
-    def add(self, stream: "_Stream", delta: Delta, now: float) -> None:
+    def add(self, stream: "_SampleStream", delta: Delta, now: float) -> None:
         if stream.first_at and self._ttft is None:
             self._ttft = now - self.arrived_at
-            self.metrics.time_to_first_token.observe(self._ttft)
-            self.overall.recent.add_latency(self._ttft, now, first=True)
+            self.metrics.ttft.observe(self._ttft)
+            self.all_metrics.recent.add_latency(self._ttft, now, first=True)
         if delta.parts or delta.logprobs or delta.finish:
             self._deltas.append(delta)
             self.deltas_made += 1
-            self._news.set()
+            self._woken.set()
         if delta.finish:
             self._close(stream)
             if not self._open:
                 self.end(delta.finish)
 
     def _count(self, outcome: str) -> None:
-        metrics, limits, usage = self.metrics, self.overall.limits, self.usage()
+        metrics, limits, usage = self.metrics, self.all_metrics.limits, self.usage()
         metrics.requests[outcome].inc()
         if self._ttft is not None:
             metrics.prompt_tokens.inc(usage.prompt)
             metrics.cached_tokens.inc(usage.cached)
         if outcome in ("stop", "length"):
-            for phase, histogram in zip(PHASES, metrics.phases, strict=True):
+            for phase, histogram in metrics.phases.items():
                 histogram.observe(getattr(usage.timings, f"{phase}_ms") / 1000)
             if (self._ttft or 0) <= limits.ttft and self.longest_gap <= limits.tbt:
                 metrics.within_limits.inc()
 
-    def _close(self, stream: "_Stream") -> None:
+    def _close(self, stream: "_SampleStream") -> None:
         self._dispatcher.abort(self._open.pop(stream), time.monotonic())
         if stream.first_at and stream.choice.tokens > 1:
             mean = (stream.last_at - stream.first_at) / (stream.choice.tokens - 1)
-            self.metrics.time_per_output_token.observe(mean)
+            self.metrics.tpot.observe(mean)
 
 
-class _Stream:
-    """Listens to the dispatcher for one sample."""
+class _SampleStream:
+    """The dispatcher's listener for one sample. `on_tokens` runs for every token relayed."""
 
     def __init__(self, generation: Generation, choice: ChoiceBuilder) -> None:
         self.choice = choice
@@ -182,7 +175,7 @@ class _Stream:
         self._generation = generation
 
     def on_scores(self, scores: Scores, now: float) -> None:
-        self._generation.add(self, self.choice.scored(scores), now)
+        self._generation.add(self, self.choice.add_scores(scores), now)
 
     def on_tokens(self, tokens: Tokens, now: float) -> None:
         generation, metrics = self._generation, self._generation.metrics
@@ -190,20 +183,24 @@ class _Stream:
             self.first_at = now
         else:
             gap = now - self.last_at
-            metrics.time_between_tokens.observe(gap)
-            generation.overall.recent.add_latency(gap, now, first=False)
+            metrics.tbt.observe(gap)
+            generation.all_metrics.recent.add_latency(gap, now, first=False)
             generation.longest_gap = max(generation.longest_gap, gap)
         self.last_at = now
         metrics.output_tokens.inc(len(tokens.tokens))
         if tokens.drafted:
-            generation.overall.count_draft(tokens.drafted, tokens.accepted)
+            generation.all_metrics.count_draft(tokens.drafted, tokens.accepted)
             generation.drafted += tokens.drafted
             generation.accepted += tokens.accepted
             metrics.drafted.inc(tokens.drafted)
             metrics.accepted.inc(tokens.accepted)
-        for delta in self.choice.written(tokens):
+        for delta in self.choice.add_tokens(tokens):
             generation.add(self, delta, now)
 
     def on_error(self, error: ApiError) -> None:
         self._generation.error = self._generation.error or error
         self._generation.end("error")
+
+
+def _ms(seconds: float) -> float:
+    return round(1000 * seconds, 1)

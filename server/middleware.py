@@ -1,4 +1,4 @@
-"""What happens to every request: its id, the API key, CORS, its line in the log, a stalled client.
+"""What every request passes through: its id, the API key, CORS, the access log and a write timeout.
 
 This is plain ASGI, since behind Starlette's HTTP middleware no handler sees its client leave.
 """
@@ -31,8 +31,8 @@ _PLAIN_ID = re.compile(r"[A-Za-z0-9_.:/=+-]{1,128}")
 
 
 @dataclass
-class Visit:
-    """What the log says of a request. Never its text."""
+class RequestLog:
+    """What the access log says of a request. Never its prompt or its output."""
 
     id: str
     arrived_at: float
@@ -41,15 +41,15 @@ class Visit:
     warning: str | None = None
 
 
-def guarded(app: ASGIApp, api_key: str | None, origins: list[str]) -> ASGIApp:
-    app = _keyed(app, api_key) if api_key else app
+def with_middleware(app: ASGIApp, api_key: str | None, origins: list[str]) -> ASGIApp:
+    app = _with_api_key(app, api_key) if api_key else app
     if origins:  # Outside the key, which a browser's preflight does not carry.
-        shown = [ID_HEADER, PATH_HEADER, REASON_HEADER, WARNING_HEADER, "Retry-After"]
-        app = CORSMiddleware(app, origins, ["GET", "POST"], ["*"], expose_headers=shown)
-    return _logged(app)
+        exposed = [ID_HEADER, PATH_HEADER, REASON_HEADER, WARNING_HEADER, "Retry-After"]
+        app = CORSMiddleware(app, origins, ["GET", "POST"], ["*"], expose_headers=exposed)
+    return _with_access_log(app)
 
 
-def _keyed(app: ASGIApp, api_key: str) -> ASGIApp:
+def _with_api_key(app: ASGIApp, api_key: str) -> ASGIApp:
     async def check(scope: Scope, receive: Receive, send: Send) -> None:
         scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
         matches = secrets.compare_digest(given.strip().encode("latin-1"), api_key.encode())
@@ -62,15 +62,15 @@ def _keyed(app: ASGIApp, api_key: str) -> ASGIApp:
     return check
 
 
-def _logged(app: ASGIApp) -> ASGIApp:
+def _with_access_log(app: ASGIApp) -> ASGIApp:
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         given = Headers(scope=scope).get(ID_HEADER, "")
         id = given if _PLAIN_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}"
-        visit = scope["visit"] = Visit(id, time.monotonic())
+        entry = scope["log"] = RequestLog(id, time.monotonic())
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                visit.status = message["status"]
+                entry.status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", id.encode())]
             await send(message)
 
@@ -78,16 +78,17 @@ def _logged(app: ASGIApp) -> ASGIApp:
             await app(scope, receive, send_with_id)
         finally:
             if scope["path"] not in _POLLED_ROUTES:
-                log.log(logging.WARNING if visit.warning else logging.INFO, _line(visit, scope))
+                level = logging.WARNING if entry.warning else logging.INFO
+                log.log(level, _log_line(entry, scope))
 
     return serve
 
 
-def _line(visit: Visit, scope: Scope) -> str:
+def _log_line(entry: RequestLog, scope: Scope) -> str:
     route = getattr(scope.get("route"), "path", "-")  # The URL itself is the client's text.
-    words = [visit.id, scope["method"], route, str(visit.status or "-")]
-    words.append(f"{1000 * (time.monotonic() - visit.arrived_at):.0f}ms")
-    if generation := visit.generation:
+    words = [entry.id, scope["method"], route, str(entry.status or "-")]
+    words.append(f"{1000 * (time.monotonic() - entry.arrived_at):.0f}ms")
+    if generation := entry.generation:
         usage = generation.usage()
         timings = usage.timings
         words.append(
@@ -98,7 +99,9 @@ def _line(visit: Visit, scope: Scope) -> str:
             f"transfer={timings.transfer_ms:.0f}ms decode={timings.decode_ms:.0f}ms "
             f"failovers={timings.failovers} ({timings.reason})"
         )
-    return " ".join([*words, *filter(None, [visit.warning])])
+    if entry.warning:
+        words.append(entry.warning)
+    return " ".join(words)
 
 
 class Connection(HttpToolsProtocol):

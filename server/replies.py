@@ -28,15 +28,15 @@ def error_response(error: ApiError, headers: dict[str, str] | None = None) -> Re
 
 
 class Reply(Response):
-    """Races the generation against the client's leaving, which a plain handler never notices."""
+    """Aborts the generation if the client disconnects, which a plain handler never notices."""
 
     def __init__(self, generation: Generation, writer: Writer, warning: str | None) -> None:
         super().__init__()
         self._generation = generation
         self._writer = writer
-        self._extra = {PATH_HEADER: generation.path, REASON_HEADER: generation.reason} | (
-            {WARNING_HEADER: warning} if warning else {}
-        )
+        self._own_headers = {PATH_HEADER: generation.path, REASON_HEADER: generation.reason}
+        if warning:
+            self._own_headers[WARNING_HEADER] = warning
         self._timer: asyncio.TimerHandle | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -56,17 +56,17 @@ class Reply(Response):
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = self._generation
         while not generation.is_over:
-            for delta in await generation.news():
+            for delta in await generation.next_deltas():
                 self._writer.add(delta)
         if generation.error:
-            response = error_response(generation.error, self._extra)
+            response = error_response(generation.error, self._own_headers)
         else:
-            response = json_response(self._writer.whole(generation.usage()), headers=self._extra)
+            response = json_response(self._writer.whole(generation.usage()), 200, self._own_headers)
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
         generation, writer = self._generation, self._writer
-        headers = self._extra | {
+        headers = self._own_headers | {
             "content-type": "text/event-stream; charset=utf-8",
             "cache-control": "no-cache",
             "x-accel-buffering": "no",  # Or nginx holds the events back.
@@ -77,22 +77,22 @@ class Reply(Response):
         def framed(events: list[Json]) -> bytes:
             return b"".join(map(writer.frame, events))
 
-        self._keep_waking()
+        self._keep_alive()
         data = framed(writer.opening())
         while not generation.is_over:
             await send({"type": "http.response.body", "body": data, "more_body": True})
-            deltas = await generation.news()
+            deltas = await generation.next_deltas()
             data = framed([event for delta in deltas for event in writer.add(delta)])
             if not (deltas or generation.outcome):
                 data = b": keep-alive\n\n"
         error = generation.error
         data += framed(writer.failure(error) if error else writer.closing(generation.usage()))
-        await send({"type": "http.response.body", "body": data + writer.last_words})
+        await send({"type": "http.response.body", "body": data + writer.terminator})
 
-    def _keep_waking(self, pieces_before: int | None = None) -> None:
-        """One timer for the stream, since one for each token would cost more than the token."""
-        if self._generation.deltas_made == pieces_before:
+    def _keep_alive(self, deltas_before: int | None = None) -> None:
+        """Wake a stream that has been silent. A timer for each token would cost more than it."""
+        if self._generation.deltas_made == deltas_before:
             self._generation.wake()
         self._timer = asyncio.get_running_loop().call_later(
-            KEEP_ALIVE_SECONDS, self._keep_waking, self._generation.deltas_made
+            KEEP_ALIVE_SECONDS, self._keep_alive, self._generation.deltas_made
         )

@@ -33,8 +33,8 @@ from .monitoring.trace import Trace
 from .routing.dispatcher import Dispatcher
 from .routing.placement import Path, contexts_of, usual_placement
 from .routing.registry import WorkerRegistry
-from .text.grammars import Grammars
-from .text.prompts import Prompts
+from .text.grammars import GrammarBuilder
+from .text.prompts import PromptEncoder
 from .text.vocabulary import Vocabulary
 
 _TICK_SECONDS = 0.1
@@ -66,19 +66,14 @@ class Router:
     def __init__(self, settings: RouterSettings, bridge: str, awaited_workers: int = 0) -> None:
         self.settings = settings
         check_address(bridge, settings.keys)
-        self.choices: deque[tuple[Path, str]] = deque(maxlen=20)  # The latest, with their reasons.
+        self.choices: deque[tuple[Path, str]] = deque(maxlen=20)  # Recent paths, and why.
         self._trace = Trace(settings.trace)
         self.target = find(settings.model)
         self.deployment, drafter = _deploy(settings, self.target)
         vocabulary = Vocabulary(self.target)
-        prompts = Prompts(self.target, vocabulary, settings.chat_template)
-        self._preprocessor = Preprocessor(
-            vocabulary,
-            prompts,
-            Grammars(vocabulary),
-            0,
-            defaults=sampling_defaults(self.target.folder),
-        )
+        prompts = PromptEncoder(self.target, vocabulary, settings.chat_template)
+        grammars, defaults = GrammarBuilder(vocabulary), sampling_defaults(self.target.folder)
+        self._preprocessor = Preprocessor(vocabulary, prompts, grammars, 0, defaults=defaults)
         self.registry = WorkerRegistry(self.target.identity, drafter and drafter.identity)
         self.metrics = Metrics(settings.limits)
         self._links = _LoopLinks("router", settings.keys)
@@ -107,12 +102,13 @@ class Router:
         return self.preprocessor(self.settings.path).context
 
     def preprocessor(self, path: Path | None) -> Preprocessor:
+        """With the context lengths of the workers that serve `path` now."""
         sizes = contexts_of(self.registry, path)
         context = max(sizes, default=self.settings.max_context or self.target.config.context)
-        return replace(self._preprocessor, context=context, shorter=sizes)
+        return replace(self._preprocessor, context=context, worker_contexts=sizes)
 
     def salt(self, given: str) -> str:
-        """With one of its own, a request's samples still share their prompt."""
+        """A new salt keeps a request out of the prefix cache. Its samples still share KV."""
         return given if self.settings.prefix_cache else secrets.token_hex(16)
 
     def turn_all_away(self) -> None:
@@ -132,14 +128,14 @@ class Router:
             while True:
                 woken.clear()
                 now = time.monotonic()
-                for peer, news in self._links.receive(now):
-                    if isinstance(news, Broken):
-                        self.dispatcher.lose(peer, str(news), now)
+                for peer, message in self._links.receive(now):
+                    if isinstance(message, Broken):
+                        self.dispatcher.lose(peer, str(message), now)
                     else:
-                        self.dispatcher.hear(peer, news, now)
-                    if isinstance(news, Heartbeat) and peer in self.registry.workers:
-                        self._trace.write(peer, news.spans)
-                        self.metrics.recent.add_steps(peer, news.spans, now - news.clock)
+                        self.dispatcher.hear(peer, message, now)
+                    if isinstance(message, Heartbeat) and peer in self.registry.workers:
+                        self._trace.write(peer, message.spans)
+                        self.metrics.recent.add_steps(peer, message.spans, now - message.clock)
                 if now - ticked_at >= _TICK_SECONDS:
                     ticked_at = now
                     self.dispatcher.tick(now)
@@ -194,9 +190,9 @@ def _deploy(settings: RouterSettings, target: Checkpoint) -> tuple[Deployment, C
     if (drafts := settings.draft_model) not in ("ngram", "none"):
         drafter = find(drafts)
         check_drafter(target, drafter)
-        drafts = _name_of(drafter)
+        drafts = _model_name(drafter)
     deployment = Deployment(
-        _name_of(target),
+        _model_name(target),
         drafts,
         settings.precision,
         settings.max_context,
@@ -208,5 +204,5 @@ def _deploy(settings: RouterSettings, target: Checkpoint) -> tuple[Deployment, C
     return deployment, drafter
 
 
-def _name_of(checkpoint: Checkpoint) -> ModelName:
+def _model_name(checkpoint: Checkpoint) -> ModelName:
     return ModelName(checkpoint.shared_name, checkpoint.revision)

@@ -1,4 +1,4 @@
-"""A request's body becomes JSON, within limits that keep it from holding up the others."""
+"""Reads and parses request bodies, within limits that keep one from holding up the others."""
 
 import asyncio
 import json
@@ -21,15 +21,15 @@ MAX_DEPTH = 64
 
 T = TypeVar("T")
 
-_LEAST_BYTES = 64 << 10  # What a request costs, however small its body.
+_OVERHEAD_BYTES = 64 << 10  # What a request costs, however small its body.
 # Threads for bodies up to each size, so that a few slow or large ones do not delay the rest.
-_THREADS = {_LEAST_BYTES: 16, 1 << 20: 4, MAX_BODY_BYTES: 1}
-# A body with one of these may wait seconds for its schemas' check, so such bodies have their own.
-_SCHEMA_SIGNS = b'"tools"', b'schema"'
+_THREADS = {_OVERHEAD_BYTES: 16, 1 << 20: 4, MAX_BODY_BYTES: 1}
+# Checking a schema can take seconds, so bodies that contain one of these have separate threads.
+_SCHEMA_KEYS = b'"tools"', b'schema"'
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class Bodies:
+class BodyReader:
     """Parsing, templates, tokenizers and schemas can take seconds, so other threads do them."""
 
     def __init__(self) -> None:
@@ -41,23 +41,24 @@ class Bodies:
         }
 
     async def read(self, request: Request, use: Callable[[dict[str, Any]], T]) -> T:
+        """Receive the body, then parse it and call `use` with its fields on another thread."""
         body = bytearray()
-        self._held += _LEAST_BYTES
+        self._held += _OVERHEAD_BYTES
         try:
             await self._receive(request, body)
             size = min(size for size in _THREADS if len(body) <= size)
-            threads = self._threads[size, any(sign in body for sign in _SCHEMA_SIGNS)]
+            threads = self._threads[size, any(key in body for key in _SCHEMA_KEYS)]
             return await asyncio.wrap_future(threads.submit(lambda: use(parse_body(bytes(body)))))
         finally:
-            self._held -= _LEAST_BYTES + len(body)
+            self._held -= _OVERHEAD_BYTES + len(body)
 
     async def _receive(self, request: Request, body: bytearray) -> None:
         self._check(int(request.headers.get("content-length", 0)))
         try:
             async with asyncio.timeout(MAX_BODY_SECONDS):
-                async for piece in request.stream():
-                    body += piece
-                    self._held += len(piece)
+                async for chunk in request.stream():
+                    body += chunk
+                    self._held += len(chunk)
                     self._check(len(body))
         except ClientDisconnect:
             raise ApiError(400, "The body was cut short.") from None

@@ -6,12 +6,12 @@ import msgspec
 from pydantic import Field
 
 from ...bridge.messages import MAX_LOGPROBS
-from ..errors import ApiError
+from ..errors import invalid_value
 from ..generation import Usage
 from ..text.tools import new_call_id
 from ..text.vocabulary import Vocabulary
 from .choice import Delta, TokenScore
-from .conversation import ConversationBody, Effort, Messages, Turn
+from .conversation import ConversationBody, Effort, Messages
 from .fields import Json, ResponseFormat
 from .request import GenerationRequest, Preprocessor
 from .writer import Writer
@@ -28,16 +28,15 @@ class ChatBody(ConversationBody):
 
     def to_request(self, preprocessor: Preprocessor) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
-            message = "top_logprobs needs logprobs to be true."
-            raise ApiError(400, message, code="invalid_value", param="top_logprobs")
-        turn = Turn(
+            raise invalid_value("top_logprobs", "top_logprobs needs logprobs to be true.")
+        return self.chat_request(
+            preprocessor,
             self.messages,
             self.reasoning_effort,
             self.response_format.wanted,
             self.max_completion_tokens or self.max_tokens,
             self.top_logprobs if self.logprobs else None,
         )
-        return self.request_for(turn, preprocessor)
 
     def writer(self, vocabulary: Vocabulary) -> Writer:
         return _ChatWriter(self, vocabulary)
@@ -67,11 +66,11 @@ class _ChatWriter(Writer):
         if self._wants_logprobs:
             shown = [self._logprob(each) for each in delta.logprobs if not each.hidden]
             logprobs = {"content": shown, "refusal": None}
-        written = self._delta(delta, choice)
-        called = choice.calls and not delta.cuts_a_call
+        message_delta = _message_delta(delta, choice)
+        called = choice.calls and not delta.truncates_call
         chunk = {
             "index": delta.choice,
-            "delta": written,
+            "delta": message_delta,
             "logprobs": logprobs,
             "finish_reason": "tool_calls" if delta.finish == "stop" and called else delta.finish,
         }
@@ -83,34 +82,36 @@ class _ChatWriter(Writer):
     def whole(self, usage: Usage) -> Json:
         return self._with_usage([_merged(choice.chunks) for choice in self._choices], usage)
 
-    def _delta(self, delta: Delta, choice: _Choice) -> Json:
-        written: Json = {}
-        for kind, text in delta.parts:
-            if kind == "call":
-                function = {"name": text, "arguments": ""}
-                call = {"id": new_call_id(), "type": "function", "function": function}
-                written.setdefault("tool_calls", []).append({"index": choice.calls} | call)
-                choice.calls += 1
-            elif kind == "arguments":
-                more = {"index": choice.calls - 1, "function": {"arguments": ""}}
-                written.setdefault("tool_calls", [more])[-1]["function"]["arguments"] += text
-            else:
-                name = "content" if kind == "content" else "reasoning_content"
-                written[name] = written.get(name, "") + text
-        return written
-
     def _logprob(self, score: TokenScore) -> msgspec.Raw:
-        """Encoded at once: a long answer's would hold up other streams at its end."""
-        words = self._vocabulary
+        """Encoded now, since encoding all of a long reply's at its end would stall the others."""
+        name, raw = self._vocabulary.name, self._vocabulary.bytes
 
         def entry(token: int, logprob: float) -> Json:
-            return {"token": words.name(token), "logprob": logprob, "bytes": [*words.bytes(token)]}
+            return {"token": name(token), "logprob": logprob, "bytes": [*raw(token)]}
 
         top = {"top_logprobs": [entry(*pair) for pair in score.top]}
         return msgspec.Raw(msgspec.json.encode(entry(score.token, score.logprob) | top))
 
 
+def _message_delta(delta: Delta, choice: _Choice) -> Json:
+    fields: Json = {}
+    for kind, text in delta.parts:
+        if kind == "call":
+            function = {"name": text, "arguments": ""}
+            call = {"id": new_call_id(), "type": "function", "function": function}
+            fields.setdefault("tool_calls", []).append({"index": choice.calls} | call)
+            choice.calls += 1
+        elif kind == "arguments":
+            more = {"index": choice.calls - 1, "function": {"arguments": ""}}
+            fields.setdefault("tool_calls", [more])[-1]["function"]["arguments"] += text
+        else:
+            name = "content" if kind == "content" else "reasoning_content"
+            fields[name] = fields.get(name, "") + text
+    return fields
+
+
 def _merged(chunks: list[Json]) -> Json:
+    """The choice that a client would assemble from these streamed chunks."""
     deltas = [chunk["delta"] for chunk in chunks]
     calls: dict[int, Json] = {}
     for more in (call for delta in deltas for call in delta.get("tool_calls", ())):
@@ -123,9 +124,8 @@ def _merged(chunks: list[Json]) -> Json:
     if calls:
         message |= {"content": content or None, "tool_calls": list(calls.values())}
     *_, last = chunks
-    logprobs = last["logprobs"] and last["logprobs"] | {
-        "content": [entry for chunk in chunks for entry in chunk["logprobs"]["content"]]
-    }
+    if logprobs := last["logprobs"]:
+        logprobs["content"] = [entry for chunk in chunks for entry in chunk["logprobs"]["content"]]
     return {
         "index": last["index"],
         "message": message,

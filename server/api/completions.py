@@ -7,7 +7,7 @@ from pydantic import Field, PlainValidator, TypeAdapter
 
 from ...bridge.messages import MAX_LOGPROBS
 from ..generation import Usage
-from ..text.answer import Form
+from ..text.answer import AnswerFormat
 from ..text.vocabulary import Vocabulary
 from .choice import Delta
 from .fields import GenerationBody, Json, ResponseFormat, Token
@@ -17,7 +17,7 @@ from .writer import Writer
 _TOKENS = TypeAdapter(Annotated[list[Token], Field(strict=True, fail_fast=True)])
 
 
-def _listed(prompt: object) -> list[str | list[int]]:
+def _as_prompts(prompt: object) -> list[str | list[int]]:
     one = not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list))
     prompts = [prompt] if one else cast(list[Any], prompt)
     if len(prompts) > MAX_SEQUENCES:
@@ -35,7 +35,7 @@ _PromptInput = str | list[Token] | list[str] | list[list[Token]]
 
 class CompletionBody(GenerationBody):
     prompt: Annotated[
-        list[str | list[int]], PlainValidator(_listed, json_schema_input_type=_PromptInput)
+        list[str | list[int]], PlainValidator(_as_prompts, json_schema_input_type=_PromptInput)
     ]
     max_tokens: int = Field(default=16, ge=0)
     max_completion_tokens: int | None = Field(default=None, ge=0)
@@ -44,13 +44,13 @@ class CompletionBody(GenerationBody):
     response_format: ResponseFormat = ResponseFormat()
 
     def to_request(self, preprocessor: Preprocessor) -> GenerationRequest:
-        grammar = preprocessor.grammars.of(Form(), self.response_format.wanted, None)
+        grammar = preprocessor.grammars.build(AnswerFormat(), self.response_format.wanted, None)
         sampling = self.sampling(grammar, self.logprobs)
-        limit = (
-            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        )
-        preprocessor.check_sampling(sampling, limit, len(self.prompt) * self.n)
-        prompts = [self._prompt(given, limit, preprocessor) for given in self.prompt]
+        max_tokens = self.max_completion_tokens
+        if max_tokens is None:
+            max_tokens = self.max_tokens
+        preprocessor.check_sampling(sampling, max_tokens, len(self.prompt) * self.n)
+        prompts = [self._prompt(preprocessor, given, max_tokens) for given in self.prompt]
         return GenerationRequest(
             prompts, sampling, self.n, self.stop, self.cache_salt, self.priority
         )
@@ -59,20 +59,18 @@ class CompletionBody(GenerationBody):
         return _CompletionWriter(self, vocabulary)
 
     def _prompt(
-        self, given: str | list[int], max_tokens: int, preprocessor: Preprocessor
+        self, preprocessor: Preprocessor, given: str | list[int], max_tokens: int
     ) -> Prompt:
         scored = self.echo and self.logprobs is not None
         if isinstance(given, str):
             preprocessor.check_length(len(given))
             tokens, offsets = preprocessor.prompts.text(given, with_offsets=scored)
-            return Prompt(
-                tokens,
-                preprocessor.limit(tokens, max_tokens),
-                given if self.echo else None,
-                offsets,
-            )
+            limit = preprocessor.limit(tokens, max_tokens)
+            return Prompt(tokens, limit, given if self.echo else None, offsets)
         limit = preprocessor.limit(given, max_tokens)
-        text, offsets = preprocessor.vocabulary.spell(given) if self.echo else (None, [])
+        text, offsets = (
+            preprocessor.vocabulary.decode_with_offsets(given) if self.echo else (None, [])
+        )
         return Prompt(given, limit, text, offsets if scored else [])
 
 

@@ -1,13 +1,13 @@
 """Messages and tools, as both chat routes and /tokenize take them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from ..errors import ApiError
-from ..text.answer import Form
-from ..text.grammars import Calls, Schema
+from ..errors import invalid_value
+from ..text.answer import AnswerFormat
+from ..text.grammars import AllowedCalls, Schema
 from .body import load_json
 from .fields import Body, GenerationBody, Json, Nested, unsupported
 from .request import GenerationRequest, Preprocessor, Prompt
@@ -33,7 +33,7 @@ class TextPart(Nested):
     text: str
 
 
-def _joined(content: object) -> object:
+def _join_parts(content: object) -> object:
     if not isinstance(content, list):
         return content
     texts: list[str] = []
@@ -48,7 +48,7 @@ def _joined(content: object) -> object:
     return "\n".join(texts)
 
 
-Content = Annotated[str, BeforeValidator(_joined, json_schema_input_type=str | list[TextPart])]
+Content = Annotated[str, BeforeValidator(_join_parts, json_schema_input_type=str | list[TextPart])]
 
 
 class CalledFunction(Nested):
@@ -70,7 +70,11 @@ class ToolCall(Nested):
     function: CalledFunction
 
 
-class Message(Nested):
+class ChatMessage(Nested):
+    # Clients that are generated from /openapi.json know it as `Message`.
+    __qualname__ = "Message"
+    model_config = ConfigDict(title="Message")
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""
     name: str | None = None
@@ -79,7 +83,7 @@ class Message(Nested):
     tool_call_id: str | None = None
 
     @model_validator(mode="after")
-    def _says_something(self) -> Self:
+    def _has_content(self) -> Self:
         if self.role != "assistant" and "content" not in self.model_fields_set:
             raise ValueError(f"a {self.role} message needs content")
         return self
@@ -96,7 +100,9 @@ class Message(Nested):
         return fields
 
 
-Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+Messages = Annotated[
+    list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+]
 
 
 class Function(Nested):
@@ -137,10 +143,8 @@ class Tool(Nested):
         if kind == "namespace":
             return {"type": kind, "namespace": fields.get("name"), "tools": fields.get("tools")}
         if kind == "function":
-            return {
-                "function": fields.get("function") or fields,
-                "namespace": fields.get("namespace"),
-            }
+            function = fields.get("function") or fields
+            return {"function": function, "namespace": fields.get("namespace")}
         return {"type": kind}
 
     @property
@@ -149,7 +153,7 @@ class Tool(Nested):
 
     @property
     def named_functions(self) -> list[Function]:
-        """As the model knows them."""
+        """With their namespace in their names, as the model sees them."""
         return [
             function.model_copy(update={"name": full_name(self.namespace, function.name)})
             for function in self.functions
@@ -185,31 +189,30 @@ class ToolFields(Body):
 
     @property
     def functions(self) -> list[Function]:
-        """Those that the model is told of."""
+        """The functions that the prompt lists."""
         if self.tool_choice.mode == "none":
             return []
         return [function for tool in self.tools for function in tool.named_functions]
 
-    def calls(self) -> Calls | None:
-        """Those that it may call."""
+    def allowed_calls(self) -> AllowedCalls | None:
         choice, arguments = self.tool_choice, {f.name: f.arguments for f in self.functions}
         if choice.among is not None and choice.mode != "none":
             names = [function.name for tool in choice.among for function in tool.named_functions]
             if unknown := [name for name in names if name not in arguments]:
                 message = f"tool_choice names {unknown[0]!r}, which is not a function in tools."
-                raise ApiError(400, message, code="invalid_value", param="tool_choice")
+                raise invalid_value("tool_choice", message)
             arguments = {name: arguments[name] for name in names}
-        if choice.mode == "required" and not arguments:
-            message = "tool_choice requires a call, and there is no function to call."
-            raise ApiError(400, message, code="invalid_value", param="tool_choice")
         required = choice.mode == "required"
+        if required and not arguments:
+            message = "tool_choice requires a call, and there is no function to call."
+            raise invalid_value("tool_choice", message)
         named = required and choice.among is not None and len(arguments) == 1
         parallel = self.parallel_tool_calls and not named
-        return Calls(arguments, required, parallel) if arguments else None
+        return AllowedCalls(arguments, required, parallel) if arguments else None
 
     def render(
-        self, preprocessor: Preprocessor, messages: list[Message], effort: Effort | None
-    ) -> tuple[list[int], Form]:
+        self, preprocessor: Preprocessor, messages: list[ChatMessage], effort: Effort | None
+    ) -> tuple[list[int], AnswerFormat]:
         options = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         return preprocessor.prompts.chat(
             [message.for_template() for message in messages],
@@ -219,29 +222,28 @@ class ToolFields(Body):
         )
 
 
-@dataclass(frozen=True)
-class Turn:
-    """What the two chat routes spell differently."""
-
-    messages: list[Message]
-    effort: Effort | None
-    schema: Schema | None
-    max_tokens: int | None
-    logprobs: int | None = None
-
-
 class ConversationBody(GenerationBody, ToolFields):
-    def request_for(self, turn: Turn, preprocessor: Preprocessor) -> GenerationRequest:
-        calls = self.calls()
-        tokens, form = self.render(preprocessor, turn.messages, turn.effort)
-        limit = preprocessor.limit(tokens, turn.max_tokens)
-        form = form.calling(calls.arguments if calls else ())
+    def chat_request(
+        self,
+        preprocessor: Preprocessor,
+        messages: list[ChatMessage],
+        effort: Effort | None,
+        schema: Schema | None,
+        max_tokens: int | None,
+        logprobs: int | None = None,
+    ) -> GenerationRequest:
+        """The arguments are the fields that the two chat routes name differently."""
+        calls = self.allowed_calls()
+        tokens, answer_format = self.render(preprocessor, messages, effort)
+        limit = preprocessor.limit(tokens, max_tokens)
+        answer_format = answer_format.with_functions(calls.arguments if calls else ())
         asked = "parallel_tool_calls" in self.model_fields_set
-        if calls and not (calls.are_free or form.calls.is_known or asked):
+        if calls and not (calls.are_unconstrained or answer_format.calls.is_known or asked):
             # Held to a format that it never learned, a model repeats its call instead of ending.
             calls = replace(calls, parallel=False)
-        sampling = self.sampling(preprocessor.grammars.of(form, turn.schema, calls), turn.logprobs)
-        preprocessor.check_sampling(sampling, turn.max_tokens, self.n)
+        grammar = preprocessor.grammars.build(answer_format, schema, calls)
+        sampling = self.sampling(grammar, logprobs)
+        preprocessor.check_sampling(sampling, max_tokens, self.n)
         skipped = sorted({tool.type for tool in self.tools if not tool.functions})
         return GenerationRequest(
             [Prompt(tokens, limit)],
@@ -250,7 +252,7 @@ class ConversationBody(GenerationBody, ToolFields):
             self.stop,
             self.cache_salt,
             self.priority,
-            form,
+            answer_format,
             warning=f"Skipped tools of type {', '.join(skipped[:8])}." if skipped else None,
             marks_drafts=self.stream_options.include_drafts,
         )

@@ -25,16 +25,16 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_BIASES = 4096
 
-# They say something about a request, and ask nothing that a client could miss.
-HINTS = frozenset(
+# Fields that only describe a request or hint at how to serve it. They are safe to ignore.
+_IGNORED = frozenset(
     {
         *("store", "metadata", "client_metadata", "user", "safety_identifier", "include"),
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "service_tier"),
         *("prediction", "verbosity", "max_tool_calls", "truncation"),
     }
 )
-# Values that ask for nothing, mostly of parameters that we do not support.
-_HARMLESS: dict[str, tuple[object, ...]] = {
+# Values that are the same as leaving a parameter out. Most of these parameters are unsupported.
+_NO_OPS: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "suffix": ("",),
     "modalities": (["text"],),
@@ -70,14 +70,13 @@ class Body(Nested):
 
     @classmethod
     def parse(cls, fields: Json) -> Self:
+        meaningful = {
+            name: value
+            for name, value in fields.items()
+            if name not in _IGNORED and value not in _NO_OPS.get(name, ())
+        }
         try:
-            return cls.model_validate(
-                {
-                    name: value
-                    for name, value in fields.items()
-                    if name not in HINTS and value not in _HARMLESS.get(name, ())
-                }
-            )
+            return cls.model_validate(meaningful)
         except ValidationError as error:
             fault = error.errors(include_input=False)[0]
         param = ".".join(map(str, fault["loc"]))[:100] or None

@@ -17,12 +17,11 @@ from .choice import Delta
 from .conversation import (
     MAX_MESSAGES,
     CalledFunction,
+    ChatMessage,
     Content,
     ConversationBody,
     Effort,
-    Message,
     ToolCall,
-    Turn,
     full_name,
 )
 from .fields import Json, JsonSchema, Nested, unsupported
@@ -59,8 +58,8 @@ class Item(Nested):
         return self
 
 
-def _listed(given: object) -> object:
-    """The calls of tools that were skipped are skipped too."""
+def _as_items(given: object) -> object:
+    """Hosted tools, such as web search, are skipped, and so are their calls in the history."""
 
     def is_hosted(item: object) -> bool:
         kind = item.get("type") if isinstance(item, dict) else None
@@ -74,7 +73,7 @@ def _listed(given: object) -> object:
 Items = Annotated[
     list[Item],
     Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
-    BeforeValidator(_listed, json_schema_input_type=str | list[Item]),
+    BeforeValidator(_as_items, json_schema_input_type=str | list[Item]),
 ]
 
 
@@ -121,32 +120,32 @@ class ResponseBody(ConversationBody):
         return fields
 
     def to_request(self, preprocessor: Preprocessor) -> GenerationRequest:
-        schema = self.text.format.wanted
-        turn = Turn(self._messages(), self.reasoning.effort, schema, self.max_output_tokens)
-        return self.request_for(turn, preprocessor)
+        messages, schema = self._messages(), self.text.format.wanted
+        effort = self.reasoning.effort
+        return self.chat_request(preprocessor, messages, effort, schema, self.max_output_tokens)
 
     def writer(self, vocabulary: Vocabulary) -> Writer:
         return _ResponseWriter(self)
 
-    def _messages(self) -> list[Message]:
+    def _messages(self) -> list[ChatMessage]:
         """One answer's thinking, text and calls are separate items, and become one message."""
-        messages = [Message(role="system", content=self.instructions)] if self.instructions else []
+        messages: list[ChatMessage] = []
+        if self.instructions:
+            messages.append(ChatMessage(role="system", content=self.instructions))
         for item in self.input:
-            last = messages[-1] if messages else None
             if item.type.endswith("_output"):
-                messages.append(
-                    Message(role="tool", content=item.output, tool_call_id=item.call_id)
-                )
+                result = ChatMessage(role="tool", content=item.output, tool_call_id=item.call_id)
+                messages.append(result)
             elif item.role != "assistant":
-                messages.append(Message(role=item.role, content=item.content))
+                messages.append(ChatMessage(role=item.role, content=item.content))
             else:
-                if not (last and last.role == "assistant"):
-                    messages.append(last := Message(role="assistant"))
-                _add_to_answer(last, item)
+                if not (messages and messages[-1].role == "assistant"):
+                    messages.append(ChatMessage(role="assistant"))
+                _add_to_answer(messages[-1], item)
         return messages
 
 
-def _add_to_answer(answer: Message, item: Item) -> None:
+def _add_to_answer(answer: ChatMessage, item: Item) -> None:
     if item.type.endswith("_call"):
         arguments = item.arguments if item.type == "function_call" else {"input": item.input}
         function = CalledFunction(name=full_name(item.namespace, item.name), arguments=arguments)
@@ -167,14 +166,13 @@ _ITEM_OF = {"content": "message", "reasoning": "reasoning"}
 
 
 class _ResponseWriter(Writer):
-    last_words = b""
+    terminator = b""
 
     def __init__(self, body: ResponseBody) -> None:
         super().__init__(body, "resp_", "response")
         self._envelope["created_at"] = self._envelope.pop("created")
-        self._envelope |= body.model_dump(
-            include={"instructions", "max_output_tokens", "parallel_tool_calls", "temperature"}
-        ) | {
+        echoed = {"instructions", "max_output_tokens", "parallel_tool_calls", "temperature"}
+        self._envelope |= body.model_dump(include=echoed) | {
             "top_p": body.top_p,
             "tool_choice": body.tool_choice.mode,
             "tools": [{"type": "function"} | each.model_dump() for each in body.functions],
@@ -183,17 +181,14 @@ class _ResponseWriter(Writer):
             "incomplete_details": None,
         }
         self._names = {
-            full_name(tool.namespace, function.name): {
-                "namespace": tool.namespace,
-                "name": function.name,
-            }
+            full_name(tool.namespace, each.name): {"namespace": tool.namespace, "name": each.name}
             for tool in body.tools
-            for function in tool.functions
+            for each in tool.functions
             if tool.namespace
         }
-        self._numbers = count()
+        self._sequence_numbers = count()
         self._output: list[Json] = []
-        self._item: Json | None = None  # That is being written.
+        self._item: Json | None = None  # The output item that is being written.
         self._texts: list[str] = []
         self._status = "completed"
 
@@ -206,8 +201,8 @@ class _ResponseWriter(Writer):
         if delta.finish:
             self._status = "completed" if delta.finish == "stop" else "incomplete"
             if not (self._item or self._output):
-                events += self._open("message", "")
-            events += self._close("incomplete" if delta.cuts_a_call else self._status)
+                events += self._open("message")
+            events += self._close("incomplete" if delta.truncates_call else self._status)
         return events if self.stream else []
 
     def whole(self, usage: Usage) -> Json:
@@ -233,16 +228,14 @@ class _ResponseWriter(Writer):
     def failure(self, error: ApiError) -> list[Json]:
         code = "server_error" if error.status >= 500 else "invalid_prompt"
         failed = {"status": "failed", "error": {"code": code, "message": str(error)}}
+        response = self._envelope | failed | {"output": self._output}
         return [
             error.body | error.body["error"] | {"type": "error"},
-            {
-                "type": "response.failed",
-                "response": self._envelope | failed | {"output": self._output},
-            },
+            {"type": "response.failed", "response": response},
         ]
 
     def frame(self, event: Json) -> bytes:
-        numbered = msgspec.json.encode(event | {"sequence_number": next(self._numbers)})
+        numbered = msgspec.json.encode(event | {"sequence_number": next(self._sequence_numbers)})
         return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), numbered)
 
     def _write(self, part: Part) -> list[Json]:
@@ -251,17 +244,18 @@ class _ResponseWriter(Writer):
             return self._close("completed") + self._open(kind, part.text)
         events: list[Json] = []
         if not (self._item and self._item["type"] == kind):
-            events = self._close("completed") + self._open(kind, "")
+            events = self._close("completed") + self._open(kind)
         self._texts.append(part.text)
         return [*events, self._event(f"{_KINDS[kind][1]}.delta", delta=part.text, logprobs=[])]
 
-    def _open(self, kind: str, name: str) -> list[Json]:
-        fields = {
-            "message": {"role": "assistant", "content": []},
-            "reasoning": {"summary": [], "content": []},
-            "function_call": {"call_id": new_call_id(), "arguments": ""}
-            | self._names.get(name, {"name": name}),
-        }[kind]
+    def _open(self, kind: str, name: str = "") -> list[Json]:
+        if kind == "function_call":
+            names = self._names.get(name, {"name": name})
+            fields: Json = {"call_id": new_call_id(), "arguments": ""} | names
+        elif kind == "reasoning":
+            fields = {"summary": [], "content": []}
+        else:
+            fields = {"role": "assistant", "content": []}
         id = f"{_KINDS[kind][0]}_{secrets.token_hex(12)}"
         self._item, self._texts = {"id": id, "type": kind, "status": "in_progress"} | fields, []
         events = [self._event("output_item.added", item=self._item)]

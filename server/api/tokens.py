@@ -26,16 +26,13 @@ class TokenizeBody(ToolFields):
         return self
 
     def answer(self, preprocessor: Preprocessor) -> Json:
-        context = preprocessor.context  # Clients count a long text in order to shorten it.
-        preprocessor = replace(
-            preprocessor,
-            context=max(context, MAX_CHARACTERS // preprocessor.vocabulary.longest_token + 1),
-        )
-        if self.prompt is not None:
-            preprocessor.check_length(len(self.prompt))
-            tokens, _ = preprocessor.prompts.text(
-                self.prompt, with_specials=self.add_special_tokens
-            )
+        # Clients count a text that is too long in order to shorten it, so allow more than fits.
+        context, longest_token = preprocessor.context, preprocessor.vocabulary.longest_token
+        allowed = max(context, MAX_CHARACTERS // longest_token + 1)
+        preprocessor = replace(preprocessor, context=allowed)
+        if (prompt := self.prompt) is not None:
+            preprocessor.check_length(len(prompt))
+            tokens, _ = preprocessor.prompts.text(prompt, with_specials=self.add_special_tokens)
         else:
             tokens, _ = self.render(preprocessor, self.messages or [], self.reasoning_effort)
         return {"count": len(tokens), "max_model_len": context, "tokens": tokens}

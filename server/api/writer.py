@@ -13,9 +13,9 @@ from .fields import GenerationBody, Json
 
 
 class Writer(ABC):
-    """Is given each piece in turn. The methods that return events return none for a whole reply."""
+    """Turns deltas into a route's events or, if the client does not stream, one whole reply."""
 
-    last_words = b"data: [DONE]\n\n"
+    terminator = b"data: [DONE]\n\n"
 
     def __init__(self, body: GenerationBody, prefix: str, kind: str) -> None:
         self.stream = body.stream

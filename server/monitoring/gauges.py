@@ -1,4 +1,4 @@
-"""What /metrics shows of the present. Each scrape reads it, so a departed worker leaves none."""
+"""The gauges of /metrics. They are read at each scrape, so a lost worker leaves no stale series."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,7 +6,6 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from ..routing.dispatcher import Dispatcher
-from ..routing.forecast import WorkerLoad
 from ..routing.registry import WorkerState
 from .metrics import POOLS
 
@@ -22,7 +21,7 @@ def _gauge(name: str, meaning: str, labels: list[str], rows: Rows) -> GaugeMetri
 
 
 def _kv_usage(workers: list[WorkerState]) -> float:
-    return sum(m.kv_blocks_in_use for m in workers) / max(1, sum(m.info.kv_blocks for m in workers))
+    return sum(w.kv_blocks_in_use for w in workers) / max(1, sum(w.info.kv_blocks for w in workers))
 
 
 class Gauges(Collector):
@@ -32,36 +31,22 @@ class Gauges(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         dispatcher, registry = self._dispatcher, self._dispatcher.registry
         pools = {pool: registry.pool(pool) for pool in POOLS}
-
-        def load(worker: WorkerState) -> WorkerLoad:
-            return dispatcher.loads.get(worker.id) or WorkerLoad()
-
-        running = dispatcher.answering
+        loads, running = dispatcher.loads, dispatcher.answering
+        waiting = dispatcher.open_requests - running
+        pending = sum(loads[w.id].pending_tokens for w in pools["prefill"] if w.id in loads)
+        decoding = sum(w.running + w.waiting for w in pools["decode"])
         for name, meaning, value in (
-            (
-                "num_requests_waiting",
-                "Samples with no token yet.",
-                dispatcher.open_requests - running,
-            ),
+            ("num_requests_waiting", "Samples with no token yet.", waiting),
             ("num_requests_running", "Samples that are being written.", running),
             ("kv_cache_usage_ratio", "Of the fuller pool.", max(map(_kv_usage, pools.values()))),
-            (
-                "unread_tokens",
-                "The prefill pool's load.",
-                sum(load(m).pending_tokens for m in pools["prefill"]),
-            ),
-            (
-                "decoding_sequences",
-                "The decode pool's load.",
-                sum(m.running + m.waiting for m in pools["decode"]),
-            ),
+            ("unread_tokens", "The prefill pool's load.", pending),
+            ("decoding_sequences", "The decode pool's load.", decoding),
         ):
             yield _gauge(name, meaning, [], [([], value)])
 
-        yield _gauge(
-            "workers", "That have joined.", ["pool"], (([p], len(m)) for p, m in pools.items())
-        )
-        blocks = (([p], sum(m.kv_blocks_in_use for m in workers)) for p, workers in pools.items())
+        sizes = (([pool], len(workers)) for pool, workers in pools.items())
+        yield _gauge("workers", "That have joined.", ["pool"], sizes)
+        blocks = (([pool], sum(w.kv_blocks_in_use for w in pools[pool])) for pool in pools)
         yield _gauge("kv_blocks_in_use", "KV blocks held by sequences.", ["pool"], blocks)
         sequences = (
             ([pool, state], sum(getattr(worker, state) for worker in workers))
@@ -69,10 +54,8 @@ class Gauges(Collector):
             for state in ("waiting", "running")
         )
         yield _gauge("sequences", "In the workers' schedulers.", ["pool", "state"], sequences)
-        usage = (([m.info.pool, m.id], _kv_usage([m])) for m in registry.workers.values())
-        yield _gauge(
-            "worker_kv_usage_ratio", "Blocks that sequences hold.", ["pool", "worker"], usage
-        )
+        kv = (([w.info.pool, w.id], _kv_usage([w])) for w in registry.workers.values())
+        yield _gauge("worker_kv_usage_ratio", "Blocks that sequences hold.", ["pool", "worker"], kv)
 
         links = [([p.id, d.id], p.link_to(d)) for p in pools["prefill"] for d in pools["decode"]]
         for name, meaning, field in (

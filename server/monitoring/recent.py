@@ -1,4 +1,4 @@
-"""The last moments in detail, for the status page. No clock."""
+"""Recent latencies and steps, for the status page's charts. Time is an argument."""
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from ...bridge.messages import Span
 CHART_SECONDS = 120
 TIMELINE_SECONDS = 5.0
 
-_SAMPLES_A_SECOND = 1000  # The first so many stand for the rest.
+_SAMPLES_A_SECOND = 1000  # Any more in one second are left out of the charts.
 _MOST_STEPS = 20_000  # On the attention path, each layer is one.
 
 
@@ -34,7 +34,7 @@ class Recent:
             samples.append(seconds)
 
     def add_steps(self, worker: str, spans: list[Span], skew: float) -> None:
-        """`skew` takes the worker's clock to ours."""
+        """`skew` is the router's clock minus the worker's."""
         self._steps += (
             (worker, s.name, s.start + skew, s.seconds) for s in spans if s.track == "steps"
         )

@@ -1,22 +1,19 @@
 """What /workers and /status say of the deployment."""
 
-from typing import Any
-
 from msgspec.structs import asdict
 
 from ...kvcache.prefix import SPAN
+from ..api.fields import Json
 from ..router import Router
 from ..routing.forecast import WorkerLoad
 from ..routing.placement import PATHS, serves
 from ..routing.registry import WorkerState
 
-Json = dict[str, Any]
-
 
 def workers(router: Router, steps: bool = False) -> list[Json]:
     every = router.registry.pool("prefill") + router.registry.pool("decode")
     loads = router.dispatcher.loads
-    return [_worker(m, loads.get(m.id, WorkerLoad())) | (_steps(m) if steps else {}) for m in every]
+    return [_worker(w, loads.get(w.id, WorkerLoad())) | (_steps(w) if steps else {}) for w in every]
 
 
 def status(router: Router, steps: bool = False) -> Json:
@@ -51,7 +48,7 @@ def _steps(worker: WorkerState) -> Json:
 
 
 def _worker(worker: WorkerState, load: WorkerLoad) -> Json:
-    info = worker.info
+    info, speeds = worker.info, {"own": worker.speed, **worker.other_speeds}
     return {
         "id": worker.id,
         "pool": info.pool,
@@ -72,10 +69,7 @@ def _worker(worker: WorkerState, load: WorkerLoad) -> Json:
         "unread_tokens": load.pending_tokens,
         "step_seconds": worker.speed.step,
         "prompt_tokens_per_second": 1 / worker.speed.token,
-        "speeds": {
-            name: asdict(each)
-            for name, each in {"own": worker.speed, **worker.other_speeds}.items()
-        },
+        "speeds": {name: asdict(speed) for name, speed in speeds.items()},
         "kv_tokens": info.kv_tokens,
         "kv_blocks": info.kv_blocks,
         "kv_blocks_in_use": worker.kv_blocks_in_use,

@@ -32,7 +32,7 @@ class Trace:
             except OSError as error:
                 message = f"cannot write {path} ({error.strerror}); give --trace another file"
                 raise TraceError(message) from None
-        self._append("[" + json.dumps(_label("process_name", 0, 0, "twinpool trace, format 1")))
+        self._append("[" + json.dumps(_metadata("process_name", 0, 0, "twinpool trace, format 1")))
 
     def write(self, worker: str, spans: list[Span]) -> None:
         if not self._file:
@@ -40,8 +40,8 @@ class Trace:
         events: list[dict[str, Any]] = []
         if worker not in self._workers:
             pid = self._workers[worker] = len(self._workers) + 1
-            events.append(_label("process_name", pid, 0, worker))
-            events += [_label("thread_name", pid, i, name) for i, name in enumerate(_TRACKS, 1)]
+            events.append(_metadata("process_name", pid, 0, worker))
+            events += [_metadata("thread_name", pid, *track) for track in enumerate(_TRACKS, 1)]
         events += [self._event(self._workers[worker], s) for s in spans if s.track in _TRACKS]
         self._append("".join(f",\n{json.dumps(event)}" for event in events))
 
@@ -75,5 +75,5 @@ class Trace:
                 file.close()
 
 
-def _label(kind: str, pid: int, tid: int, name: str) -> dict[str, Any]:
+def _metadata(kind: str, pid: int, tid: int, name: str) -> dict[str, Any]:
     return {"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": name}}

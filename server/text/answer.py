@@ -1,4 +1,4 @@
-"""A chat's text becomes thinking, content and tool calls, the same however it is cut up."""
+"""The streaming parser of reasoning and tool calls. How the text is chunked changes nothing."""
 
 import json
 import re
@@ -23,18 +23,18 @@ _SEPARATORS = ",;] \t\r\n"
 
 
 class Part(NamedTuple):
-    """A call's text is its name, and `arguments` go on with the latest call."""
+    """A `call` has the function's name as its text. `arguments` continue the latest call."""
 
     kind: Literal["content", "reasoning", "call", "arguments"]
     text: str
 
 
 @dataclass(frozen=True)
-class Form:
+class AnswerFormat:
     """What an answer may hold beside content."""
 
-    thinking: tuple[str, str] | None = None  # Its markers.
-    is_thinking: bool = False  # The prompt has already written the first.
+    thinking: tuple[str, str] | None = None  # The markers that open and close reasoning.
+    is_thinking: bool = False  # The prompt ends with the opening marker.
     calls: CallFormat = DEFAULT
     functions: frozenset[str] = frozenset()
 
@@ -43,7 +43,7 @@ class Form:
         calls = (self.calls.trigger, *self.calls.markers) if self.functions else ()
         return [*(self.thinking or ()), *calls]
 
-    def calling(self, functions: Iterable[str]) -> Self:
+    def with_functions(self, functions: Iterable[str]) -> Self:
         return replace(self, functions=frozenset(functions))
 
 
@@ -70,17 +70,17 @@ class _Call:
             self.depth += (character == "{") - (character == "}")
 
 
-class Answer:
-    """Each state takes what it can of the held text, and returns the next, or None to wait."""
+class AnswerParser:
+    """Each state is a method. It consumes held text and returns the next state, or None to wait."""
 
-    def __init__(self, form: Form) -> None:
-        self._form = form
+    def __init__(self, answer_format: AnswerFormat) -> None:
+        self._format = answer_format
         self._held = ""
         self._parts: list[Part] = []
         self._call: _Call | None = None
         self._thought = self._called = False
-        self._state: _State = self._opening if form.thinking else self._start
-        if form.is_thinking:
+        self._state: _State = self._opening if answer_format.thinking else self._start
+        if answer_format.is_thinking:
             self._state = self._thinking
 
     @property
@@ -107,18 +107,18 @@ class Answer:
         return self._parts
 
     def _opening(self) -> "_State | None":
-        assert self._form.thinking
-        text, marker = self._held.lstrip(), self._form.thinking[0]
+        assert self._format.thinking
+        text, marker = self._held.lstrip(), self._format.thinking[0]
         if text.startswith(marker):
             self._held = text.removeprefix(marker)
             return self._thinking
         return None if marker.startswith(text) else self._start
 
     def _thinking(self) -> "_State | None":
-        assert self._form.thinking
+        assert self._format.thinking
         if not self._thought:
             self._held = self._held.lstrip()
-        text, found = self._take_until(self._form.thinking[1])
+        text, found = self._take_until(self._format.thinking[1])
         self._thought |= bool(text)
         self._emit("reasoning", text)
         return self._gap if found else None
@@ -128,24 +128,24 @@ class Answer:
         return self._start if self._held else None
 
     def _start(self) -> "_State | None":
-        if not (self._form.functions and self._form.calls.bare):
+        if not (self._format.functions and self._format.calls.bare):
             return self._content
         if not (text := self._held.lstrip()):
             return None
         return self._begin_call("") if text[0] == "{" else self._content
 
     def _content(self) -> "_State | None":
-        if not self._form.functions:
+        if not self._format.functions:
             self._emit("content", self._held)
             self._held = ""
             return None
-        text, found = self._take_until(self._form.calls.trigger)
+        text, found = self._take_until(self._format.calls.trigger)
         self._emit("content", text)
         return self._begin_call(found) if found else None
 
     def _in_call(self) -> "_State | None":
         call, held, self._held = self._call, self._held, ""
-        trigger = self._form.calls.trigger
+        trigger = self._format.calls.trigger
         assert call
         for at, character in enumerate(held):
             if character == "{" and call.arguments_at is None and not call.in_string:
@@ -169,7 +169,7 @@ class Answer:
         return None
 
     def _after_call(self) -> "_State | None":
-        calls = self._form.calls
+        calls = self._format.calls
         self._held = self._held.lstrip(_SEPARATORS)
         if self._held.startswith("{"):
             return self._begin_call("")
@@ -186,7 +186,7 @@ class Answer:
 
     def _look_for_head(self, call: _Call) -> None:
         head = len(call.text) <= _LONGEST_HEAD and _HEAD.fullmatch(call.text)
-        if head and (name := head[1] or head[2]) in self._form.functions:
+        if head and (name := head[1] or head[2]) in self._format.functions:
             self._name_call(name)
             call.arguments_at, call.in_arguments = call.depth, True
 
@@ -197,7 +197,7 @@ class Answer:
             name, given = fields["name"], fields.get("arguments", fields.get("parameters")) or {}
             arguments = load_json(given) if isinstance(given, str) else given
             is_call = fields.keys() <= _CALL_FIELDS and isinstance(arguments, dict)
-            if not (is_call and name in self._form.functions):
+            if not (is_call and name in self._format.functions):
                 return False
         except (ValueError, KeyError, TypeError):
             return False
@@ -210,7 +210,8 @@ class Answer:
         self._parts.append(Part("call", name))
 
     def _take_until(self, marker: str) -> tuple[str, str]:
-        """The text that is surely before the marker; and that, with its blank, if it has come."""
+        """Take the text that is surely before the marker. Returns that, and the marker with the
+        whitespace before it, or "" if the marker has not come."""
         at = self._held.find(marker)
         text = self._held[: possible_start(self._held, marker) if at < 0 else at].rstrip()
         end = len(text) if at < 0 else at + len(marker)

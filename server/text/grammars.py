@@ -9,7 +9,7 @@ from typing import Any
 from ...grammar.messages import CHECK_SECONDS, TOO_DEEP, TOO_LARGE, TOO_SLOW, Check
 from ...grammar.sandbox import GrammarDied, Sandbox
 from ..errors import ApiError
-from .answer import Form
+from .answer import AnswerFormat
 from .vocabulary import Vocabulary
 
 MAX_GRAMMAR_BYTES = 512 << 10
@@ -33,41 +33,42 @@ class Schema:
 
 
 @dataclass(frozen=True)
-class Calls:
+class AllowedCalls:
     arguments: dict[str, Schema]  # By the function's name.
     required: bool
     parallel: bool
 
     @property
-    def are_free(self) -> bool:
-        """Whether nothing was promised about them, so that the model may write as it likes."""
+    def are_unconstrained(self) -> bool:
+        """Whether the request promises nothing about the calls, so that they need no grammar."""
         strict = any(schema.strict for schema in self.arguments.values())
         return self.parallel and not (self.required or strict)
 
 
-class Grammars:
+class GrammarBuilder:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        words = vocabulary.for_grammars
-        self._sandbox = words and Sandbox(vocabulary.tokenizer.to_str(), words)
+        self._token_to_id = vocabulary.tokenizer.token_to_id
+        self._tokenizer = tokenizer = vocabulary.grammar_tokenizer
+        self._sandbox = tokenizer and Sandbox(vocabulary.tokenizer.to_str(), tokenizer)
         self._faults = lru_cache(64)(self._find_faults)  # Agents send the same tools every turn.
 
-    def of(self, form: Form, schema: Schema | None, calls: Calls | None) -> str | None:
-        if not (schema or (calls and not calls.are_free)):
+    def build(
+        self, answer_format: AnswerFormat, schema: Schema | None, calls: AllowedCalls | None
+    ) -> str | None:
+        """None if the output is unconstrained."""
+        if not (schema or (calls and not calls.are_unconstrained)):
             return None
         param = "tools" if calls else "response_format"
-        if not self._vocabulary.for_grammars:
+        if not self._tokenizer:
             message = "This model's tokenizer does not work in bytes, so no grammar can guide it."
             raise ApiError(400, message, code="unsupported_parameter", param=param)
         schemas = [*([schema] if schema else []), *(calls.arguments.values() if calls else ())]
         if sum(len(each.lark.encode()) for each in schemas) > MAX_GRAMMAR_BYTES:
-            message = f"The schemas are larger than {MAX_GRAMMAR_BYTES >> 10} KiB."
-            raise ApiError(400, message, code="invalid_json_schema", param=param)
+            raise _bad_schema(param, f"The schemas are larger than {MAX_GRAMMAR_BYTES >> 10} KiB.")
         try:
             faults = self._faults(tuple(each.lark for each in schemas))
         except GrammarDied as death:
-            message = f"The schema cannot be enforced: {death}."
-            raise ApiError(400, message, code="invalid_json_schema", param=param) from None
+            raise _bad_schema(param, f"The schema cannot be enforced: {death}.") from None
 
         rules = {"TEXT": "/(?s:.*)/"}
         answers: list[str] = []
@@ -76,42 +77,42 @@ class Grammars:
             answers.append("json")
         if calls:
             free_text = not (schema or calls.required)
-            answers += self._add_calls(rules, form, calls, faults, free_text)
-        rules["start"] = f"{self._add_thinking(rules, form)} ({' | '.join(answers)})"
+            answers += self._add_calls(rules, answer_format, calls, faults, free_text)
+        rules["start"] = f"{self._add_thinking(rules, answer_format)} ({' | '.join(answers)})"
         return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
 
-    def _add_thinking(self, rules: dict[str, str], form: Form) -> str:
-        if not form.thinking:
+    def _add_thinking(self, rules: dict[str, str], answer_format: AnswerFormat) -> str:
+        if not answer_format.thinking:
             return ""
-        opening, closing = form.thinking
+        opening, closing = answer_format.thinking
         thought = f"{self._add_text_until(rules, 'thought', closing)} /\\n{{1,2}}/?"
-        return thought if form.is_thinking else f"({self._marker(opening)} {thought})?"
+        return thought if answer_format.is_thinking else f"({self._marker(opening)} {thought})?"
 
     def _add_calls(
         self,
         rules: dict[str, str],
-        form: Form,
-        calls: Calls,
+        answer_format: AnswerFormat,
+        calls: AllowedCalls,
         faults: dict[str, str],
         free_text: bool,
     ) -> list[str]:
-        style = form.calls
+        """Returns the alternatives for a whole answer."""
+        style = answer_format.calls
 
-        def spelled(text: str) -> str:
-            pieces = re.split(f"({'|'.join(map(re.escape, form.markers))})", text)
+        def literal(text: str) -> str:
+            pieces = re.split(f"({'|'.join(map(re.escape, answer_format.markers))})", text)
             return " ".join(self._marker(piece) for piece in pieces if piece)
 
         alternatives: list[str] = []
         for index, (name, schema) in enumerate(calls.arguments.items()):
             if not schema.strict and faults[schema.lark]:
                 schema = Schema({"type": "object"})
-            rules[f"arguments_{index}"] = _checked(
-                schema, faults, f"the function {name!r}", "tools"
-            )
-            alternatives.append(f"{spelled(style.head % name)} arguments_{index}")
-        rules["call"] = f"({' | '.join(alternatives)}) {spelled(style.tail)}"
-        more = f"({spelled(style.between)} call)*" if style.between and calls.parallel else ""
-        rules["calls"] = f"{spelled(style.opening)} call {more} {spelled(style.end)}"
+            owner = f"the function {name!r}"
+            rules[f"arguments_{index}"] = _checked(schema, faults, owner, "tools")
+            alternatives.append(f"{literal(style.head % name)} arguments_{index}")
+        rules["call"] = f"({' | '.join(alternatives)}) {literal(style.tail)}"
+        more = f"({literal(style.between)} call)*" if style.between and calls.parallel else ""
+        rules["calls"] = f"{literal(style.opening)} call {more} {literal(style.end)}"
 
         trigger = self._marker(style.trigger)
         if style.bare:
@@ -127,13 +128,13 @@ class Grammars:
 
     def _marker(self, text: str) -> str:
         """No string matches a special token, so one is named by its id."""
-        token, words = self._vocabulary.tokenizer.token_to_id(text), self._vocabulary.for_grammars
-        if words and token is not None and words.is_special_token(token):
+        token = self._token_to_id(text)
+        if self._tokenizer and token is not None and self._tokenizer.is_special_token(token):
             return f"<[{token}]>"
         return json.dumps(text)
 
     def _find_faults(self, larks: tuple[str, ...]) -> dict[str, str]:
-        """Each schema may take at most half of the time that those before it have left."""
+        """What is wrong with each schema, or "". Each may take half of the time that is left."""
         assert self._sandbox
         faults, left, process = dict.fromkeys(larks, TOO_SLOW), _ALL_CHECKS_SECONDS, None
         for lark in faults:
@@ -153,6 +154,9 @@ class Grammars:
 
 def _checked(schema: Schema, faults: dict[str, str], owner: str, param: str) -> str:
     if fault := faults.get(schema.lark):
-        message = f"The schema of {owner} cannot be enforced: {fault}."
-        raise ApiError(400, message, code="invalid_json_schema", param=param)
+        raise _bad_schema(param, f"The schema of {owner} cannot be enforced: {fault}.")
     return schema.lark
+
+
+def _bad_schema(param: str, message: str) -> ApiError:
+    return ApiError(400, message, code="invalid_json_schema", param=param)

@@ -1,4 +1,4 @@
-"""Text and chats become tokens."""
+"""Tokenizes prompts, and applies the chat template."""
 
 import re
 import secrets
@@ -8,14 +8,14 @@ from typing import Any
 
 from ...checkpoint.files import Checkpoint
 from ..errors import ApiError
-from .answer import Form
+from .answer import AnswerFormat
 from .encoding import encode
 from .template import load_templates
-from .tools import DEFAULT, Json, spelled_out, with_short_ids
+from .tools import DEFAULT, Json, with_short_ids, with_tools_as_text
 from .vocabulary import Vocabulary
 
 
-class Prompts:
+class PromptEncoder:
     """Its methods are slow for long texts; call them off the event loop."""
 
     def __init__(
@@ -23,13 +23,13 @@ class Prompts:
     ) -> None:
         self._templates = load_templates(checkpoint, template_file)
         self._tokenizer = vocabulary.tokenizer
-        self._literal = checkpoint.tokenizer()  # Reads a control token's name as plain text.
+        self._literal = checkpoint.tokenizer()  # Reads a special token's name as plain text.
         self._literal.encode_special_tokens = True
-        self._controls = vocabulary.controls
-        names = sorted(self._controls, key=len, reverse=True)
-        self._control = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+        self._special_ids = vocabulary.special_tokens
+        names = sorted(self._special_ids, key=len, reverse=True)
+        self._special = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
         self._mark = secrets.token_hex(8)
-        self._hidden = re.compile(f"{self._mark}x([0-9]+)x")
+        self._escaped = re.compile(f"{self._mark}x([0-9]+)x")
 
     def text(
         self, text: str, *, with_specials: bool = True, with_offsets: bool = False
@@ -43,64 +43,64 @@ class Prompts:
         tools: list[Json],
         options: Json,
         check_length: Callable[[int], None] = lambda _: None,
-    ) -> tuple[list[int], Form]:
-        """Only the template can write control tokens: in a request, their names stay text."""
+    ) -> tuple[list[int], AnswerFormat]:
+        """Only the template can write special tokens: in a request, their names stay text."""
         template = self._templates.get("tool_use" if tools else "", self._templates.get("default"))
         if not template:
             message = "This model has no chat template. Use /v1/completions, or --chat-template."
             raise ApiError(400, message, code="unsupported_parameter", param="messages")
         check_length(_characters([messages, tools, options]))
-        messages, tools, options = self._hide([messages, tools, options])
+        messages, tools, options = self._escape([messages, tools, options])
         if template.calls:
             messages = with_short_ids(messages)
         else:
-            messages, tools = spelled_out(messages, tools), []
+            messages, tools = with_tools_as_text(messages, tools), []
         try:
             rendered = template.render(_joined(messages, "system"), tools, options)
         except ApiError:
             rendered = template.render(_alternating(messages), tools, options)
 
         thinking, ending = template.thinking, rendered.rstrip()
-        if thinking and ending.endswith(thinking[1]):  # The template has done its thinking for it.
+        if thinking and ending.endswith(thinking[1]):  # The template has turned thinking off.
             thinking = None
-        form = Form(
-            thinking, bool(thinking and ending.endswith(thinking[0])), template.calls or DEFAULT
-        )
-        return self._encode(rendered), form
+        is_thinking = bool(thinking and ending.endswith(thinking[0]))
+        answer_format = AnswerFormat(thinking, is_thinking, template.calls or DEFAULT)
+        return self._encode(rendered), answer_format
 
-    def _hide(self, value: Any) -> Any:
+    def _escape(self, value: Any) -> Any:
+        """Replace the special tokens in a client's strings by marks that it cannot guess."""
         if isinstance(value, str):
-            return self._control.sub(lambda name: f"{self._mark}x{self._controls[name[0]]}x", value)
+            return self._special.sub(lambda m: f"{self._mark}x{self._special_ids[m[0]]}x", value)
         if isinstance(value, list):
-            return [self._hide(each) for each in value]
+            return [self._escape(each) for each in value]
         if isinstance(value, dict):
-            return {self._hide(key): self._hide(each) for key, each in value.items()}
+            return {self._escape(key): self._escape(each) for key, each in value.items()}
         return value
 
-    def _reveal(self, text: str) -> str:
-        return self._hidden.sub(lambda id: self._tokenizer.id_to_token(int(id[1])) or "", text)
+    def _unescape(self, text: str) -> str:
+        return self._escaped.sub(lambda m: self._tokenizer.id_to_token(int(m[1])) or "", text)
 
     def _encode(self, rendered: str) -> list[int]:
         if self._mark not in rendered:
             return self.text(rendered, with_specials=False)[0]
-        parts = self._control.split(rendered)
-        texts = [self._reveal(text) for text in parts[::2]]
+        parts = self._special.split(rendered)
+        texts = [self._unescape(text) for text in parts[::2]]
         tokens, *rest = (encode(self._literal, text)[0] for text in texts)
-        for control, ids in zip(parts[1::2], rest, strict=True):
-            tokens += self._controls[control], *ids
+        for special, ids in zip(parts[1::2], rest, strict=True):
+            tokens += self._special_ids[special], *ids
         return tokens
 
 
 def _characters(value: Any) -> int:
-    if isinstance(value, list | dict):
-        return sum(
-            map(_characters, [*value, *value.values()] if isinstance(value, dict) else value)
-        )
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list):
+        return sum(map(_characters, value))
     return len(value) if isinstance(value, str) else 0
 
 
 def _joined(messages: list[Json], role: str) -> list[Json]:
-    """Each run of messages in this role as one."""
+    """Merge consecutive messages of this role."""
     joined: list[Json] = []
     for is_it, run in groupby(messages, lambda message: message["role"] == role):
         run = list(run)

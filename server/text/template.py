@@ -1,4 +1,4 @@
-"""A model's chat template, and what its source tells of the model."""
+"""A model's chat template, whose source also shows its tool and reasoning formats."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...checkpoint.config import CheckpointError, read_json
 from ...checkpoint.files import Checkpoint, read_text
-from ..errors import ApiError
+from ..errors import invalid_value
 from .answer import THINKING_MARKERS
 from .tools import format_of
 
@@ -22,9 +22,8 @@ _TRAINING_TAG = re.compile(r"(\{%-?\s*)(?:end)?generation(\s*-?%\})")
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
         self.calls = format_of(source)
-        self.thinking = next(
-            (m for m in THINKING_MARKERS if m[0] in source or m[1] in source), None
-        )
+        used = (pair for pair in THINKING_MARKERS if pair[0] in source or pair[1] in source)
+        self.thinking = next(used, None)
         self._named_tokens = named_tokens
 
         # What templates written for transformers expect to find.
@@ -39,14 +38,12 @@ class ChatTemplate:
         self._template = jinja.from_string(_TRAINING_TAG.sub(r"\1set _ = 0\2", source), functions)
 
     def render(self, messages: list[Any], tools: list[Any], options: dict[str, Any]) -> str:
-        ours = {"messages": messages, "tools": tools or None}
+        ours = self._named_tokens | {"messages": messages, "tools": tools or None}
         try:
-            return self._template.render(
-                {"add_generation_prompt": True} | options | self._named_tokens | ours
-            )
+            return self._template.render({"add_generation_prompt": True} | options | ours)
         except Exception as error:  # A template is a program, and these are its inputs.
             message = f"The model's chat template refuses these messages: {str(error)[:300]}"
-            raise ApiError(400, message, code="invalid_value", param="messages") from None
+            raise invalid_value("messages", message) from None
 
 
 def load_templates(checkpoint: Checkpoint, file: str | None) -> dict[str, ChatTemplate]:

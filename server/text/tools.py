@@ -1,4 +1,4 @@
-"""How models write tool calls, and our own way of offering tools where a template has none."""
+"""Tool call formats, and a tool prompt of our own for chat templates that have none."""
 
 import hashlib
 import json
@@ -44,8 +44,8 @@ MISTRAL_NAMED = CallFormat(
     "[TOOL_CALLS]", "%s[ARGS]", "", between="[TOOL_CALLS]", markers=("[ARGS]", "[CALL_ID]")
 )
 
-# The first of these that a template contains tells its format. Some tag calls that are not JSON.
-_SIGNS = (
+# The first of these that a template contains tells its format. None is a format that is not JSON.
+_SIGNATURES = (
     ("[ARGS]", MISTRAL_NAMED),
     ("[TOOL_CALLS] [", MISTRAL_SPACED),
     ("[TOOL_CALLS]", MISTRAL_LIST),
@@ -55,7 +55,7 @@ _SIGNS = (
     ("ipython", LLAMA),
 )
 
-_OFFER = """You can call these functions:
+_TOOL_PROMPT = """You can call these functions:
 <tools>
 %s
 </tools>
@@ -70,7 +70,7 @@ def format_of(template: str) -> CallFormat | None:
     """None if the template does not know tools, or has them called in a way that we cannot read."""
     if "tools" not in template:
         return None
-    return next((found for sign, found in _SIGNS if sign in template), None)
+    return next((found for signature, found in _SIGNATURES if signature in template), None)
 
 
 def new_call_id() -> str:
@@ -92,7 +92,7 @@ def with_short_ids(messages: list[Json]) -> list[Json]:
     return [change(message) for message in messages]
 
 
-def spelled_out(messages: list[Json], tools: list[Json]) -> list[Json]:
+def with_tools_as_text(messages: list[Json], tools: list[Json]) -> list[Json]:
     """Tools, calls and results as plain text, in the DEFAULT format, for any template."""
     plain: list[Json] = []
     for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
@@ -102,12 +102,12 @@ def spelled_out(messages: list[Json], tools: list[Json]) -> list[Json]:
         else:
             plain += map(_with_calls_as_text, run)
     if tools:
-        offer = _OFFER % "\n".join(_dumps(tool["function"]) for tool in tools)
+        prompt = _TOOL_PROMPT % "\n".join(_dumps(tool["function"]) for tool in tools)
         first = plain[0]  # Not a new system message, which some templates refuse.
-        texts = (
-            [first["content"], offer] if first["role"] == "system" else [offer, first["content"]]
-        )
-        plain[0] = first | {"content": "\n\n".join(texts)}
+        before, after = prompt, first["content"]
+        if first["role"] == "system":
+            before, after = after, before
+        plain[0] = first | {"content": f"{before}\n\n{after}"}
     return plain
 
 

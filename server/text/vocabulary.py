@@ -1,4 +1,4 @@
-"""A model's tokens: their bytes, their names, and which are control tokens."""
+"""A model's tokens: their bytes, their names, and which are special tokens."""
 
 from itertools import accumulate
 
@@ -10,15 +10,15 @@ class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.size = checkpoint.config.vocab_size
         self.tokenizer = checkpoint.tokenizer()
-        self.for_grammars = checkpoint.grammar_tokenizer()
+        self.grammar_tokenizer = checkpoint.grammar_tokenizer()
         added = self.tokenizer.get_added_tokens_decoder()
-        self.controls = {token.content: id for id, token in added.items() if token.special}
-        self.control_ids = frozenset(self.controls.values())
+        self.special_tokens = {each.content: id for id, each in added.items() if each.special}
+        self.special_ids = frozenset(self.special_tokens.values())
         self.longest_token = max(map(len, self.tokenizer.get_vocab()))
 
     def bytes(self, token: int) -> bytes:
-        if self.for_grammars and self.tokenizer.id_to_token(token) is not None:
-            return self.for_grammars.decode_bytes([token])
+        if self.grammar_tokenizer and self.tokenizer.id_to_token(token) is not None:
+            return self.grammar_tokenizer.decode_bytes([token])
         return self.tokenizer.decode([token], skip_special_tokens=False).encode()
 
     def name(self, token: int) -> str:
@@ -29,8 +29,8 @@ class Vocabulary:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
-    def spell(self, tokens: list[int]) -> tuple[str, list[int]]:
-        """Their text, control tokens included, and where each begins in it."""
+    def decode_with_offsets(self, tokens: list[int]) -> tuple[str, list[int]]:
+        """Their text, special tokens included, and where each begins in it."""
         detokenizer = Detokenizer(self.tokenizer, before=[])
         texts = [detokenizer.push(token) for token in tokens]
         offsets = list(accumulate(map(len, texts[:-1]), initial=0))

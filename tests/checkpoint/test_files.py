@@ -6,7 +6,7 @@ import pytest
 import tiny
 from twinpool.checkpoint.config import CheckpointError
 from twinpool.checkpoint.files import check_drafter, find
-from twinpool.server.text.prompts import Prompts
+from twinpool.server.text.prompts import PromptEncoder
 from twinpool.server.text.vocabulary import Vocabulary
 
 
@@ -57,7 +57,9 @@ def test_files_saved_on_windows_read_like_clean_ones(target, folder, encoding):
         path.write_text(path.read_text(), encoding, newline="\r\n")
     saved, chat = find(str(folder)), [{"role": "user", "content": "Hi"}]
     assert saved.identity == target.identity
-    ours, clean = (Prompts(each, Vocabulary(each)).chat(chat, [], {}) for each in (saved, target))
+    ours, clean = (
+        PromptEncoder(each, Vocabulary(each)).chat(chat, [], {}) for each in (saved, target)
+    )
     assert ours == clean
 
 

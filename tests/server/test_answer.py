@@ -3,15 +3,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from twinpool.server.text import tools
-from twinpool.server.text.answer import Answer, Form
+from twinpool.server.text.answer import AnswerFormat, AnswerParser
 
 THINK = "<think>", "</think>"
 ARGUMENTS = '{"a": "}\\"</tool_call>", "b": {"c": [{}]}}'
+THINKING = AnswerFormat(THINK, is_thinking=True)
 F, G = [("call", "f"), ("arguments", ARGUMENTS)], [("call", "g"), ("arguments", "{}")]
 
 
 def read(form, pieces):
-    answer, merged = Answer(form), []
+    answer, merged = AnswerParser(form), []
     for kind, text in [*(p for piece in pieces for p in answer.push(piece)), *answer.flush()]:
         if merged and merged[-1][0] == kind != "call":
             text = merged.pop()[1] + text
@@ -20,7 +21,7 @@ def read(form, pieces):
 
 
 def form(calls=tools.TAGGED, **settings):
-    return Form(calls=calls, **settings).calling("fg")
+    return AnswerFormat(calls=calls, **settings).with_functions("fg")
 
 
 @pytest.mark.parametrize(
@@ -62,8 +63,8 @@ def form(calls=tools.TAGGED, **settings):
             '\n<think>\nI could <tool_call>{"name": "f"}\n</think>\n\n<tool_call>{"name": "g"}',
             [("reasoning", 'I could <tool_call>{"name": "f"}'), *G],
         ),
-        (Form(THINK, True), "Hm.</think>\n\nYes. ", [("reasoning", "Hm."), ("content", "Yes. ")]),
-        (Form(THINK, True), "Cut </thi", [("reasoning", "Cut </thi")]),
+        (THINKING, "Hm.</think>\n\nYes. ", [("reasoning", "Hm."), ("content", "Yes. ")]),
+        (THINKING, "Cut </thi", [("reasoning", "Cut </thi")]),
     ],
 )
 def test_calls_and_thinking_are_read_in_each_format(form, text, expected):
@@ -89,7 +90,7 @@ def test_what_is_no_call_stays_content_to_the_letter(calls, text):
 
 
 def test_arguments_stream_before_their_call_is_complete():
-    parts = Answer(form()).push('<tool_call>{"name": "f", "arguments": {"a": "b')
+    parts = AnswerParser(form()).push('<tool_call>{"name": "f", "arguments": {"a": "b')
     assert parts == [("call", "f"), ("arguments", '{"a": "b')]
 
 

@@ -2,7 +2,7 @@ import asyncio
 from threading import Event
 from types import SimpleNamespace
 
-from twinpool.server.api.body import Bodies
+from twinpool.server.api.body import BodyReader
 
 
 def request_of(body):
@@ -13,7 +13,7 @@ def request_of(body):
 
 
 def test_schemas_that_are_slow_to_check_do_not_delay_a_plain_body():
-    bodies, checked = Bodies(), Event()
+    bodies, checked = BodyReader(), Event()
 
     async def run():
         slow = [

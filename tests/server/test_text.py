@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 import tiny
 from processes import SMALL
 from twinpool.checkpoint.files import find
-from twinpool.server.text.prompts import Prompts
+from twinpool.server.text.prompts import PromptEncoder
 from twinpool.server.text.stream import Detokenizer, StopStrings
 from twinpool.server.text.vocabulary import Vocabulary
 
@@ -15,7 +15,7 @@ BYTES = tiny.byte_tokenizer()
 
 
 def chat_tokens(checkpoint, messages):
-    return Prompts(checkpoint, Vocabulary(checkpoint)).chat(messages, [], {})[0]
+    return PromptEncoder(checkpoint, Vocabulary(checkpoint)).chat(messages, [], {})[0]
 
 
 def pieces(tokenizer, tokens, before=()):

@@ -18,8 +18,8 @@ from twinpool.server.api.responses import ResponseBody
 from twinpool.server.errors import ApiError
 from twinpool.server.generation import Timings, Usage
 from twinpool.server.text.answer import Part
-from twinpool.server.text.grammars import Calls, Grammars, Schema
-from twinpool.server.text.prompts import Prompts
+from twinpool.server.text.grammars import AllowedCalls, GrammarBuilder, Schema
+from twinpool.server.text.prompts import PromptEncoder
 from twinpool.server.text.vocabulary import Vocabulary
 
 CITY = {
@@ -39,9 +39,10 @@ USAGE = Usage(0, 0, 0, 0, Timings("local", "", 0, 0, 0, 0, 0, 0, 0))
 
 class Served:
     def __init__(self, model, template=None):
-        self.words = Vocabulary(model)
-        prompts = Prompts(model, self.words, template)
-        self.preprocessor = Preprocessor(self.words, prompts, Grammars(self.words), 2048)
+        self.vocabulary = Vocabulary(model)
+        prompts = PromptEncoder(model, self.vocabulary, template)
+        grammars = GrammarBuilder(self.vocabulary)
+        self.preprocessor = Preprocessor(self.vocabulary, prompts, grammars, 2048)
         self.cluster = Cluster(model, context=model.config.context)
 
     def to_request(self, kind=ChatBody, **fields):
@@ -51,12 +52,13 @@ class Served:
         return body, body.to_request(self.preprocessor)
 
     def prompt(self, **fields):
-        return self.words.spell(self.to_request(**fields)[1].prompts[0].tokens)[0]
+        (prompt,) = self.to_request(**fields)[1].prompts
+        return self.vocabulary.decode_with_offsets(prompt.tokens)[0]
 
     def chat(self, script="", **fields):
         """The choice, of a model that has begun by writing `script`."""
         body, request = self.to_request(**fields)
-        (prompt,), begun = request.prompts, self.words.tokenizer.encode(script).ids
+        (prompt,), begun = request.prompts, self.vocabulary.tokenizer.encode(script).ids
         answer = self.cluster.submit(prompt.tokens, len(begun) + 400, "split", request.sampling)
         if begun:  # As after a preemption.
             answer.sample.output += begun
@@ -64,8 +66,9 @@ class Served:
         self.cluster.settle()
         if isinstance(answer.ends[0], ApiError):
             raise answer.ends[0]
-        writer, sample = body.writer(self.words), ChoiceBuilder(0, prompt, request, self.words)
-        writer.add(*sample.written(Tokens("", 0, begun + answer.tokens, answer.ends[0])))
+        writer = body.writer(self.vocabulary)
+        choice = ChoiceBuilder(0, prompt, request, self.vocabulary)
+        writer.add(*choice.add_tokens(Tokens("", 0, begun + answer.tokens, answer.ends[0])))
         return writer.whole(USAGE)["choices"][0]
 
 
@@ -90,17 +93,16 @@ def test_a_required_call_is_made_and_the_template_writes_it_back_alike(served):
     settings["parallel_tool_calls"] = True
     choices = [served.chat(seed=seed, **settings) for seed in range(8)]
     assert {name for choice in choices for name in called(choice)} <= {"clock", "weather"}
-    assert {(c["finish_reason"], c["message"]["content"]) for c in choices} == {
-        ("tool_calls", None)
-    }
+    ends = {(choice["finish_reason"], choice["message"]["content"]) for choice in choices}
+    assert ends == {("tool_calls", None)}
     most = max(choices, key=lambda choice: len(called(choice)))
-    assert (len(called(most)) > 1) == bool(served.to_request(**settings)[1].form.calls.between)
+    style = served.to_request(**settings)[1].answer_format.calls
+    assert (len(called(most)) > 1) == bool(style.between)
 
     calls = most["message"]["tool_calls"]
     results = [{"role": "tool", "tool_call_id": "call_a_long_id", "content": "noon"} for _ in calls]
     history = served.prompt(messages=[*ASKED, most["message"], *results], **settings)
     assert history.count("noon") == len(calls)
-    style = served.to_request(**settings)[1].form.calls
     for function in (call["function"] for call in calls):
         assert style.head.strip() % function["name"] in history
         assert function["arguments"] in history
@@ -120,7 +122,7 @@ def test_one_named_call_is_all_that_is_made(served, settings):
 
 def test_under_auto_text_is_free_and_a_strict_call_keeps_to_its_schema(served):
     settings = {"tools": TOOLS, "seed": 1, "parallel_tool_calls": False}
-    style = served.to_request(**settings)[1].form.calls
+    style = served.to_request(**settings)[1].answer_format.calls
     assert served.chat("Hello", **settings)["message"]["content"].startswith("Hello")
     choice = served.chat(("" if style.bare else "Well. ") + style.trigger, **settings)
     assert len(called(choice)) == 1
@@ -165,9 +167,8 @@ def test_a_grammar_begins_after_the_thinking(thinker):
 def test_thinking_can_be_turned_off_in_either_way(thinker):
     off = thinker.prompt(reasoning_effort="none")
     assert off.endswith("</think>")
-    assert (
-        off == thinker.prompt(chat_template_kwargs={"enable_thinking": False}) != thinker.prompt()
-    )
+    assert off == thinker.prompt(chat_template_kwargs={"enable_thinking": False})
+    assert off != thinker.prompt()
 
 
 def test_a_response_history_reads_as_the_same_chat(thinker):
@@ -201,7 +202,7 @@ def test_a_function_in_a_namespace_is_offered_and_called_by_both_names(thinker):
     call = {"type": "function_call", "call_id": "1", "namespace": "mcp", "name": "ping"}
     history = [*ASKED, {"type": "web_search_call"}, call | {"arguments": "{}"}]
     assert thinker.prompt(kind=ResponseBody, input=history, tools=tools).count('"mcp.ping"') == 2
-    writer = thinker.to_request(ResponseBody, input="Hi", tools=tools)[0].writer(thinker.words)
+    writer = thinker.to_request(ResponseBody, input="Hi", tools=tools)[0].writer(thinker.vocabulary)
     writer.add(Delta(0, [Part("call", "mcp.ping"), Part("arguments", "{}")], [], "stop"))
     (item,) = writer.whole(USAGE)["output"]
     assert (item["namespace"], item["name"]) == ("mcp", "ping")
@@ -219,7 +220,7 @@ def test_a_template_that_wants_turns_to_alternate_gets_that(target, tmp_path):
 
 
 def test_an_overlong_chat_is_refused_before_it_is_worked_on(thinker, monkeypatch):
-    monkeypatch.delattr(Prompts, "_hide")
+    monkeypatch.delattr(PromptEncoder, "_escape")
     with pytest.raises(ApiError, match="characters"):
         thinker.to_request(messages=[{"role": "user", "content": "<|end|>" * 10**6}])
 
@@ -238,9 +239,9 @@ def test_only_a_strict_schema_must_be_wholly_enforceable(thinker):
 def test_a_harmful_schema_costs_a_lenient_tool_only_its_own_guidance(thinker, monkeypatch):
     def grammar(strict):
         calls = {"deep": Schema(schemas.chain(5000), strict), "city": Schema(CITY, strict=True)}
-        return grammars.of(form, None, Calls(calls, required=True, parallel=False))
+        return grammars.build(form, None, AllowedCalls(calls, required=True, parallel=False))
 
-    grammars, form = thinker.preprocessor.grammars, thinker.to_request(tools=TOOLS)[1].form
+    grammars, form = thinker.preprocessor.grammars, thinker.to_request(tools=TOOLS)[1].answer_format
     assert "Oslo" in grammar(strict=False) and "$ref" not in grammar(strict=False)
     for _ in range(2):
         with pytest.raises(ApiError, match=r"function 'deep'.*nested too deeply"):
@@ -273,9 +274,9 @@ def test_a_template_file_reads_alike_however_it_was_saved(target, tmp_path, name
     source += "!\n{% endfor %}\n\n "
     text = json.dumps({"chat_template": source}) if name.endswith("JSON") else source
     (tmp_path / name).write_text(text, encoding, newline="\r\n")
-    words = Vocabulary(target)
-    tokens, _ = Prompts(target, words, str(tmp_path / name)).chat(ASKED, [], {})
-    assert words.spell(tokens)[0] == "éHi!\n"
+    vocabulary = Vocabulary(target)
+    tokens, _ = PromptEncoder(target, vocabulary, str(tmp_path / name)).chat(ASKED, [], {})
+    assert vocabulary.decode_with_offsets(tokens)[0] == "éHi!\n"
 
 
 @pytest.mark.parametrize("source", [None, "", "{% for m in messages %}", "no template"])
@@ -283,4 +284,4 @@ def test_a_template_file_that_cannot_work_stops_the_start(target, tmp_path, sour
     if source is not None:
         (tmp_path / "t").write_text(source)
     with pytest.raises(CheckpointError, match="--chat-template"):
-        Prompts(target, Vocabulary(target), str(tmp_path / "t"))
+        PromptEncoder(target, Vocabulary(target), str(tmp_path / "t"))
