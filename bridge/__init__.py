@@ -1,1 +1,1 @@
-"""Typed messages, the links that carry them, membership and the draft protocol."""
+"""Typed messages, and the links that carry them."""

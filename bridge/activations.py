@@ -19,20 +19,20 @@ def request(ticket: int, layer: int, groups: list[tuple[int, int]], rows: Rows) 
 
 
 def reply(ticket: int, seconds: float, waited: float, rows: Rows | None) -> FfnReply:
-    """With no rows, it declines."""
+    """A reply with no rows refuses the request."""
     data = memoryview(b"") if rows is None else rows.data.cast("B")
     return FfnReply(ticket, seconds, waited, _checksum(data, ticket), data)
 
 
-def rows_of(message: FfnRequest | FfnReply, count: int, width: int) -> Rows | None:
-    """A view of the frame, if it is sound and holds so many."""
-    about = (message.layer, message.groups) if isinstance(message, FfnRequest) else ()
-    if message.data.nbytes != 4 * count * width:
+def rows_of(message: FfnRequest | FfnReply, count: int, hidden_size: int) -> Rows | None:
+    """A view of the frame's rows. None if its size or its checksum is wrong."""
+    metadata = (message.layer, message.groups) if isinstance(message, FfnRequest) else ()
+    if message.data.nbytes != 4 * count * hidden_size:
         return None
-    if message.checksum != _checksum(message.data, message.ticket, *about):
+    if message.checksum != _checksum(message.data, message.ticket, *metadata):
         return None
-    return np.ndarray((count, width), np.float32, message.data)
+    return np.ndarray((count, hidden_size), np.float32, message.data)
 
 
-def _checksum(data: memoryview, *about: object) -> int:
-    return xxhash.xxh3_64_intdigest(data, xxhash.xxh3_64_intdigest(repr(about).encode()))
+def _checksum(data: memoryview, *metadata: object) -> int:
+    return xxhash.xxh3_64_intdigest(data, xxhash.xxh3_64_intdigest(repr(metadata).encode()))

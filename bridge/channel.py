@@ -21,7 +21,7 @@ ACK_BYTES = 256 << 10
 ACK_SECONDS = 0.5
 SILENCE_SECONDS = 3.5
 
-_FADING = 0.85  # What a measurement of bandwidth still weighs after the next.
+_DECAY = 0.85  # Of the moving average of bandwidth.
 
 # Version, bytes sent before, bytes received. It never changes, so that any two versions can tell
 # that they differ. With nothing after it, it is an acknowledgement.
@@ -49,7 +49,7 @@ class Channel:
         self._sent = self._confirmed = 0
         self._received = self._acknowledged = 0
         self._waiting_since = 0.0  # For the peer to confirm something.
-        self._owing_since = 0.0
+        self._owing_since = 0.0  # An acknowledgement to the peer.
         # Large frames are confirmed at once, so they time the link: each one's end, size and start.
         self._timed: deque[tuple[int, int, float]] = deque()
         self._timed_at = self._timed_bytes = self._timed_seconds = 0.0
@@ -116,8 +116,8 @@ class Channel:
     def _time(self, now: float) -> None:
         while self._timed and self._timed[0][0] <= self._confirmed:
             _, size, sent_at = self._timed.popleft()
-            self._timed_bytes = _FADING * self._timed_bytes + size
-            self._timed_seconds = _FADING * self._timed_seconds + now - max(sent_at, self._timed_at)
+            self._timed_bytes = _DECAY * self._timed_bytes + size
+            self._timed_seconds = _DECAY * self._timed_seconds + now - max(sent_at, self._timed_at)
             self._timed_at = now
 
     def _header(self) -> bytes:

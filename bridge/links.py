@@ -34,7 +34,7 @@ class LinkError(Exception):
 class _Connection:
     socket: zmq.Socket[bytes]
     route: bytes | None  # The peer's routing id, if it dialled us.
-    monitor: zmq.Socket[bytes] | None = None  # Of our call's handshake, until that succeeds.
+    monitor: zmq.Socket[bytes] | None = None  # Watches our handshake, until that succeeds.
     channel: Channel = field(default_factory=Channel)
 
 
@@ -44,13 +44,13 @@ class Links:
     def __init__(self, identity: str, keys: Keys | None = None) -> None:
         self.identity = identity
         self._keys = keys
-        self._doorman: ThreadAuthenticator | None = None
+        self._authenticator: ThreadAuthenticator | None = None
         self.sent_bytes: Counter[str] = Counter()
         # Told of each message: whether we sent it, and its size in bytes.
         self.observe: Callable[[Message, bool, int], None] = lambda *_: None
         self.poller = zmq.Poller()
         self._context = zmq.Context()
-        self._calls = count()
+        self._dials = count()
         self._listener: zmq.Socket[bytes] | None = None
         self._links: dict[str, _Connection] = {}
         self._losses: list[tuple[str, Broken]] = []
@@ -61,10 +61,10 @@ class Links:
         self._listener = self._socket(zmq.ROUTER)
         self._listener.setsockopt(zmq.ROUTER_MANDATORY, True)  # A send then shows a dead peer.
         if self._keys and address.startswith("tcp://"):
-            self._doorman = ThreadAuthenticator(self._context)
-            self._doorman.start()
-            self._doorman.configure_curve_callback(credentials_provider=self._keys)
-            self._keys.guard(self._listener)
+            self._authenticator = ThreadAuthenticator(self._context)
+            self._authenticator.start()
+            self._authenticator.configure_curve_callback(credentials_provider=self._keys)
+            self._keys.secure_listener(self._listener)
         try:
             self._listener.bind(address.replace("//localhost:", "//127.0.0.1:"))
         except zmq.ZMQError as error:
@@ -76,16 +76,14 @@ class Links:
         if peer.id in self._links:
             return
         socket = self._socket(zmq.DEALER)
-        # A listener ignores a routing id that it still knows, so each call has a later one.
-        socket.setsockopt_string(zmq.ROUTING_ID, f"{self.identity}/{next(self._calls):012}")
-        monitor = f"inproc://monitor-{next(self._calls)}"
-        self._links[peer.id] = _Connection(
-            socket, None, socket.get_monitor_socket(_HANDSHAKES, monitor)
-        )
+        # A listener ignores a routing id that it still knows, so each dial has a later one.
+        socket.setsockopt_string(zmq.ROUTING_ID, f"{self.identity}/{next(self._dials):012}")
+        monitor = socket.get_monitor_socket(_HANDSHAKES, f"inproc://monitor-{next(self._dials)}")
+        self._links[peer.id] = _Connection(socket, None, monitor)
         try:
             check_address(peer.address, self._keys)
             if self._keys and peer.address.startswith("tcp://"):
-                self._keys.present(socket)
+                self._keys.secure_caller(socket)
             socket.connect(peer.address)
         except LinkError as error:
             self._lose(peer.id, Broken(str(error)))
@@ -127,8 +125,8 @@ class Links:
         """What has arrived, and the peers that were lost. Call it at least twice a second."""
         if listener := self._listener:
             for route, *frames in _arrived(listener):
-                if (peer := self._caller(listener, route.bytes)) is not None:
-                    yield from self._lost()  # An old call's end, before a new one's messages.
+                if (peer := self._peer_of(listener, route.bytes)) is not None:
+                    yield from self._lost()  # A lost connection, before its successor's messages.
                     yield from self._open(peer, frames, now)
         for peer, link in list(self._links.items()):
             if link.route is None:
@@ -146,8 +144,8 @@ class Links:
         yield from self._lost()
 
     def close(self) -> None:
-        if self._doorman:
-            self._doorman.stop()
+        if self._authenticator:
+            self._authenticator.stop()
         for link in self._links.values():
             _stop_monitoring(link)
         self._context.destroy(linger=100)  # Milliseconds, for a last message to leave.
@@ -160,8 +158,8 @@ class Links:
         self.poller.register(socket, zmq.POLLIN)
         return socket
 
-    def _caller(self, listener: zmq.Socket[bytes], route: bytes) -> str | None:
-        """The peer behind a routing id; none if that is a call which the peer has given up."""
+    def _peer_of(self, listener: zmq.Socket[bytes], route: bytes) -> str | None:
+        """The peer behind a routing id; None if the peer has dialled again since."""
         peer = route.rpartition(b"/")[0].decode(errors="replace")
         link = self._links.get(peer)
         if link and link.route is not None and link.route < route:

@@ -25,11 +25,11 @@ class Keys:
         )
         return cls(z85.encode(stretched[:32]), z85.encode(stretched[32:]))
 
-    def guard(self, socket: zmq.Socket[bytes]) -> None:
+    def secure_listener(self, socket: zmq.Socket[bytes]) -> None:
         socket.curve_server = True
         socket.curve_secretkey = self.listener
 
-    def present(self, socket: zmq.Socket[bytes]) -> None:
+    def secure_caller(self, socket: zmq.Socket[bytes]) -> None:
         socket.curve_serverkey = zmq.curve_public(self.listener)
         socket.curve_publickey = zmq.curve_public(self.caller)
         socket.curve_secretkey = self.caller

@@ -1,4 +1,4 @@
-"""What the state machines need of the links, with no socket in sight."""
+"""The part of `Links` that the state machines use. Tests and the planner give one in memory."""
 
 from typing import Protocol
 

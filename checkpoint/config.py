@@ -23,7 +23,7 @@ class KvSpec:
 
     heads: int
     head_size: int
-    window: int  # The last so many tokens, its own included. Zero is all.
+    window: int  # The sliding window in tokens, or zero for full attention.
 
     @property
     def token_numbers(self) -> int:
@@ -46,8 +46,8 @@ class ModelConfig:
     end_tokens: frozenset[int] = frozenset()
     family: str = "llama"  # transformers' `model_type`.
     rope_scaling: dict[str, Any] = field(default_factory=dict)  # Its `kind`, and its numbers.
-    windows: tuple[int, ...] = ()  # For each layer; zero or none is the whole context.
-    parameters: int = 0  # Of a model that runs through transformers.
+    windows: tuple[int, ...] = ()  # Each layer's sliding window. Zero or none is full attention.
+    parameters: int = 0  # Counted only for a model that runs through transformers.
     experts: int = 1  # In each layer, each `intermediate_size` wide. A dense layer is one expert.
     top_k: int = 1  # Experts that a token uses.
     norm_topk_prob: bool = True  # Whether the routing weights of a token's experts sum to one.
@@ -63,41 +63,39 @@ class ModelConfig:
 
     @property
     def active_parameters(self) -> int:
-        """Those that a token is multiplied by."""
+        """The parameters that one token is multiplied by."""
         attention = self.layers * 2 * (self.heads + self.kv_heads) * self.head_size
-        return (
-            attention + self.vocab_size
-        ) * self.hidden_size + self.top_k * self.expert_parameters
+        dense = (attention + self.vocab_size) * self.hidden_size
+        return dense + self.top_k * self.expert_parameters
 
     @property
     def ffn_row_bytes(self) -> int:
-        """That cross to a remote FFN, and back, for one token in one layer."""
+        """The bytes that cross to an FFN worker, each way, for one token in one layer."""
         return 4 * self.hidden_size * self.top_k
 
     @property
     def token_kv_numbers(self) -> int:
-        """That a token leaves in the cache, over all layers."""
+        """The numbers that one token adds to the KV cache, over all layers."""
         return sum(self.kv_spec(layer).token_numbers for layer in range(self.layers))
 
     @property
     def shards(self) -> int:
-        """Of feed-forward weights. Expert `e` of layer `l` is shard `e * layers + l`, so a range
-        of shards is some layers of a dense model, and some experts of an MoE."""
+        """How many expert shards there are. Expert `e` of layer `l` is shard `e * layers + l`, so
+        a range of shards is some layers of a dense model, and some experts of an MoE."""
         return self.experts * self.layers
 
     @property
     def tensor_sizes(self) -> list[int]:
-        """The numbers of ranks that can divide it. Several may share a KV head."""
+        """The tensor-parallel sizes that divide the model. Several ranks may share a KV head."""
         common = gcd(self.heads, self.hidden_size, self.intermediate_size)
         sizes = (size for size in range(1, common + 1) if common % size == 0)
         return [size for size in sizes if not (self.kv_heads % size and size % self.kv_heads)]
 
     def per_rank(self, ranks: int) -> "ModelConfig":
-        """The narrower model that each of so many tensor-parallel ranks runs."""
+        """The narrower model that each tensor-parallel rank runs."""
         heads, kv_heads = self.heads // ranks, max(1, self.kv_heads // ranks)
-        return replace(
-            self, heads=heads, kv_heads=kv_heads, intermediate_size=self.intermediate_size // ranks
-        )
+        intermediate_size = self.intermediate_size // ranks
+        return replace(self, heads=heads, kv_heads=kv_heads, intermediate_size=intermediate_size)
 
     def shard(self, layer: int, expert: int) -> int:
         return expert * self.layers + layer

@@ -33,16 +33,16 @@ def describe(raw: dict[str, Any]) -> dict[str, Any]:
 
     heads, window = config.num_attention_heads, setting("sliding_window") or 0
     kinds = setting("layer_types") or ["sliding_attention"] * config.num_hidden_layers
+    intermediate_size = setting("intermediate_size", "n_inner", "ffn_dim")
     return {
         "layers": config.num_hidden_layers,
         "hidden_size": config.hidden_size,
-        "intermediate_size": setting("intermediate_size", "n_inner", "ffn_dim")
-        or 4 * config.hidden_size,
+        "intermediate_size": intermediate_size or 4 * config.hidden_size,
         "heads": heads,
         "kv_heads": 1 if setting("multi_query") else setting("num_key_value_heads") or heads,
         "head_size": setting("head_dim") or config.hidden_size // heads,
         "vocab_size": config.vocab_size,
-        "context": _steady_context(config),
+        "context": _usable_context(config),
         "windows": [window * (each == "sliding_attention") for each in kinds],
         "parameters": model.num_parameters(),
     }
@@ -55,10 +55,9 @@ def _check(kind: str, model: Any, config: Any) -> None:
         raise _Unsupported(f"recurrent layers ({kind!r})")
     if other_layers:
         raise _Unsupported(f"layers of the kind {min(other_layers)!r}")
-    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    if (is_encoder and not getattr(config, "is_decoder", False)) or getattr(
-        config, "use_bidirectional_attention", None
-    ):
+    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    is_encoder = is_masked and not getattr(config, "is_decoder", False)
+    if is_encoder or getattr(config, "use_bidirectional_attention", None):
         raise _Unsupported(f"the architecture {kind!r}, which is not decoder-only")
     if not model._supports_attention_backend:
         raise _Unsupported(f"the architecture {kind!r}, whose attention cannot be replaced")
@@ -68,14 +67,13 @@ def _check(kind: str, model: Any, config: Any) -> None:
         raise _Unsupported("attention sinks")
 
 
-def _steady_context(config: Any) -> int:
-    """Past this length some rotary scalings turn every position anew, and cached keys go stale."""
-    rotary = getattr(config, "rope_parameters", None) or {}
-    kinds = [rotary, *(each for each in rotary.values() if isinstance(each, dict))]
-    short = [
-        k["original_max_position_embeddings"] for k in kinds if k.get("rope_type") == "longrope"
-    ]
-    return min([config.max_position_embeddings, *short])
+def _usable_context(config: Any) -> int:
+    """Past its original length, LongRoPE rotates every position anew, and cached keys go stale."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    scalings = [rope, *(each for each in rope.values() if isinstance(each, dict))]
+    longrope = [each for each in scalings if each.get("rope_type") == "longrope"]
+    original = [each["original_max_position_embeddings"] for each in longrope]
+    return min([config.max_position_embeddings, *original])
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,10 +15,10 @@ from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 from .config import CheckpointError, ModelConfig, read_json
-from .reading import ORIGINAL, read_config
+from .reading import USE_THE_ORIGINAL, read_config
 from .store import stored
 
-_DESCRIPTIONS = [
+_METADATA_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -38,11 +37,11 @@ class Checkpoint:
 
     @property
     def shared_name(self) -> str:
-        """One that means the same files to another process, whatever its working folder."""
+        """A name that means the same files to another process, whatever its working folder."""
         return self.name if self.revision else str(self.folder)
 
     def weight_files(self) -> list[Path]:
-        """Downloads them if need be."""
+        """The safetensors files, which are downloaded if need be."""
         index = read_json(self.folder / "model.safetensors.index.json").get("weight_map")
         names = sorted(set(map(str, index.values()))) if isinstance(index, dict) else []
         paths = [self.folder / Path(name).name for name in names or ["model.safetensors"]]
@@ -71,14 +70,14 @@ class Checkpoint:
         return tokenizer
 
     def grammar_tokenizer(self) -> LLTokenizer | None:
-        """The tokens as bytes. None for a tokenizer that works in some other unit."""
+        """llguidance's tokenizer. None if it cannot tell the bytes of each token."""
         tokenizer, size = self.tokenizer(), self.config.vocab_size
         ends = sorted(self.config.end_tokens) or None  # Its own guess is often wrong.
         try:
-            words = LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=ends)
+            as_bytes = LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=ends)
         except ValueError:
             return None
-        return words if words.vocab_size == size else None
+        return as_bytes if as_bytes.vocab_size == size else None
 
     @cached_property
     def identity(self) -> dict[str, str]:
@@ -93,23 +92,24 @@ class Checkpoint:
 def find(name: str, revision: str | None = None) -> Checkpoint:
     """Open a folder or a hub model. Its weights are not downloaded yet."""
     folder = Path(name).expanduser()
-    for file in _DESCRIPTIONS if revision is None else ():
-        _check_permission(folder / file)
-    if revision is None and folder.is_dir():
-        return Checkpoint(name, None, folder.resolve(), read_config(name, folder))
+    if revision is None:
+        for file in _METADATA_FILES:
+            _check_permission(folder / file)
+        if folder.is_dir():
+            return Checkpoint(name, None, folder.resolve(), read_config(name, folder))
     if name.lower().endswith(".gguf"):
-        raise CheckpointError(f"{name} is in GGUF format; {ORIGINAL}")
+        raise CheckpointError(f"{name} is in GGUF format; {USE_THE_ORIGINAL}")
     if folder.is_file():
         raise CheckpointError(f"{name} is a file; name the folder that holds config.json")
     if name.startswith(("/", ".", "~")):
         raise CheckpointError(f"there is no folder {name}; name a folder or a hub model")
     with disable_progress_bars():  # These are small.
-        folder = _download(name, revision, _DESCRIPTIONS)
+        folder = _download(name, revision, _METADATA_FILES)
     return Checkpoint(name, folder.name, folder, read_config(name, folder))
 
 
 def check_drafter(target: Checkpoint, drafter: Checkpoint) -> None:
-    """Their logits may differ in number, since models pad their vocabularies."""
+    """The tokenizers must match. `vocab_size` need not, since models pad their vocabularies."""
     if drafter.identity["tokenizer"] != target.identity["tokenizer"]:
         raise CheckpointError(
             f"{drafter.name} has another vocabulary than {target.name}; "
@@ -119,19 +119,20 @@ def check_drafter(target: Checkpoint, drafter: Checkpoint) -> None:
 
 def read_text(path: Path) -> str:
     """A text file as editors save it: UTF-8 or UTF-16, with or without a mark, any line ends."""
-    marked_wide = path.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff")
-    return path.read_text("utf-16" if marked_wide else "utf-8-sig")
+    is_utf16 = path.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff")
+    return path.read_text("utf-16" if is_utf16 else "utf-8-sig")
 
 
 def _check_permission(path: Path) -> None:
     """A folder that is mounted into a container often belongs to another user."""
-    with suppress(OSError):  # Whoever reads the file says what else is wrong.
-        try:
-            os.close(os.open(path, os.O_RDONLY))
-        except PermissionError:
-            raise CheckpointError(
-                f"cannot read {path} as user {os.getuid()}; allow that, as `chmod -R a+rX` does"
-            ) from None
+    try:
+        os.close(os.open(path, os.O_RDONLY))
+    except PermissionError:
+        raise CheckpointError(
+            f"cannot read {path} as user {os.getuid()}; allow that, as `chmod -R a+rX` does"
+        ) from None
+    except OSError:
+        pass  # Whoever reads the file says what else is wrong.
 
 
 def _download(name: str, revision: str | None, files: list[str]) -> Path:
@@ -187,10 +188,7 @@ def _file_digest(path: Path) -> str:
 
     def hash_content() -> bytes:
         with path.open("rb") as file:
-            hashed = xxhash.xxh3_128()
-            while piece := file.read(1 << 22):
-                hashed.update(piece)
-        return hashed.hexdigest().encode()
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest().encode()
 
     stat = path.stat()
     version = _digest((str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))

@@ -1,4 +1,4 @@
-"""The fields of a config.json, checked as they are read. Families share these readings."""
+"""The fields of a config.json, checked as they are read. Every family parses with this."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -6,7 +6,7 @@ from typing import Any, Self
 from .config import CheckpointError, ModelConfig, refusal
 
 _MOST_EXPERTS = 1024  # As kernels/cpu/program.h has it.
-# The numbers that each rotary scaling needs, and those that it may have. `dynamic` changes nothing
+# The numbers that each RoPE scaling needs, and those that it may have. `dynamic` changes nothing
 # within the trained context.
 _TRAINED = "original_max_position_embeddings"
 _SCALINGS: dict[str, tuple[list[str], list[str]]] = {
@@ -21,7 +21,7 @@ _SCALINGS: dict[str, tuple[list[str], list[str]]] = {
 @dataclass(frozen=True)
 class HfConfig:
     name: str  # Of the checkpoint, for errors.
-    fields: dict[str, Any]  # With those of its rotary scaling among them.
+    fields: dict[str, Any]  # With those of its RoPE scaling among them.
     rope_type: str
 
     @classmethod
@@ -44,7 +44,7 @@ class HfConfig:
         )
 
     def with_defaults(self, **defaults: Any) -> Self:
-        """What transformers assumes for a family, where its file is silent."""
+        """Add transformers' defaults for this family, for the fields that the file lacks."""
         return replace(self, fields=defaults | self.fields)
 
     def positive(self, key: str, default: float | None = None, *, whole: bool = True) -> Any:

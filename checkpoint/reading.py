@@ -23,27 +23,28 @@ _SAMPLING_RANGES = {
     "min_p": (0, 1),
     "repetition_penalty": (0.1, 10),
 }
-ORIGINAL = "name the original checkpoint, which twinpool quantises itself"
+USE_THE_ORIGINAL = "name the original checkpoint, which twinpool quantises itself"
 
 
 def read_config(name: str, folder: Path) -> ModelConfig:
     raw = read_json(folder / "config.json")
     says_gguf = "gguf" in Path(name).name.lower() or any(folder.glob("*.gguf"))
     if says_gguf and not any(folder.glob("*.safetensors*")):
-        raise CheckpointError(f"{name} is in GGUF format; {ORIGINAL}")
+        raise CheckpointError(f"{name} is in GGUF format; {USE_THE_ORIGINAL}")
     config = config_of(name, raw)
     ends = _end_tokens(raw) | _end_tokens(read_json(folder / "generation_config.json"))
     return replace(config, end_tokens=frozenset(t for t in ends if 0 <= t < config.vocab_size))
 
 
 def config_of(name: str, raw: Json) -> ModelConfig:
-    """With no end tokens."""
+    """From the fields of config.json alone, so without end tokens."""
     if not raw:
         raise CheckpointError(f"{name} has no config.json; name a Hugging Face checkpoint")
     if quantised := raw.get("quantization_config") or raw.get("quantization"):
         method = quantised.get("quant_method") if isinstance(quantised, dict) else None
-        raise CheckpointError(f"{name} is quantised ({method or 'in an unknown way'}); {ORIGINAL}")
-    config = parse_native(HfConfig.of(name, raw)) or _described(name, raw)
+        how = method or "in an unknown way"
+        raise CheckpointError(f"{name} is quantised ({how}); {USE_THE_ORIGINAL}")
+    config = parse_native(HfConfig.of(name, raw)) or _ask_transformers(name, raw)
     if config.heads % config.kv_heads:
         raise CheckpointError(
             f"{name}: num_key_value_heads does not divide num_attention_heads; mend config.json"
@@ -61,22 +62,20 @@ def sampling_defaults(folder: Path) -> Json:
     }
 
 
-def _described(name: str, raw: Json) -> ModelConfig:
-    """Asking transformers takes seconds, so its answer is kept."""
-    question, program = json.dumps(raw).encode(), Path(__file__).with_name("describe.py")
+def _ask_transformers(name: str, raw: Json) -> ModelConfig:
+    """This takes seconds, so the answer is stored."""
+    fields, program = json.dumps(raw).encode(), Path(__file__).with_name("describe.py")
 
     def ask(file: BinaryIO) -> None:
-        ran = subprocess.run([sys.executable, "-P", program], input=question, capture_output=True)
+        ran = subprocess.run([sys.executable, "-P", program], input=fields, capture_output=True)
         if ran.returncode or not ran.stdout.strip():
             cause = ran.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             raise CheckpointError(f"transformers could not read {name} ({cause}); install it again")
         file.write(ran.stdout.splitlines()[-1])
 
-    key = hashlib.sha256(question + version("transformers").encode() + program.read_bytes())
-    path = stored(
-        f"{key.hexdigest()[:32]}.model-v1", lambda memo: memo.read_bytes()[-1:] == b"}", ask
-    )
-    answer = read_json(path)
+    key = hashlib.sha256(fields + version("transformers").encode() + program.read_bytes())
+    memo = f"{key.hexdigest()[:32]}.model-v1"
+    answer = read_json(stored(memo, lambda path: path.read_bytes().endswith(b"}"), ask))
     if "refused" in answer:
         raise refusal(name, answer["refused"])
     answer["windows"] = tuple(answer["windows"])

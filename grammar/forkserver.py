@@ -19,8 +19,8 @@ from .matching import serve
 from .messages import GRAMMAR_BYTES, TOO_DEEP, TOO_LARGE, TOO_SLOW, JobResult, TokenizerSpec
 
 _WATCH_SECONDS = 0.05
-_OWN_BYTES = GRAMMAR_BYTES * 2 // 3  # For one grammar, so that those beside it keep some.
-_NICENESS = 5  # A quarter of a core that a step wants too.
+_OWN_BYTES = GRAMMAR_BYTES * 2 // 3  # The limit for one grammar, which leaves some for others.
+_NICENESS = 5  # It gets a quarter of a core that it shares with an engine step.
 _DEATHS = {
     -signal.SIGPROF: TOO_SLOW,
     -signal.SIGABRT: TOO_LARGE,  # Rust aborts when an allocation fails.
@@ -56,7 +56,7 @@ def _reap(children: dict[int, _Forked]) -> None:
 
 
 def _watch(children: list[_Forked], size: int) -> None:
-    """End the largest while all are too large together."""
+    """Kill the largest child while together they have grown past the limit from `size`."""
     growth: dict[psutil.Process, int] = {}
     for child in children:
         with suppress(psutil.Error):

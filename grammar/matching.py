@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from .messages import CHECK_SECONDS, Check, Compile, Follow, Job, JobResult
 
 _COMPILE_SECONDS = 4 * CHECK_SECONDS  # A worker may be slower than the router that checked it.
-# A sequence gains this much time with each mask, and can save up to the second.
+# A token bucket of CPU time for each sequence: what each mask adds, and the most that it holds.
 _MASK_SECONDS, _MOST_MASK_SECONDS = 0.1, 1.0
 _TOKEN_SECONDS = 0.001  # More for each token, since a new attempt feeds a whole output at once.
 _LONGEST_FORCED_BYTES = 4096
@@ -23,35 +23,35 @@ _LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=40_000)
 
 
 def serve(tokenizer: LLTokenizer, connection: Connection) -> NoReturn:
-    """Until the caller closes the connection, which raises EOFError."""
+    """Run jobs until the caller closes the connection, which raises EOFError."""
     compiled: LLMatcher | None = None
     matchers: dict[int, LLMatcher] = {}
-    savings: dict[int, float] = {}
+    budgets: dict[int, float] = {}
     while True:
         job = msgspec.msgpack.decode(connection.recv_bytes(), type=Job)
         started = time.process_time()
         match job:
             case Check(source, seconds):
-                _allow(seconds)
+                _limit_cpu_time(seconds)
                 reply = JobResult(_fault(source, tokenizer))
             case Compile(source):
-                _allow(_COMPILE_SECONDS)
+                _limit_cpu_time(_COMPILE_SECONDS)
                 compiled, reply = _matcher(source, tokenizer), JobResult()
             case Follow(sequence, tokens, ended):
                 assert compiled, "compile first"
-                saved = min(_MOST_MASK_SECONDS, savings.get(sequence, inf) + _MASK_SECONDS)
-                _allow(seconds := saved + _TOKEN_SECONDS * len(tokens))
+                budget = min(_MOST_MASK_SECONDS, budgets.get(sequence, inf) + _MASK_SECONDS)
+                _limit_cpu_time(seconds := budget + _TOKEN_SECONDS * len(tokens))
                 for each in ended:
                     matchers.pop(each, None)
-                    savings.pop(each, None)
+                    budgets.pop(each, None)
                 matchers[sequence] = matchers.get(sequence) or compiled.deep_copy()
                 reply = _follow(matchers[sequence], tokens)
-                savings[sequence] = max(0.0, seconds - (time.process_time() - started))
+                budgets[sequence] = max(0.0, seconds - (time.process_time() - started))
         reply = replace(reply, seconds=time.process_time() - started)
         connection.send_bytes(msgspec.msgpack.encode(reply))
 
 
-def _allow(seconds: float) -> None:
+def _limit_cpu_time(seconds: float) -> None:
     """The signal has no handler, so it ends the process even inside the library."""
     signal.setitimer(signal.ITIMER_PROF, seconds)
 

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 GRAMMAR_BYTES = 192 << 20  # For all the grammars of one router or worker together.
-CHECK_SECONDS = 1.0  # Of the processor, so that a busy machine refuses no more than an idle one.
+CHECK_SECONDS = 1.0  # CPU time, so that a busy machine refuses no more than an idle one.
 
 # Causes of a process's death that its grammar would bring about again.
 TOO_SLOW = "it takes too long"
@@ -15,8 +15,8 @@ class TokenizerSpec(Struct, frozen=True):
     """The tokenizer, which the fork server is sent once."""
 
     json: str
-    count: int
-    ends: list[int]
+    count: int  # The vocabulary size.
+    ends: list[int]  # End tokens.
 
 
 class Check(Struct, frozen=True, tag=True):
@@ -43,8 +43,8 @@ class Follow(Struct, frozen=True, tag=True):
 class JobResult(Struct, frozen=True):
     fault: str = ""
     mask: bytes = b""  # A bit for each allowed token.
-    forced: list[int] = []
-    seconds: float = 0.0  # Of the processor.
+    forced: list[int] = []  # Tokens that must come next, for jump-forward decoding.
+    seconds: float = 0.0  # CPU time.
     death: str = ""  # Why the process has ended. The fork server sends this in its place.
 
 

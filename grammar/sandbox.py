@@ -23,7 +23,7 @@ class GrammarDied(Exception):
 
 
 class Process:
-    """Ends when this is dropped. One thread may call it at a time."""
+    """A grammar's process, which ends when this object is dropped. For one thread at a time."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -42,7 +42,7 @@ class Process:
 
 
 class Sandbox:
-    """Starts its fork server when that is first needed, and again if it dies. Any thread may."""
+    """Starts its fork server when that is first needed, and again if it dies. Thread-safe."""
 
     def __init__(self, tokenizer_json: str, tokenizer: LLTokenizer) -> None:
         self.tokens = TokenizerSpec(tokenizer_json, tokenizer.vocab_size, tokenizer.eos_tokens)

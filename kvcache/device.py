@@ -13,7 +13,7 @@ from .prefix import blocks_for
 
 
 class DeviceCache:
-    """On a CUDA card, writes queue behind the steps, and reads overtake them on a side stream."""
+    """On a GPU, writes queue behind the steps, and reads overtake them on a side stream."""
 
     def __init__(
         self, kv_format: KvFormat, blocks: int, block_tokens: int, device: torch.device
@@ -22,7 +22,7 @@ class DeviceCache:
         shape = 2, kv_format.layers, blocks * block_tokens, kv_format.heads, kv_format.head_size
         self.kv = torch.zeros(shape, dtype=getattr(torch, kv_format.dtype), device=device)
         self.keys, self.values = self.kv  # Each is [layer][slot][head][dim].
-        self._side = torch.cuda.Stream(device) if _is_card(device) else None
+        self._side = torch.cuda.Stream(device) if _is_gpu(device) else None
 
     def copy(self, source: int, destination: int) -> None:
         self._block(destination).copy_(self._block(source))
@@ -63,7 +63,7 @@ class DeviceCache:
 
         if self._side is None:
             return gathered().cpu().numpy()
-        # Leaving a stream would otherwise make a context on card 0.
+        # Leaving a stream would otherwise make a context on GPU 0.
         with torch.cuda.device(self.kv.device), torch.cuda.stream(self._side):
             data = gathered()
             pinned = torch.empty(data.shape, dtype=torch.uint8, pin_memory=True)
@@ -82,5 +82,5 @@ class DeviceCache:
             self._side.wait_stream(torch.cuda.default_stream(self.kv.device))
 
 
-def _is_card(device: torch.device) -> bool:
+def _is_gpu(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_available()

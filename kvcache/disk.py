@@ -1,7 +1,7 @@
 """Whole blocks of KV in a folder, which workers of any model may share.
 
-An entry is one file, `MAKER-NAME.kv` in hexadecimal: the header below, then the block as the cache
-lays it out. MAKER is a digest of the model, back end and precision, and NAME that of the prefix.
+An entry is one file, `MAKER-HASH.kv` in hexadecimal: the header below, then the block as the cache
+lays it out. MAKER is a digest of the model, back end and precision, and HASH is the block hash.
 Whatever is wrong with an entry or with the disk is a miss, and never an error.
 """
 
@@ -24,10 +24,10 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
-_HEADER = struct.Struct("<12sI16s16sQ")  # Magic, version, maker, name, checksum of the block.
+_HEADER = struct.Struct("<12sI16s16sQ")  # Magic, version, maker, hash, checksum of the block.
 _MAGIC = b"twinpool kv\n"
 _ENTRY = re.compile(r"([0-9a-f]{32})-([0-9a-f]{32})\.kv")
-_KEPT = 0.9  # Of the limit, once it is reached, so that the folder is not listed for every write.
+_LOW_WATER = 0.9  # Evict down to this share of the limit, so that few writes list the folder.
 _LOCK_SECONDS = 2.0
 
 
@@ -44,18 +44,20 @@ class Disk:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # KV gives prompts away.
         self._lock = FileLock(folder / "kv.lock", timeout=_LOCK_SECONDS)
         self._tally = folder / "kv.bytes"  # So that all who share the folder keep to one limit.
-        self._survey()
-        self._store(None, b"", np.empty(0, np.uint8))
+        self._scan()
+        try:
+            with self._lock:
+                self._make_room(0, recount=True)
+        except OSError as error:
+            self._complain(error)
 
     def read(self, block_hash: bytes, block: NDArray[np.uint8]) -> bool:
         path = self._path(block_hash)
         try:
             with path.open("rb") as file:
-                header, size, rest = (
-                    file.read(_HEADER.size),
-                    file.readinto(block.data),
-                    file.read(1),
-                )
+                header = file.read(_HEADER.size)
+                size = file.readinto(block.data)
+                rest = file.read(1)
             if size == block.nbytes and not rest and header == self._header(block_hash, block):
                 self._note(block_hash, True)
                 return True
@@ -66,7 +68,7 @@ class Disk:
         return False
 
     def refresh(self, block_hash: bytes) -> bool:
-        """Whether it is there. If so, it is now the last to be removed."""
+        """Whether the block is here. If so, it becomes the most recently used."""
         with suppress(OSError):
             os.utime(self._path(block_hash))
             self._note(block_hash, True)
@@ -74,21 +76,15 @@ class Disk:
         return False
 
     def write(self, block_hash: bytes, block: NDArray[np.uint8]) -> None:
-        if _HEADER.size + block.nbytes <= self._limit:
-            self._store(block_hash, self._header(block_hash, block), block)
-
-    def _store(self, block_hash: bytes | None, header: bytes, block: NDArray[np.uint8]) -> None:
-        partial, size = self._folder / "kv.partial", len(header) + block.nbytes
+        if (size := _HEADER.size + block.nbytes) > self._limit:
+            return
+        header, partial = self._header(block_hash, block), self._folder / "kv.partial"
         try:
             self._folder.mkdir(mode=0o700, exist_ok=True)  # It may have been deleted.
             with self._lock:
-                self._make_room(size, recount=block_hash is None)
-                if block_hash is None:
-                    return
+                self._make_room(size)
                 try:
-                    with open(
-                        partial, "wb", opener=lambda p, flags: os.open(p, flags, 0o600)
-                    ) as file:
+                    with open(partial, "wb", opener=_open_private) as file:
                         file.write(header)
                         file.write(block.data)
                     # No fsync: after a power cut, the checksum finds what the disk had not kept.
@@ -98,18 +94,21 @@ class Disk:
             self._note(block_hash, True)
             self._complained = False
         except OSError as error:
-            if not self._complained:
-                log.warning("Cannot write to the disk cache in %s: %s.", self._folder, error)
-            self._complained = True
+            self._complain(error)
 
-    def _make_room(self, size: int, recount: bool) -> None:
+    def _complain(self, error: OSError) -> None:
+        if not self._complained:
+            log.warning("Cannot write to the disk cache in %s: %s.", self._folder, error)
+        self._complained = True
+
+    def _make_room(self, size: int, recount: bool = False) -> None:
         try:
             self.bytes = int(self._tally.read_bytes())
         except (OSError, ValueError):
             recount = True
         if recount or not 0 <= self.bytes <= self._limit - size:
-            entries = self._survey()
-            goal = self._limit if self.bytes + size <= self._limit else _KEPT * self._limit
+            entries = self._scan()
+            goal = self._limit if self.bytes + size <= self._limit else _LOW_WATER * self._limit
             for _, length, file in sorted(entries):
                 if self.bytes + size <= goal:
                     break
@@ -119,7 +118,7 @@ class Disk:
         self.bytes += size
         self._tally.write_text(str(self.bytes))
 
-    def _survey(self) -> list[tuple[int, int, str]]:
+    def _scan(self) -> list[tuple[int, int, str]]:
         """The time, size and file name of each entry. Other files are not ours to touch."""
         entries: list[tuple[int, int, str]] = []
         for file in filter(_ENTRY.fullmatch, os.listdir(self._folder)):
@@ -133,7 +132,7 @@ class Disk:
         return entries
 
     def _note(self, block_hash: bytes | None, present: bool) -> None:
-        """Two threads call this, so each change is one operation on the dictionary."""
+        """Report a change as a KV event. Two threads call this, so each test is also the update."""
         if block_hash is None:
             return
         mine = object()
@@ -152,3 +151,7 @@ class Disk:
     def _header(self, block_hash: bytes, block: NDArray[np.uint8]) -> bytes:
         checksum = xxhash.xxh3_64_intdigest(block.data)
         return _HEADER.pack(_MAGIC, FORMAT_VERSION, self._maker, block_hash, checksum)
+
+
+def _open_private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

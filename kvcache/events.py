@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from itertools import islice
 
-_MOST_NEWS = 8192  # In one report, which stays a small frame.
+_MAX_EVENTS = 8192  # In one report, which stays a small frame.
 
 
 class KvEvents:
@@ -13,10 +13,11 @@ class KvEvents:
         self._unreported: dict[bytes, None] = {}
 
     def count(self, block_hash: bytes, copies: int) -> None:
+        """A tier has stored the block (1), or removed it (-1)."""
         self._changes.append((block_hash, copies))
 
     def start_over(self) -> None:
-        """For a router that knows nothing yet."""
+        """Report every block again, for a router that knows nothing yet."""
         self._unreported = dict.fromkeys(self._copies)
 
     def report(self) -> tuple[list[bytes], list[bytes]]:
@@ -27,9 +28,8 @@ class KvEvents:
             self._unreported[block_hash] = None
             if not self._copies[block_hash]:
                 del self._copies[block_hash]
-        hashes = list(islice(self._unreported, _MOST_NEWS))
+        hashes = list(islice(self._unreported, _MAX_EVENTS))
         for block_hash in hashes:
             del self._unreported[block_hash]
-        return [n for n in hashes if n in self._copies], [
-            n for n in hashes if n not in self._copies
-        ]
+        gained = [each for each in hashes if each in self._copies]
+        return gained, [each for each in hashes if each not in self._copies]

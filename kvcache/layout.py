@@ -57,10 +57,8 @@ class KvFormat:
             head_bytes = 2 * len(span) * self.head_size * self.storage.itemsize
             heads = max(1, min(self.heads, MAX_REGION_BYTES // head_bytes))
             layers = max(1, MAX_REGION_BYTES // (head_bytes * self.heads))
-            for layer, head in product(all_layers[::layers], all_heads[::heads]):
-                yield Region(
-                    all_layers[layer : layer + layers], all_heads[head : head + heads], span
-                )
+            for i, j in product(all_layers[::layers], all_heads[::heads]):
+                yield Region(all_layers[i : i + layers], all_heads[j : j + heads], span)
 
 
 class Cache(Protocol):
@@ -78,7 +76,7 @@ class Cache(Protocol):
     def write(self, blocks: Sequence[int], region: Region, portable: NDArray[Any]) -> None: ...
 
     def save(self, block: int, data: NDArray[np.uint8]) -> None:
-        """A block's bytes as they lie here, which only a cache like this one can restore."""
+        """Copy a block in this cache's own layout, which only a cache like it can restore."""
         ...
 
     def restore(self, block: int, data: NDArray[np.uint8]) -> None: ...
@@ -89,7 +87,7 @@ def block_bytes(cache: Cache) -> int:
 
 
 def converted(bits: NDArray[Any], source: str, destination: str) -> NDArray[Any]:
-    """To the nearest value, and never to infinity."""
+    """Convert between dtypes, rounding to the nearest value and never to infinity."""
     if source == destination:
         return bits
     wide = bits.astype(np.uint32) << 16 if source == "bfloat16" else bits

@@ -49,6 +49,5 @@ class Arrivals:
         arrived = self._arrived[tuple(slice(span.start, span.stop) for span in spans)]
         self._missing -= arrived.size - np.count_nonzero(arrived)
         arrived[...] = True
-        return converted(
-            np.frombuffer(data, STORAGE[dtype]).reshape(shape), dtype, self._format.dtype
-        )
+        bits = np.frombuffer(data, STORAGE[dtype]).reshape(shape)
+        return converted(bits, dtype, self._format.dtype)

@@ -1,4 +1,4 @@
-"""Hashes of prefixes, and an index of the blocks that hold them. No torch and no clock."""
+"""Block hashes, and the prefix cache's index. No torch and no clock."""
 
 from array import array
 from bisect import bisect_left, insort
@@ -40,7 +40,7 @@ def common_length(a: Sequence[object], b: Sequence[object]) -> int:
 class BlockKey:
     """What a block holds: these tokens, after the prefix with this hash."""
 
-    after: bytes
+    parent_hash: bytes
     tokens: tuple[int, ...]
     hashes: tuple[bytes, ...] = ()  # Of the prefixes that end in it, if it is whole.
 
@@ -63,23 +63,23 @@ class PrefixIndex:
         self.events = KvEvents()
         self.keys: dict[int, BlockKey] = {}
         # Sorted, so that the block which agrees longest with some tokens is their neighbour.
-        self._after: dict[bytes, list[tuple[tuple[int, ...], int]]] = {}
+        self._children: dict[bytes, list[tuple[tuple[int, ...], int]]] = {}
 
     def put(self, block: int, key: BlockKey) -> None:
         self.drop(block)
         self.keys[block] = key
         for block_hash in key.hashes:
             self.events.count(block_hash, 1)
-        insort(self._after.setdefault(key.after, []), (key.tokens, block))
+        insort(self._children.setdefault(key.parent_hash, []), (key.tokens, block))
 
     def drop(self, block: int) -> None:
         if key := self.keys.pop(block, None):
             for block_hash in key.hashes:
                 self.events.count(block_hash, -1)
-            siblings = self._after[key.after]
+            siblings = self._children[key.parent_hash]
             del siblings[bisect_left(siblings, (key.tokens, block))]
             if not siblings:
-                del self._after[key.after]
+                del self._children[key.parent_hash]
 
     def match(self, hashes: list[bytes], tokens: Sequence[int], most: int) -> Match:
         """The longest prefix of `tokens` that is here, to the token, and up to `most`."""
@@ -87,7 +87,7 @@ class PrefixIndex:
         length = 0
         while length < most and length == len(blocks) * self._size:
             wanted = tuple(tokens[length : min(most, length + self._size)])
-            siblings = self._after.get(hashes[length // SPAN], [])
+            siblings = self._children.get(hashes[length // SPAN], [])
             at = bisect_left(siblings, (wanted,))
             agreed, block = max(
                 (

@@ -1,4 +1,4 @@
-"""Where whole blocks go when the cache needs their room: host memory, and a folder.
+"""KV offloading: the tiers that keep whole blocks after eviction, in host memory and on disk.
 
 A block is copied to host memory just before it is evicted. It is written to disk as soon as its
 sequence has ended, so that it also outlives a worker that is killed. All of that happens on threads
@@ -22,13 +22,13 @@ from .prefix import BlockKey
 Bytes = NDArray[np.uint8]
 
 READ_SECONDS = 2.0  # For one block.
-_MOST_UNWRITTEN = 8192  # Past this, the disk is too slow to be told of more.
+_MAX_PENDING_WRITES = 8192  # Past this, the disk is too slow, and blocks are not written.
 
 
 class HostMemory:
     def __init__(self, slots: Bytes, events: KvEvents) -> None:
         self._spare = list(slots)
-        self._held: OrderedDict[bytes, Bytes] = OrderedDict()  # The longest unused first.
+        self._held: OrderedDict[bytes, Bytes] = OrderedDict()  # In LRU order.
         self._events = events
         self._lock = Lock()
 
@@ -51,7 +51,7 @@ class HostMemory:
             return found
 
     def write(self, block_hash: bytes, fill: Callable[[Bytes], bool]) -> None:
-        """Only one thread may."""
+        """`fill` copies into a slot, and says if the copy is sound. Only one thread may write."""
         if self.refresh(block_hash):
             return
         with self._lock:
@@ -76,10 +76,12 @@ class Tiers:
     ) -> None:
         self._cache, self._blocks = cache, blocks
         self._host, self._disk = host, disk
+        # The mover offloads and loads blocks. The others use the disk, which may stall.
         self._mover, self._reader, self._writer = thread(), thread(), thread()
         self._reading: Future[bool] | None = None
         self._sweep: Future[None] | None = None
-        self._moved, self._read, self._written = np.empty((3, block_bytes(cache)), np.uint8)
+        buffers = np.empty((3, block_bytes(cache)), np.uint8)
+        self._mover_buffer, self._reader_buffer, self._writer_buffer = buffers
         self._saves: dict[int, tuple[BlockKey, Future[None]]] = {}
         self._writes: dict[bytes, Future[None]] = {}
 
@@ -89,7 +91,7 @@ class Tiers:
         return {"host": host, "disk": self._disk.bytes if self._disk else 0}
 
     def make_way(self, count: int) -> bool:
-        """Whether `count` blocks can be taken with nothing lost. If not, that is being seen to."""
+        """Offload the blocks that taking `count` would evict. Returns whether that is done."""
         if self._host is None:
             return True
         ready = True
@@ -103,16 +105,14 @@ class Tiers:
         return ready
 
     def released(self, blocks: list[int]) -> None:
-        """A sequence has ended. Its first blocks are written last, to be removed last."""
-        self._writes = {
-            block_hash: job for block_hash, job in self._writes.items() if not job.done()
-        }
+        """Write an ended sequence's blocks to disk, in reverse, so its prefix is evicted last."""
+        self._writes = {each: job for each, job in self._writes.items() if not job.done()}
         for block in reversed(blocks):
             self._saves.pop(block, None)
             key = self._blocks.index.keys.get(block)
             if not (self._disk and key and key.block_hash) or key.block_hash in self._writes:
                 continue
-            if len(self._writes) < _MOST_UNWRITTEN:
+            if len(self._writes) < _MAX_PENDING_WRITES:
                 self._writes[key.block_hash] = self._writer.submit(self._write, block, key)
 
     def load(self, hashes: list[bytes], blocks: list[int]) -> Future[int] | None:
@@ -126,10 +126,10 @@ class Tiers:
 
     def _load(self, hashes: list[bytes], blocks: list[int]) -> int:
         for count, (block_hash, block) in enumerate(zip(hashes, blocks, strict=False)):
-            if self._host is not None and self._host.read(block_hash, self._moved):
-                self._cache.restore(block, self._moved)
+            if self._host is not None and self._host.read(block_hash, self._mover_buffer):
+                self._cache.restore(block, self._mover_buffer)
             elif self._read_disk(block_hash):
-                self._cache.restore(block, self._read)
+                self._cache.restore(block, self._reader_buffer)
             else:
                 if not self._sweep or self._sweep.done():
                     self._sweep = self._writer.submit(self._remove_damaged, hashes[count + 1 :])
@@ -140,13 +140,13 @@ class Tiers:
         """Entries past a miss are not loaded, and a damaged one would never be written again."""
         if self._disk:
             for block_hash in hashes:
-                self._disk.read(block_hash, self._written)
+                self._disk.read(block_hash, self._writer_buffer)
 
     def _read_disk(self, block_hash: bytes) -> bool:
         """A disk that has stalled is a miss, until it answers again."""
         if not self._disk or (self._reading and not self._reading.done()):
             return False
-        self._reading = self._reader.submit(self._disk.read, block_hash, self._read)
+        self._reading = self._reader.submit(self._disk.read, block_hash, self._reader_buffer)
         return bool(wait([self._reading], READ_SECONDS).done) and self._reading.result()
 
     def _save(self, block: int, key: BlockKey) -> None:
@@ -155,7 +155,7 @@ class Tiers:
 
     def _write(self, block: int, key: BlockKey) -> None:
         assert self._disk and key.block_hash
-        block_hash, data = key.block_hash, self._written
+        block_hash, data = key.block_hash, self._writer_buffer
         if self._disk.refresh(block_hash):
             return
         if self._copy(block, key, data) or (self._host and self._host.read(block_hash, data)):

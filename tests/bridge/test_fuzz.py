@@ -70,11 +70,8 @@ def test_well_formed_nonsense_crashes_nobody_and_leaks_no_block(target, drafter,
     def tamper(message):
         fields = msgspec.msgpack.decode(msgspec.msgpack.encode(message))
         if chance.random() < 0.3 and fields[0] != "Abort":
-            kept = (
-                fields[1]
-                if fields[0] not in ("Generate", "Reserve", "DraftOpen")
-                else fields[1]["id"]
-            )
+            has_attempt = fields[0] in ("Generate", "Reserve", "DraftOpen")
+            kept = fields[1]["id"] if has_attempt else fields[1]
             frame = HEADER + msgspec.msgpack.encode(mutated(fields, chance))
             with suppress(Broken):
                 changed = Channel().open(memoryview(frame), 0)

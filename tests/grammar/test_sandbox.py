@@ -57,7 +57,7 @@ def test_masks_that_are_each_in_time_but_all_slow_are_ended(monkeypatch):
         return JobResult()
 
     monkeypatch.setattr(matching, "time", Mock(process_time=lambda: clock[0]))
-    monkeypatch.setattr(matching, "_allow", allowed.append)
+    monkeypatch.setattr(matching, "_limit_cpu_time", allowed.append)
     monkeypatch.setattr(matching, "_matcher", Mock())
     monkeypatch.setattr(matching, "_follow", follow)
     jobs = Compile(""), *[Follow(0, [], [])] * 4, Follow(1, [], [])
