@@ -2,21 +2,19 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from .errors import ServerError
 from .stream import error_message, event_lines
 
 _TIMEOUT = httpx.Timeout(60, connect=5)  # A stream that only waits sends keep-alives.
-
-
-class ServerError(Exception):
-    """The message is one line that names the cause."""
+_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,14 @@ class Event:
     seconds: float  # Since the request was sent.
     content: str
     reasoning: str
-    report: dict[str, Any]  # The last has the usage and the timings.
+    report: dict[str, Any]  # Empty, except in the last event: that has the usage and the timings.
+
+
+@dataclass
+class StreamedChat:
+    text: str = ""  # Without the reasoning.
+    arrivals: list[float] = field(default_factory=list)  # Of the events with text or reasoning.
+    report: dict[str, Any] = field(default_factory=dict)
 
 
 def connect(url: str, api_key: str | None) -> httpx.Client:
@@ -37,15 +42,35 @@ def connect(url: str, api_key: str | None) -> httpx.Client:
 
 
 def get(client: httpx.Client, route: str) -> Any:
-    with _replying(client, "GET", route) as reply:
+    with _request(client, "GET", route) as reply:
         return json.loads(reply.read())
+
+
+def served_model(client: httpx.Client) -> str:
+    return get(client, "/v1/models")["data"][0]["id"]
+
+
+def timed_chat(
+    client: httpx.Client,
+    body: dict[str, Any],
+    path: str | None = None,
+    on_text: Callable[[Event], object] = lambda _: None,
+) -> StreamedChat:
+    chat = StreamedChat()
+    for event in stream_chat(client, body, path):
+        chat.report = event.report or chat.report
+        if event.content or event.reasoning:
+            chat.text += event.content
+            chat.arrivals.append(event.seconds)
+            on_text(event)
+    return chat
 
 
 def stream_chat(client: httpx.Client, body: dict[str, Any], path: str | None) -> Iterator[Event]:
     sent, unended = time.perf_counter(), b""
     body = body | {"stream": True, "stream_options": {"include_usage": True}}
     headers = {"X-Twinpool-Path": path} if path else {}
-    with _replying(client, "POST", "/v1/chat/completions", json=body, headers=headers) as reply:
+    with _request(client, "POST", "/v1/chat/completions", json=body, headers=headers) as reply:
         for data in reply.iter_bytes():
             lines, unended = event_lines(unended + data)
             for line in (line[5:] for line in lines if line.startswith(b"data: {")):
@@ -57,11 +82,11 @@ def stream_chat(client: httpx.Client, body: dict[str, Any], path: str | None) ->
 
 
 @contextmanager
-def _replying(
-    client: httpx.Client, method: str, route: str, **sent: Any
+def _request(
+    client: httpx.Client, method: str, route: str, **options: Any
 ) -> Iterator[httpx.Response]:
     try:
-        with client.stream(method, route, **sent) as reply:
+        with client.stream(method, route, **options) as reply:
             if not reply.is_success:
                 raise ServerError(f"{reply.status_code}: {error_message(reply.read())}")
             yield reply
@@ -69,6 +94,13 @@ def _replying(
         raise ServerError(
             f"no usable answer from {client.base_url} ({error}); is it serving there?"
         ) from None
+
+
+def idle_metrics(client: httpx.Client) -> str:
+    """/metrics, once no KV block is in use. A worker reports its counts as it frees its last."""
+    while metric(page := client.get("/metrics").text, "twinpool_kv_blocks_in_use"):
+        time.sleep(_POLL_SECONDS)
+    return page
 
 
 def metric(page: str, name: str, **labels: str) -> float:

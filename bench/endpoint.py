@@ -19,7 +19,7 @@ _KEEP_ALIVE_SECONDS = 2
 
 
 @dataclass(frozen=True)
-class Target:
+class Endpoint:
     url: str  # As `api_root` gives it.
     model: str | None = None
     api_key: str | None = field(default=None, repr=False)
@@ -47,19 +47,19 @@ def api_root(text: str) -> str:
     return str(url.copy_with(path=path, fragment=None))
 
 
-def connect(target: Target) -> httpx.AsyncClient:
+def connect(endpoint: Endpoint) -> httpx.AsyncClient:
     headers = {"Accept-Encoding": "identity"}  # A compressor would hold chunks back.
-    if key := (target.api_key or "").strip():
+    if key := (endpoint.api_key or "").strip():
         if not (key.isascii() and key.isprintable()):
             raise BenchError("--api-key holds a character that HTTP cannot send")
         headers["Authorization"] = f"Bearer {key}"
-    if target.path:
-        headers[_PATH_HEADER] = target.path
-    local = httpx.URL(target.url).host in ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+    if endpoint.path:
+        headers[_PATH_HEADER] = endpoint.path
+    local = httpx.URL(endpoint.url).host in ("localhost", "127.0.0.1", "::1", "0.0.0.0")
     return httpx.AsyncClient(
-        base_url=target.url,
+        base_url=endpoint.url,
         headers=headers,
-        timeout=httpx.Timeout(target.timeout, connect=min(target.timeout, _CONNECT_SECONDS)),
+        timeout=httpx.Timeout(endpoint.timeout, connect=min(endpoint.timeout, _CONNECT_SECONDS)),
         # A bound on connections would queue requests here, and lighten the load in silence.
         limits=httpx.Limits(max_connections=None, keepalive_expiry=_KEEP_ALIVE_SECONDS),
         trust_env=not local,  # A proxy cannot reach this machine's loopback.
@@ -87,18 +87,18 @@ async def only_model(client: httpx.AsyncClient) -> str:
     return models[0]
 
 
-async def ask(
-    client: httpx.AsyncClient, target: Target, prompt: str, max_tokens: int
+async def timed_request(
+    client: httpx.AsyncClient, endpoint: Endpoint, prompt: str, max_tokens: int
 ) -> TimedAnswer:
-    """A failure is told in the answer, with whatever had arrived before it."""
+    """Never raises: a failure is the answer's `error`, beside whatever had arrived before it."""
     body: dict[str, Any] = {
-        "model": target.model,
+        "model": endpoint.model,
         "max_tokens": max_tokens,
-        "temperature": target.temperature,
+        "temperature": endpoint.temperature,
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    if target.route == "chat":
+    if endpoint.route == "chat":
         route, body["messages"] = "chat/completions", [{"role": "user", "content": prompt}]
     else:
         route, body["prompt"] = "completions", prompt

@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 
 import httpx
 
+TWINPOOL = sys.executable, "-P", "-m", "twinpool.cli"
+
 _POLL_SECONDS = 0.1
 _STOP_SECONDS = 10.0
 
@@ -21,7 +23,8 @@ def free_port() -> int:
 
 @contextmanager
 def running(*arguments: object, within: Sequence[str] = ()) -> Iterator[subprocess.Popen[bytes]]:
-    command = [*within, sys.executable, "-P", "-m", "twinpool.cli", *map(str, arguments)]
+    """`twinpool ARGUMENTS`, as a process. `within` goes before it, such as `taskset -c 0`."""
+    command = [*within, *TWINPOOL, *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         try:
             yield process

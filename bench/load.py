@@ -1,4 +1,4 @@
-"""A load: which requests are sent, and when."""
+"""A workload: which requests are sent, and when."""
 
 import random
 from dataclasses import dataclass
@@ -30,8 +30,8 @@ def at_concurrency(users: int, count: int, prompt_tokens: int, output_tokens: in
 
 def at_rate(rate: float, count: int, prompt_tokens: int, output_tokens: int, seed: int) -> Workload:
     """One seed gives each rate the same pattern, faster or slower, so that levels compare."""
-    draws = random.Random(seed)
-    arrivals = accumulate((draws.expovariate(rate) for _ in range(count - 1)), initial=0.0)
+    rng = random.Random(seed)
+    arrivals = accumulate((rng.expovariate(rate) for _ in range(count - 1)), initial=0.0)
     return Workload([Request(each, prompt_tokens, output_tokens) for each in arrivals], rate=rate)
 
 

@@ -23,7 +23,7 @@ def draw(results: Results, file: Path) -> None:
     ]
     if not points:
         raise BenchError(f"nothing to draw in {file}: no answer came in two chunks or more")
-    points.sort(key=lambda point: point[1].load.concurrency or point[1].load.rate or 0)
+    points.sort(key=lambda point: point[1].workload.concurrency or point[1].workload.rate or 0)
     speeds = [speed for speed, _ in points]
     throughputs = [level.summary.tokens_per_second for _, level in points]
     goodputs = [good.tokens_per_second for _, level in points if (good := level.summary.goodput)]
@@ -36,10 +36,10 @@ def draw(results: Results, file: Path) -> None:
         figure.legend(loc="outside lower center", ncols=2, frameon=False)
     for (speed, level), throughput in zip(points, throughputs, strict=True):
         failed = f", {level.summary.failed} failed" if level.summary.failed else ""
-        name = level.load.name + failed
+        name = level.workload.name + failed
         axes.annotate(name, (speed, throughput), xytext=(6, 6), textcoords="offset points")
-    path = f", path {results.target.path}" if results.target.path else ""
-    axes.set_title(f"{results.target.model}{path}", parse_math=False)
+    path = f", path {results.endpoint.path}" if results.endpoint.path else ""
+    axes.set_title(f"{results.endpoint.model}{path}", parse_math=False)
     axes.set_xlabel("tokens/s per user (median)")
     axes.set_ylabel("output tokens/s, all users")
     axes.set_xlim(0, 1.2 * max(speeds))

@@ -28,8 +28,8 @@ _SUBJECTS = (
 
 
 @dataclass(frozen=True)
-class Scale:
-    """How a server counts a prompt. The defaults are a guess, for one that reports no usage."""
+class TokenEstimator:
+    """A prompt's tokens from its characters. The defaults are for a server with no `usage`."""
 
     bare_tokens: float = 40  # With no prose: the chat template, the serial and the question.
     tokens_per_character: float = 0.21
@@ -43,24 +43,24 @@ class Scale:
 
 def prompt(characters: int, seed: int, index: int) -> str:
     """With about this many characters of prose."""
-    draws = random.Random(f"{seed} {index}")
-    subject = draws.choice(_SUBJECTS)
+    rng = random.Random(f"{seed} {index}")
+    subject = rng.choice(_SUBJECTS)
     # Not from the seed: a second run must miss the prefix cache that the first one filled.
     serial = f"{secrets.randbelow(10**8):08}"
     question = f"Now write a very long, detailed essay about {subject}."
-    return f"{serial}. {_prose(characters, draws)}\n\n{question}"
+    return f"{serial}. {_prose(characters, rng)}\n\n{question}"
 
 
-def _prose(characters: int, draws: random.Random) -> str:
+def _prose(characters: int, rng: random.Random) -> str:
     text = ""
     while len(text) <= characters:
-        text += " ".join(draws.sample(_sentences(), len(_sentences()))) + " "
+        text += " ".join(rng.sample(_sentences(), len(_sentences()))) + " "
     return text[: characters + 1].rpartition(" ")[0]
 
 
 @cache
 def _sentences() -> list[str]:
-    """Of Python's reference manual. Those with code in them would vary in tokens per character."""
+    """From Python's reference manual, without code, whose tokens per character would vary."""
     text = " ".join(" ".join(topics.values()).split())
     sentences = re.split(r"(?<=\.) ", text)
     return sorted({each for each in sentences if re.fullmatch(r"[A-Z][A-Za-z ,;-]{30,}\.", each)})

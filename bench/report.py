@@ -6,20 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from .errors import BenchError
-from .summary import GoodputLimits, Level, Record, Results
+from .summary import GoodputLimits, Level, RequestRecord, Results
 
 VERSION = 1  # Raised when a field goes or changes its meaning, not when one is added.
 
 
 def write(results: Results, file: Path) -> None:
-    target = results.target
+    endpoint = results.endpoint
     report = {
         "version": VERSION,
-        "url": target.url,
-        "model": target.model,
-        "route": target.route,
-        "path": target.path,
-        "temperature": target.temperature,
+        "url": endpoint.url,
+        "model": endpoint.model,
+        "route": endpoint.route,
+        "path": endpoint.path,
+        "temperature": endpoint.temperature,
         "seed": results.seed,
         "limits": asdict(results.limits),
         "levels": [_level(level, results.limits) for level in results.levels],
@@ -32,9 +32,9 @@ def write(results: Results, file: Path) -> None:
 
 def _level(level: Level, limits: GoodputLimits) -> dict[str, Any]:
     return {
-        "concurrency": level.load.concurrency,
-        "rate": level.load.rate,
-        "trace": level.load.trace,
+        "concurrency": level.workload.concurrency,
+        "rate": level.workload.rate,
+        "trace": level.workload.trace,
         "seconds": level.seconds,
         "summary": asdict(level.summary),
         "labels": {label: asdict(summary) for label, summary in level.labels.items()},
@@ -42,7 +42,7 @@ def _level(level: Level, limits: GoodputLimits) -> dict[str, Any]:
     }
 
 
-def _record(record: Record, limits: GoodputLimits) -> dict[str, Any]:
+def _record(record: RequestRecord, limits: GoodputLimits) -> dict[str, Any]:
     answer = record.answer
     return {
         "line": record.request.line,

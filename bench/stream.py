@@ -14,7 +14,7 @@ _LONGEST_CAUSE = 300
 class TimedAnswer:
     """Times are in seconds since the request was sent."""
 
-    chunks: list[float] = field(default_factory=list)  # When each that held text arrived.
+    chunks: list[float] = field(default_factory=list)  # When each chunk with text arrived.
     seconds: float = 0
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
@@ -36,7 +36,7 @@ class TimedAnswer:
 
     @property
     def time_per_output_token(self) -> float | None:
-        """None where the whole answer came at once, which shows no pace."""
+        """None if the whole answer arrived at once."""
         if self.output_tokens < 2 or not any(self.gaps):
             return None
         return (self.chunks[-1] - self.chunks[0]) / (self.output_tokens - 1)
@@ -101,7 +101,7 @@ class StreamReader:
 
 
 def event_lines(data: bytes) -> tuple[list[bytes], bytes]:
-    """The whole lines, and the rest. Text would also be cut at U+2028, which a model may write."""
+    """The whole lines, and the rest. Bytes, since `str.splitlines` would also split at U+2028."""
     *lines, rest = data.replace(b"\r", b"\n").split(b"\n")
     return lines, rest
 

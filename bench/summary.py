@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .endpoint import Target
+from .endpoint import Endpoint
 from .load import Workload
 from .stream import TimedAnswer
 from .trace import Request
@@ -25,7 +25,7 @@ class GoodputLimits:
         return " and ".join(f"{name} within {1000 * at:g} ms" for name, at in named.items() if at)
 
     def met_by(self, answer: TimedAnswer) -> bool:
-        """Every gap counts: a mean would hide the stall that another's long prompt causes."""
+        """Every gap counts: a mean would hide the stall that another request's prefill causes."""
         if answer.error or answer.ttft is None:
             return False
         in_time = self.ttft is None or answer.ttft <= self.ttft
@@ -33,14 +33,14 @@ class GoodputLimits:
 
 
 @dataclass(frozen=True)
-class Record:
+class RequestRecord:
     request: Request
     sent: float  # Since the level began.
     answer: TimedAnswer
 
 
 @dataclass(frozen=True)
-class Spread:
+class Distribution:
     mean: float
     p50: float
     p99: float
@@ -61,11 +61,11 @@ class Summary:
     completed: int
     failed: int
     failures: dict[str, int]  # By cause, the commonest first.
-    prompt_tokens: Spread | None
-    output_tokens: Spread | None
-    ttft: Spread | None
-    tbt: Spread | None
-    time_per_output_token: Spread | None
+    prompt_tokens: Distribution | None
+    output_tokens: Distribution | None
+    ttft: Distribution | None
+    tbt: Distribution | None
+    time_per_output_token: Distribution | None
     tokens_per_second_per_user: float | None
     tokens_per_second: float
     requests_per_second: float
@@ -74,8 +74,8 @@ class Summary:
 
 @dataclass(frozen=True)
 class Level:
-    load: Workload
-    records: list[Record]
+    workload: Workload
+    records: list[RequestRecord]
     seconds: float
     summary: Summary
     labels: dict[str, Summary]
@@ -83,13 +83,13 @@ class Level:
 
 @dataclass(frozen=True)
 class Results:
-    target: Target
+    endpoint: Endpoint
     limits: GoodputLimits
     seed: int
     levels: list[Level]
 
 
-def summarize(load: Workload, records: list[Record], limits: GoodputLimits) -> Level:
+def summarize(workload: Workload, records: list[RequestRecord], limits: GoodputLimits) -> Level:
     seconds = max(record.sent + record.answer.seconds for record in records)
     labelled: dict[str, list[TimedAnswer]] = {}
     for record in records:
@@ -97,13 +97,13 @@ def summarize(load: Workload, records: list[Record], limits: GoodputLimits) -> L
             labelled.setdefault(record.request.label, []).append(record.answer)
     labels = {label: _summary(answers, seconds, limits) for label, answers in labelled.items()}
     whole = _summary([record.answer for record in records], seconds, limits)
-    return Level(load, records, seconds, whole, labels)
+    return Level(workload, records, seconds, whole, labels)
 
 
 def _summary(answers: list[TimedAnswer], seconds: float, limits: GoodputLimits) -> Summary:
     completed = [answer for answer in answers if not answer.error]
     good = [answer for answer in completed if limits.met_by(answer)]
-    per_token = _spread(answer.time_per_output_token for answer in completed)
+    per_token = _distribution(answer.time_per_output_token for answer in completed)
 
     def throughput(answers: list[TimedAnswer]) -> float:
         return sum(answer.output_tokens for answer in answers) / seconds
@@ -112,10 +112,10 @@ def _summary(answers: list[TimedAnswer], seconds: float, limits: GoodputLimits) 
         completed=len(completed),
         failed=len(answers) - len(completed),
         failures=dict(Counter(answer.error for answer in answers if answer.error).most_common()),
-        prompt_tokens=_spread(answer.prompt_tokens for answer in completed),
-        output_tokens=_spread(answer.output_tokens for answer in completed),
-        ttft=_spread(answer.ttft for answer in completed),
-        tbt=_spread(gap for answer in completed for gap in answer.gaps),
+        prompt_tokens=_distribution(answer.prompt_tokens for answer in completed),
+        output_tokens=_distribution(answer.output_tokens for answer in completed),
+        ttft=_distribution(answer.ttft for answer in completed),
+        tbt=_distribution(gap for answer in completed for gap in answer.gaps),
         time_per_output_token=per_token,
         tokens_per_second_per_user=1 / per_token.p50 if per_token else None,
         tokens_per_second=throughput(completed),
@@ -124,9 +124,9 @@ def _summary(answers: list[TimedAnswer], seconds: float, limits: GoodputLimits) 
     )
 
 
-def _spread(values: Iterable[float | None]) -> Spread | None:
+def _distribution(values: Iterable[float | None]) -> Distribution | None:
     known = [value for value in values if value is not None]
     if not known:
         return None
     p50, p99 = np.percentile(known, [50, 99])
-    return Spread(float(np.mean(known)), float(p50), float(p99), max(known))
+    return Distribution(float(np.mean(known)), float(p50), float(p99), max(known))

@@ -1,4 +1,4 @@
-"""A benchmark from start to end: find the model, warm up, then apply each load in turn."""
+"""A benchmark from start to end: find the model, warm up, then apply each workload in turn."""
 
 import asyncio
 import time
@@ -8,48 +8,44 @@ from dataclasses import replace
 
 import httpx
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TextColumn,
-    TimeElapsedColumn,
-)
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from .endpoint import Target, ask, connect, only_model
+from .endpoint import Endpoint, connect, only_model, timed_request
 from .errors import BenchError
 from .load import Workload
-from .prompts import Scale, prompt
-from .summary import GoodputLimits, Record, Results, summarize
+from .prompts import TokenEstimator, prompt
+from .summary import GoodputLimits, RequestRecord, Results, summarize
 
 _WARM_UP_OUTPUT_TOKENS = 4
-# Characters of prose: enough to measure tokens per character, and quick to read.
+# Characters of prose: enough to measure tokens per character, and quick to prefill.
 _SHORTEST_SAMPLE, _LONGEST_SAMPLE = 200, 4000
 
 _Send = Callable[[int], Coroutine[None, None, None]]
 
 
-def sweep(target: Target, loads: list[Workload], limits: GoodputLimits, seed: int) -> Results:
+def sweep(
+    endpoint: Endpoint, workloads: list[Workload], limits: GoodputLimits, seed: int
+) -> Results:
     """After Ctrl-C, the results hold the levels that had finished."""
-    results = Results(target, limits, seed, [])
+    results = Results(endpoint, limits, seed, [])
 
     async def run(progress: Progress) -> None:
         nonlocal results
-        async with connect(target) as client:
+        async with connect(endpoint) as client:
             task = progress.add_task("warming up", total=None, failed="")
-            named = replace(target, model=target.model or await only_model(client))
-            results = replace(results, target=named)
-            scale = await _warm_up(client, named, loads, seed)
+            resolved = replace(endpoint, model=endpoint.model or await only_model(client))
+            results = replace(results, endpoint=resolved)
+            estimator = await _warm_up(client, resolved, workloads, seed)
             progress.remove_task(task)
-            for load in loads:
+            for workload in workloads:
                 prompts = [
-                    prompt(scale.characters(each.prompt), seed, index)
+                    prompt(estimator.characters(each.prompt), seed, index)
                     if isinstance(each.prompt, int)
                     else each.prompt
-                    for index, each in enumerate(load.requests)
+                    for index, each in enumerate(workload.requests)
                 ]
-                records = await _apply(client, named, load, prompts, progress)
-                results.levels.append(summarize(load, records, limits))
+                records = await _run_level(client, resolved, workload, prompts, progress)
+                results.levels.append(summarize(workload, records, limits))
 
     with suppress(KeyboardInterrupt), _progress() as progress:
         asyncio.run(run(progress))
@@ -72,58 +68,61 @@ def _progress() -> Progress:
 
 
 async def _warm_up(
-    client: httpx.AsyncClient, target: Target, loads: list[Workload], seed: int
-) -> Scale:
+    client: httpx.AsyncClient, endpoint: Endpoint, workloads: list[Workload], seed: int
+) -> TokenEstimator:
     """Proves that the server answers, and learns how it counts a prompt, without its tokenizer."""
 
     async def count(text: str) -> int | None:
-        answer = await ask(client, target, text, _WARM_UP_OUTPUT_TOKENS)
+        answer = await timed_request(client, endpoint, text, _WARM_UP_OUTPUT_TOKENS)
         if answer.error:
-            raise BenchError(f"a warm-up request to {target.url} failed: {answer.error}")
+            raise BenchError(f"a warm-up request to {endpoint.url} failed: {answer.error}")
         return answer.prompt_tokens
 
     bare = prompt(0, seed, -1)
     bare_tokens = await count(bare)
-    lengths = [each.prompt for load in loads for each in load.requests]
+    lengths = [each.prompt for workload in workloads for each in workload.requests]
     longest = max((length for length in lengths if isinstance(length, int)), default=0)
     if not bare_tokens or not longest:
-        return Scale()
-    # Shorter than the longest prompt, so that it fits any context that the load fits.
-    characters = Scale(bare_tokens).characters(longest) * 3 // 4
+        return TokenEstimator()
+    # Shorter than the longest prompt, so that it fits any context that the workload fits.
+    characters = TokenEstimator(bare_tokens).characters(longest) * 3 // 4
     characters = min(max(characters, _SHORTEST_SAMPLE), _LONGEST_SAMPLE)
     sample = prompt(characters, seed, -1)
     added = (await count(sample) or 0) - bare_tokens
-    return Scale(bare_tokens, added / (len(sample) - len(bare))) if added > 0 else Scale()
+    if added <= 0:
+        return TokenEstimator()
+    return TokenEstimator(bare_tokens, added / (len(sample) - len(bare)))
 
 
-async def _apply(
+async def _run_level(
     client: httpx.AsyncClient,
-    target: Target,
-    load: Workload,
+    endpoint: Endpoint,
+    workload: Workload,
     prompts: list[str],
     progress: Progress,
-) -> list[Record]:
-    task = progress.add_task(load.name, total=len(prompts), failed="")
-    records: dict[int, Record] = {}
+) -> list[RequestRecord]:
+    task = progress.add_task(workload.name, total=len(prompts), failed="")
+    records: dict[int, RequestRecord] = {}
     failed = 0
     began = time.perf_counter()
 
     async def send(index: int) -> None:
         nonlocal failed
-        request, sent = load.requests[index], time.perf_counter() - began
-        answer = await ask(client, target, prompts[index], request.output_tokens)
-        records[index] = Record(request, sent, answer)
+        request, sent = workload.requests[index], time.perf_counter() - began
+        answer = await timed_request(client, endpoint, prompts[index], request.output_tokens)
+        records[index] = RequestRecord(request, sent, answer)
         failed += bool(answer.error)
         progress.update(task, advance=1, failed=f"{failed} failed" if failed else "")
 
-    if load.concurrency:
-        await _in_turn(send, len(prompts), load.concurrency)
+    if workload.concurrency:
+        await _closed_loop(send, len(prompts), workload.concurrency)
     else:
-        await _on_time(send, [began + request.arrival for request in load.requests])
+        await _open_loop(send, [began + request.arrival for request in workload.requests])
     return [records[index] for index in range(len(prompts))]
 
 
-async def _in_turn(send: _Send, count: int, users: int) -> None:
+async def _closed_loop(send: _Send, count: int, users: int) -> None:
+    """Each user sends its next request when its last has ended."""
     waiting = iter(range(count))
 
     async def user() -> None:
@@ -133,8 +132,8 @@ async def _in_turn(send: _Send, count: int, users: int) -> None:
     await asyncio.gather(*(user() for _ in range(users)))
 
 
-async def _on_time(send: _Send, times: list[float]) -> None:
-    """However many are still open: a slow server must not slow its own load."""
+async def _open_loop(send: _Send, times: list[float]) -> None:
+    """Sends each request on time, however many are open: a slow server must not thin its load."""
     async with asyncio.TaskGroup() as group:
         for index, due in enumerate(times):
             await asyncio.sleep(due - time.perf_counter())

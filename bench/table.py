@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .summary import Level, Results, Spread, Summary
+from .summary import Distribution, Level, Results, Summary
 
 _MOST_CAUSES = 5
 _LATE_SECONDS = 0.1
@@ -17,7 +17,7 @@ _UNBOUNDED_WIDTH = 1000
 def show(results: Results) -> None:
     # A narrow terminal may wrap a row, but no figure is ever cut short.
     console = Console(width=_UNBOUNDED_WIDTH, markup=False, highlight=False, emoji=False)
-    console.print(f"{results.target.model} at {results.target.url}")
+    console.print(f"{results.endpoint.model} at {results.endpoint.url}")
     console.print()
     console.print(_table(results))
     console.print()
@@ -25,9 +25,9 @@ def show(results: Results) -> None:
         console.print(f"Goodput counts the requests with {results.limits}.")
     for level in results.levels:
         for note in _notes(level):
-            console.print(f"{level.load.name}: {note}")
+            console.print(f"{level.workload.name}: {note}")
         for failure in _failures(level.summary):
-            console.print(f"{level.load.name}: {failure}", style="red")
+            console.print(f"{level.workload.name}: {failure}", style="red")
 
 
 def _table(results: Results) -> Table:
@@ -37,7 +37,7 @@ def _table(results: Results) -> Table:
     for heading in headings + (["goodput\ntokens/s"] if results.limits else []):
         table.add_column(heading, justify="right")
     for level in results.levels:
-        table.add_row(level.load.name, *_cells(level.summary))
+        table.add_row(level.workload.name, *_cells(level.summary))
         for label, summary in level.labels.items():
             table.add_row(Text(f" {label}"), *_cells(summary))
     return table
@@ -54,8 +54,8 @@ def _cells(summary: Summary) -> Iterator[str]:
         yield f"{_figure(good.tokens_per_second)} ({100 * good.requests // sent}%)"
 
 
-def _milliseconds(spread: Spread | None) -> str:
-    return f"{_figure(1000 * spread.p50)}/{_figure(1000 * spread.p99)}" if spread else "-"
+def _milliseconds(times: Distribution | None) -> str:
+    return f"{_figure(1000 * times.p50)}/{_figure(1000 * times.p99)}" if times else "-"
 
 
 def _figure(value: float | None) -> str:
@@ -77,7 +77,7 @@ def _notes(level: Level) -> Iterator[str]:
     if any(answer.completion_tokens is None for answer in answers):
         yield "the server reported no usage, so each chunk was counted as one token"
     late = max(record.sent - record.request.arrival for record in level.records)
-    if not level.load.concurrency and late > _LATE_SECONDS:
+    if not level.workload.concurrency and late > _LATE_SECONDS:
         yield f"this client fell behind, and sent requests up to {1000 * late:.0f} ms late"
 
 

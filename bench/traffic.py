@@ -10,7 +10,8 @@ import time
 from itertools import count
 from threading import Thread
 
-from .client import ServerError, connect, get, stream_chat
+from .client import connect, served_model, timed_chat
+from .errors import ServerError
 from .prompts import prompt
 
 PATHS = "split", "draft", "attention", "local", "auto"
@@ -21,23 +22,17 @@ _RETRY_SECONDS = 5
 
 
 def _user(url: str, number: int) -> None:
-    chance = random.Random(number)
+    rng = random.Random(number)
     with connect(url, os.environ.get("TWINPOOL_API_KEY")) as client:
         for chat in count(number * len(PATHS) // USERS):
             path, messages = PATHS[chat % len(PATHS)], []
+            questions = prompt(rng.choice([40, 300, 900]), number, chat), rng.choice(FOLLOW_UPS)
             try:
-                body = {"model": get(client, "/v1/models")["data"][0]["id"], "temperature": 0.3}
-                for text in (
-                    prompt(chance.choice([40, 300, 900]), number, chat),
-                    chance.choice(FOLLOW_UPS),
-                ):
-                    messages.append({"role": "user", "content": text})
-                    events = stream_chat(
-                        client, body | {"messages": messages, "max_tokens": 48}, path
-                    )
-                    messages.append(
-                        {"role": "assistant", "content": "".join(e.content for e in events)}
-                    )
+                body = {"model": served_model(client), "temperature": 0.3, "max_tokens": 48}
+                for question in questions:
+                    messages.append({"role": "user", "content": question})
+                    answer = timed_chat(client, body | {"messages": messages}, path)
+                    messages.append({"role": "assistant", "content": answer.text})
             except ServerError as error:
                 print(f"{path}: {error}", file=sys.stderr, flush=True)
                 time.sleep(_RETRY_SECONDS)

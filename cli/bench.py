@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from .failure import StartError, one_line_failures
-from .options import PathChoice, option, parse_duration
+from .options import PathChoice, duration, option
 
 if TYPE_CHECKING:
     from ..bench.load import Workload
@@ -22,7 +22,7 @@ _INTERRUPTED = 130
 
 
 def _duration(name: str, help: str) -> Any:
-    return option(name, help, parser=parse_duration, metavar="DURATION")
+    return duration(name, help, metavar="DURATION")
 
 
 Url = Annotated[
@@ -106,34 +106,31 @@ def bench(
 ) -> None:
     """Measure the latency and throughput of any OpenAI-compatible server."""
     from ..bench import plot, report, table
-    from ..bench.endpoint import Target, api_root
-    from ..bench.errors import BenchError
+    from ..bench.endpoint import Endpoint, api_root
     from ..bench.summary import GoodputLimits
     from ..bench.sweep import sweep
 
     with one_line_failures():
-        try:
-            target = Target(api_root(url), model, api_key, path, route, temperature, timeout)
-            loads = _loads(concurrency, rate, trace, requests, prompt_tokens, output_tokens, seed)
-            check_outputs(trace, json_file, plot_file)
+        endpoint = Endpoint(api_root(url), model, api_key, path, route, temperature, timeout)
+        lengths = prompt_tokens, output_tokens
+        workloads = _workloads(concurrency, rate, trace, requests, *lengths, seed)
+        check_outputs(trace, json_file, plot_file)
+        if plot_file:
+            plot.check_format(plot_file)
+        results = sweep(endpoint, workloads, GoodputLimits(ttft_limit, tbt_limit), seed)
+        if results.levels:
+            table.show(results)
+            if json_file:
+                report.write(results, json_file)
             if plot_file:
-                plot.check_format(plot_file)
-            results = sweep(target, loads, GoodputLimits(ttft_limit, tbt_limit), seed)
-            if results.levels:
-                table.show(results)
-                if json_file:
-                    report.write(results, json_file)
-                if plot_file:
-                    plot.draw(results, plot_file)
-        except BenchError as error:
-            raise StartError(str(error)) from None
-    if len(results.levels) < len(loads):
+                plot.draw(results, plot_file)
+    if len(results.levels) < len(workloads):
         raise typer.Exit(_INTERRUPTED)
     if any(level.summary.failed for level in results.levels):
         raise typer.Exit(1)
 
 
-def _loads(
+def _workloads(
     concurrency: str | None,
     rate: str | None,
     trace: Path | None,
@@ -178,7 +175,7 @@ def _levels(text: str, kind: type[float], advice: str) -> list[Any]:
 
 
 def check_outputs(trace: Path | None, *outputs: Path | None) -> None:
-    """Now, so that a mistyped name does not cost a whole run."""
+    """Checks the output files before the run, so that a mistyped name does not waste it."""
     taken = {trace.resolve()} if trace else set()
     for file in filter(None, outputs):
         if file.resolve() in taken:

@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,7 +10,7 @@ from . import options as o
 from .failure import one_line_failures
 
 if TYPE_CHECKING:
-    import httpx
+    from ..bench.client import Event
 
 System = Annotated[str | None, o.option("system", "A system message.", "chat-system")]
 Temperature = Annotated[
@@ -32,55 +31,37 @@ def chat(
     path: Path = None,
 ) -> None:
     """Chat with a running server. /clear forgets the chat, Ctrl-C stops an answer, Ctrl-D ends."""
-    from ..bench.client import ServerError, connect, get
+    from ..bench.client import connect, served_model, timed_chat
+    from ..bench.errors import ServerError
 
     with suppress(ImportError):
         import readline  # noqa: F401  It gives `input` editing and a history.
 
     with one_line_failures(), connect(url, api_key) as client:
-        model = get(client, "/v1/models")["data"][0]["id"]
+        model = served_model(client)
         settings = {"model": model, "temperature": temperature, "max_tokens": max_tokens}
-        talk = _Talk(
-            client, settings, path, [{"role": "system", "content": system}] if system else []
-        )
-        typer.secho(
-            f"{_printable(model)} at {url}. /clear forgets the chat; Ctrl-D ends it.", dim=True
-        )
-        kept = len(talk.messages)
+        greeting = f"{_printable(model)} at {url}. /clear forgets the chat; Ctrl-D ends it."
+        typer.secho(greeting, dim=True)
+        history = opening = [{"role": "system", "content": system}] if system else []
         while (line := _read_line()) is not None:
             if line == "/clear":
-                del talk.messages[kept:]
+                history = opening
             elif line:
+                messages = [*history, {"role": "user", "content": line}]
                 try:
-                    talk.answer(line)
+                    answer = timed_chat(client, settings | {"messages": messages}, path, _show)
+                    # Only a finished answer joins the history, and its question with it.
+                    history = [*messages, {"role": "assistant", "content": answer.text}]
+                    typer.secho(f"\n{_figures(answer.arrivals, answer.report)}", dim=True)
                 except ServerError as error:
                     typer.secho(f"\n{error}", fg="red", err=True)
                 except KeyboardInterrupt:
                     typer.secho("\nStopped.", dim=True)
 
 
-@dataclass
-class _Talk:
-    client: "httpx.Client"
-    settings: dict[str, Any]
-    path: str | None
-    messages: list[dict[str, str]]
-
-    def answer(self, question: str) -> None:
-        """The chat grows only by answers that were finished."""
-        from ..bench.client import stream_chat
-
-        asked = {"role": "user", "content": question}
-        body = self.settings | {"messages": [*self.messages, asked]}
-        answer, arrivals, report = "", [], {}
-        for event in stream_chat(self.client, body, self.path):
-            if event.reasoning or event.content:
-                arrivals.append(event.seconds)
-            typer.secho(_printable(event.reasoning), dim=True, nl=False)
-            typer.echo(_printable(event.content), nl=False)
-            answer, report = answer + event.content, event.report or report
-        self.messages += asked, {"role": "assistant", "content": answer}
-        typer.secho(f"\n{_figures(arrivals, report)}", dim=True)
+def _show(event: "Event") -> None:
+    typer.secho(_printable(event.reasoning), dim=True, nl=False)
+    typer.echo(_printable(event.content), nl=False)
 
 
 def _figures(arrivals: list[float], report: dict[str, Any]) -> str:
@@ -89,10 +70,8 @@ def _figures(arrivals: list[float], report: dict[str, Any]) -> str:
     if tokens and len(arrivals) > 1:
         figures.append(f"{(tokens - 1) / (arrivals[-1] - arrivals[0]):.1f} tokens/s")
     if timings:
-        figures.append(
-            f"{timings['draft_tokens_accepted']} of {timings['draft_tokens']} drafts accepted"
-        )
-        figures.append(f"path {timings['path']}")
+        accepted, drafted = timings["draft_tokens_accepted"], timings["draft_tokens"]
+        figures += f"{accepted} of {drafted} drafts accepted", f"path {timings['path']}"
     return f"[{', '.join(figures)}]"
 
 

@@ -24,15 +24,15 @@ from ..worker.budget import PROCESS_BYTES
 from ..worker.cgroups import MemoryLimit, memory_limit
 from ..worker.devices import assign, check_group, gpus
 from ..worker.host import Share, free_memory, usable_cores
-from .failure import PREFIX
+from .failure import PREFIX, describe_exit
 
 log = logging.getLogger(__name__)
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.25, 30.0  # Seconds before a restart; each is twice the last.
 _SETTLED_SECONDS = 2.0  # A worker that has served this long is not failing at start-up.
-_FROZEN_SECONDS = 10.0  # For one that the router has dropped to join again by itself.
-_STOP_SECONDS = 7.0  # To finish writing to the disk cache.
-# These are meant for workers that are started by hand.
+_FROZEN_SECONDS = 10.0  # A worker that the router dropped has this long to rejoin, or is killed.
+_STOP_SECONDS = 7.0  # How long a stopping worker may go on writing to the disk cache.
+# These variables are meant for workers that are started by hand.
 _NOT_INHERITED = (
     "MEMORY",
     "BLOCK_SIZE",
@@ -59,25 +59,25 @@ class PoolSettings:
 
 
 @dataclass(frozen=True)
-class Family:
+class LocalWorkers:
     pools: list[PoolSettings]
-    cards: dict[str, int]  # The bytes that are free on each.
+    gpu_memory: dict[str, int]  # Free bytes, by device.
     lend: bool
-    options: Mapping[str, Any]  # That every worker gets.
+    options: Mapping[str, Any]  # Given to every worker.
 
 
-class Child:
+class WorkerProcess:
+    """Restarted, with exponential backoff, whenever it exits or hangs."""
+
     def __init__(self, pool: PoolName, share: Share, options: dict[str, object]) -> None:
         self._pool, self._share, self._options = pool, share, options
         self._delay = 0.0
         self._start()
 
-    def last_words(self) -> str:
-        """Why it ended."""
-        said = self.process.communicate()[0].strip()
-        code = self.process.returncode
-        how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-        return said.removeprefix(PREFIX) or f"the {self._pool} worker {how}"
+    def exit_reason(self) -> str:
+        """The line that it printed as it failed, or else its exit status."""
+        line = self.process.communicate()[0].strip().removeprefix(PREFIX)
+        return line or f"the {self._pool} worker {describe_exit(self.process.returncode)}"
 
     def supervise(self, joined: Collection[int], now: float) -> None:
         """`joined` are the process ids of the router's workers."""
@@ -88,7 +88,7 @@ class Child:
             self._free_cores()
             self._delay = min(_LONGEST_DELAY, max(_FIRST_DELAY, 2 * self._delay))
             self._start_at = now + self._delay
-            log.warning("Starting a worker again in %g s: %s.", self._delay, self.last_words())
+            log.warning("Starting a worker again in %g s: %s.", self._delay, self.exit_reason())
         elif self.process.pid in joined:
             self._joined_at, self._seen_at = self._joined_at or now, now
             if now - self._joined_at > _SETTLED_SECONDS:
@@ -101,8 +101,8 @@ class Child:
     def _start(self) -> None:
         self._start_at: float | None = None
         self._joined_at = self._seen_at = 0.0
-        theirs = {f"TWINPOOL_{name}" for name in _NOT_INHERITED}
-        environment = {name: value for name, value in os.environ.items() if name not in theirs}
+        dropped = {f"TWINPOOL_{name}" for name in _NOT_INHERITED}
+        environment = {name: value for name, value in os.environ.items() if name not in dropped}
         # Not as arguments, which would show the secret to every user of the machine.
         environment |= {
             f"TWINPOOL_{name.upper()}": str(value)
@@ -127,7 +127,7 @@ class Child:
 
 
 def divide(cores: list[int], pools: list[PoolName], memory: int, busy_file: str) -> list[Share]:
-    """Equal runs of cores for the workers of `pools`, each core lent to one of the other pool."""
+    """An equal range of cores for each rank in `pools`. Each core is lent to the other pool."""
     count, options = len(pools), [f"--{pool}-memory" for pool in pools]
     edges = [-(-len(cores) * index // count) for index in range(count + 1)]
     if len(cores) < count:
@@ -139,15 +139,15 @@ def divide(cores: list[int], pools: list[PoolName], memory: int, busy_file: str)
         lent = [
             (cpu, index) for index in range(count) if pools[index] == pool for cpu in own[index]
         ]
-        for borrower, seat in zip(cycle(borrowers), lent):
-            borrowed[borrower].append(seat)
+        for borrower, core in zip(cycle(borrowers), lent):
+            borrowed[borrower].append(core)
     return [
         Share(own[i], memory, count, options[i], i, borrowed[i], busy_file) for i in range(count)
     ]
 
 
 def grouped(by_rank: list[Share], sizes: list[int]) -> list[Share]:
-    """Each worker's share, from its ranks'. Its first rank's byte says when all of them work."""
+    """Merges the shares of each worker's ranks. The first rank's busy flag stands for them all."""
     firsts = list(accumulate(sizes, initial=0))
     leader = [first for first, size in zip(firsts, sizes, strict=False) for _ in range(size)]
     return [
@@ -160,7 +160,7 @@ def grouped(by_rank: list[Share], sizes: list[int]) -> list[Share]:
     ]
 
 
-def on_devices(
+def assign_devices(
     pools: list[PoolSettings], precision: str, require_gpu: bool
 ) -> tuple[list[PoolSettings], dict[str, int]]:
     """The pools with a device in place of each `auto`, and the machine's GPUs."""
@@ -174,59 +174,58 @@ def on_devices(
 
 
 @contextmanager
-def started(family: Family, bridge: str, folder: Path) -> Iterator[list[Child]]:
-    names: list[PoolName] = [pool.name for pool in family.pools for _ in pool.devices]
-    devices = [device for pool in family.pools for device in pool.devices]
+def start_workers(local: LocalWorkers, bridge: str, folder: Path) -> Iterator[list[WorkerProcess]]:
+    names: list[PoolName] = [pool.name for pool in local.pools for _ in pool.devices]
+    devices = [device for pool in local.pools for device in pool.devices]
     busy_file = folder / "busy"
     busy_file.write_bytes(bytes(len(devices)))
-    workers = [(pool, index) for pool in family.pools for index in range(pool.workers)]
-    by_rank, limit = divide(usable_cores(), names, free_memory(), str(busy_file)), memory_limit()
-    children: list[Child] = []
+    workers = [(pool, index) for pool in local.pools for index in range(pool.workers)]
+    by_rank = divide(usable_cores(), names, free_memory(), str(busy_file))
+    shares, limit = grouped(by_rank, [pool.ranks for pool, _ in workers]), memory_limit()
+    children: list[WorkerProcess] = []
     try:
-        for (pool, index), share in zip(
-            workers, grouped(by_rank, [p.ranks for p, _ in workers]), strict=True
-        ):
-            check_group(its := devices[share.index : share.index + pool.ranks])
-            device = its[0]
+        for (pool, index), share in zip(workers, shares, strict=True):
+            check_group(group := devices[share.index : share.index + pool.ranks])
             port = pool.first_port + index if pool.first_port and "tcp:" in bridge else None
             own = {
                 "router": bridge.replace("//0.0.0.0:", "//127.0.0.1:"),
-                "device": ",".join(its),
+                "device": ",".join(group),
                 "bridge_port": port,
             }
             if "//0.0.0.0:" in bridge:
                 own |= {"bridge_host": "0.0.0.0", "advertise": urlsplit(dialled(bridge)).hostname}
             share = replace(
                 share,
-                borrowed=share.borrowed * family.lend,
+                borrowed=share.borrowed if local.lend else [],
                 folder=str(folder),
-                memory_limit=limit and _part_of(limit, family, share.index, pool.ranks),
+                memory_limit=limit and _worker_limit(limit, local, share.index, pool.ranks),
             )
-            if device in family.cards:
-                share = replace(share, card_memory=family.cards[device] // devices.count(device))
-            children.append(Child(pool.name, share, {**family.options, **pool.options, **own}))
+            if (free := local.gpu_memory.get(group[0])) is not None:
+                share = replace(share, card_memory=free // devices.count(group[0]))
+            options = {**local.options, **pool.options, **own}
+            children.append(WorkerProcess(pool.name, share, options))
         yield children
     finally:
-        _stop([child.process for child in children], gently=bool(family.options.get("disk_cache")))
+        _stop([child.process for child in children], gently=bool(local.options.get("disk_cache")))
 
 
-def _part_of(limit: MemoryLimit, family: Family, first: int, ranks: int) -> MemoryLimit:
-    """The limit for the worker whose ranks begin at `first`, with what the others will take."""
+def _worker_limit(limit: MemoryLimit, local: LocalWorkers, first: int, ranks: int) -> MemoryLimit:
+    """The cgroup's limit as the worker whose ranks begin at `first` sees it, beside the others."""
     budgets = [
         pool.options["memory"] if device == "cpu" else None
-        for pool in family.pools
+        for pool in local.pools
         for device in pool.devices
     ]
     del budgets[first : first + ranks]
-    host_caches = (family.options.get("host_cache") or 0) * sum(map(bool, budgets))
-    router = PROCESS_BYTES // 2  # It is yet to grow.
-    kinds = {(each, p.ranks, p.options["precision"]) for p in family.pools for each in p.devices}
+    host_caches = (local.options.get("host_cache") or 0) * sum(map(bool, budgets))
+    router = PROCESS_BYTES // 2  # Room for the router to grow.
+    kinds = {(each, p.ranks, p.options["precision"]) for p in local.pools for each in p.devices}
     taken = limit.taken + router + host_caches
     return MemoryLimit(limit.size, taken, tuple(budgets), are_alike=len(kinds) == 1)
 
 
 def _stop(processes: list[subprocess.Popen[str]], gently: bool) -> None:
-    deadline = time.monotonic() + _STOP_SECONDS * gently
+    deadline = time.monotonic() + (_STOP_SECONDS if gently else 0)
     for process in processes:
         process.send_signal(signal.SIGUSR1)
     for process in processes:

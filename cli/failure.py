@@ -1,4 +1,4 @@
-"""What stops start-up is told in one line, with no traceback."""
+"""Reports the errors that a user can mend in one line, with no traceback."""
 
 import re
 import resource
@@ -22,13 +22,15 @@ class StartError(Exception):
 @contextmanager
 def one_line_failures(stream: TextIO | None = None) -> Iterator[None]:
     # Not at the top, where they would slow `twinpool --help` by most of a second.
-    from ..bench.client import ServerError
+    from ..bench.errors import BenchError, ServerError
     from ..bridge.links import LinkError
     from ..checkpoint.config import CheckpointError
+    from ..planner.errors import PlanError
     from ..server.monitoring.trace import TraceError
     from ..worker.budget import BudgetError
 
-    expected = StartError, CheckpointError, BudgetError, LinkError, TraceError, ServerError
+    expected = StartError, CheckpointError, BudgetError, LinkError, TraceError
+    expected += ServerError, BenchError, PlanError
     try:
         yield
     except Exception as error:
@@ -36,6 +38,10 @@ def one_line_failures(stream: TextIO | None = None) -> Iterator[None]:
             raise
         print(PREFIX + " ".join(line.split()), file=stream or sys.stderr, flush=True)
         raise SystemExit(1) from None
+
+
+def describe_exit(code: int) -> str:
+    return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
 
 
 def _out_of_memory(error: BaseException | None) -> str | None:

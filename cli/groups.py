@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ..server.router import RouterSettings
     from ..worker.loading import TierSettings
 
-_USUAL_DISK_CACHE = cast(int, "16GiB")  # As --help shows it; typer parses it.
+_DISK_CACHE_SIZE = cast(int, "16GiB")  # As --help shows it; typer parses it.
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class BridgeOptions:
 class CacheOptions:
     host_cache: o.HostCache = None
     disk_cache: o.DiskCache = None
-    disk_cache_size: o.DiskCacheSize = _USUAL_DISK_CACHE
+    disk_cache_size: o.DiskCacheSize = _DISK_CACHE_SIZE
 
     def settings(self) -> "TierSettings":
         from ..worker.loading import TierSettings
@@ -86,10 +86,10 @@ class RouterOptions:
         from ..server.router import RouterSettings
 
         model = self.model or o.DEFAULT_MODEL
-        usual_drafter = o.DEFAULT_DRAFTER if model == o.DEFAULT_MODEL else "ngram"
+        default_drafter = o.DEFAULT_DRAFTER if model == o.DEFAULT_MODEL else "ngram"
         return RouterSettings(
             model=model,
-            draft_model=self.draft_model or usual_drafter,
+            draft_model=self.draft_model or default_drafter,
             path=None if self.path == "auto" else self.path,
             precision=None if self.precision == "auto" else self.precision,
             max_context=self.max_context,

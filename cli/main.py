@@ -30,7 +30,7 @@ app = typer.Typer(
 
 
 @app.command()
-@o.spread
+@o.with_option_groups
 def serve(
     shared: RouterOptions,
     joining: BridgeOptions,
@@ -55,7 +55,7 @@ def serve(
 ) -> None:
     """Run the router and both pools on this machine."""
     from ..worker.devices import for_ranks
-    from .children import Family, PoolSettings, on_devices
+    from .children import LocalWorkers, PoolSettings, assign_devices
     from .running import run_all
 
     prefill = {
@@ -73,18 +73,18 @@ def serve(
     }
     options = asdict(joining) | asdict(caches) | {"precision": shared.precision}
     with one_line_failures():
-        reading = _ranks("prefill", prefill_tensor_parallel, prefill_context_parallel)
-        writing = decode_tensor_parallel
-        writers = for_ranks(decode_device, writing, decode_workers) * (decode_workers != 0)
+        prefill_ranks = _ranks("prefill", prefill_tensor_parallel, prefill_context_parallel)
+        decode_devices = for_ranks(decode_device, decode_tensor_parallel, decode_workers)
+        if decode_workers == 0:
+            decode_devices = []
+        prefill_devices = for_ranks(prefill_device, prefill_ranks, prefill_workers)
         pools = [
-            PoolSettings(
-                "prefill", for_ranks(prefill_device, reading, prefill_workers), reading, prefill
-            ),
-            PoolSettings("decode", writers, writing, decode, bridge_port),
+            PoolSettings("prefill", prefill_devices, prefill_ranks, prefill),
+            PoolSettings("decode", decode_devices, decode_tensor_parallel, decode, bridge_port),
         ]
-        pools, cards = on_devices(pools, shared.precision, require_gpu)
-        family = Family(pools, cards, not no_lend, options)
-        run_all(shared.settings(joining), shared.host, shared.port, bridge, family)
+        pools, gpu_memory = assign_devices(pools, shared.precision, require_gpu)
+        local = LocalWorkers(pools, gpu_memory, not no_lend, options)
+        run_all(shared.settings(joining), shared.host, shared.port, bridge, local)
 
 
 def _ranks(pool: "PoolName", tensor: int, context: int) -> int:
@@ -96,7 +96,7 @@ def _ranks(pool: "PoolName", tensor: int, context: int) -> int:
 
 
 @app.command()
-@o.spread
+@o.with_option_groups
 def router(
     shared: RouterOptions, joining: BridgeOptions, bridge: o.Bridge = o.DEFAULT_BRIDGE
 ) -> None:
@@ -109,7 +109,7 @@ def router(
 
 def _add_worker_command(pool: "PoolName") -> None:
     @app.command(pool, help=f"Run one {pool} worker. It learns the models from the router.")
-    @o.spread
+    @o.with_option_groups
     def command(
         joining: BridgeOptions,
         caches: CacheOptions,
@@ -145,9 +145,10 @@ def _add_worker_command(pool: "PoolName") -> None:
         with one_line_failures():
             keys = joining.keys()
             ranks = _ranks(pool, tensor_parallel, context_parallel)
-            if len(devices := for_ranks(device, here := ranks_here(ranks), None)) != here:
+            here = ranks_here(ranks)
+            if len(devices := for_ranks(device, here, None)) != here:
                 raise StartError("a worker has one device for each rank; add --tensor-parallel")
-            if not share:  # `serve` has chosen for its own.
+            if not share:  # `serve` has already assigned its workers' devices.
                 found = [] if device == "cpu" else gpus()
                 if is_under_torchrun():  # Each rank chooses for itself, and all must agree.
                     found = sorted(found, key=lambda name: (len(name), name))
@@ -173,6 +174,6 @@ app.command()(plan)
 def main() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("twinpool").setLevel(logging.INFO)
-    # Leave by the way of `finally`, as Ctrl-C does.
+    # Exit through the `finally` blocks, as Ctrl-C does.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     app(prog_name="twinpool")

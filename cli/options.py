@@ -14,7 +14,6 @@ DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_BRIDGE = "tcp://127.0.0.1:8100"
 DEFAULT_URL = "http://127.0.0.1:8000"
 
-
 PathChoice = Literal["auto", "split", "draft", "attention", "local"]
 PrecisionChoice = Literal["auto", "int8", "bfloat16", "float32"]
 
@@ -24,11 +23,11 @@ def option(name: str, help: str, variable: str = "", **settings: Any) -> Any:
     return typer.Option(f"--{name}", envvar=variable, help=help, show_envvar=False, **settings)
 
 
-def spread(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer the fields of each parameter that is a dataclass, as options in its place."""
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Lets a command take a group of options as a dataclass. typer sees each of its fields."""
     given = inspect.signature(command).parameters
     groups: dict[str, Any] = {
-        n: p.annotation for n, p in given.items() if is_dataclass(p.annotation)
+        name: each.annotation for name, each in given.items() if is_dataclass(each.annotation)
     }
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
@@ -77,7 +76,7 @@ def parse_address(text: str) -> str:
 
 
 def parse_devices(text: str) -> str:
-    """With commas between them, and a number for each card."""
+    """Normalises a list: `CUDA cpu` becomes `cuda:0,cpu`."""
     devices = [{"cuda": "cuda:0"}.get(d, d) for d in str(text).lower().replace(",", " ").split()]
     if not devices or not all(re.fullmatch("auto|cpu|mps|cuda:[0-9]+", d) for d in devices):
         raise typer.BadParameter(f"{text!r} is not auto, cpu, mps or cuda:N, or a list of those")
@@ -98,6 +97,18 @@ def _parse_threads(text: str) -> int:
     return max(1, len(usable_cores()) * int(match[1]) // 100) if match[2] else int(match[1])
 
 
+def duration(name: str, help: str, variable: str = "", metavar: str = "TIME") -> Any:
+    return option(name, help, variable, parser=parse_duration, metavar=metavar)
+
+
+def _size(name: str, help: str) -> Any:
+    return option(name, help, parser=parse_size, metavar="SIZE")
+
+
+def _address(name: str, help: str) -> Any:
+    return option(name, help, parser=parse_address, metavar="tcp://HOST:PORT")
+
+
 def _devices(pool: str) -> Any:
     help = "auto, cpu, mps or cuda:N. A list has a worker, or a rank, on each."
     return option(f"{pool}-device", help, parser=parse_devices, metavar="DEVICES")
@@ -113,8 +124,7 @@ def _ranks(name: str, what: str) -> Any:
 
 
 def _memory(name: str, whose: str) -> Any:
-    help = f"Budget of {whose}, such as 4GiB. Default: from free memory."
-    return option(name, help, parser=parse_size, metavar="SIZE")
+    return _size(name, f"Budget of {whose}, such as 4GiB. Default: from free memory.")
 
 
 Model = Annotated[
@@ -166,19 +176,9 @@ MaxContext = Annotated[
     int | None,
     option("max-context", "Tokens of prompt and answer. Default: the most that fit.", min=2),
 ]
-Bridge = Annotated[
-    str, option("bridge", "Where workers join.", parser=parse_address, metavar="tcp://HOST:PORT")
-]
+Bridge = Annotated[str, _address("bridge", "Where workers join.")]
 
-ServeBridge = Annotated[
-    str | None,
-    option(
-        "bridge",
-        "Let workers of other machines join here.",
-        parser=parse_address,
-        metavar="tcp://HOST:PORT",
-    ),
-]
+ServeBridge = Annotated[str | None, _address("bridge", "Let workers of other machines join here.")]
 ServeBridgePort = Annotated[
     int | None,
     option("bridge-port", "With --bridge: the first decode worker's port.", min=1, max=65000),
@@ -189,27 +189,18 @@ BridgeSecret = Annotated[
 BridgeSecretFile = Annotated[
     str | None, option("bridge-secret-file", "A file that holds the secret.", metavar="FILE")
 ]
-DrainTime = Annotated[
-    float,
-    option(
-        "drain-time", "For open requests, after SIGTERM.", parser=parse_duration, metavar="TIME"
-    ),
-]
+DrainTime = Annotated[float, duration("drain-time", "For open requests, after SIGTERM.")]
 HostCache = Annotated[
     int | None,
-    option(
+    _size(
         "host-cache",
         "Each worker's memory for evicted KV. Default: up to 1GiB, or none beside a given budget.",
-        parser=parse_size,
-        metavar="SIZE",
     ),
 ]
 DiskCache = Annotated[
     str | None, option("disk-cache", "Keep KV in this folder, across restarts.", metavar="FOLDER")
 ]
-DiskCacheSize = Annotated[
-    int, option("disk-cache-size", "The folder's limit.", parser=parse_size, metavar="SIZE")
-]
+DiskCacheSize = Annotated[int, _size("disk-cache-size", "The folder's limit.")]
 
 TbtTarget = Annotated[
     float | None,
@@ -222,32 +213,12 @@ TbtTarget = Annotated[
     ),
 ]
 MaxQueueTime = Annotated[
-    float,
-    option(
-        "max-queue-time",
-        "A request that would wait longer behind others gets 429.",
-        parser=parse_duration,
-        metavar="TIME",
-    ),
+    float, duration("max-queue-time", "A request that would wait longer behind others gets 429.")
 ]
 TtftLimit = Annotated[
-    float,
-    option(
-        "ttft-limit",
-        "For goodput: the longest wait for a first token.",
-        parser=parse_duration,
-        metavar="TIME",
-    ),
+    float, duration("ttft-limit", "For goodput: the longest wait for a first token.")
 ]
-TbtLimit = Annotated[
-    float,
-    option(
-        "tbt-limit",
-        "For goodput: the longest gap in an answer.",
-        parser=parse_duration,
-        metavar="TIME",
-    ),
-]
+TbtLimit = Annotated[float, duration("tbt-limit", "For goodput: the longest gap in an answer.")]
 NoOverlap = Annotated[bool, option("no-overlap", "Let the pools take turns, in lock-step.")]
 NoLend = Annotated[bool, option("no-lend", "Keep each pool to its own cores.")]
 LendFolder = Annotated[
@@ -294,9 +265,7 @@ PrefillContextParallel = Annotated[int, _ranks("prefill-context-parallel", "each
 TensorParallel = Annotated[int, _ranks("tensor-parallel", "the model")]
 ContextParallel = Annotated[int, _ranks("context-parallel", "each prompt; for prefill")]
 
-Router = Annotated[
-    str, option("router", "The router's --bridge.", parser=parse_address, metavar="tcp://HOST:PORT")
-]
+Router = Annotated[str, _address("router", "The router's --bridge.")]
 Device = Annotated[
     str,
     option(

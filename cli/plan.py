@@ -1,5 +1,8 @@
 """`twinpool plan`: its options, and the question that they make."""
 
+# Defaults such as "2s" are text, so that --help shows their units. typer parses them.
+# pyright: reportAssignmentType=false
+
 import json
 import math
 import re
@@ -8,13 +11,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean
-from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from . import options as o
 from .bench import check_outputs
 from .failure import StartError, one_line_failures
-from .options import DEFAULT_DRAFTER, DEFAULT_MODEL, ClientKey, option, parse_duration, spread
 
 if TYPE_CHECKING:
     from ..planner.catalogue import Device
@@ -24,7 +27,7 @@ if TYPE_CHECKING:
 _CHIPS = 256  # Of each device, where none is named.
 _PROMPT_TOKENS, _OUTPUT_TOKENS = 1024, 256
 _MOST_TRACED = 5000  # Requests.
-_BURST = 100  # Pools are sized for the rate at which so many came, at the most.
+_BURST = 100  # Pools are sized for a trace's peak rate, over this many consecutive requests.
 
 
 def _parse_bandwidth(text: str) -> float:
@@ -35,21 +38,21 @@ def _parse_bandwidth(text: str) -> float:
     return float(match[1]) * 1000 ** " KMGT".index(match[2].upper()) / (1 if match[3] == "B" else 8)
 
 
-def _own(name: str, help: str, **settings: Any) -> Any:
-    """Its variable begins with TWINPOOL_PLAN_, since `serve` has options of the same names."""
-    return option(name, help, f"plan-{name}", **settings)
+def _option(name: str, help: str, **settings: Any) -> Any:
+    """An option whose variable begins with TWINPOOL_PLAN_, since `serve` has the same names."""
+    return o.option(name, help, f"plan-{name}", **settings)
 
 
 def _time(name: str, help: str) -> Any:
-    return _own(name, help, parser=parse_duration, metavar="TIME")
+    return o.duration(name, help, f"plan-{name}")
 
 
 def _speed(name: str, help: str) -> Any:
-    return _own(name, help, parser=_parse_bandwidth, metavar="SPEED")
+    return _option(name, help, parser=_parse_bandwidth, metavar="SPEED")
 
 
-def _tokens(name: str, usual: int) -> Any:
-    return _own(name, f"Of each request. Default: {usual}.", min=1, max=1_000_000)
+def _tokens(name: str, default: int) -> Any:
+    return _option(name, f"Of each request. Default: {default}.", min=1, max=1_000_000)
 
 
 Model = Annotated[
@@ -63,17 +66,17 @@ class TrafficOptions:
     prompt_tokens: Annotated[int | None, _tokens("prompt-tokens", _PROMPT_TOKENS)] = None
     output_tokens: Annotated[int | None, _tokens("output-tokens", _OUTPUT_TOKENS)] = None
     rate: Annotated[
-        float | None, _own("rate", "Requests a second. Default: all that can be served.")
+        float | None, _option("rate", "Requests a second. Default: all that can be served.")
     ] = None
     concurrency: Annotated[
-        int | None, _own("concurrency", "Requests kept open.", min=1, max=1_000_000)
+        int | None, _option("concurrency", "Requests kept open.", min=1, max=1_000_000)
     ] = None
     trace: Annotated[
-        Path | None, _own("trace", "A trace, as `bench` takes it.", metavar="FILE")
+        Path | None, _option("trace", "A trace, as `bench` takes it.", metavar="FILE")
     ] = None
     requests: Annotated[
         int | None,
-        _own("requests", "Predict a run of `bench` with so many.", min=1, max=_MOST_TRACED),
+        _option("requests", "Predict a run of `bench` with so many.", min=1, max=_MOST_TRACED),
     ] = None
 
     def traffic(self) -> "Traffic":
@@ -91,59 +94,51 @@ class TrafficOptions:
                 )
             return _traced(self.trace)
         lengths = self.prompt_tokens or _PROMPT_TOKENS, self.output_tokens or _OUTPUT_TOKENS
-        load = None
+        workload = None
         if self.requests and self.rate:
-            load = at_rate(self.rate, self.requests, *lengths, seed=0)
+            workload = at_rate(self.rate, self.requests, *lengths, seed=0)
         elif self.requests and self.concurrency:
-            load = at_concurrency(self.concurrency, self.requests, *lengths)
+            workload = at_concurrency(self.concurrency, self.requests, *lengths)
         elif self.requests:
             raise StartError("--requests needs --rate or --concurrency")
-        return Traffic(*lengths, self.rate, self.concurrency, load)
+        return Traffic(*lengths, self.rate, self.concurrency, workload)
 
 
 @dataclass(frozen=True)
 class PlanOptions:
     draft_model: Annotated[
         str | None,
-        _own("draft-model", "As MODEL, or none. Default: the preset's.", metavar="MODEL"),
+        _option("draft-model", "As MODEL, or none. Default: the preset's.", metavar="MODEL"),
     ] = None
     acceptance: Annotated[
-        float, _own("acceptance", "The chance that a draft token holds.", min=0, max=1)
+        float, _option("acceptance", "The chance that a draft token holds.", min=0, max=1)
     ] = 0.7
-    ttft_limit: Annotated[float, _time("ttft-limit", "The longest wait for a first token.")] = cast(
-        float, "2s"
-    )
-    tbt_limit: Annotated[float, _time("tbt-limit", "The longest gap in an answer.")] = cast(
-        float, "100ms"
-    )
+    ttft_limit: Annotated[float, _time("ttft-limit", "The longest wait for a first token.")] = "2s"
+    tbt_limit: Annotated[float, _time("tbt-limit", "The longest gap in an answer.")] = "100ms"
     catalogue: Annotated[
-        Path | None, _own("catalogue", "A CSV of devices. Default: ours.", metavar="FILE")
+        Path | None, _option("catalogue", "A CSV of devices. Default: ours.", metavar="FILE")
     ] = None
     device: Annotated[
         list[str] | None,
-        _own(
+        _option(
             "device",
             f"On offer: 1, or COUNT. Repeat it. Default: {_CHIPS} of each.",
             metavar="NAME[:COUNT]",
         ),
     ] = None
-    link: Annotated[float, _speed("link", "Between the pools' workers.")] = cast(float, "100Gbit/s")
-    round_trip: Annotated[float, _time("round-trip", "Of that link.")] = cast(float, "0.5ms")
+    link: Annotated[float, _speed("link", "Between the pools' workers.")] = "100Gbit/s"
+    round_trip: Annotated[float, _time("round-trip", "Of that link.")] = "0.5ms"
     chip_link: Annotated[
         float, _speed("chip-link", "Within a worker, if the catalogue has none.")
-    ] = cast(float, "400GB/s")
-    chip_latency: Annotated[float, _time("chip-latency", "Of one hop on that.")] = cast(
-        float, "2us"
-    )
-    step_overhead: Annotated[float, _time("step-overhead", "Planning and sampling.")] = cast(
-        float, "1ms"
-    )
+    ] = "400GB/s"
+    chip_latency: Annotated[float, _time("chip-latency", "Of one hop on that.")] = "2us"
+    step_overhead: Annotated[float, _time("step-overhead", "Planning and sampling.")] = "1ms"
     precision: Annotated[
-        Literal["bfloat16", "int8", "fp8", "fp4"], _own("precision", "Of the weights.")
+        Literal["bfloat16", "int8", "fp8", "fp4"], _option("precision", "Of the weights.")
     ] = "int8"
     rank: Annotated[
         Literal["cost", "kw", "chip", "total"] | None,
-        _own("rank", "Goodput for each of these. Default: the first that every device has."),
+        _option("rank", "Goodput for each of these. Default: the first that every device has."),
     ] = None
 
     def question(self, model: str, traffic: "Traffic") -> "Question":
@@ -158,11 +153,8 @@ class PlanOptions:
             raise StartError(
                 f"{model} has a context of {target.config.context} tokens; shorten the requests"
             )
-        drafter = (
-            self.draft_model
-            or target.drafter
-            or (DEFAULT_DRAFTER if model == DEFAULT_MODEL else "none")
-        )
+        default_drafter = o.DEFAULT_DRAFTER if model == o.DEFAULT_MODEL else "none"
+        drafter = self.draft_model or target.drafter or default_drafter
         return Question(
             target,
             None if drafter in ("none", "ngram") else model_named(drafter),
@@ -179,48 +171,43 @@ class PlanOptions:
         )
 
 
-@spread
+@o.with_option_groups
 def plan(
     traffic: TrafficOptions,
     given: PlanOptions,
     model: Model = None,
     measure: Annotated[
-        str | None, _own("measure", "Take the times from this running deployment.", metavar="URL")
+        str | None,
+        _option("measure", "Take the times from this running deployment.", metavar="URL"),
     ] = None,
-    api_key: ClientKey = None,
-    as_json: Annotated[bool, _own("json", "Print JSON.")] = False,
+    api_key: o.ClientKey = None,
+    as_json: Annotated[bool, _option("json", "Print JSON.")] = False,
     plot: Annotated[
-        Path | None, _own("plot", "Draw each path's frontier: .png, .svg, .pdf.", metavar="FILE")
+        Path | None, _option("plot", "Draw each path's frontier: .png, .svg, .pdf.", metavar="FILE")
     ] = None,
 ) -> None:
     """Predict which hardware, path and pool sizes would serve a model best."""
-    from ..bench.errors import BenchError
     from ..bench.plot import check_format
     from ..planner import report, search, table
-    from ..planner.errors import PlanError
 
     with one_line_failures():
-        try:
-            if plot and measure:
-                raise StartError("a measured deployment has no frontier; leave out --plot")
-            if plot:
-                check_format(plot)
-                check_outputs(None, plot)
-            with _progress() as track:
-                if measure:
-                    answer = _measured(given, model, traffic.traffic(), measure, api_key, track)
-                else:
-                    answer = search.answer(
-                        given.question(model or DEFAULT_MODEL, traffic.traffic()), track
-                    )
-            if as_json:
-                print(json.dumps(report.as_json(answer), indent=1))
+        if plot and measure:
+            raise StartError("a measured deployment has no frontier; leave out --plot")
+        if plot:
+            check_format(plot)
+            check_outputs(None, plot)
+        with _progress() as track:
+            if measure:
+                answer = _measured(given, model, traffic.traffic(), measure, api_key, track)
             else:
-                table.show(answer)
-            if plot:
-                table.draw(answer, plot)
-        except (BenchError, PlanError) as error:
-            raise StartError(str(error)) from None
+                question = given.question(model or o.DEFAULT_MODEL, traffic.traffic())
+                answer = search.answer(question, track)
+        if as_json:
+            print(json.dumps(report.as_json(answer), indent=1))
+        else:
+            table.show(answer)
+        if plot:
+            table.draw(answer, plot)
     if answer.shortfall:
         raise typer.Exit(1)
 
@@ -248,36 +235,41 @@ def _measured(
 
 def _traced(file: Path) -> "Traffic":
     from ..bench.load import from_trace
-    from ..bench.prompts import Scale
+    from ..bench.prompts import TokenEstimator
     from ..planner.question import Traffic
 
     def length(prompt: str | int) -> int:
-        return prompt if isinstance(prompt, int) else Scale().tokens(len(prompt))
+        return prompt if isinstance(prompt, int) else TokenEstimator().tokens(len(prompt))
 
-    load = from_trace(file)
-    if len(load.requests) > _MOST_TRACED:
+    workload = from_trace(file)
+    if len(workload.requests) > _MOST_TRACED:
         raise StartError(f"{file} has more than {_MOST_TRACED} requests; plan for its busiest part")
-    requests = [replace(each, prompt=length(each.prompt)) for each in load.requests]
+    requests = [replace(each, prompt=length(each.prompt)) for each in workload.requests]
     prompt, output = mean(int(r.prompt) for r in requests), mean(r.output_tokens for r in requests)
     gap = min(len(requests), _BURST) - 1
     seconds = min(b.arrival - a.arrival for a, b in zip(requests, requests[gap:], strict=False))
-    pace = (gap / seconds, None) if seconds > 1 else (None, gap + 1)
-    if len(requests) > _BURST and seconds <= 1:
-        pace = max(gap, len(requests) / max(1, requests[-1].arrival)), None
-    return Traffic(math.ceil(prompt), math.ceil(output), *pace, replace(load, requests=requests))
+    rate, users = None, None
+    if seconds > 1:
+        rate = gap / seconds
+    elif len(requests) > _BURST:  # A whole burst came within a second.
+        rate = max(gap, len(requests) / max(1, requests[-1].arrival))
+    else:  # The whole trace did.
+        users = len(requests)
+    workload = replace(workload, requests=requests)
+    return Traffic(math.ceil(prompt), math.ceil(output), rate, users, workload)
 
 
 def _rank(chosen: "Rank | None", offer: "Iterable[Device]") -> "Rank":
-    lacking = {
+    missing = {
         "cost": [device.name for device in offer if not device.price],
         "kw": [device.name for device in offer if not device.watts],
     }
-    if chosen and lacking.get(chosen):
+    if chosen and missing.get(chosen):
         column = "price_per_hour" if chosen == "cost" else "watts"
         raise StartError(
-            f"--rank {chosen} needs {column} for {lacking[chosen][0]}; add it to the catalogue"
+            f"--rank {chosen} needs {column} for {missing[chosen][0]}; add it to the catalogue"
         )
-    return chosen or ("cost" if not lacking["cost"] else "kw" if not lacking["kw"] else "chip")
+    return chosen or ("cost" if not missing["cost"] else "kw" if not missing["kw"] else "chip")
 
 
 @contextmanager

@@ -17,25 +17,25 @@ import msgspec
 from msgspec.structs import replace
 
 from ..worker.host import Share
-from .failure import PREFIX, StartError
+from .failure import PREFIX, StartError, describe_exit
 
 if TYPE_CHECKING:
     from ..engine.ranks.group import Group
 
-_MEETING = timedelta(minutes=10)  # For every rank to start.
+_RENDEZVOUS = timedelta(minutes=10)  # The timeout for every rank to start.
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-class _Seat(msgspec.Struct):
+class _RankSpec(msgspec.Struct):
     rank: int
-    size: int
+    world_size: int
     device: str
     share: Share
-    folder: str  # In which the ranks meet.
+    folder: str  # Of the file store for the rendezvous. Empty under torchrun.
 
 
 def ranks_here(ranks: int) -> int:
-    """Of a worker's ranks, those on this machine."""
+    """How many of a worker's ranks run on this machine."""
     if not is_under_torchrun():
         return ranks
     if (started := int(os.environ["WORLD_SIZE"])) != ranks:
@@ -49,84 +49,79 @@ def is_under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def form(devices: list[str], share: Share, last_words: TextIO) -> "tuple[Group, Share]":
-    """Returns only on the leader, with its own part of the worker's cores."""
+def form(devices: list[str], share: Share, errors: TextIO) -> "tuple[Group, Share]":
+    """Starts the group. Returns only on rank 0, the leader, with that rank's part of `share`."""
     if is_under_torchrun():
-        return _join_torchrun(devices, share, last_words)
-    folder, size = tempfile.mkdtemp(prefix="twinpool-ranks-", dir=share.folder), len(devices)
+        return _join_torchrun(devices, share, errors)
+    folder = tempfile.mkdtemp(prefix="twinpool-ranks-", dir=share.folder)
     os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
-    seats = [
-        _Seat(rank, size, devices[rank], _part(share, rank, size), folder) for rank in range(size)
+    specs = [
+        _RankSpec(rank, len(devices), device, _rank_share(share, rank, len(devices)), folder)
+        for rank, device in enumerate(devices)
     ]
     children = [
         # Their standard input closes when we end, however that is.
         subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, msgspec.json.encode(seat).decode()],
+            [sys.executable, "-P", "-m", __name__, msgspec.json.encode(spec).decode()],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
         )
-        for seat in seats[1:]
+        for spec in specs[1:]
     ]
 
     def die(reason: str) -> NoReturn:
         for child in children:
             child.kill()  # One that is frozen would never see its input close.
         shutil.rmtree(folder, ignore_errors=True)
-        _exit(reason, last_words)
+        _exit(reason, errors)
 
     def watch(rank: int, child: subprocess.Popen[bytes]) -> None:
-        code = child.wait()
-        die(
-            f"rank {rank} "
-            + (f"was killed by signal {-code}" if code < 0 else f"exited with status {code}")
-        )
+        die(f"rank {rank} {describe_exit(child.wait())}")
 
     for rank, child in enumerate(children, 1):
         Thread(target=watch, args=[rank, child], daemon=True).start()
-    return _meet(seats[0], die), seats[0].share
+    return _init_group(specs[0], die), specs[0].share
 
 
-def _join_torchrun(devices: list[str], share: Share, last_words: TextIO) -> "tuple[Group, Share]":
+def _join_torchrun(devices: list[str], share: Share, errors: TextIO) -> "tuple[Group, Share]":
     rank, size, local = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-    seat = _Seat(rank, size, devices[local], _part(share, local, len(devices)), "")
+    spec = _RankSpec(rank, size, devices[local], _rank_share(share, local, len(devices)), "")
     if rank:
-        _follow(seat, lambda reason: _exit(reason, last_words))
-    return _meet(seat, lambda reason: _exit(reason, last_words)), seat.share
+        _follow(spec, lambda reason: _exit(reason, errors))
+    return _init_group(spec, lambda reason: _exit(reason, errors)), spec.share
 
 
-def _part(share: Share, index: int, count: int) -> Share:
+def _rank_share(share: Share, index: int, count: int) -> Share:
     cores = len(share.own)
     own = share.own[cores * index // count : cores * (index + 1) // count]
     return replace(share, own=own or [share.own[index % cores]], borrowed=[])
 
 
-def _meet(seat: _Seat, die: Callable[[str], NoReturn]) -> "Group":
-    seat.share.move_in()
+def _init_group(spec: _RankSpec, die: Callable[[str], NoReturn]) -> "Group":
+    spec.share.move_in()
     import torch
     import torch.distributed as dist
 
     from ..engine.ranks.group import Group
 
-    if seat.device.startswith("cuda"):
-        torch.cuda.set_device(seat.device)
-    place = f"file://{seat.folder}/store" if seat.folder else "env://"
+    if spec.device.startswith("cuda"):
+        torch.cuda.set_device(spec.device)
+    init_method = f"file://{spec.folder}/store" if spec.folder else "env://"
     try:
-        dist.init_process_group(
-            "gloo", place, rank=seat.rank, world_size=seat.size, timeout=_MEETING
-        )
-        return Group(seat.device, die)
+        dist.init_process_group("gloo", init_method, _RENDEZVOUS, spec.world_size, spec.rank)
+        return Group(spec.device, die)
     except RuntimeError as error:
         die(f"the ranks did not meet ({' '.join(str(error).split())[:200]})")
 
 
-def _follow(seat: _Seat, die: Callable[[str], NoReturn]) -> NoReturn:
+def _follow(spec: _RankSpec, die: Callable[[str], NoReturn]) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # We end with the leader.
-    group = _meet(seat, die)
+    group = _init_group(spec, die)
     from ..engine.ranks.backend import follow
 
-    # Python runs a handler only on this thread, and not while that waits for an order.
+    # Python runs signal handlers only on this thread, so `follow`, which blocks, gets another.
     signal.signal(signal.SIGTERM, lambda *_: setattr(group, "wants_to_stop", True))
-    Thread(target=follow, args=[group, len(seat.share.own)], daemon=True).start()
+    Thread(target=follow, args=[group, len(spec.share.own)], daemon=True).start()
     while True:
         time.sleep(0.1)
 
@@ -137,20 +132,24 @@ def _exit(reason: str, stream: TextIO) -> NoReturn:
     os._exit(1)
 
 
-def _run_child(seat: _Seat) -> NoReturn:
-    def end_with_leader() -> NoReturn:
-        os.read(0, 1)
-        shutil.rmtree(seat.folder, ignore_errors=True)
-        os._exit(0)
+def exit_with_parent(folder: str | None) -> NoReturn:
+    """Our standard input is a pipe from the parent, which closes however the parent ends."""
+    os.read(0, 1)
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
 
+
+def _run_child(spec: _RankSpec) -> NoReturn:
     def die(reason: str) -> NoReturn:
-        """If the leader's end is the cause, there is nothing to add to what it said."""
+        """If the leader has exited, it gave the reason, and `watcher` ends us in silence."""
         watcher.join(0.5)
         _exit(reason, sys.stderr)
 
-    (watcher := Thread(target=end_with_leader, daemon=True)).start()
-    _follow(seat, die)
+    watcher = Thread(target=exit_with_parent, args=[spec.folder], daemon=True)
+    watcher.start()
+    _follow(spec, die)
 
 
 if __name__ == "__main__":
-    _run_child(msgspec.json.decode(sys.argv[1], type=_Seat))
+    _run_child(msgspec.json.decode(sys.argv[1], type=_RankSpec))

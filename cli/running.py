@@ -27,15 +27,15 @@ from ..server.routing.placement import NEEDS, PATHS, serves, usual_placement
 from ..server.routing.shards import held_share
 from ..worker.addresses import dialled
 from ..worker.budget import size_text
-from .children import Child, Family, started
+from .children import LocalWorkers, WorkerProcess, start_workers
 from .failure import StartError
 
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.1
-_YOUNG_OBJECTS = 20_000
+_GC_THRESHOLD = 20_000
 _IDLE_SECONDS = 75  # Longer than clients keep a connection, so that it is they who close it.
-_SWITCH_SECONDS = 0.0002  # How long a thread that reads a large request can hold up a token.
+_SWITCH_SECONDS = 0.0002  # How long a thread that parses a large request can hold the GIL.
 _LONGEST_SOCKET_FOLDER = 60  # A Unix socket's whole path must fit about a hundred bytes.
 
 
@@ -47,15 +47,15 @@ def run_router(settings: RouterSettings, host: str, port: int, bridge: str) -> N
 
 
 def run_all(
-    settings: RouterSettings, host: str, port: int, bridge: str | None, family: Family
+    settings: RouterSettings, host: str, port: int, bridge: str | None, local: LocalWorkers
 ) -> None:
     http = _listen(host, port)
     parent = "/tmp" if len(tempfile.gettempdir()) > _LONGEST_SOCKET_FOLDER else None
     with tempfile.TemporaryDirectory(prefix="twinpool-", dir=parent) as folder:
-        workers = sum(pool.workers for pool in family.pools)
+        workers = sum(pool.workers for pool in local.pools)
         router = Router(settings, bridge or f"ipc://{folder}/router", workers)
-        with started(family, router.bridge, Path(folder)) as children:
-            _serve(router, http, _watch(router, _url(http), children, is_open=bool(bridge)))
+        with start_workers(local, router.bridge, Path(folder)) as children:
+            _serve(router, http, _watch(router, _url(http), children, accepts_others=bool(bridge)))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -78,12 +78,12 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-def _serve(router: Router, http: socket.socket, beside: Coroutine[Any, Any, None]) -> None:
-    class Server(uvicorn.Server):
+def _serve(router: Router, http: socket.socket, watcher: Coroutine[Any, Any, None]) -> None:
+    class RouterServer(uvicorn.Server):
         deadline = 0.0  # For open requests, once we are to stop.
 
         async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-            tasks = asyncio.gather(router.run(), beside)
+            tasks = asyncio.gather(router.run(), watcher)
             tasks.add_done_callback(lambda _: setattr(self, "should_exit", True))
             try:
                 await super().serve(sockets)
@@ -94,8 +94,8 @@ def _serve(router: Router, http: socket.socket, beside: Coroutine[Any, Any, None
 
         def handle_exit(self, sig: int, frame: object) -> None:
             """uvicorn's own would raise the signal again, in mid-cleanup."""
-            patient = sig == signal.SIGTERM and not self.should_exit
-            self.deadline = time.monotonic() + router.settings.drain_seconds * patient
+            drains = sig == signal.SIGTERM and not self.should_exit
+            self.deadline = time.monotonic() + (router.settings.drain_seconds if drains else 0)
             self.should_exit = True
 
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -122,8 +122,8 @@ def _serve(router: Router, http: socket.socket, beside: Coroutine[Any, Any, None
     _allow_many_connections()
     # A full collection stops every stream. Make them rare, and keep them off what was imported.
     gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS)
-    Server(config).run([http])
+    gc.set_threshold(_GC_THRESHOLD)
+    RouterServer(config).run([http])
 
 
 async def _announce_when_healthy(router: Router, url: str) -> None:
@@ -132,16 +132,20 @@ async def _announce_when_healthy(router: Router, url: str) -> None:
     print(_announcement(router, url), flush=True)
 
 
-async def _watch(router: Router, url: str, children: list[Child], is_open: bool) -> None:
+async def _watch(
+    router: Router, url: str, children: list[WorkerProcess], accepts_others: bool
+) -> None:
+    """Waits for `serve`'s workers to join, announces the server, and then keeps them alive."""
+
     def joined() -> set[int]:
         return {worker.info.pid for worker in router.registry.workers.values()}
 
     while not (router.started and all(child.process.pid in joined() for child in children)):
         for child in children:
             if child.process.poll() is not None:
-                raise StartError(child.last_words())
+                raise StartError(child.exit_reason())
         await asyncio.sleep(_WATCH_SECONDS)
-    if is_open:
+    if accepts_others:
         print(_how_to_join(router), flush=True)
     elif not usual_placement(router.registry, router.settings.path):
         path = router.settings.path or "split"  # Any other deployment can serve `local`.
@@ -184,12 +188,12 @@ def _announcement(router: Router, url: str) -> str:
     for worker in router.registry.pool("prefill") + router.registry.pool("decode"):
         info = worker.info
         paths = [p for p in PATHS if serves(worker, p) and usual_placement(router.registry, p)]
+        ranks = f"{info.ranks} ranks, each " if info.ranks > 1 else ""
+        shards = f", {info.ffn_shards.in_words}" if info.ffn_shards and not info.target else ""
         lines.append(
             f"  {info.pool:8} {info.device} ({info.kernels}, {info.precision}), "
-            f"{f'{info.ranks} ranks, each ' * (info.ranks > 1)}"
-            f"{info.cores} {'core' if info.cores == 1 else 'cores'}, "
-            f"{size_text(info.memory)}, paths: {', '.join(paths)}"
-            + (f", {info.ffn_shards.in_words}" if info.ffn_shards and not info.target else "")
+            f"{ranks}{info.cores} {'core' if info.cores == 1 else 'cores'}, "
+            f"{size_text(info.memory)}, paths: {', '.join(paths)}{shards}"
         )
     if 0 < (held := held_share(router.registry.pool("decode"))) < 1:
         lines.append(

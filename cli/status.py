@@ -29,21 +29,21 @@ def status(
     from rich.console import Console
     from rich.live import Live
 
-    from ..bench.client import ServerError, connect, get
+    from ..bench.client import connect, get
+    from ..bench.errors import ServerError
 
     with one_line_failures(), connect(url, api_key) as client, suppress(KeyboardInterrupt):
         state = get(client, "/status")
         console = Console(width=None if Console().is_terminal else 160)
-        with Live(
-            console=console, auto_refresh=False, transient=True, redirect_stdout=False
-        ) as live:
+        live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
+        with live:
             while True:
                 if as_json:
                     print(json.dumps(state), flush=True)
                 elif watch and console.is_terminal:
-                    live.update(_shown(state), refresh=True)
+                    live.update(_render(state), refresh=True)
                 else:
-                    console.print(_shown(state))
+                    console.print(_render(state))
                 if not watch:
                     return
                 time.sleep(_WATCH_SECONDS)
@@ -53,7 +53,7 @@ def status(
                     state = {"error": str(error)}
 
 
-def _shown(state: Json) -> "RenderableType":
+def _render(state: Json) -> "RenderableType":
     from rich import box
     from rich.console import Group
     from rich.table import Table
@@ -63,29 +63,21 @@ def _shown(state: Json) -> "RenderableType":
         return Text("".join(filter(str.isprintable, text)), style)
 
     def table(rows: list[dict[str, str]]) -> list[Table]:
-        made = Table(
-            *(rows[0] if rows else ()), box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0)
-        )
+        if not rows:
+            return []
+        made = Table(*rows[0], box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
         for row in rows:
             made.add_row(*map(plain, row.values()))
-        return [made] if rows else []
+        return [made]
 
     if "error" in state:
         return plain(state["error"], "red")
     health = "serving" if state["healthy"] else "waiting for workers"
-    cut = [link for link in state["links"] if not link["reachable"]]
     return Group(
         plain(f"{state['model']}: {health}, context {state['context']}, {state['requests']} open"),
         *table([_worker_row(worker) for worker in state["workers"]]),
         *table([_link_row(link) for link in state["links"] if link["reachable"]]),
-        *(
-            plain(
-                f"{link['prefill']} cannot reach {link['decode']} at {link['address']}; "
-                "check the firewall, and that worker's --advertise and --bridge-port",
-                "red",
-            )
-            for link in cut
-        ),
+        *(plain(_unreachable(link), "red") for link in state["links"] if not link["reachable"]),
         *table([{"lately": c["path"], "because": c["reason"]} for c in state["choices"][-5:]]),
     )
 
@@ -106,6 +98,13 @@ def _worker_row(worker: Json) -> dict[str, str]:
         "accepted": share("draft_tokens_accepted", "draft_tokens"),
         "step": f"{1000 * worker['step_seconds']:.0f} ms",
     }
+
+
+def _unreachable(link: Json) -> str:
+    return (
+        f"{link['prefill']} cannot reach {link['decode']} at {link['address']}; "
+        "check the firewall, and that worker's --advertise and --bridge-port"
+    )
 
 
 def _link_row(link: Json) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shutil
 import signal
 import sys
 from pathlib import Path
@@ -20,7 +19,7 @@ from ..worker.host import Share, free_memory, usable_cores
 from ..worker.lending import paired
 from ..worker.shell import TurnedAway, WorkerSettings, run_worker
 from .failure import StartError, one_line_failures
-from .ranks import form
+from .ranks import exit_with_parent, form
 
 log = logging.getLogger(__name__)
 
@@ -36,25 +35,25 @@ def run_one(
     settings: WorkerSettings,
     threads: int | None,
     lend_folder: str | None,
-    given: str | None,
+    share_json: str | None,
 ) -> None:
     try:
-        # A child's last words go to its parent, which repeats those of only one.
-        with one_line_failures(last_words := sys.stdout if given else sys.stderr):
-            if given:
-                share = msgspec.json.decode(given, type=Share)
+        # Under `serve`, errors go to the parent on stdout, and it prints only one worker's.
+        with one_line_failures(errors := sys.stdout if share_json else sys.stderr):
+            if share_json:
+                share = msgspec.json.decode(share_json, type=Share)
                 logging.getLogger("twinpool").setLevel(logging.WARNING)
-                Thread(target=_die_with_parent, args=[share.folder], daemon=True).start()
+                Thread(target=exit_with_parent, args=[share.folder], daemon=True).start()
             else:
                 share = _own_share(name, settings, threads, lend_folder)
             pool, group = PREFILL if name == "prefill" else DECODE, None
             check_limit(pool, share.memory_limit, len(settings.devices))
             if settings.ranks > 1:
-                group, share = form(settings.devices, share, last_words)
+                group, share = form(settings.devices, share, errors)
             try:
                 run_worker(pool, settings, share, group)
             except TurnedAway as reason:
-                cure = _CHANGED_UNDER_SERVE if given else _CHANGED_OR_ANOTHER_COPY
+                cure = _CHANGED_UNDER_SERVE if share_json else _CHANGED_OR_ANOTHER_COPY
                 raise StartError(f"the router turned this worker away: {reason}; {cure}") from None
     except KeyboardInterrupt:
         os._exit(128 + signal.SIGINT)
@@ -82,11 +81,3 @@ def _own_share(
             limit = replace(limit, neighbours=(None,))
     share = Share([-1] * threads, free_memory(), workers, "--memory", memory_limit=limit)
     return paired(share, name, Path(lend_folder).expanduser(), cores) if lend_folder else share
-
-
-def _die_with_parent(folder: str | None) -> None:
-    """Our standard input is a pipe from the parent, which closes however the parent ends."""
-    os.read(0, 1)
-    if folder:
-        shutil.rmtree(folder, ignore_errors=True)
-    os._exit(0)

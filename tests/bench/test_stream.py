@@ -27,7 +27,7 @@ def test_only_whole_chunks_with_text_are_timed():
     assert (answer.prompt_tokens, answer.output_tokens, answer.finish_reason) == (9, 7, "stop")
 
 
-def test_an_answer_that_arrives_at_once_has_no_pace():
+def test_an_answer_that_arrives_at_once_has_no_time_per_token():
     answer = read(3 * 'data: {"choices": [{"text": "a"}]}\n\n', "data: [DONE]\n\n")
     assert (answer.gaps, answer.time_per_output_token) == ([0, 0], None)
 

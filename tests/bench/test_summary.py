@@ -1,11 +1,11 @@
 import pytest
 
 from twinpool.bench import plot, table
-from twinpool.bench.endpoint import Target
+from twinpool.bench.endpoint import Endpoint
 from twinpool.bench.errors import BenchError
 from twinpool.bench.load import Workload
 from twinpool.bench.stream import TimedAnswer
-from twinpool.bench.summary import Goodput, GoodputLimits, Record, Results, summarize
+from twinpool.bench.summary import Goodput, GoodputLimits, RequestRecord, Results, summarize
 from twinpool.bench.trace import Request
 
 SMOOTH = TimedAnswer([1, 1.25, 1.5], seconds=2, completion_tokens=5)
@@ -16,12 +16,12 @@ ALL = SMOOTH, STALLED, LATE, FAILED
 
 
 def level(answers, limits):
-    records = [Record(Request(0, 1, 9), 2, answer) for answer in answers]
+    records = [RequestRecord(Request(0, 1, 9), 2, answer) for answer in answers]
     return summarize(Workload([], concurrency=4), records, limits)
 
 
 def results(answers, limits):
-    return Results(Target("http://host/v1", "model"), limits, 0, [level(answers, limits)])
+    return Results(Endpoint("http://host/v1", "model"), limits, 0, [level(answers, limits)])
 
 
 def test_figures_are_of_the_completed_requests_over_the_whole_time():
