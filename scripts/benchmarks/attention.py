@@ -2,21 +2,20 @@
 
 python scripts/benchmarks/attention.py [NAME ...] [--rounds 3]
 
-Each pool has one core, and nothing drafts. Prompts are read once, into a disk cache that all the
-servers share, so that only decoding is timed. Linux only.
+Each pool has one core, and nothing drafts. Prompts are prefilled once, into a disk cache that all
+the servers share, so that only decoding is timed. Linux only.
 """
 
 import random
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
 import httpx
+from harness import across_a_link, compare, completion_seconds, run, watch
 
-from ratios import across_a_link, choose, compare, gained
 from timeline import read_trace
 from twinpool.bench.launch import serving
 from twinpool.bridge.messages import HEARTBEAT_SECONDS
@@ -25,45 +24,40 @@ from twinpool.cli.options import DEFAULT_MODEL
 
 CHATS, TOKENS = 8, 20
 CONTEXTS, BALANCED = (100, 800, 1600), 800
+PATHS = "local", "attention"
 ROUND_TRIPS = 0.001, 0.005
 CACHE = Path(tempfile.gettempdir(), "twinpool-attention-benchmark")
-# No target holds any of the chats back.
+# The TBT target is so long that every chat is admitted at once.
 ROUTER = "--draft-model", "none", "--max-context", 2048, "--tbt-target", "10s"
 MEMORY = "5GiB"
 
 
-def decode(client: httpx.Client, path: str, context: int, tokens: int, chats: int = CHATS) -> None:
+def decode(client: httpx.Client, path: str, context: int, tokens: int, chats: int = CHATS) -> float:
+    """The seconds that it took."""
     prompts = [random.Random(i).choices(range(100, 40_000), k=context) for i in range(chats)]
     body = {"model": DEFAULT_MODEL, "prompt": prompts, "max_tokens": tokens, "ignore_eos": True}
-    headers = {"X-Twinpool-Path": path}
-    client.post(
-        "/v1/completions", json=body | {"temperature": 0}, headers=headers
-    ).raise_for_status()
+    return completion_seconds(client, path, temperature=0, **body)
 
 
 def rate(client: httpx.Client, path: str, context: int, turn: int, chats: int = CHATS) -> float:
     """Tokens/s in all. Of each prompt, only the last token is computed."""
     if not turn:
-        decode(client, path, context, 2, chats)  # Into memory.
-    started = time.perf_counter()
-    decode(client, path, context, TOKENS, chats)
-    return chats * TOKENS / (time.perf_counter() - started)
+        decode(client, path, context, 2, chats)  # Brings the KV from disk into memory.
+    return chats * TOKENS / decode(client, path, context, TOKENS, chats)
 
 
-@contextmanager
-def on_one_machine(*options: object) -> Iterator[httpx.Client]:
+def on_one_machine(*options: object) -> AbstractContextManager[httpx.Client]:
     memory = "--prefill-memory", MEMORY, "--decode-memory", MEMORY
-    with serving(*ROUTER, *memory, "--disk-cache", CACHE, *options) as client:
-        yield client
+    return serving(*ROUTER, *memory, "--disk-cache", CACHE, *options)
 
 
-def read_prompts(context: int) -> None:
+def fill_disk_cache(context: int) -> None:
     with on_one_machine("--decode-workers", 0) as client:
         decode(client, "local", context, 1)
 
 
 def busy_shares(trace: Path) -> dict[str, float]:
-    """In the middle of the last answers."""
+    """The share of the time that each pool computes, in the middle of the last answers."""
     events = [e for e in read_trace(trace) if e["name"] in ("attention", "feed")]
     events = sorted(events, key=lambda event: event["ts"])[-1500:-500]
     span = max(e["ts"] + e["dur"] for e in events) - events[0]["ts"]
@@ -74,17 +68,17 @@ def busy_shares(trace: Path) -> dict[str, float]:
 
 
 def overlap(rounds: int) -> None:
-    read_prompts(BALANCED)
-    cut, trace = ("--no-lend", "--path", "attention"), CACHE.with_suffix(".json")
+    fill_disk_cache(BALANCED)
+    options, trace = ("--no-lend", "--path", "attention"), CACHE.with_suffix(".json")
     with (
-        on_one_machine(*cut, "--micro-batches", 1) as one,
-        on_one_machine(*cut, "--trace", trace) as own,
+        on_one_machine(*options, "--micro-batches", 1) as one,
+        on_one_machine(*options, "--trace", trace) as several,
     ):
         compare(
             f"{CHATS} chats at {BALANCED} tokens, tokens/s",
             rounds,
             undivided=partial(rate, one, "attention", BALANCED),
-            overlapped=partial(rate, own, "attention", BALANCED),
+            overlapped=partial(rate, several, "attention", BALANCED),
         )
     for name, share in busy_shares(trace).items():
         print(f"{name} is busy {share:.0%} of the time")
@@ -92,19 +86,14 @@ def overlap(rounds: int) -> None:
 
 
 def bridge(rounds: int) -> None:
-    """With one micro-batch, all the time in which neither pool computes, sampling included."""
+    """A layer's overhead: the time in which neither pool computes, with one micro-batch."""
     layers, steps = find(DEFAULT_MODEL).config.layers, 40
 
     def microseconds(chats: int, turn: int) -> float:
-        def timed() -> None:
-            started = time.perf_counter()
-            decode(client, "attention", 1, steps, chats)
-            walls.append(time.perf_counter() - started)
-            time.sleep(2 * HEARTBEAT_SECONDS)  # For the workers to report.
-
-        walls: list[float] = []
-        busy = gained(client, "worker_busy_seconds_total", timed)
-        return 1e6 * (walls[0] - busy) / steps / layers
+        busy = watch(client, "worker_busy_seconds_total")
+        seconds = decode(client, "attention", 1, steps, chats)
+        time.sleep(2 * HEARTBEAT_SECONDS)  # For the workers to report.
+        return 1e6 * (seconds - busy()) / steps / layers
 
     with on_one_machine("--no-lend", "--path", "attention", "--micro-batches", 1) as client:
         trials = {f"{chats} rows": partial(microseconds, chats) for chats in (1, CHATS)}
@@ -112,24 +101,24 @@ def bridge(rounds: int) -> None:
 
 
 def contexts(rounds: int) -> None:
-    read_prompts(max(CONTEXTS))
+    fill_disk_cache(max(CONTEXTS))
 
-    def each_context(client: httpx.Client, link: str, *paths: str) -> None:
+    def each_context(client: httpx.Client, link: str) -> None:
         for context in CONTEXTS:
-            trials = {path: partial(rate, client, path, context) for path in paths}
+            trials = {path: partial(rate, client, path, context) for path in PATHS}
             compare(f"{CHATS} chats at {context} tokens, {link}", rounds, **trials)
-        trials = {path: partial(rate, client, path, BALANCED, chats=1) for path in paths}
+        trials = {path: partial(rate, client, path, BALANCED, chats=1) for path in PATHS}
         compare(f"one chat at {BALANCED} tokens, {link}", rounds, **trials)
 
     with on_one_machine("--no-lend") as client:
-        each_context(client, "one machine", "local", "attention")
+        each_context(client, "one machine")
     with on_one_machine() as client:
-        each_context(client, "cores lent", "local", "attention")
+        each_context(client, "cores lent")
     for round_trip in ROUND_TRIPS:
         workers = "--memory", MEMORY, "--disk-cache", CACHE
         with across_a_link(round_trip, *ROUTER, "--path", "attention", workers=workers) as client:
-            each_context(client, f"{1000 * round_trip:g} ms round trip", "local", "attention")
+            each_context(client, f"{1000 * round_trip:g} ms round trip")
 
 
 if __name__ == "__main__":
-    choose(overlap, bridge, contexts)
+    run(overlap, bridge, contexts)

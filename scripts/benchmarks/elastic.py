@@ -15,19 +15,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import pairwise
-from typing import Any
+from itertools import count, pairwise
 
 import httpx
+from harness import CHARACTERS_PER_TOKEN, QUESTIONS, Json, compare, run
 
-from ratios import CHARACTERS_PER_TOKEN, CHATS, choose, compare
-from twinpool.bench.client import stream_chat
+from twinpool.bench.client import StreamedChat, served_model, timed_chat
 from twinpool.bench.launch import running, serving
 from twinpool.bench.prompts import prompt
 from twinpool.cli.options import DEFAULT_DRAFTER, DEFAULT_MODEL
 from twinpool.worker.host import usable_cores
-
-Json = dict[str, Any]
 
 INSIDE = "ELASTIC_BENCHMARK_HAS_ITS_OWN_NETWORK"
 TURN_CHARACTERS = 10_100  # About 2,000 tokens.
@@ -41,23 +38,17 @@ def chat(
     path: str = "auto",
     midway: Callable[[], object] = lambda: None,
     **fields: object,
-) -> tuple[str, list[float], Json]:
-    """The answer, when each piece of it came, and its report. `texts` are the turns so far."""
+) -> StreamedChat:
+    """`texts` are the turns so far. `midway` is called when the fifth chunk arrives."""
     messages = [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
-    model = client.get("/v1/models").json()["data"][0]["id"]
-    body = {"model": model, "messages": messages, "max_tokens": tokens, "temperature": 0} | fields
-    answer, arrivals, report = "", [], {}
-    for event in stream_chat(client, body, path):
-        answer, report = answer + event.content, event.report or report
-        if event.content:
-            arrivals.append(event.seconds)
-            if len(arrivals) == 5:
-                midway()
-    return answer, arrivals, report
+    body = {"model": served_model(client), "messages": messages, "max_tokens": tokens}
+    body |= {"temperature": 0} | fields
+    chunks = count(1)
+    return timed_chat(client, body, path, lambda _: midway() if next(chunks) == 5 else None)
 
 
-def longest_gap(arrivals: list[float]) -> float:
-    return max(later - earlier for earlier, later in pairwise(arrivals))
+def longest_gap(answer: StreamedChat) -> float:
+    return max(later - earlier for earlier, later in pairwise(answer.arrivals))
 
 
 def wait_until(condition: Callable[[], object]) -> None:
@@ -71,21 +62,18 @@ def wait_until(condition: Callable[[], object]) -> None:
 def pause(rounds: int) -> None:
     """On the small model, so that rebuilding the KV, which is included, is a small part."""
     with serving(DEFAULT_DRAFTER, "--max-context", 512, "--no-prefix-cache") as client:
-        expected = chat(client, CHATS[:1], 64)[0]
+        expected = chat(client, QUESTIONS[:1], 64).text
         for fate in signal.SIGKILL, signal.SIGSTOP:
             for pool, path in ("decode", "split"), ("prefill", "local"):
                 gaps = []
                 for _ in range(rounds):
                     wait_until(lambda: len(client.get("/workers").json()) == 2)
                     pid = next(w["pid"] for w in client.get("/workers").json() if w["pool"] == pool)
-                    answer, arrivals, _ = chat(
-                        client, CHATS[:1], 64, path, partial(os.kill, pid, fate)
-                    )
+                    answer = chat(client, QUESTIONS[:1], 64, path, partial(os.kill, pid, fate))
                     if fate == signal.SIGSTOP:
                         os.kill(pid, signal.SIGCONT)
-                    gaps.append(
-                        f"{longest_gap(arrivals):.2f} s{'' if answer == expected else ' (WRONG)'}"
-                    )
+                    verdict = "" if answer.text == expected else " (WRONG)"
+                    gaps.append(f"{longest_gap(answer):.2f} s{verdict}")
                 print(f"{fate.name} of the {pool} worker: pauses of {', '.join(gaps)}", flush=True)
 
 
@@ -94,20 +82,20 @@ def second_turn(rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         options = DEFAULT_MODEL, "--max-context", 2560, "--disk-cache", folder
         with serving(*options) as client:
-            answer, (cold, *_), report = chat(client, first, 48)
-            print(f"first turn: {report['usage']['prompt_tokens']} tokens, TTFT {cold:.2f} s")
+            answer = chat(client, first, 48)
+            cold, usage = answer.arrivals[0], answer.report["usage"]
+            print(f"first turn: {usage['prompt_tokens']} tokens, TTFT {cold:.2f} s")
             questions = "Now say it in five words.", "Which part matters most?"
-            turns = [[*first, answer, question] for question in questions]
-            results = {"memory": chat(client, turns[0], 24)}
+            turns = [[*first, answer.text, question] for question in questions]
+            answers = {"memory": chat(client, turns[0], 24)}
         with serving(*options) as client:
-            results["disk, after a restart"] = chat(client, turns[1], 24)
-            for turn, (tier, (answer, (ttft, *_), report)) in zip(
-                turns, results.items(), strict=True
-            ):
-                same = answer == chat(client, turn, 24, cache_salt=tier)[0]
-                cached = report["usage"]["prompt_tokens_details"]["cached_tokens"]
+            answers["disk, after a restart"] = chat(client, turns[1], 24)
+            for turn, (tier, answer) in zip(turns, answers.items(), strict=True):
+                same = answer.text == chat(client, turn, 24, cache_salt=tier).text
+                ttft, usage = answer.arrivals[0], answer.report["usage"]
+                cached = usage["prompt_tokens_details"]["cached_tokens"]
                 print(
-                    f"from {tier}: {cached} of {report['usage']['prompt_tokens']} cached, TTFT "
+                    f"from {tier}: {cached} of {usage['prompt_tokens']} cached, TTFT "
                     f"{ttft:.2f} s ({cold / ttft:.0f}x), {'the same' if same else 'OTHER'} tokens",
                     flush=True,
                 )
@@ -141,8 +129,8 @@ def seconds_for(client: httpx.Client, path: str, taken: set[str], turn: int) -> 
     """A short question with a long answer, then a long one with a short answer."""
     document = prompt(int(300 * CHARACTERS_PER_TOKEN), 1, turn) + "\nSummarise this."
     started = time.perf_counter()
-    for text, tokens in (CHATS[turn % len(CHATS)], 96), (document, 32):
-        report = chat(client, [text], tokens, path, ignore_eos=True)[2]
+    for text, tokens in (QUESTIONS[turn % len(QUESTIONS)], 96), (document, 32):
+        report = chat(client, [text], tokens, path, ignore_eos=True).report
         taken.add(report["timings"]["path"])
     return time.perf_counter() - started
 
@@ -157,21 +145,15 @@ def network(rounds: int) -> None:
         for rate in "1gbit", "100mbit":
             for pool, prefix in within.items():
                 limit = f"root tbf rate {rate} burst 128k latency 20ms"
-                shell(
-                    f"tc qdisc replace dev {pool} {limit}",
-                    f"{prefix} tc qdisc replace dev wire {limit}",
-                )
+                shell(f"tc qdisc replace dev {pool} {limit}")
+                shell(f"{prefix} tc qdisc replace dev wire {limit}")
             with ExitStack() as stack:
                 for core, (pool, prefix) in zip(usable_cores(), within.items(), strict=False):
                     pinned = f"{prefix} taskset -c {core}".split()
                     stack.enter_context(running(pool, "--router", bridge, within=pinned))
                 options = "--bridge", bridge, "--max-context", 1024, "--no-prefix-cache"
-                measure_link(
-                    stack.enter_context(serving(*options, command="router")),
-                    rate,
-                    rounds,
-                    f"{within['decode']} ip link set wire",
-                )
+                client = stack.enter_context(serving(*options, command="router"))
+                measure_link(client, rate, rounds, f"{within['decode']} ip link set wire")
 
 
 def measure_link(client: httpx.Client, rate: str, rounds: int, wire: str) -> None:
@@ -184,18 +166,18 @@ def measure_link(client: httpx.Client, rate: str, rounds: int, wire: str) -> Non
     compare(f"{rate}, seconds", rounds, auto=partial(seconds_for, client, "auto", taken), **trials)
     print(f"auto took {sorted(taken)}; link {8e-6 * link()['bytes_per_second']:.0f} Mbit/s")
 
-    expected = chat(client, CHATS[:1], 48, "split")[0]
-    answer, arrivals, _ = chat(client, CHATS[:1], 48, "split", partial(shell, f"{wire} down"))
+    expected = chat(client, QUESTIONS[:1], 48, "split").text
+    answer = chat(client, QUESTIONS[:1], 48, "split", partial(shell, f"{wire} down"))
     shell(f"{wire} up")
     healed = time.perf_counter()
     wait_until(lambda: link().get("round_trip_seconds") and link()["reachable"])
     print(
-        f"cut link: {'the same' if answer == expected else 'OTHER'} tokens after a pause of "
-        f"{longest_gap(arrivals):.1f} s; back {time.perf_counter() - healed:.1f} s after healing, "
-        f"on {chat(client, CHATS[:1], 8, 'split')[2]['timings']['path']}",
+        f"cut link: {'the same' if answer.text == expected else 'OTHER'} tokens after a pause of "
+        f"{longest_gap(answer):.1f} s; back {time.perf_counter() - healed:.1f} s after healing, "
+        f"on {chat(client, QUESTIONS[:1], 8, 'split').report['timings']['path']}",
         flush=True,
     )
 
 
 if __name__ == "__main__":
-    choose(pause, second_turn, network)
+    run(pause, second_turn, network)

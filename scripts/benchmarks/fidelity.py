@@ -31,8 +31,8 @@ def ordinary_text() -> str:
 def mean_divergence(checkpoint: Checkpoint, text: str, mixed: bool = False) -> float:
     """KL(float32 || int8), in nats for each token.
 
-    If `mixed`, torch reads the first half in bfloat16 and blocks of 64, and its KV moves as between
-    the pools. Only the second half counts then, as that is what such a deployment writes.
+    If `mixed`, torch prefills the first half in bfloat16 and blocks of 64, and its KV moves as it
+    would between the pools. Only the second half counts then, as a decode worker computes that.
     """
     from transformers import AutoModelForCausalLM
 
@@ -49,18 +49,17 @@ def mean_divergence(checkpoint: Checkpoint, text: str, mixed: bool = False) -> f
     processor = Processor.seated([(-1, -1)] * cores)
     capacity, table = Capacity(_CHUNK, _CHUNK, TOKENS), list(range(blocks))
     backend = load_backend(checkpoint, Storage(best_isa(), "int8"), capacity, blocks, processor)
-    if handed := TOKENS // 2 * mixed:
-        reader = load_backend(
-            checkpoint, Storage("torch", "bfloat16", 64), capacity, blocks, processor
-        )
-        for start in range(0, handed, _CHUNK):
-            reader.run([Slice(start, tokens[start : start + _CHUNK], 0, table)])
-        outgoing = Outgoing("", "", reader.cache, table, range(handed))
-        incoming = Incoming(backend.cache, table, range(handed))
+    if prefilled := TOKENS // 2 if mixed else 0:
+        storage = Storage("torch", "bfloat16", 64)
+        prefiller = load_backend(checkpoint, storage, capacity, blocks, processor)
+        for start in range(0, prefilled, _CHUNK):
+            prefiller.run([Slice(start, tokens[start : start + _CHUNK], 0, table)])
+        outgoing = Outgoing("", "", prefiller.cache, table, range(prefilled))
+        incoming = Incoming(backend.cache, table, range(prefilled))
         while chunk := outgoing.next_chunk():
             incoming.store(chunk)
     divergences = []
-    for start in range(handed, TOKENS, _CHUNK):
+    for start in range(prefilled, TOKENS, _CHUNK):
         part = Slice(start, tokens[start : start + _CHUNK], _CHUNK, table)
         ours = torch.from_numpy(backend.run([part])).log_softmax(-1)
         theirs = expected[start : start + _CHUNK]

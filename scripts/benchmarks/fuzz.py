@@ -11,7 +11,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import httpx
@@ -28,7 +27,7 @@ MOST_GROWTH = 768 << 20  # Of all the server's processes together.
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SchemaResult:
     seed: int
     kind: str
     status: int
@@ -39,23 +38,23 @@ class Outcome:
         return self.status in (200, 400)
 
 
-def ask(client: httpx.Client, seed: int) -> Outcome:
-    (kind, schema), chance = generated(seed), random.Random(seed)
-    named = {"name": "f", "strict": chance.random() < 0.5}
+def ask(client: httpx.Client, seed: int) -> SchemaResult:
+    (kind, schema), rng = generated(seed), random.Random(seed)
+    named = {"name": "f", "strict": rng.random() < 0.5}
     tool = {"type": "function", "function": named | {"parameters": schema}}
     wanted: dict[str, Any] = (
         {"tools": [tool], "tool_choice": "required"}
-        if len(str(schema)) < 500 and chance.random() < 0.5  # A tool's schema joins the prompt.
+        if len(str(schema)) < 500 and rng.random() < 0.5  # A tool's schema joins the prompt.
         else {"response_format": {"type": "json_schema", "json_schema": named | {"schema": schema}}}
     )
     messages = [{"role": "user", "content": "Answer in JSON."}]
     body = {"model": MODEL, "messages": messages, "max_tokens": 16, "seed": seed} | wanted
     reply = client.post("/v1/chat/completions", json=body)
-    return Outcome(seed, kind, reply.status_code, reply.elapsed.total_seconds())
+    return SchemaResult(seed, kind, reply.status_code, reply.elapsed.total_seconds())
 
 
 def memory() -> int:
-    """Of all the processes under this one. Shared pages count once."""
+    """The bytes of all the processes under this one. Shared pages count once."""
     total = 0
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
@@ -69,20 +68,20 @@ def main(count: int = 2000, first_seed: int = 0) -> None:
         workers = {worker["id"] for worker in client.get("/workers").json()}
         before = peak = memory()
         started = time.perf_counter()
-        jobs = [pool.submit(partial(ask, client), first_seed + i) for i in range(count)]
+        jobs = [pool.submit(ask, client, first_seed + i) for i in range(count)]
         while wait(jobs, timeout=0.5).not_done:
             peak = max(peak, memory())
-        outcomes = [job.result() for job in jobs]
+        results = [job.result() for job in jobs]
         lost = workers - {worker["id"] for worker in client.get("/workers").json()}
 
-    for (kind, status), number in sorted(Counter((o.kind, o.status) for o in outcomes).items()):
-        slowest = max(o.seconds for o in outcomes if (o.kind, o.status) == (kind, status))
+    for (kind, status), number in sorted(Counter((r.kind, r.status) for r in results).items()):
+        slowest = max(r.seconds for r in results if (r.kind, r.status) == (kind, status))
         print(f"{kind:>9} {status}: {number:4}, the slowest in {slowest:.1f} s")
     print(
         f"{count} schemas in {time.perf_counter() - started:.0f} s; {len(lost)} workers lost; "
         f"memory grew from {before >> 20} to at most {peak >> 20} MiB"
     )
-    failures = [each for each in outcomes if not each.is_sound or each.seconds > LATEST_SECONDS]
+    failures = [each for each in results if not each.is_sound or each.seconds > LATEST_SECONDS]
     for failure in failures:
         print(failure)
     if failures or lost or peak - before > MOST_GROWTH:

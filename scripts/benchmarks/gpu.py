@@ -1,4 +1,4 @@
-"""The cuda back end on a card: whether it agrees with the reference, and how fast it is.
+"""The cuda back end on a GPU: whether it agrees with the reference, and how fast it is.
 
 python scripts/benchmarks/gpu.py check | speed [--device cuda:0] [--model 1.7b|8b]
 
@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from types import ModuleType
@@ -60,21 +61,19 @@ def backend_for(
 def decode(
     backend: CudaBackend, tables: list[list[int]], start: int, steps: int
 ) -> list[list[int]]:
-    """Each step's picks, for sequences that go on from them as an engine's would."""
-    picks = [[1] * len(tables)]
+    """Each step's sampled tokens. They are the next step's input, as in an engine."""
+    sampled = [[1] * len(tables)]
     for position in range(start, start + steps):
-        slices = [
-            Slice(
-                position, [token], 1, table, (SamplingParams(0.7, 20, 0.95, 0, 1, i, position + 1),)
-            )
-            for i, (token, table) in enumerate(zip(picks[-1], tables, strict=True))
-        ]
-        picks.append([ranked[0][0] for ranked in backend.run(slices)])
-    return picks[1:]
+        slices = []
+        for i, (token, table) in enumerate(zip(sampled[-1], tables, strict=True)):
+            params = SamplingParams(0.7, 20, 0.95, 0, seed=1, sample=i, position=position + 1)
+            slices.append(Slice(position, [token], 1, table, (params,)))
+        sampled.append([ranked[0][0] for ranked in backend.run(slices)])
+    return sampled[1:]
 
 
 def runs_ahead_and_moves_kv(backend: CudaBackend) -> bool:
-    """KV that went out and came back into another block must give the same picks."""
+    """KV that went out and came back into another block must give the same tokens."""
     first = decode(backend, [[0]], 0, 12)
     kv = backend.cache.format
     region = Region(range(kv.layers), range(kv.heads), range(12))
@@ -88,10 +87,8 @@ def check(device: torch.device) -> bool:
     agreed = True
     for name, build in BUILDS.items() if device.type == "cuda" else list(BUILDS.items())[-1:]:
         for precision in ("float32", "bfloat16", "int8")[2 * (device.type == "cpu") :]:
-            small, blocks = (
-                trial.miniature(build, device.type == "cuda"),
-                trial.blocks_needed(BLOCK_TOKENS),
-            )
+            small = trial.miniature(build, device.type == "cuda")
+            blocks = trial.blocks_needed(BLOCK_TOKENS)
             backend = backend_for(small, precision, device, trial.CAPACITY, blocks)
             error = trial.disagreement(backend, small, device)
             bar = 1e-3 if precision == "float32" else trial.TOLERANCE
@@ -116,17 +113,15 @@ def limits(device: torch.device, scale: int) -> tuple[float, float]:
     """Bytes that the device reads in a second, and multiply-adds that it does."""
     memory = torch.ones(scale**2 * 4, device=device)
     square = torch.randn(scale, scale, device=device).bfloat16()
-    return (
-        memory.nbytes / seconds_of(memory.sum, device),
-        scale**3 / seconds_of(lambda: square @ square, device),
-    )
+    bandwidth = memory.nbytes / seconds_of(memory.sum, device)
+    return bandwidth, scale**3 / seconds_of(lambda: square @ square, device)
 
 
 def speed(device: torch.device, config: ModelConfig) -> None:
-    on_card = device.type == "cuda"
-    bandwidth, arithmetic = limits(device, 8192 if on_card else 64)
+    on_gpu = device.type == "cuda"
+    bandwidth, arithmetic = limits(device, 8192 if on_gpu else 64)
     print(f"The device reads {bandwidth / 1e9:.0f} GB/s, and does {arithmetic / 1e12:.1f} TMAC/s.")
-    chunk, context, steps, most = (2048, 512, 48, 16) if on_card else (32, 8, 3, 2)
+    chunk, context, steps, most = (2048, 512, 48, 16) if on_gpu else (32, 8, 3, 2)
     weights = sum(w.rows * w.columns for w in build_model(config).weights() if w.use == "matrix")
     each = blocks_for(context + steps, BLOCK_TOKENS)
     blocks = max(most * each, blocks_for(chunk, BLOCK_TOKENS))
@@ -136,10 +131,8 @@ def speed(device: torch.device, config: ModelConfig) -> None:
     def measure(precision: str, weight_bytes: float) -> None:
         backend = backend_for(config, precision, device, Capacity(chunk, most, chunk), blocks)
         for count in 1, most:
-            step = (
-                seconds_of(lambda n=count: decode(backend, tables[:n], context, steps), device)
-                / steps
-            )
+            action = partial(decode, backend, tables[:count], context, steps)
+            step = seconds_of(action, device) / steps
             read = weights * weight_bytes + count * context * backend.cache.format.token_bytes
             print(
                 f"{precision}, {count} decoding: {1000 * step:.2f} ms a step, "
@@ -161,12 +154,12 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cuda:0")
     parser.add_argument("--model", choices=MODELS)
     options = parser.parse_args()
-    on_card = options.device.type == "cuda"
-    if on_card and not torch.cuda.is_available():
+    on_gpu = options.device.type == "cuda"
+    if on_gpu and not torch.cuda.is_available():
         sys.exit("torch finds no CUDA device.")
-    print(torch.cuda.get_device_name(options.device) if on_card else "A rehearsal, on the CPU.")
+    print(torch.cuda.get_device_name(options.device) if on_gpu else "A rehearsal, on the CPU.")
     if options.command == "speed":
-        speed(options.device, MODELS[options.model or ("1.7b" if on_card else "small")])
+        speed(options.device, MODELS[options.model or ("1.7b" if on_gpu else "small")])
     elif not check(options.device):
         sys.exit(1)
 

@@ -1,4 +1,4 @@
-"""A plain chat beside one demanding client at a time, against beside an ordinary one.
+"""How much a demanding client slows a plain chat, compared with an ordinary neighbour.
 
 python scripts/benchmarks/isolation.py [NAME ...] [--rounds 7] [--model MODEL]
 
@@ -10,25 +10,24 @@ import random
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing.synchronize import Event
 from statistics import median
-from typing import Annotated, Any
 
 import httpx
 import msgspec
 import numpy as np
 import schemas
 import typer
+from harness import Json, Names, chosen, take_turns
 
-from twinpool.bench.client import metric, stream_chat
+from twinpool.bench.client import idle_metrics, timed_chat
 from twinpool.bench.launch import serving
 from twinpool.bench.prompts import prompt
 from twinpool.cli.options import DEFAULT_DRAFTER
 
 CHATS, TOKENS = 5, 64  # Of the plain client, in each round.
 SETTLE_SECONDS = 1.0
-
-Json = dict[str, Any]
 
 
 def chat(index: int, tokens: int) -> Json:
@@ -77,35 +76,29 @@ def beside(client: httpx.Client, body: Json) -> Iterator[None]:
         process.kill()
         process.join()
     client.post("/tokenize", json={"prompt": "a " * 2**19})  # Waits for any large body before it.
-    while metric(client.get("/metrics").text, "twinpool_kv_blocks_in_use"):
-        time.sleep(0.1)
+    idle_metrics(client)
 
 
 def plain_latencies(client: httpx.Client, model: str, turn: int) -> tuple[float, float]:
     """Milliseconds: the median TTFT, and the p99 gap."""
-    firsts, gaps = [], []
+    ttfts, gaps = [], []
     for index in range(CHATS):
         body = chat(CHATS * turn + index, TOKENS) | {"model": model}
-        times = [event.seconds for event in stream_chat(client, body, None) if event.content]
-        firsts.append(times[0])
+        times = timed_chat(client, body).arrivals
+        ttfts.append(times[0])
         gaps += np.diff(times).tolist()
-    return 1000 * median(firsts), 1000 * float(np.percentile(gaps, 99))
+    return 1000 * median(ttfts), 1000 * float(np.percentile(gaps, 99))
 
 
-def main(
-    names: Annotated[list[str] | None, typer.Argument()] = None,
-    rounds: int = 7,
-    model: str = DEFAULT_DRAFTER,
-) -> None:
-    if unknown := set(names or ()) - NEIGHBOURS.keys():
-        raise typer.BadParameter(f"no {', '.join(unknown)}; choose from {', '.join(NEIGHBOURS)}")
-    figures = {name: [] for name in ("ordinary", *(names or NEIGHBOURS))}
+def main(names: Names = None, rounds: int = 7, model: str = DEFAULT_DRAFTER) -> None:
+    def trial(name: str, turn: int) -> tuple[float, float]:
+        with beside(client, NEIGHBOURS[name] | {"model": model}):
+            return plain_latencies(client, model, turn)
+
+    trials = {name: partial(trial, name) for name in ("ordinary", *chosen(names, NEIGHBOURS))}
     with serving(model) as client:
-        plain_latencies(client, model, rounds)
-        for turn in range(rounds):
-            for name in list(figures)[:: -1 if turn % 2 else 1]:
-                with beside(client, NEIGHBOURS[name] | {"model": model}):
-                    figures[name].append(plain_latencies(client, model, turn))
+        plain_latencies(client, model, rounds)  # A warm-up.
+        figures = take_turns(rounds, trials)
     for name, rows in figures.items():
         ttft, gap = np.median(rows, axis=0)
         ratios = np.median(np.divide(rows, figures["ordinary"]), axis=0)

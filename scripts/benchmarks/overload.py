@@ -1,6 +1,7 @@
 """Three times the load that a server can finish, with `--max-queue-time 10s`.
 
-python scripts/benchmarks/overload.py [--seconds 300] [--model MODEL] [--tokens 128]
+python scripts/benchmarks/overload.py [--seconds 300] [--model MODEL]
+    [--characters 400] [--tokens 128]
 
 The peak is the best rate of a few fixed numbers of clients, measured before and after.
 """
@@ -15,7 +16,7 @@ import httpx
 import numpy as np
 import typer
 
-from twinpool.bench.endpoint import Target, api_root, connect
+from twinpool.bench.endpoint import Endpoint, api_root, connect
 from twinpool.bench.launch import serving
 from twinpool.bench.prompts import prompt
 from twinpool.cli.options import DEFAULT_DRAFTER
@@ -26,7 +27,7 @@ WINDOW_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RequestResult:
     status: int
     sent: float
     ended: float
@@ -35,76 +36,76 @@ class Outcome:
     retry_after: int = 0
 
 
-class Traffic:
+class LoadGenerator:
     def __init__(self, client: httpx.AsyncClient, model: str, characters: int, tokens: int) -> None:
         self._client, self._model = client, model
-        self._characters, self.tokens = characters, tokens
+        self._characters, self._tokens = characters, tokens
         self._serials = count()
 
-    async def ask(self) -> Outcome:
+    async def ask(self) -> RequestResult:
         """Lengths vary from half to one and a half times the usual."""
-        chance = random.Random(serial := next(self._serials))
-        text = prompt(round(self._characters * chance.uniform(0.5, 1.5)), 0, serial)
+        rng = random.Random(serial := next(self._serials))
+        text = prompt(round(self._characters * rng.uniform(0.5, 1.5)), 0, serial)
         body = {"model": self._model, "messages": [{"role": "user", "content": text}]}
-        body |= {"max_tokens": round(self.tokens * chance.uniform(0.5, 1.5)), "seed": serial}
+        body |= {"max_tokens": round(self._tokens * rng.uniform(0.5, 1.5)), "seed": serial}
         sent = time.perf_counter()
         reply = await self._client.post("chat/completions", json=body)
         times = reply.status_code, sent, time.perf_counter()
         if not reply.is_success:
-            return Outcome(*times, retry_after=int(reply.headers.get("retry-after", 0)))
+            return RequestResult(*times, retry_after=int(reply.headers.get("retry-after", 0)))
         answer = reply.json()
         queued = answer["timings"]["queue_ms"] / 1000
-        return Outcome(*times, answer["usage"]["completion_tokens"], queued)
+        return RequestResult(*times, answer["usage"]["completion_tokens"], queued)
 
     async def closed_loop(self, clients: int) -> tuple[float, float]:
         """Tokens and requests a second, once the first requests are through."""
-        outcomes: list[Outcome] = []
+        results: list[RequestResult] = []
         start = time.perf_counter() + WINDOW_SECONDS / 2
 
         async def keep_asking() -> None:
             while time.perf_counter() < start + WINDOW_SECONDS:
-                outcomes.append(outcome := await self.ask())
-                await asyncio.sleep(outcome.retry_after)
+                results.append(result := await self.ask())
+                await asyncio.sleep(result.retry_after)
 
         await asyncio.gather(*(keep_asking() for _ in range(clients)))
-        done = finished_in(outcomes, start)
+        done = finished_in(results, start)
         return sum(each.tokens for each in done) / WINDOW_SECONDS, len(done) / WINDOW_SECONDS
 
-    async def open_loop(self, rate: float, seconds: float) -> list[Outcome]:
-        chance, jobs, due = random.Random(0), [], time.perf_counter()
+    async def open_loop(self, rate: float, seconds: float) -> list[RequestResult]:
+        rng, jobs, due = random.Random(0), [], time.perf_counter()
         end = due + seconds
-        while (due := due + chance.expovariate(rate)) < end:
+        while (due := due + rng.expovariate(rate)) < end:
             await asyncio.sleep(due - time.perf_counter())
             jobs.append(asyncio.create_task(self.ask()))
         return await asyncio.gather(*jobs)
 
 
-def finished_in(outcomes: list[Outcome], start: float) -> list[Outcome]:
-    return [o for o in outcomes if o.status == 200 and 0 <= o.ended - start < WINDOW_SECONDS]
+def finished_in(results: list[RequestResult], start: float) -> list[RequestResult]:
+    return [r for r in results if r.status == 200 and 0 <= r.ended - start < WINDOW_SECONDS]
 
 
-def spread(values: list[float]) -> str:
+def percentiles(values: list[float]) -> str:
     middle, high, highest = np.percentile(values or [0], [50, 99, 100])
     return f"median {middle:.2f}, p99 {high:.2f}, most {highest:.2f}"
 
 
 async def measure(url: str, model: str, characters: int, tokens: int, seconds: int) -> None:
-    async with connect(Target(api_root(url))) as client:
-        traffic = Traffic(client, model, characters, tokens)
-        before = max([await traffic.closed_loop(clients) for clients in CONCURRENCIES])
-        outcomes = await traffic.open_loop(OVERLOAD * before[1], seconds)
-        after = max([await traffic.closed_loop(clients) for clients in CONCURRENCIES])
-    starts = outcomes[0].sent + np.arange(WINDOW_SECONDS, seconds, WINDOW_SECONDS)
-    rates = [sum(o.tokens for o in finished_in(outcomes, at)) / WINDOW_SECONDS for at in starts]
+    async with connect(Endpoint(api_root(url))) as client:
+        load = LoadGenerator(client, model, characters, tokens)
+        before = max([await load.closed_loop(clients) for clients in CONCURRENCIES])
+        results = await load.open_loop(OVERLOAD * before[1], seconds)
+        after = max([await load.closed_loop(clients) for clients in CONCURRENCIES])
+    starts = results[0].sent + np.arange(WINDOW_SECONDS, seconds, WINDOW_SECONDS)
+    rates = [sum(r.tokens for r in finished_in(results, at)) / WINDOW_SECONDS for at in starts]
     peak = max(before[0], after[0], *rates)
-    done, refused = ([o for o in outcomes if o.status == status] for status in (200, 429))
+    done, refused = ([r for r in results if r.status == status] for status in (200, 429))
     print(
         f"without overload: {before[0]:.0f} tokens/s before, {after[0]:.0f} after\n"
-        f"{len(outcomes)} sent: {len(done)} finished, {len(refused)} refused, "
-        f"{len(outcomes) - len(done) - len(refused)} failed\n"
-        f"seconds to a 429: {spread([o.ended - o.sent for o in refused])}\n"
-        f"Retry-After: {spread([o.retry_after for o in refused])}\n"
-        f"seconds queued: {spread([o.queue_seconds for o in done])}\n"
+        f"{len(results)} sent: {len(done)} finished, {len(refused)} refused, "
+        f"{len(results) - len(done) - len(refused)} failed\n"
+        f"seconds to a 429: {percentiles([r.ended - r.sent for r in refused])}\n"
+        f"Retry-After: {percentiles([r.retry_after for r in refused])}\n"
+        f"seconds queued: {percentiles([r.queue_seconds for r in done])}\n"
         f"tokens/s in each {WINDOW_SECONDS} s after the first: {[round(rate) for rate in rates]}\n"
         f"against the peak: mean {np.mean(rates) / peak:.2f}x, lowest {min(rates) / peak:.2f}x"
     )

@@ -15,7 +15,7 @@ from itertools import product
 from pathlib import Path
 from statistics import median
 
-from twinpool.bench.launch import serving
+from twinpool.bench.launch import TWINPOOL, serving
 from twinpool.cli.options import DEFAULT_DRAFTER
 from twinpool.server.routing.placement import PATHS
 
@@ -29,16 +29,13 @@ WORKLOADS = {
 
 
 def twinpool(*words: object) -> str:
-    command = [sys.executable, "-P", "-m", "twinpool.cli", *map(str, words)]
+    command = [*TWINPOOL, *map(str, words)]
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 def figures(summary: dict) -> list[float]:
-    return [
-        1000 * summary["ttft"]["p50"],
-        1000 * summary["tbt"]["p50"],
-        summary["tokens_per_second"],
-    ]
+    ttft, tbt = summary["ttft"]["p50"], summary["tbt"]["p50"]
+    return [1000 * ttft, 1000 * tbt, summary["tokens_per_second"]]
 
 
 def measured(url: str, path: str, load: str) -> list[float]:
@@ -49,15 +46,12 @@ def measured(url: str, path: str, load: str) -> list[float]:
 
 def predicted(url: str, path: str, load: str) -> list[float]:
     limits = "--ttft-limit", "100s", "--tbt-limit", "100s"  # Missing them is exit status 1.
-    plans = json.loads(twinpool("plan", "--measure", url, *load.split(), *limits, "--json"))[
-        "plans"
-    ]
-    return figures(next(plan for plan in plans if plan["path"] == path))
+    report = json.loads(twinpool("plan", "--measure", url, *load.split(), *limits, "--json"))
+    return figures(next(plan for plan in report["plans"] if plan["path"] == path))
 
 
 def main() -> None:
-    errors: list[float] = []
-    hindsight: list[float] = []
+    errors: dict[str, list[float]] = {"beforehand": [], "afterwards": []}
     print("| path | workload | TTFT, ms | TBT, ms | tokens/s |\n|---|---|---|---|---|")
     options = "--draft-model", DEFAULT_DRAFTER, "--max-context", 2048, "--no-prefix-cache"
     for path, (name, load) in product(PATHS, WORKLOADS.items()):
@@ -66,18 +60,16 @@ def main() -> None:
             # Only whole steps are fitted, and on `attention` there are none after the prompt.
             for each in ["split", "local"] if path == "attention" else [path]:
                 measured(url, each, CALIBRATION)
-            pairs = list(zip(predicted(url, path, load), measured(url, path, load), strict=True))
-            again = list(zip(predicted(url, path, load), (b for _, b in pairs), strict=True))
-        hindsight += (guess / truth - 1 for guess, truth in again)
-        errors += (guess / truth - 1 for guess, truth in pairs)
+            before, truth = predicted(url, path, load), measured(url, path, load)
+            after = predicted(url, path, load)
+        errors["beforehand"] += (a / b - 1 for a, b in zip(before, truth, strict=True))
+        errors["afterwards"] += (a / b - 1 for a, b in zip(after, truth, strict=True))
+        pairs = zip(before, truth, strict=True)
         cells = (f"{a:,.4g} / {b:,.4g} ({a / b - 1:+.0%})" for a, b in pairs)
         print(f"| `{path}` | {name} | {' | '.join(cells)} |", flush=True)
-    for name, each in ("beforehand", errors), ("afterwards", hindsight):
-        sizes = sorted(map(abs, each))
-        within = sum(size <= 0.2 for size in sizes)
-        print(
-            f"{name}: {within} of {len(sizes)} within 20%; the median error is {median(sizes):.0%}"
-        )
+    for name, each in errors.items():
+        within, middle = sum(abs(error) <= 0.2 for error in each), median(map(abs, each))
+        print(f"{name}: {within} of {len(each)} within 20%; the median error is {middle:.0%}")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,15 @@
-"""Workers of two ranks against one of one rank, with one core for each rank, in float32.
+"""A worker of two ranks against a worker of one, with one core for each rank, in float32.
 
 python scripts/benchmarks/ranks.py [NAME ...] [--rounds 3]
 """
 
 import random
-import time
 from functools import partial
 
 import httpx
 import psutil
+from harness import compare, completion_seconds, run
 
-from ratios import choose, compare
 from twinpool.bench.launch import serving
 from twinpool.cli.options import DEFAULT_DRAFTER, DEFAULT_MODEL
 
@@ -20,9 +19,7 @@ OPTIONS = "--precision", "float32", "--no-lend", "--no-prefix-cache", "--draft-m
 def prompt_rate(client: httpx.Client, tokens: int, turn: int) -> float:
     prompt = random.Random(turn).choices(range(100, 40_000), k=tokens)
     body = {"model": DEFAULT_DRAFTER, "prompt": prompt, "max_tokens": 1}
-    started = time.perf_counter()
-    client.post("/v1/completions", json=body).raise_for_status()
-    return tokens / (time.perf_counter() - started)
+    return tokens / completion_seconds(client, "split", **body)
 
 
 def context(rounds: int) -> None:
@@ -36,15 +33,13 @@ def context(rounds: int) -> None:
 
 
 def memory(rounds: int) -> None:
+    options = *OPTIONS, "--max-context", 256, "--decode-workers", 0, "--host-cache", 0
     for ranks in 1, 2:
-        options = "--max-context", 256, "--decode-workers", 0, "--host-cache", 0
-        with serving(
-            DEFAULT_MODEL, *OPTIONS, *options, "--prefill-tensor-parallel", ranks
-        ) as client:
+        with serving(DEFAULT_MODEL, *options, "--prefill-tensor-parallel", ranks) as client:
             leader = psutil.Process(client.get("/workers").json()[0]["pid"])
             sizes = [f"{p.memory_info().rss / 2**20:,.0f}" for p in (leader, *leader.children())]
             print(f"{ranks} tensor-parallel: {' and '.join(sizes)} MiB resident", flush=True)
 
 
 if __name__ == "__main__":
-    choose(context, memory)
+    run(context, memory)

@@ -35,16 +35,16 @@ def slow_masks(count: int) -> Schema:
     return {"anyOf": [{"type": "string", **each} for each in lengths]}
 
 
-def _size(chance: random.Random, most: int) -> int:
+def _size(rng: random.Random, most: int) -> int:
     """Each order of magnitude is as likely as the next."""
-    return round(most ** chance.random())
+    return round(most ** rng.random())
 
 
-def _wrapped(chance: random.Random, inner: Schema) -> Schema:
-    return chance.choice(
+def _wrapped(rng: random.Random, inner: Schema) -> Schema:
+    return rng.choice(
         [
-            _object({"a": inner}, required=chance.random() < 0.5),
-            {"type": "array", "items": inner, "minItems": chance.choice([0, 1, 50])},
+            _object({"a": inner}, required=rng.random() < 0.5),
+            {"type": "array", "items": inner, "minItems": rng.choice([0, 1, 50])},
             {"type": "object", "additionalProperties": inner},
             {"anyOf": [inner, {"type": "null"}]},
             {"oneOf": [inner, {"type": "integer"}]},
@@ -53,41 +53,41 @@ def _wrapped(chance: random.Random, inner: Schema) -> Schema:
     )
 
 
-def _deep(chance: random.Random) -> Schema:
-    links = [_wrapped(chance, _reference(i + 1)) for i in range(_size(chance, 5000))]
+def _deep(rng: random.Random) -> Schema:
+    links = [_wrapped(rng, _reference(i + 1)) for i in range(_size(rng, 5000))]
     return _linked([*links, {"type": "string"}])
 
 
-def _nested(chance: random.Random) -> Schema:
-    schema = _pattern(chance) if chance.random() < 0.3 else {"type": "boolean"}
-    for _ in range(chance.randint(5, 28)):
-        schema = _wrapped(chance, schema)
+def _nested(rng: random.Random) -> Schema:
+    schema = _pattern(rng) if rng.random() < 0.3 else {"type": "boolean"}
+    for _ in range(rng.randint(5, 28)):
+        schema = _wrapped(rng, schema)
     return schema
 
 
-def _doubling(chance: random.Random) -> Schema:
+def _doubling(rng: random.Random) -> Schema:
     """Written out, it would have two to the power of its length parts."""
-    keyword, length = chance.choice(["allOf", "anyOf", "oneOf", "prefixItems"]), _size(chance, 200)
+    keyword, length = rng.choice(["allOf", "anyOf", "oneOf", "prefixItems"]), _size(rng, 200)
     links = [
-        {keyword: [_reference(i + 1), _wrapped(chance, _reference(i + 1))]} for i in range(length)
+        {keyword: [_reference(i + 1), _wrapped(rng, _reference(i + 1))]} for i in range(length)
     ]
     return _linked([*links, {}])
 
 
-def _cyclic(chance: random.Random) -> Schema:
-    count, keyword = _size(chance, 2000), chance.choice(["anyOf", "anyOf", "allOf"])
+def _cyclic(rng: random.Random) -> Schema:
+    count, keyword = _size(rng, 2000), rng.choice(["anyOf", "anyOf", "allOf"])
 
     def link() -> Schema:
-        others = [_reference(chance.randrange(count)) for _ in range(chance.randint(1, 3))]
+        others = [_reference(rng.randrange(count)) for _ in range(rng.randint(1, 3))]
         either = [{keyword: others}, _object({"next": {keyword: others}}), {"type": "null"}]
-        return chance.choice([others[0], {"anyOf": chance.sample(either, 2)}])
+        return rng.choice([others[0], {"anyOf": rng.sample(either, 2)}])
 
     return _linked([link() for _ in range(count)])
 
 
-def _wide(chance: random.Random) -> Schema:
-    count = _size(chance, 8000)
-    return chance.choice(
+def _wide(rng: random.Random) -> Schema:
+    count = _size(rng, 8000)
+    return rng.choice(
         [
             lambda: optional(count),
             lambda: slow_masks(count),
@@ -99,28 +99,28 @@ def _wide(chance: random.Random) -> Schema:
     )()
 
 
-def _pattern(chance: random.Random) -> Schema:
+def _pattern(rng: random.Random) -> Schema:
     def piece(depth: int) -> str:
         if depth == 0:
-            return chance.choice([".", "a", "[a-z ]", r"\w", r"\d", "[^e]", r"\p{L}", "(a|aa)"])
-        inner = chance.choice(["", "|"]).join(piece(depth - 1) for _ in range(chance.randint(1, 3)))
-        times = _size(chance, 10_000)
-        return f"({inner}){chance.choice(['*', '+', '?', f'{{{times}}}', f'{{0,{times}}}'])}"
+            return rng.choice([".", "a", "[a-z ]", r"\w", r"\d", "[^e]", r"\p{L}", "(a|aa)"])
+        inner = rng.choice(["", "|"]).join(piece(depth - 1) for _ in range(rng.randint(1, 3)))
+        times = _size(rng, 10_000)
+        return f"({inner}){rng.choice(['*', '+', '?', f'{{{times}}}', f'{{0,{times}}}'])}"
 
-    lengths = chance.choice([{}, {"minLength": _size(chance, 10**6)}])
-    return {"type": "string", "pattern": f"^{piece(chance.randint(1, 7))}$", **lengths}
-
-
-def _enum(chance: random.Random) -> Schema:
-    count = _size(chance, 40_000)
-    digits = _size(chance, 400_000 // count)
-    values = {f"{chance.getrandbits(4 * digits):x}" for _ in range(count)}
-    return {"enum": [chance.choice([value, [value]]) for value in sorted(values)]}
+    lengths = rng.choice([{}, {"minLength": _size(rng, 10**6)}])
+    return {"type": "string", "pattern": f"^{piece(rng.randint(1, 7))}$", **lengths}
 
 
-def _bounds(chance: random.Random) -> Schema:
-    low, high = sorted(_size(chance, 10**18) for _ in range(2))
-    return chance.choice(
+def _enum(rng: random.Random) -> Schema:
+    count = _size(rng, 40_000)
+    digits = _size(rng, 400_000 // count)
+    values = {f"{rng.getrandbits(4 * digits):x}" for _ in range(count)}
+    return {"enum": [rng.choice([value, [value]]) for value in sorted(values)]}
+
+
+def _bounds(rng: random.Random) -> Schema:
+    low, high = sorted(_size(rng, 10**18) for _ in range(2))
+    return rng.choice(
         [
             {"type": "array", "items": {"type": "integer"}, "minItems": low, "maxItems": high},
             {"type": "string", "minLength": low, "maxLength": high},

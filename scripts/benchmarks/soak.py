@@ -7,9 +7,7 @@ an undisturbed server, and no block is left in use.
 """
 
 import json
-import os
 import random
-import signal
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -24,27 +22,28 @@ from twinpool.bench.launch import serving
 from twinpool.bench.prompts import prompt
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-KINDS = 60
+PATHS = "auto", "split", "draft", "attention", "local"
+KINDS = 60  # Of request.
 CLIENTS = 6
 KILL_SECONDS = 4.0
 SCHEMA = {"type": "array", "items": {"type": "integer"}, "maxItems": 3}
 
 
 def body_of(kind: int) -> dict[str, Any]:
-    chance = random.Random(kind)
+    rng = random.Random(kind)
     extras = [
         {},
         {"n": 2, "presence_penalty": 1},
         {"stop": ["."], "logprobs": True},
         {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
     ]
-    messages = [{"role": "user", "content": prompt(chance.choice([20, 100, 400]), 0, kind)}]
+    messages = [{"role": "user", "content": prompt(rng.choice([20, 100, 400]), 0, kind)}]
     usual = {"model": MODEL, "messages": messages, "seed": kind, "stream": True}
-    return usual | {"max_tokens": chance.choice([1, 6, 16])} | chance.choice(extras)
+    return usual | {"max_tokens": rng.choice([1, 6, 16])} | rng.choice(extras)
 
 
 def ask(client: httpx.Client, body: dict[str, Any], path: str, leave: bool) -> object:
-    """Each choice's text and ends, or what happened instead."""
+    """Each choice's text and finish reason, or a word for what happened instead."""
     texts: dict[int, str] = {}
     headers = {"X-Twinpool-Path": path}
     with client.stream("POST", "/v1/chat/completions", json=body, headers=headers) as reply:
@@ -76,16 +75,13 @@ def main(requests: int = 2000) -> None:
         expected = list(pool.map(lambda body: ask(client, body, "local", False), bodies))
 
         def one(number: int) -> str:
-            chance = random.Random(number)
-            kind, path = (
-                chance.randrange(KINDS),
-                chance.choice(["auto", "split", "draft", "attention", "local"]),
-            )
-            body = bodies[kind] | {"cache_salt": str(chance.randrange(2))}
-            answer = ask(client, body, path, leave=chance.random() < 0.1)
-            return (
-                answer if isinstance(answer, str) else ["wrong", "same"][answer == expected[kind]]
-            )
+            rng = random.Random(number)
+            kind, path = rng.randrange(KINDS), rng.choice(PATHS)
+            body = bodies[kind] | {"cache_salt": str(rng.randrange(2))}
+            answer = ask(client, body, path, leave=rng.random() < 0.1)
+            if isinstance(answer, str):
+                return answer
+            return "same" if answer == expected[kind] else "wrong"
 
         # One worker of each pool is spared, so that its memory can be watched to the end.
         spared = {worker["pool"]: worker["pid"] for worker in client.get("/workers").json()}
@@ -96,9 +92,7 @@ def main(requests: int = 2000) -> None:
             time.sleep(KILL_SECONDS)
             pids = {worker["pid"] for worker in client.get("/workers").json()} - {*spared.values()}
             if pids:
-                os.kill(
-                    min(pids, key=lambda pid: psutil.Process(pid).create_time()), signal.SIGKILL
-                )
+                min(map(psutil.Process, pids), key=psutil.Process.create_time).kill()
                 kills += 1
             if (done := sum(job.done() for job in jobs)) >= (quarters + 1) * requests / 4:
                 quarters += 1
@@ -111,10 +105,9 @@ def main(requests: int = 2000) -> None:
             round(metric(page, f"twinpool_{name}"))
             for name in ("requests_total", "kv_blocks_in_use", "failovers_total")
         )
-        print(
-            f"{dict(outcomes)}; {ended - KINDS} ended, {failovers} failovers, {blocks} blocks held"
-        )
-        if outcomes.keys() - {"same", "left"} or blocks or ended != KINDS + requests:
+        ended -= KINDS  # Those that gave `expected`.
+        print(f"{dict(outcomes)}; {ended} ended, {failovers} failovers, {blocks} blocks held")
+        if outcomes.keys() - {"same", "left"} or blocks or ended != requests:
             raise typer.Exit(1)
 
 

@@ -22,10 +22,9 @@ _ROUNDS = 9
 
 def main(model: str, context: int = 100) -> None:
     checkpoint, cores = find(model), usable_cores()
-    matrices = [
-        weight for weight in build_model(checkpoint.config).weights() if weight.use == "matrix"
-    ]
-    weight_bytes = sum(cpu.packed_bytes(weight.rows, weight.columns) for weight in matrices)
+    weights = build_model(checkpoint.config).weights()
+    weight_bytes = sum(cpu.packed_bytes(w.rows, w.columns) for w in weights if w.use == "matrix")
+    storage = Storage(best_isa(), "int8")
     capacity = Capacity(max(_ROWS), max(_ROWS), context + max(_ROWS))
     blocks = list(range(blocks_for(capacity.context)))
 
@@ -38,9 +37,7 @@ def main(model: str, context: int = 100) -> None:
     print("cores" + "".join(f"{rows:8}" for rows in _ROWS) + "  GB/s at one row")
     for count in sorted({1, len(cores)}):
         processor = Processor.seated([(core, -1) for core in cores[:count]])
-        backend = load_backend(
-            checkpoint, Storage(best_isa(), "int8"), capacity, len(blocks), processor
-        )
+        backend = load_backend(checkpoint, storage, capacity, len(blocks), processor)
         # The sizes take turns, so that a noisy moment hurts them alike.
         rounds = [[seconds(backend, rows) for rows in _ROWS] for _ in range(_ROUNDS)]
         times = [median(column) for column in zip(*rounds, strict=True)]

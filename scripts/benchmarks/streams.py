@@ -59,7 +59,9 @@ class ToyWorker:
         self.joined = False
         self.positions: dict[str, int] = {}
         self.streams: dict[int, str] = {}  # Each client's seed is its number.
-        self._model = find(MODEL)
+        self._info = WorkerInfo(
+            "prefill", 0, "", "toy", "none", 1, 0, 10**6, 8192, "int8", find(MODEL).identity, None
+        )
         self._links, self._bridge = links, bridge
         self._added: list[Tokens] = []
         self._beat_at = 0.0
@@ -76,23 +78,19 @@ class ToyWorker:
         self._added.clear()
         await asyncio.sleep(TURN_SECONDS)
         now, send = time.monotonic(), self._links.send
-        for _, news in self._links.receive(now):
-            if isinstance(news, Welcome):
-                identity = self._model.identity
-                info = WorkerInfo(
-                    "prefill", 0, "", "toy", "none", 1, 0, 10**6, 8192, "int8", identity, None
-                )
+        for _, message in self._links.receive(now):
+            if isinstance(message, Welcome):
                 self._links.drop("router")
                 self._links.dial(Peer("router", self._bridge))
-                send("router", Join(info, news.deployment), now)
-            elif isinstance(news, Joined):
+                send("router", Join(self._info, message.deployment), now)
+            elif isinstance(message, Joined):
                 self.joined = True
-            elif isinstance(news, Generate):
-                self.positions[news.attempt.id] = len(news.attempt.tokens)
-                self.streams[news.attempt.sampling.seed] = news.attempt.id
-            elif isinstance(news, Exception):
+            elif isinstance(message, Generate):
+                self.positions[message.attempt.id] = len(message.attempt.tokens)
+                self.streams[message.attempt.sampling.seed] = message.attempt.id
+            elif isinstance(message, Exception):
                 if self.joined:
-                    raise news
+                    raise message
                 self._greet()
         if self.joined and now > self._beat_at:
             send("router", Heartbeat(0, False, 0, {}), now)
@@ -139,11 +137,11 @@ async def measure(
             sent = due
             await worker.turn()
         seconds, cpu = time.monotonic() - started, sum(router.cpu_times()[:2]) - cpu
-        cuts = quantiles(delays, n=100)
+        percentiles = quantiles(delays, n=100)
         print(
             f"{len(streams)} streams, {rate} tokens/s offered: {total / seconds:.0f} relayed, "
             f"router at {cpu / seconds:.0%} of its core and {router.memory_info().rss >> 20} MiB, "
-            f"delay p50 {1000 * cuts[49]:.1f} ms, p99 {1000 * cuts[98]:.1f} ms"
+            f"delay p50 {1000 * percentiles[49]:.1f} ms, p99 {1000 * percentiles[98]:.1f} ms"
         )
 
 
@@ -156,9 +154,9 @@ def main() -> None:
 
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65_536), most))
-    theirs, *ours = sorted(os.sched_getaffinity(0))
+    router_core, *ours = sorted(os.sched_getaffinity(0))
     bridge, port = f"tcp://127.0.0.1:{free_port()}", free_port()
-    os.sched_setaffinity(0, [theirs])  # The router inherits it.
+    os.sched_setaffinity(0, [router_core])  # The router inherits it.
     with running("router", MODEL, "--bridge", bridge, "--port", port, "--quiet") as router:
         os.sched_setaffinity(0, ours)
         with closing(Links("prefill-toy")) as links:

@@ -14,7 +14,7 @@ from matplotlib.patches import Patch
 _COLOURS = {"prompt": "#7b6fb0", "decode": "#8c8c8c", "verify": "#2a7ab0", "draft": "#e08a1e"}
 _COLOURS |= {"attention": "#1a9c8c", "feed": "#d1558f"}
 _MESSAGES = {"Draft": "#e08a1e", "Verdict": "#2a7ab0", "KvChunk": "#7b6fb0"}
-_MESSAGES |= {"Feed": "#1a9c8c", "Fed": "#d1558f"}
+_MESSAGES |= {"Feed": "#1a9c8c", "Fed": "#d1558f"}  # FfnRequest and FfnReply, as traces name them.
 
 
 def read_trace(path: Path) -> list[dict[str, Any]]:
