@@ -83,8 +83,8 @@ class Program:
     def gather(
         self, x: _Bytes, width: int, topk_ids: NDArray[np.int32], expert: int, out: _Bytes
     ) -> None: ...
-    def scatter(self, fed: _Floats, topk_weights: _Floats, add_to: _Floats) -> None: ...
-    def cut(self) -> None:
+    def scatter(self, output: _Floats, topk_weights: _Floats, add_to: _Floats) -> None: ...
+    def end_segment(self) -> None:
         """End a segment."""
 
     def run(

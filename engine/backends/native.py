@@ -37,7 +37,7 @@ class CpuFfnBackend:
             ffn, expert = self.model.shard(shard)
             self._output = expert.forward(recorder, recorder.norm(self._input, ffn.norm))
             recorder.used_up(self._output)  # So that every segment ends in the same buffer.
-            self._ffn_program.cut()
+            self._ffn_program.end_segment()
 
     @property
     def progress(self) -> int:
@@ -84,7 +84,7 @@ class CpuBackend(CpuFfnBackend):
         )
         recorder = _Recorder(self._program, config, weights, cache, capacity)
         self._logits = self.model.forward(recorder)
-        self._program.cut()
+        self._program.end_segment()
         self._ffn_input, self.expert_rows = recorder.ffn_input, recorder.expert_rows
 
     def run(self, slices: Sequence[Slice]) -> Logits:
@@ -207,7 +207,7 @@ class _Recorder(_RowRecorder):
                 x, weight, config.norm_epsilon, gate, config.norm_topk_prob,
                 topk_ids, topk_weights, self.expert_rows,
             )  # fmt: skip
-        program.cut()
+        program.end_segment()
         h = self.norm(x, ffn.norm)
         if ffn.gate:
             for number in range(config.experts):
@@ -219,7 +219,7 @@ class _Recorder(_RowRecorder):
             self.used_up(h)
         else:
             ffn.experts[0].forward(self, h, add_to=x)
-        program.cut()
+        program.end_segment()
         return x
 
     def keep_outputs(self, x: Buffer) -> Buffer:

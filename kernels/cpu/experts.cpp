@@ -70,7 +70,8 @@ void Program::gather(std::span<InputGroup> x, int width, Matrix<int32_t> topk_id
     operations_.push_back([=, this] {
         gathered_.clear();
         for (int row = 0; row < live_; row++) {
-            const int place = int(std::find(topk_ids[row], topk_ids[row + 1], expert) - topk_ids[row]);
+            const int32_t* ids = topk_ids[row];
+            const int place = int(std::find(ids, ids + topk_ids.width, expert) - ids);
             if (place < topk_ids.width) gathered_.push_back({row, place});
         }
         InputGroup* next = out.data();
@@ -81,15 +82,16 @@ void Program::gather(std::span<InputGroup> x, int width, Matrix<int32_t> topk_id
     });
 }
 
-void Program::scatter(Matrix<float> fed, Matrix<float> topk_weights, Matrix<float> add_to) {
-    check(fed), check(topk_weights), check(add_to);
-    require(gathered_top_k_ && topk_weights.width == gathered_top_k_ && fed.width == add_to.width,
+void Program::scatter(Matrix<float> output, Matrix<float> topk_weights, Matrix<float> add_to) {
+    check(output), check(topk_weights), check(add_to);
+    require(gathered_top_k_ && topk_weights.width == gathered_top_k_ &&
+                output.width == add_to.width,
             "wrong topk_weights shape");
     gathered_top_k_ = 0;
     record_for_each_row([=, this](int i) {
         const auto [row, place] = gathered_[i];
         const float share = topk_weights[row][place];
-        for (int j = 0; j < fed.width; j++) add_to[row][j] += share * fed[i][j];
+        for (int j = 0; j < output.width; j++) add_to[row][j] += share * output[i][j];
     });
     operations_.push_back([this] { live_ = live_before_gather_; });
 }

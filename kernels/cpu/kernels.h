@@ -32,7 +32,7 @@ struct Heads {
     int queries, kv;
 };
 
-struct Draw {
+struct SamplingParams {
     float temperature;  // Zero is greedy.
     int top_k;          // Zero keeps all.
     float top_p;
@@ -71,8 +71,8 @@ struct Kernels {
     void (*attend)(const Queries&, const LayerCache&, float* scores, int stride);
 
     // The `count` best tokens by logit plus noise, best first; returns how many there are.
-    int (*rank)(const float* logits, int vocabulary, const Draw&, float* scratch, Choice* best,
-                int count);
+    int (*rank)(const float* logits, int vocabulary, const SamplingParams&, float* scratch,
+                Choice* best, int count);
 };
 
 // The tables that this CPU can run, fastest first, ending with a null.

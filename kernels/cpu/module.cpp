@@ -173,7 +173,8 @@ void bind_program(nb::module_& module) {
                 r.program.attend(r.floats(qkv), matrix(r.hold(rope_cache)), heads, cache, window,
                                  r.floats(out));
             },
-            exact("qkv"), exact("rope_cache"), exact("keys"), exact("values"), "window"_a, exact("out"))
+            exact("qkv"), exact("rope_cache"), exact("keys"), exact("values"), "window"_a,
+            exact("out"))
         .def(
             "keep_outputs", [](Recording& r, Rows x) { r.program.keep_outputs(r.floats(x)); },
             exact("x"))
@@ -186,21 +187,22 @@ void bind_program(nb::module_& module) {
                                 matrix(r.hold(gate)), normalise, matrix(r.hold(topk_ids)),
                                 r.floats(topk_weights), {r.hold(loads).data(), loads.size()});
             },
-            exact("x"), exact("weight"), "epsilon"_a, exact("gate"), "normalise"_a, exact("topk_ids"),
-            exact("topk_weights"), exact("loads"))
+            exact("x"), exact("weight"), "epsilon"_a, exact("gate"), "normalise"_a,
+            exact("topk_ids"), exact("topk_weights"), exact("loads"))
         .def(
             "gather",
             [](Recording& r, Inputs x, int width, ExpertIds topk_ids, int expert, Inputs out) {
-                r.program.gather(r.inputs(x), width, matrix(r.hold(topk_ids)), expert, r.inputs(out));
+                r.program.gather(r.inputs(x), width, matrix(r.hold(topk_ids)), expert,
+                                 r.inputs(out));
             },
             exact("x"), "width"_a, exact("topk_ids"), "expert"_a, exact("out"))
         .def(
             "scatter",
-            [](Recording& r, Rows fed, Rows topk_weights, Rows add_to) {
-                r.program.scatter(r.floats(fed), r.floats(topk_weights), r.floats(add_to));
+            [](Recording& r, Rows output, Rows topk_weights, Rows add_to) {
+                r.program.scatter(r.floats(output), r.floats(topk_weights), r.floats(add_to));
             },
-            exact("fed"), exact("topk_weights"), exact("add_to"))
-        .def("cut", [](Recording& r) { r.program.cut(); })
+            exact("output"), exact("topk_weights"), exact("add_to"))
+        .def("end_segment", [](Recording& r) { r.program.end_segment(); })
         .def("replay",
              [](Recording& r, int segment, int rows) {
                  nb::gil_scoped_release released;

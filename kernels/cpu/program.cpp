@@ -92,7 +92,8 @@ void Program::add(Matrix<float> x, std::span<const float> bias) {
     });
 }
 
-void Program::norm_heads(Matrix<float> qkv, Heads heads, Matrix<const float> weights, float epsilon) {
+void Program::norm_heads(Matrix<float> qkv, Heads heads, Matrix<const float> weights,
+                         float epsilon) {
     check(qkv);
     const int dim = weights.width;
     require(weights.rows == 2 && heads.queries > 0 && heads.kv > 0 &&
@@ -109,8 +110,8 @@ void Program::norm_heads(Matrix<float> qkv, Heads heads, Matrix<const float> wei
     });
 }
 
-void Program::attend(Matrix<float> qkv, Matrix<const float> rope_cache, Heads heads, LayerCache cache,
-                     int window, Matrix<float> out) {
+void Program::attend(Matrix<float> qkv, Matrix<const float> rope_cache, Heads heads,
+                     LayerCache cache, int window, Matrix<float> out) {
     check(qkv), check(out);
     require(cache.dim % kScratchPadding == 0, "the head size must be a multiple of 16");
     require(window >= 0 && heads.kv > 0 && heads.queries % heads.kv == 0 &&
@@ -172,7 +173,7 @@ void Program::keep_outputs(Matrix<float> x) {
     });
 }
 
-void Program::cut() {
+void Program::end_segment() {
     require(!gathered_top_k_, "a segment cannot end within an expert");
     segments_.push_back({operations_.size(), kept_outputs_});
 }

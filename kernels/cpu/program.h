@@ -63,10 +63,10 @@ class Program {
     // From here to the next `scatter`, only the rows that picked this expert.
     void gather(std::span<InputGroup> x, int width, Matrix<int32_t> topk_ids, int expert,
                 std::span<InputGroup> out);
-    void scatter(Matrix<float> fed, Matrix<float> topk_weights, Matrix<float> add_to);
+    void scatter(Matrix<float> output, Matrix<float> topk_weights, Matrix<float> add_to);
 
     // Ends a segment.
-    void cut();
+    void end_segment();
 
     // Segments [first, end) of a step. Returns the rows that are left. Allocates nothing.
     int run(std::span<const int32_t> tokens, std::span<const Slice> slices,

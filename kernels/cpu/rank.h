@@ -1,5 +1,5 @@
 // Sampling as a pure function: tokens are ranked by logit / temperature plus Gumbel noise, and
-// the noise is a hash of the draw's key and the token's id.
+// the noise is a hash of the sampling key and the token's id.
 #pragma once
 
 #include "simd.h"
@@ -69,12 +69,12 @@ ALWAYS_INLINE float floor_keeping(const float* weights, int count, float wanted,
 }
 
 // The least weight that top-k, and then top-p of what top-k leaves, let through.
-float truncation(const float* weights, int count, const Draw& draw) {
+float truncation(const float* weights, int count, const SamplingParams& params) {
     auto one = [](Floats) { return splat(1); };
     auto mass = [](Floats weight) { return weight; };
-    float floor = draw.top_k ? floor_keeping(weights, count, draw.top_k, one) : 0;
-    if (draw.top_p >= 1) return floor;
-    float wanted = draw.top_p * sum_from(weights, count, floor, mass);
+    float floor = params.top_k ? floor_keeping(weights, count, params.top_k, one) : 0;
+    if (params.top_p >= 1) return floor;
+    float wanted = params.top_p * sum_from(weights, count, floor, mass);
     return most(floor, floor_keeping(weights, count, wanted, mass));
 }
 
@@ -86,23 +86,24 @@ void rank_greedily(const float* logits, int vocabulary, Podium& podium) {
     }
 }
 
-void rank_with_noise(const float* logits, int vocabulary, const Draw& draw, float* weights,
-                     Podium& podium) {
+void rank_with_noise(const float* logits, int vocabulary, const SamplingParams& params,
+                     float* weights, Podium& podium) {
     const int padded = pieces(vocabulary, kScratchPadding) * kScratchPadding;
     Floats tops = splat(-INFINITY);
     for (int i = 0; i < padded; i += kLanes) tops = most(tops, logits_at(logits, i, vocabulary));
-    const float top = peak(tops), sharpness = 1 / draw.temperature;
+    const float top = peak(tops), sharpness = 1 / params.temperature;
     for (int i = 0; i < padded; i += kLanes) {
         store(weights + i, exponential((logits_at(logits, i, vocabulary) - top) * sharpness));
     }
-    const float floor = most(most(truncation(weights, padded, draw), draw.min_p), 1e-37f);
+    const float floor = most(most(truncation(weights, padded, params), params.min_p), 1e-37f);
 
     // A score is log(weight / wait), where wait = -log(1 - u) is at least u. That bound rules out
     // nearly every token with no logarithm; it is loosened to stay a bound after rounding.
     float reach = INFINITY;
     for (int first = 0; first < padded; first += kLanes) {
         Words tokens = Words(lane_numbers() + first);
-        Words noise = scramble(scramble(tokens ^ uint32_t(draw.key)) + uint32_t(draw.key >> 32));
+        Words noise = scramble(tokens ^ uint32_t(params.key));
+        noise = scramble(noise + uint32_t(params.key >> 32));
         Floats weight = load(weights + first);
         Floats u = __builtin_convertvector(Ints(noise >> 8), Floats) * 0x1p-24f;
         Ints hopeful = (weight >= floor) & (u <= weight * reach);
@@ -116,11 +117,11 @@ void rank_with_noise(const float* logits, int vocabulary, const Draw& draw, floa
     }
 }
 
-int rank(const float* logits, int vocabulary, const Draw& draw, float* scratch, Choice* best,
-         int count) {
+int rank(const float* logits, int vocabulary, const SamplingParams& params, float* scratch,
+         Choice* best, int count) {
     Podium podium{best, count};
-    if (draw.temperature > 0) {
-        rank_with_noise(logits, vocabulary, draw, scratch, podium);
+    if (params.temperature > 0) {
+        rank_with_noise(logits, vocabulary, params, scratch, podium);
     } else {
         rank_greedily(logits, vocabulary, podium);
     }

@@ -74,7 +74,7 @@ def test_it_gives_the_references_tokens_on_every_path(small, monkeypatch, path):
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])
-def test_experts_give_the_same_tokens_whole_and_cut(tmp_path, monkeypatch, precision):
+def test_experts_give_the_same_tokens_whole_and_by_layer(tmp_path, monkeypatch, precision):
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
     settings = {"family": "qwen3_moe", "moe_intermediate_size": 40, "norm_topk_prob": True}
     model = find(

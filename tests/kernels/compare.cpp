@@ -63,10 +63,10 @@ std::vector<float> exercise(const Kernels& kernels) {
         results.insert(results.end(), out.begin(), out.end());
     }
 
-    for (Draw draw : {Draw{0, 0, 1, 1}, Draw{0.7f, 0, 1, 2}, Draw{1, 40, 0.8f, 3}}) {
+    for (SamplingParams params : {SamplingParams{0, 0, 1, 1}, SamplingParams{0.7f, 0, 1, 2}, SamplingParams{1, 40, 0.8f, 3}}) {
         std::vector<float> scratch(1001 + kScratchPadding);
         Choice best[4];
-        kernels.rank(floats(1001).data(), 1001, draw, scratch.data(), best, 4);
+        kernels.rank(floats(1001).data(), 1001, params, scratch.data(), best, 4);
         for (Choice choice : best) results.push_back(choice.token + choice.score);
     }
     return results;

@@ -16,7 +16,7 @@ def multiply(isa, x, weights, threads=1):
     out = zeros((rows, len(weights)), np.float32)
     program.quantize(x.astype(np.float32), inputs)
     program.multiply(inputs, width, packed, out, add=False)
-    program.cut()
+    program.end_segment()
     program.replay(0, rows)
     return out
 

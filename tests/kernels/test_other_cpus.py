@@ -53,7 +53,7 @@ program = cpu.Program(isa, cpu.Team([(-1, -1)] * 2), 1, 1, 1, 1, 1)
 inputs, out = zeros((cpu.INPUT_GROUP_BYTES,), np.uint8), zeros((1, 1), np.float32)
 program.quantize(np.ones((1, 64), np.float32), inputs)
 program.multiply(inputs, 64, packed, out, False)
-program.cut()
+program.end_segment()
 program.replay(0, 1)
 print(isa, round(out[0, 0]), cpu.Ranker(isa, 1).rank(out[0], 1, 0, 1, 0, 0, 1)[0][0])
 """

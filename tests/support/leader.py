@@ -96,7 +96,7 @@ def compare(group, kind, kernels, folder):
     many.cache.copy(blocks(0)[1], blocks(1)[1])
     errors["copied"] = next_logits(many, blocks(1)[:2] + blocks(0)[2:]) - expected
     if kind == "tensor":
-        errors["cut"] = by_layer(many, checkpoint.config) - expected
+        errors["by layer"] = by_layer(many, checkpoint.config) - expected
     shares = dict(zip(("weights", "kv"), (sizes(many) / sizes(one)).tolist(), strict=True))
     return shares | {"errors": {name: float(np.abs(error).max()) for name, error in errors.items()}}
 

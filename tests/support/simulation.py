@@ -114,7 +114,7 @@ class ToyBackend:
                 states.append(state % len(self._logits))
             rows += states[len(states) - part.outputs :]
         self.progress += 1
-        return FfnInput.dense(np.repeat(np.array(rows, np.float32)[:, None], CONFIG.width, 1))
+        return FfnInput.dense(np.repeat(np.array(rows, np.float32)[:, None], CONFIG.hidden_size, 1))
 
 
 class LazyThread:

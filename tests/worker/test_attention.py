@@ -34,7 +34,7 @@ MODELS = {
 
 @pytest.fixture(scope="module", params=MODELS)
 def model(request, tmp_path_factory):
-    return find(str(tiny.save_model(tmp_path_factory.mktemp("cut"), **MODELS[request.param])))
+    return find(str(tiny.save_model(tmp_path_factory.mktemp("model"), **MODELS[request.param])))
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +89,7 @@ def test_rows_that_are_too_many_for_a_frame_go_in_several(model, expected, monke
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_killed_feeder_costs_no_token_and_its_successor_takes_its_place(model, expected, seed):
+def test_a_killed_ffn_worker_costs_no_token_and_its_successor_takes_its_place(model, expected, seed):
     cluster = Cluster(model, seed=seed, ffn_workers=shares(model, 2), micro_batches=2)
     answers = begin_all(cluster)
     cluster.run_until(lambda: cluster.wires["prefill", "decode"])
@@ -160,14 +160,14 @@ def test_an_answer_that_comes_late_or_twice_reaches_no_other_step(model, expecte
     assert cluster.counts["rows_fed_locally"]
 
 
-def test_a_feeder_with_a_full_queue_sends_the_work_back(model, expected, monkeypatch):
+def test_an_ffn_worker_with_a_full_queue_sends_the_work_back(model, expected, monkeypatch):
     monkeypatch.setattr(ffn_server, "MOST_QUEUED_BYTES", 0)
     cluster = Cluster(model, ffn_workers=shares(model, 1), micro_batches=4)
     assert results(cluster, begin_all(cluster)) == expected
     assert cluster.counts["rows_fed_locally"]
 
 
-def test_a_feeder_serves_several_prefill_workers(model, expected):
+def test_an_ffn_worker_serves_several_prefill_workers(model, expected):
     cluster = Cluster(model, ffn_workers=shares(model, 1))
     cluster.add_prefill("other")
     answers = begin_all(cluster)
@@ -224,7 +224,7 @@ def test_a_worker_that_is_not_needed_moves_to_a_gap(model):
     shards = model.config.shards
     cluster = Cluster(
         model, ffn_workers=[shards - 1, 1, 1]
-    )  # The last is a spare, at the first unit.
+    )  # The last is a spare, at the first shard.
     cluster.kill("decode1")
     _, frame = cluster.wires["router", "decode2"].pop()
     assert Channel().open(memoryview(frame), 0).first_shard == shards - 1

@@ -83,14 +83,14 @@ def test_a_limit_that_is_too_small_names_one_that_works(chosen, neighbours):
         fit(PREFILL, models, None, under(enough - GIB // 50, chosen, neighbours))
 
 
-@pytest.mark.parametrize("reader", [INT8, Storage("torch", "bfloat16")])
+@pytest.mark.parametrize("prefill", [INT8, Storage("torch", "bfloat16")])
 @pytest.mark.parametrize("given", [*product([None, 5 * GIB], [None, GIB, 2 * GIB, GIB * 9 // 4])])
-def test_two_workers_and_their_host_caches_keep_under_one_limit(reader, given):
+def test_two_workers_and_their_host_caches_keep_under_one_limit(prefill, given):
     def total(size):
         private, mapped = 0, {}
-        for pool, storage, own, other in (PREFILL, reader, *given), (DECODE, INT8, *given[::-1]):
+        for pool, storage, own, other in (PREFILL, prefill, *given), (DECODE, INT8, *given[::-1]):
             models = stored(storage)
-            budget = under(size, own, (other,), pool, models, are_alike=reader == INT8)
+            budget = under(size, own, (other,), pool, models, are_alike=prefill == INT8)
             holding = fit(pool, models, None, budget)
             files = {
                 role: packed_bytes(build_model(CONFIGS[role]).weights()) for role in holding.roles
