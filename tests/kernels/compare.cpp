@@ -63,7 +63,8 @@ std::vector<float> exercise(const Kernels& kernels) {
         results.insert(results.end(), out.begin(), out.end());
     }
 
-    for (SamplingParams params : {SamplingParams{0, 0, 1, 1}, SamplingParams{0.7f, 0, 1, 2}, SamplingParams{1, 40, 0.8f, 3}}) {
+    const SamplingParams cases[] = {{0, 0, 1, 1}, {0.7f, 0, 1, 2}, {1, 40, 0.8f, 3}};
+    for (const SamplingParams& params : cases) {
         std::vector<float> scratch(1001 + kScratchPadding);
         Choice best[4];
         kernels.rank(floats(1001).data(), 1001, params, scratch.data(), best, 4);
