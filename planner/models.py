@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from ..checkpoint.config import ModelConfig, read_json
 from ..checkpoint.files import find
@@ -38,6 +39,8 @@ class PlannedModel:
 
 
 _LLAMA, _QWEN = (128_256, 131_072), (151_936, 40_960)
+_MIXTRAL: dict[str, Any] = {"family": "mixtral", "experts": 8, "top_k": 2}
+_QWEN_MOE: dict[str, Any] = {"family": "qwen3_moe", "experts": 128, "top_k": 8}
 
 # Layers, hidden and intermediate size, heads, KV heads and head size; vocabulary and context.
 PRESETS = {
@@ -62,11 +65,11 @@ PRESETS = {
     ),
     "mixtral-8x7b": PlannedModel(
         "mistralai/Mixtral-8x7B-Instruct-v0.1",
-        ModelConfig(32, 4096, 14336, 32, 8, 128, 32_000, 32_768, experts=8, top_k=2),
+        ModelConfig(32, 4096, 14336, 32, 8, 128, 32_000, 32_768, **_MIXTRAL),
     ),
     "mixtral-8x22b": PlannedModel(
         "mistralai/Mixtral-8x22B-Instruct-v0.1",
-        ModelConfig(56, 6144, 16384, 48, 8, 128, 32_768, 65_536, experts=8, top_k=2),
+        ModelConfig(56, 6144, 16384, 48, 8, 128, 32_768, 65_536, **_MIXTRAL),
     ),
     "qwen3-0.6b": PlannedModel(
         "Qwen/Qwen3-0.6B", ModelConfig(28, 1024, 3072, 16, 8, 128, *_QWEN, tied_head=True)
@@ -76,12 +79,12 @@ PRESETS = {
     ),
     "qwen3-30b-a3b": PlannedModel(
         "Qwen/Qwen3-30B-A3B",
-        ModelConfig(48, 2048, 768, 32, 4, 128, *_QWEN, experts=128, top_k=8),
+        ModelConfig(48, 2048, 768, 32, 4, 128, *_QWEN, **_QWEN_MOE),
         "qwen3-0.6b",
     ),
     "qwen3-235b-a22b": PlannedModel(
         "Qwen/Qwen3-235B-A22B",
-        ModelConfig(94, 4096, 1536, 64, 4, 128, *_QWEN, experts=128, top_k=8),
+        ModelConfig(94, 4096, 1536, 64, 4, 128, *_QWEN, **_QWEN_MOE),
         "qwen3-0.6b",
     ),
 }

@@ -95,8 +95,8 @@ class CpuBackend(CpuFfnBackend):
         if rows is not None:
             buffers.rows[: len(rows)] = rows
         live = self._replay(slices, 2 * layer, 2 * layer + 1)
-        arrays = buffers.rows, buffers.topk_ids, buffers.topk_weights
-        return FfnInput(*(array[:live].copy() for array in arrays))
+        ids, weights = buffers.topk_ids[:live].copy(), buffers.topk_weights[:live].copy()
+        return FfnInput(buffers.rows[:live].copy(), ids, weights)
 
     def finish(self, slices: Sequence[Slice], rows: Rows) -> Logits:
         self._ffn_input.rows[: len(rows)] = rows

@@ -63,7 +63,7 @@ def remote_ffn_seconds(
 ) -> float:
     """Of a step with its FFN layers on `ffn_workers`, in the best number of micro-batches."""
     slowest = max(ffn_workers, key=lambda other: other.speed.step)
-    farthest = max(ffn_workers, key=lambda other: worker.link_to(other).round_trip)
+    farthest = max(ffn_workers, key=lambda other: worker.link_cost(other).round_trip)
     shards, held = farthest.info.ffn_shards, held_share(list(ffn_workers))
     assert shards, "an FFN worker holds some shards"
     loads = ffn_workers.values()
@@ -76,7 +76,7 @@ def remote_ffn_seconds(
         load = StepLoad.decoding(-(-sequences // count), length)
         here = attention.seconds(load) + (1 - held) * own_ffn.seconds(load)
         there, layers = held * remote_ffn.seconds(load), held * shards.layers
-        link, layer_bytes = worker.link_to(farthest), load.rows * shards.row_bytes
+        link, layer_bytes = worker.link_cost(farthest), load.rows * shards.row_bytes
         each = RemoteFfnRound.over(link, here, there, layers, layer_bytes)
         return each.seconds(count, sharers=1 / len(ffn_workers), beside_ffn=beside)
 
@@ -96,4 +96,4 @@ def kv_wait_seconds(worker: WorkerState, load: WorkerLoad, job: Job) -> float:
 
 
 def transfer_seconds(prefill: WorkerState, decode: WorkerState, tokens: int) -> float:
-    return tokens * decode.info.token_bytes / prefill.link_to(decode).bandwidth
+    return tokens * decode.info.token_bytes / prefill.link_cost(decode).bandwidth

@@ -157,7 +157,7 @@ class _Options:
 
         def delay(drafter: WorkerState) -> float:
             queued = drafter.speed.step * (1 + self._load(drafter).requests)
-            return own.prefill_worker.link_to(drafter).round_trip + queued
+            return own.prefill_worker.link_cost(drafter).round_trip + queued
 
         return replace(own, path="draft", drafter=min(own.reachable(self._drafters), key=delay))
 
@@ -210,7 +210,7 @@ class _Options:
             return local
         verifier = draft.prefill_worker
         step = forecast.step_seconds(verifier, 1, self._job.length)
-        is_near = verifier.link_to(draft.drafter).round_trip < step
+        is_near = verifier.link_cost(draft.drafter).round_trip < step
         return draft if is_near or not verifier.info.drafter else local
 
     def _suffix(self) -> _Option | None:
@@ -250,7 +250,7 @@ class _Options:
             path="split",
             kv_target=target,
             decode=forecast.decode_seconds(target, load, job),
-            transfer=left + sender.link_to(target).round_trip * bool(new),
+            transfer=left + sender.link_cost(target).round_trip * bool(new),
             kv_wait=forecast.kv_wait_seconds(target, load, job),
         )
 

@@ -67,11 +67,14 @@ class WorkerState:
         """While the other pool is idle, and lends its cores."""
         return Roofline(*astuple(self.other_speeds.get("borrowing", self.speed)))
 
-    def reaches(self, other: "WorkerState") -> bool:
-        return self.links.get(other.id, _UNTRIED).reachable
+    def link_to(self, other: "WorkerState") -> LinkState:
+        return self.links.get(other.id, _UNTRIED)
 
-    def link_to(self, other: "WorkerState") -> Link:
-        state = self.links.get(other.id, _UNTRIED)
+    def reaches(self, other: "WorkerState") -> bool:
+        return self.link_to(other).reachable
+
+    def link_cost(self, other: "WorkerState") -> Link:
+        state = self.link_to(other)
         return Link(state.bandwidth or _UNMEASURED_BANDWIDTH, state.round_trip or 0.0)
 
     def beat(self, heartbeat: Heartbeat, now: float) -> None:
