@@ -1,5 +1,9 @@
+import io
 import json
+import runpy
 import shutil
+from contextlib import redirect_stdout
+from unittest.mock import Mock, patch
 
 import pytest
 
@@ -25,6 +29,24 @@ def edit(path, **changes):
         ({"model_type": "mamba"}, "recurrent layers"),
         ({"model_type": "mine", "auto_map": {"AutoModel": "x.Y"}}, "remote code"),
         ({"model_type": "t5"}, "not decoder-only"),
+    ],
+)
+def test_what_transformers_cannot_serve_is_named(folder, monkeypatch, change, named):
+    def run_here(command, input, **_):
+        """A process would spend seconds on imports. The bias case below starts a real one."""
+        with patch("sys.stdin", io.BytesIO(input)), redirect_stdout(io.StringIO()) as output:
+            runpy.run_path(str(command[-1]), run_name="__main__")
+        return Mock(returncode=0, stdout=output.getvalue().encode())
+
+    monkeypatch.setattr("twinpool.checkpoint.reading.subprocess", Mock(run=run_here))
+    edit(folder / "config.json", **change)
+    with pytest.raises(CheckpointError, match=named):
+        find(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
         ({"quantization_config": {"quant_method": "awq"}}, "awq.*original checkpoint"),
         ({"rope_scaling": {"rope_type": "new"}}, "rotary scaling 'new'"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "factor is None"),

@@ -77,13 +77,14 @@ def test_a_grammar_that_keeps_growing_is_ended(sandbox):
 
 def test_the_largest_grammar_is_ended_when_all_together_are_too_large(sandbox):
     def size():
-        return sum(c.memory_info().vms - server.memory_info().vms for c in server.children())
+        return sum(c.memory_info().vms - server.memory_info().vms for c in children)
 
     small, *large = (sandbox.fork() for _ in range(4))
     server, sizes = psutil.Process(sandbox._server.pid), []
     small.call(Compile(chain(3)))
     for process in large:
         process.call(Compile(source({"enum": [f"{i * 7919:x}" for i in range(10_000)]})))
+    children = server.children()  # Slow, since it reads every process on the machine.
     with pytest.raises(GrammarDied):
         for sequence in range(100_000):
             large[sequence % 3].call(Follow(sequence, [], []))
