@@ -2,34 +2,18 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from .errors import ServerError
-from .stream import error_message, event_lines
+from .stream import OnText, StreamReader, TimedAnswer, error_message
 
 _TIMEOUT = httpx.Timeout(60, connect=5)  # A stream that only waits sends keep-alives.
 _POLL_SECONDS = 0.1
-
-
-@dataclass(frozen=True)
-class Event:
-    seconds: float  # Since the request was sent.
-    content: str
-    reasoning: str
-    report: dict[str, Any]  # Empty, except in the last event: that has the usage and the timings.
-
-
-@dataclass
-class StreamedChat:
-    text: str = ""  # Without the reasoning.
-    arrivals: list[float] = field(default_factory=list)  # Of the events with text or reasoning.
-    report: dict[str, Any] = field(default_factory=dict)
 
 
 def connect(url: str, api_key: str | None) -> httpx.Client:
@@ -54,31 +38,16 @@ def timed_chat(
     client: httpx.Client,
     body: dict[str, Any],
     path: str | None = None,
-    on_text: Callable[[Event], object] = lambda _: None,
-) -> StreamedChat:
-    chat = StreamedChat()
-    for event in stream_chat(client, body, path):
-        chat.report = event.report or chat.report
-        if event.content or event.reasoning:
-            chat.text += event.content
-            chat.arrivals.append(event.seconds)
-            on_text(event)
-    return chat
-
-
-def stream_chat(client: httpx.Client, body: dict[str, Any], path: str | None) -> Iterator[Event]:
-    sent, unended = time.perf_counter(), b""
+    on_text: OnText | None = None,
+) -> TimedAnswer:
     body = body | {"stream": True, "stream_options": {"include_usage": True}}
     headers = {"X-Twinpool-Path": path} if path else {}
+    answer, sent = TimedAnswer(), time.perf_counter()
+    reader = StreamReader(answer, on_text)
     with _request(client, "POST", "/v1/chat/completions", json=body, headers=headers) as reply:
         for data in reply.iter_bytes():
-            lines, unended = event_lines(unended + data)
-            for line in (line[5:] for line in lines if line.startswith(b"data: {")):
-                if "error" in (event := json.loads(line)):
-                    raise ServerError(error_message(line))
-                delta = event["choices"][0]["delta"] if event["choices"] else {}
-                texts = delta.get("content") or "", delta.get("reasoning_content") or ""
-                yield Event(time.perf_counter() - sent, *texts, event if event.get("usage") else {})
+            reader.feed(data, time.perf_counter() - sent)
+    return answer
 
 
 @contextmanager

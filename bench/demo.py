@@ -2,7 +2,6 @@
 
 import signal
 import sys
-from itertools import pairwise
 from statistics import median
 
 import httpx
@@ -35,7 +34,7 @@ def _chat(client: httpx.Client, path: str) -> list[str]:
     body = {"model": MODEL, "messages": messages, "temperature": 0, "max_tokens": 96}
     before = idle_metrics(client)
     print(f"\n{path}: ", end="")
-    chat = timed_chat(client, body, path, lambda event: print(event.content, end="", flush=True))
+    chat = timed_chat(client, body, path, lambda text, _: print(text, end="", flush=True))
     print()
     after = idle_metrics(client)
 
@@ -44,8 +43,8 @@ def _chat(client: httpx.Client, path: str) -> list[str]:
         return metric(after, name, **labels) - metric(before, name, **labels)
 
     return [
-        f"{1000 * chat.arrivals[0]:.0f} ms",
-        f"{1000 * median(b - a for a, b in pairwise(chat.arrivals)):.0f} ms",
+        f"{1000 * chat.chunks[0]:.0f} ms",
+        f"{1000 * median(chat.gaps):.0f} ms",
         f"{1 / increase('time_per_output_token_seconds_sum'):.0f}",
         f"{increase('draft_tokens_accepted_total'):.0f} of {increase('draft_tokens_total'):.0f}",
         decimal(int(increase("bridge_bytes_total", kind="kv"))),

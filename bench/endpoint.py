@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import httpx
 
-from .errors import BenchError
-from .stream import StreamError, StreamReader, TimedAnswer, error_message
+from .errors import BenchError, ServerError
+from .stream import StreamReader, TimedAnswer, error_message
 
 _PATH_HEADER = "X-Twinpool-Path"
 _CONNECT_SECONDS = 30
@@ -110,11 +110,11 @@ async def timed_request(
             answer.path = reply.headers.get(_PATH_HEADER)
             if not reply.is_success:
                 await reply.aread()
-                raise StreamError(_refusal(reply))
+                raise ServerError(_refusal(reply))
             async for data in reply.aiter_bytes():
                 reader.feed(data, time.perf_counter() - sent)
             reader.end(time.perf_counter() - sent)
-    except StreamError as error:
+    except ServerError as error:
         answer.error = str(error)
     except httpx.HTTPError as error:
         answer.error = _cause(error)

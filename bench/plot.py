@@ -1,9 +1,15 @@
 """Throughput against tokens/s per user: what serving more users costs each of them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .errors import BenchError
 from .summary import Results
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _FORMATS = ".png", ".svg", ".pdf"
 
@@ -13,9 +19,22 @@ def check_format(file: Path) -> None:
         raise BenchError(f"cannot draw {file}: end its name with one of {', '.join(_FORMATS)}")
 
 
-def draw(results: Results, file: Path) -> None:
+@contextmanager
+def axes_saved_to(file: Path, title: str) -> Iterator["Axes"]:
     from matplotlib.figure import Figure  # Slow to import, and most runs draw nothing.
 
+    figure = Figure(figsize=(7, 4.5), dpi=150, layout="constrained")
+    axes = figure.subplots()
+    axes.set_title(title, parse_math=False)
+    axes.grid(alpha=0.3, which="both")
+    yield axes
+    try:
+        figure.savefig(file)
+    except OSError as error:
+        raise BenchError(f"cannot write {file}: {error.strerror}") from None
+
+
+def draw(results: Results, file: Path) -> None:
     points = [
         (speed, level)
         for level in results.levels
@@ -27,25 +46,15 @@ def draw(results: Results, file: Path) -> None:
     speeds = [speed for speed, _ in points]
     throughputs = [level.summary.tokens_per_second for _, level in points]
     goodputs = [good.tokens_per_second for _, level in points if (good := level.summary.goodput)]
-
-    figure = Figure(figsize=(7, 4.5), dpi=150, layout="constrained")
-    axes = figure.subplots()
-    axes.plot(speeds, throughputs, "o-", label="throughput")
-    if goodputs:
-        axes.plot(speeds, goodputs, "x--", label=f"goodput: {results.limits}")
-        figure.legend(loc="outside lower center", ncols=2, frameon=False)
-    for (speed, level), throughput in zip(points, throughputs, strict=True):
-        failed = f", {level.summary.failed} failed" if level.summary.failed else ""
-        name = level.workload.name + failed
-        axes.annotate(name, (speed, throughput), xytext=(6, 6), textcoords="offset points")
     path = f", path {results.endpoint.path}" if results.endpoint.path else ""
-    axes.set_title(f"{results.endpoint.model}{path}", parse_math=False)
-    axes.set_xlabel("tokens/s per user (median)")
-    axes.set_ylabel("output tokens/s, all users")
-    axes.set_xlim(0, 1.2 * max(speeds))
-    axes.set_ylim(0, 1.15 * max(throughputs))
-    axes.grid(alpha=0.3)
-    try:
-        figure.savefig(file)
-    except OSError as error:
-        raise BenchError(f"cannot write {file}: {error.strerror}") from None
+    with axes_saved_to(file, f"{results.endpoint.model}{path}") as axes:
+        axes.plot(speeds, throughputs, "o-", label="throughput")
+        if goodputs:
+            axes.plot(speeds, goodputs, "x--", label=f"goodput: {results.limits}")
+            axes.figure.legend(loc="outside lower center", ncols=2, frameon=False)
+        for (speed, level), throughput in zip(points, throughputs, strict=True):
+            failed = f", {level.summary.failed} failed" if level.summary.failed else ""
+            name = level.workload.name + failed
+            axes.annotate(name, (speed, throughput), xytext=(6, 6), textcoords="offset points")
+        axes.set(xlabel="tokens/s per user (median)", xlim=(0, 1.2 * max(speeds)))
+        axes.set(ylabel="output tokens/s, all users", ylim=(0, 1.15 * max(throughputs)))

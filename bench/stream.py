@@ -1,13 +1,16 @@
 """A streamed answer, read from its bytes and their times. No I/O and no clock."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-# A user sees reasoning arrive too, and usage counts it. Servers differ in what they call it.
-_TEXT_FIELDS = "content", "reasoning_content", "reasoning"
+from .errors import ServerError
+
 _LONGEST_CAUSE = 300
+
+OnText = Callable[[str, str], object]
 
 
 @dataclass
@@ -15,6 +18,8 @@ class TimedAnswer:
     """Times are in seconds since the request was sent."""
 
     chunks: list[float] = field(default_factory=list)  # When each chunk with text arrived.
+    text: str = ""  # Without the reasoning.
+    report: dict[str, Any] = field(default_factory=dict)  # The event that had the usage.
     seconds: float = 0
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
@@ -42,25 +47,22 @@ class TimedAnswer:
         return (self.chunks[-1] - self.chunks[0]) / (self.output_tokens - 1)
 
 
-class StreamError(Exception):
-    """The message is the cause of a request's failure."""
-
-
 class StreamReader:
-    """Fills an answer in from server-sent events."""
+    """Fills an answer in from server-sent events. `on_text` gets each content and reasoning."""
 
-    def __init__(self, answer: TimedAnswer) -> None:
-        self._answer = answer
+    def __init__(self, answer: TimedAnswer, on_text: OnText | None = None) -> None:
+        self._answer, self._on_text = answer, on_text
         self._unended = b""
         self._began = False
         self._done = False
 
     def feed(self, data: bytes, seconds: float) -> None:
-        lines, self._unended = event_lines(self._unended + data)
+        # As bytes, since `str.splitlines` would also split at U+2028.
+        *lines, self._unended = (self._unended + data).replace(b"\r", b"\n").split(b"\n")
         for line in lines:
             name, _, value = line.partition(b":")
             if name == b"error":
-                raise StreamError(error_message(value))
+                raise ServerError(error_message(value))
             if name == b"data" and value.strip():
                 self._began = True
                 self._event(value.strip(), seconds)
@@ -68,9 +70,9 @@ class StreamReader:
     def end(self, seconds: float) -> None:
         self.feed(b"\n", seconds)
         if not self._began:
-            raise StreamError("the reply is not a stream of events")
+            raise ServerError("the reply is not a stream of events")
         if not (self._done or self._answer.finish_reason):
-            raise StreamError("the stream ended before the answer did")
+            raise ServerError("the stream ended before the answer did")
 
     def _event(self, data: bytes, seconds: float) -> None:
         if data == b"[DONE]":
@@ -79,31 +81,32 @@ class StreamReader:
         try:
             event = json.loads(data)
             if event.get("error") or event.get("object") == "error":
-                raise StreamError(error_message(data))
+                raise ServerError(error_message(data))
             self._chunk(event, seconds)
         except (ValueError, TypeError, AttributeError):
-            raise StreamError("an event is not a chunk in OpenAI's format") from None
+            raise ServerError("an event is not a chunk in OpenAI's format") from None
 
     def _chunk(self, event: dict[str, Any], seconds: float) -> None:
         answer = self._answer
         for choice in event.get("choices") or []:
             delta = choice.get("delta") or {}
-            if choice.get("text") or any(delta.get(name) for name in _TEXT_FIELDS):
+            content = choice.get("text") or delta.get("content") or ""
+            # A user sees reasoning arrive too, and usage counts it. Servers differ in its name.
+            reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
+            if content or reasoning:
                 answer.chunks.append(seconds)
+                answer.text += content
+                if self._on_text:
+                    self._on_text(content, reasoning)
             answer.finish_reason = choice.get("finish_reason") or answer.finish_reason
         if answer.finish_reason in ("error", "abort"):
-            raise StreamError(f"the answer ended with the reason {answer.finish_reason!r}")
+            raise ServerError(f"the answer ended with the reason {answer.finish_reason!r}")
         usage = event.get("usage") or {}
+        answer.report = event if usage else answer.report
         if usage.get("prompt_tokens"):
             answer.prompt_tokens = int(usage["prompt_tokens"])
         if usage.get("completion_tokens"):
             answer.completion_tokens = int(usage["completion_tokens"])
-
-
-def event_lines(data: bytes) -> tuple[list[bytes], bytes]:
-    """The whole lines, and the rest. Bytes, since `str.splitlines` would also split at U+2028."""
-    *lines, rest = data.replace(b"\r", b"\n").split(b"\n")
-    return lines, rest
 
 
 def error_message(body: bytes) -> str:

@@ -30,6 +30,11 @@ def show(results: Results) -> None:
             console.print(f"{level.workload.name}: {failure}", style="red")
 
 
+def plain(text: str, style: str = "") -> Text:
+    """Text from outside, which must not be read as markup or move the cursor."""
+    return Text("".join(filter(str.isprintable, text)), style)
+
+
 def _table(results: Results) -> Table:
     table = Table("\nload", box=box.SIMPLE, show_edge=False, pad_edge=False, collapse_padding=True)
     headings = ["\ndone", "TTFT ms\np50/p99", "TBT ms\np50/p99", "ms/token\np50/p99"]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from .failure import StartError, one_line_failures
-from .options import PathChoice, duration, option
+from .options import ClientKey, PathChoice, command, count, duration, file, option
 
 if TYPE_CHECKING:
     from ..bench.load import Workload
@@ -18,91 +18,54 @@ _OUTPUT_TOKENS = 128
 _REQUESTS_AT_A_RATE = 32
 _FEWEST_REQUESTS = 8
 _REQUESTS_PER_USER = 4
+_REQUESTS_HELP = (
+    f"At each level. Default: {_REQUESTS_PER_USER} for each user and {_FEWEST_REQUESTS} at least, "
+    f"or {_REQUESTS_AT_A_RATE} at a rate."
+)
 _INTERRUPTED = 130
 
 
-def _duration(name: str, help: str) -> Any:
-    return duration(name, help, metavar="DURATION")
-
-
-Url = Annotated[
-    str,
-    typer.Argument(
-        envvar="TWINPOOL_URL", show_envvar=False, help="The server, with or without /v1."
-    ),
-]
-Model = Annotated[str | None, option("model", "Default: the one that the server lists.")]
-ApiKey = Annotated[str | None, option("api-key", "Send this bearer token.")]
-AskedPath = Annotated[PathChoice | None, option("path", "Ask a twinpool server for this path.")]
-Route = Annotated[
-    Literal["chat", "completions"], option("route", "A model with no chat template needs the last.")
-]
-Concurrency = Annotated[
-    str | None,
-    option("concurrency", "Requests kept open, such as 1,2,8. Default: 1.", metavar="N,..."),
-]
-Rate = Annotated[
-    str | None, option("rate", "Poisson arrivals a second, such as 0.5,1.", metavar="R,...")
-]
-# Not TWINPOOL_TRACE, which `serve` would overwrite with its timeline.
-Trace = Annotated[
-    Path | None, option("trace", "Replay this JSONL trace.", "bench-trace", metavar="FILE")
-]
-Requests = Annotated[
-    int | None,
-    option(
-        "requests",
-        f"At each level. Default: {_REQUESTS_PER_USER} for each user and {_FEWEST_REQUESTS} "
-        f"at least, or {_REQUESTS_AT_A_RATE} at a rate.",
-        min=1,
-        max=1_000_000,
-    ),
-]
-PromptTokens = Annotated[
-    int | None,
-    option("prompt-tokens", f"In each prompt. Default: {_PROMPT_TOKENS}.", min=1, max=10_000_000),
-]
-OutputTokens = Annotated[
-    int | None,
-    option("output-tokens", f"The most in each answer. Default: {_OUTPUT_TOKENS}.", min=1),
-]
-Temperature = Annotated[float, option("temperature", "Of every request.", min=0, max=2)]
-Seed = Annotated[int, option("seed", "Picks the prompts and the arrival times.")]
-TtftLimit = Annotated[
-    float | None, _duration("ttft-limit", "For goodput: the longest wait for the first token.")
-]
-TbtLimit = Annotated[
-    float | None, _duration("tbt-limit", "For goodput: the longest gap within an answer.")
-]
-Timeout = Annotated[float, _duration("timeout", "A request fails after a silence this long.")]
-JsonFile = Annotated[
-    Path | None, option("json", "Write the figures and every request here.", metavar="FILE")
-]
-PlotFile = Annotated[
-    Path | None,
-    option("plot", "Draw throughput against tokens/s per user: .png, .svg, .pdf.", metavar="FILE"),
-]
-
-
+@command()
 def bench(
-    url: Url,
-    model: Model = None,
-    api_key: ApiKey = None,
-    path: AskedPath = None,
-    route: Route = "chat",
-    concurrency: Concurrency = None,
-    rate: Rate = None,
-    trace: Trace = None,
-    requests: Requests = None,
-    prompt_tokens: PromptTokens = None,
-    output_tokens: OutputTokens = None,
-    temperature: Temperature = 0,
-    seed: Seed = 0,
-    ttft_limit: TtftLimit = None,
-    tbt_limit: TbtLimit = None,
-    timeout: Timeout = 600,
-    json_file: JsonFile = None,
-    plot_file: PlotFile = None,
+    url: Annotated[
+        str,
+        typer.Argument(
+            envvar="TWINPOOL_URL", show_envvar=False, help="The server, with or without /v1."
+        ),
+    ],
+    model: Annotated[str | None, option("Default: the one that the server lists.")] = None,
+    api_key: ClientKey = None,
+    path: Annotated[PathChoice | None, option("Ask a twinpool server for this path.")] = None,
+    route: Annotated[
+        Literal["chat", "completions"], option("A model with no chat template needs the last.")
+    ] = "chat",
+    concurrency: Annotated[
+        str | None, option("Requests kept open, such as 1,2,8. Default: 1.", metavar="N,...")
+    ] = None,
+    rate: Annotated[
+        str | None, option("Poisson arrivals a second, such as 0.5,1.", metavar="R,...")
+    ] = None,
+    # Not TWINPOOL_TRACE, which `serve` would overwrite with its timeline.
+    trace: Annotated[Path | None, file("A JSONL trace.", envvar="TWINPOOL_BENCH_TRACE")] = None,
+    requests: Annotated[int | None, count(_REQUESTS_HELP, 1, 1_000_000)] = None,
+    prompt_tokens: Annotated[
+        int | None, count(f"In each prompt. Default: {_PROMPT_TOKENS}.", 1, 10_000_000)
+    ] = None,
+    output_tokens: Annotated[
+        int | None, count(f"The most in each answer. Default: {_OUTPUT_TOKENS}.")
+    ] = None,
+    temperature: Annotated[float, option("Of every request.", min=0, max=2)] = 0,
+    seed: Annotated[int, option("Picks the prompts and the arrival times.")] = 0,
+    ttft_limit: Annotated[float | None, duration("For goodput: the longest TTFT.")] = None,
+    tbt_limit: Annotated[float | None, duration("For goodput: the longest TBT.")] = None,
+    timeout: Annotated[float, duration("A request fails after a silence this long.")] = 600,
+    json_file: Annotated[
+        Path | None, file("Write the figures and every request here.", flag="json")
+    ] = None,
+    plot_file: Annotated[
+        Path | None,
+        file("Draw throughput against tokens/s per user: .png, .svg, .pdf.", flag="plot"),
+    ] = None,
 ) -> None:
     """Measure the latency and throughput of any OpenAI-compatible server."""
     from ..bench import plot, report, table
@@ -141,14 +104,8 @@ def _workloads(
 ) -> "list[Workload]":
     from ..bench.load import at_concurrency, at_rate, from_trace
 
-    if sum(choice is not None for choice in (concurrency, rate, trace)) > 1:
-        raise StartError("give only one of --concurrency, --rate and --trace")
+    check_traffic(concurrency, rate, trace, requests or prompt_tokens or output_tokens)
     if trace:
-        if requests or prompt_tokens or output_tokens:
-            raise StartError(
-                "a trace lists its own requests: "
-                "leave out --requests, --prompt-tokens and --output-tokens"
-            )
         return [from_trace(trace)]
     lengths = prompt_tokens or _PROMPT_TOKENS, output_tokens or _OUTPUT_TOKENS
     if rate is not None:
@@ -174,16 +131,26 @@ def _levels(text: str, kind: type[float], advice: str) -> list[Any]:
     raise StartError(f"{advice}, not {text!r}")
 
 
+def check_traffic(concurrency: object, rate: object, trace: Path | None, sizes: int | None) -> None:
+    if sum(choice is not None for choice in (concurrency, rate, trace)) > 1:
+        raise StartError("give only one of --concurrency, --rate and --trace")
+    if trace and sizes:
+        raise StartError(
+            "a trace lists its own requests: "
+            "leave out --requests, --prompt-tokens and --output-tokens"
+        )
+
+
 def check_outputs(trace: Path | None, *outputs: Path | None) -> None:
     """Checks the output files before the run, so that a mistyped name does not waste it."""
     taken = {trace.resolve()} if trace else set()
-    for file in filter(None, outputs):
-        if file.resolve() in taken:
-            raise StartError(f"{file} is named twice: give each of the files a name of its own")
-        taken.add(file.resolve())
-        if os.path.isdir(file):
-            raise StartError(f"cannot write {file}: it is a folder")
-        if not os.path.isdir(file.parent):
-            raise StartError(f"cannot write {file}: there is no folder {file.parent}")
-        if not os.access(file if os.path.exists(file) else file.parent, os.W_OK):
-            raise StartError(f"cannot write {file}: permission denied")
+    for output in filter(None, outputs):
+        if output.resolve() in taken:
+            raise StartError(f"{output} is named twice: give each of the files a name of its own")
+        taken.add(output.resolve())
+        if os.path.isdir(output):
+            raise StartError(f"cannot write {output}: it is a folder")
+        if not os.path.isdir(output.parent):
+            raise StartError(f"cannot write {output}: there is no folder {output.parent}")
+        if not os.access(output if os.path.exists(output) else output.parent, os.W_OK):
+            raise StartError(f"cannot write {output}: permission denied")

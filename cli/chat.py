@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,25 +10,17 @@ from . import options as o
 from .failure import one_line_failures
 
 if TYPE_CHECKING:
-    from ..bench.client import Event
-
-System = Annotated[str | None, o.option("system", "A system message.", "chat-system")]
-Temperature = Annotated[
-    float, o.option("temperature", "From 0 to 2.", "chat-temperature", min=0, max=2)
-]
-MaxTokens = Annotated[
-    int | None, o.option("max-tokens", "In each answer.", "chat-max-tokens", min=1)
-]
-Path = Annotated[o.PathChoice | None, o.option("path", "Default: the server's.", "chat-path")]
+    from ..bench.stream import TimedAnswer
 
 
+@o.command("chat_")
 def chat(
     url: o.Url = o.DEFAULT_URL,
     api_key: o.ClientKey = None,
-    system: System = None,
-    temperature: Temperature = 0.7,
-    max_tokens: MaxTokens = None,
-    path: Path = None,
+    system: Annotated[str | None, o.option("A system message.")] = None,
+    temperature: Annotated[float, o.option("From 0 to 2.", min=0, max=2)] = 0.7,
+    max_tokens: Annotated[int | None, o.count("In each answer.")] = None,
+    path: Annotated[o.PathChoice | None, o.option("Default: the server's.")] = None,
 ) -> None:
     """Chat with a running server. /clear forgets the chat, Ctrl-C stops an answer, Ctrl-D ends."""
     from ..bench.client import connect, served_model, timed_chat
@@ -52,24 +44,23 @@ def chat(
                     answer = timed_chat(client, settings | {"messages": messages}, path, _show)
                     # Only a finished answer joins the history, and its question with it.
                     history = [*messages, {"role": "assistant", "content": answer.text}]
-                    typer.secho(f"\n{_figures(answer.arrivals, answer.report)}", dim=True)
+                    typer.secho(f"\n{_figures(answer)}", dim=True)
                 except ServerError as error:
                     typer.secho(f"\n{error}", fg="red", err=True)
                 except KeyboardInterrupt:
                     typer.secho("\nStopped.", dim=True)
 
 
-def _show(event: "Event") -> None:
-    typer.secho(_printable(event.reasoning), dim=True, nl=False)
-    typer.echo(_printable(event.content), nl=False)
+def _show(content: str, reasoning: str) -> None:
+    typer.secho(_printable(reasoning), dim=True, nl=False)
+    typer.echo(_printable(content), nl=False)
 
 
-def _figures(arrivals: list[float], report: dict[str, Any]) -> str:
-    tokens, timings = report.get("usage", {}).get("completion_tokens", 0), report.get("timings")
-    figures = [f"TTFT {1000 * arrivals[0]:.0f} ms"] if arrivals else []
-    if tokens and len(arrivals) > 1:
-        figures.append(f"{(tokens - 1) / (arrivals[-1] - arrivals[0]):.1f} tokens/s")
-    if timings:
+def _figures(answer: "TimedAnswer") -> str:
+    figures = [] if answer.ttft is None else [f"TTFT {1000 * answer.ttft:.0f} ms"]
+    if answer.time_per_output_token:
+        figures.append(f"{1 / answer.time_per_output_token:.1f} tokens/s")
+    if timings := answer.report.get("timings"):
         accepted, drafted = timings["draft_tokens_accepted"], timings["draft_tokens"]
         figures += f"{accepted} of {drafted} drafts accepted", f"path {timings['path']}"
     return f"[{', '.join(figures)}]"

@@ -25,6 +25,7 @@ from ..worker.cgroups import MemoryLimit, memory_limit
 from ..worker.devices import assign, check_group, gpus
 from ..worker.host import Share, free_memory, usable_cores
 from .failure import PREFIX, describe_exit
+from .groups import PoolOptions, WorkerOptions
 
 log = logging.getLogger(__name__)
 
@@ -33,29 +34,19 @@ _SETTLED_SECONDS = 2.0  # A worker that has served this long is not failing at s
 _FROZEN_SECONDS = 10.0  # A worker that the router dropped has this long to rejoin, or is killed.
 _STOP_SECONDS = 7.0  # How long a stopping worker may go on writing to the disk cache.
 # These variables are meant for workers that are started by hand.
-_NOT_INHERITED = (
-    "MEMORY",
-    "BLOCK_SIZE",
-    "HEALTH_FILE",
-    "THREADS",
-    "BRIDGE_PORT",
-    "BRIDGE_HOST",
-    "ADVERTISE",
-    "CONTEXT_PARALLEL",
-)
+_NOT_INHERITED = {f"TWINPOOL_{field.name.upper()}" for field in dataclasses.fields(WorkerOptions)}
 
 
 @dataclass(frozen=True)
 class PoolSettings:
     name: PoolName
     devices: list[str]  # One for each rank of each worker.
-    ranks: int
-    options: Mapping[str, Any]
+    options: PoolOptions
     first_port: int | None = None
 
     @property
     def workers(self) -> int:
-        return len(self.devices) // self.ranks
+        return len(self.devices) // self.options.ranks
 
 
 @dataclass(frozen=True)
@@ -101,8 +92,7 @@ class WorkerProcess:
     def _start(self) -> None:
         self._start_at: float | None = None
         self._joined_at = self._seen_at = 0.0
-        dropped = {f"TWINPOOL_{name}" for name in _NOT_INHERITED}
-        environment = {name: value for name, value in os.environ.items() if name not in dropped}
+        environment = {name: os.environ[name] for name in os.environ.keys() - _NOT_INHERITED}
         # Not as arguments, which would show the secret to every user of the machine.
         environment |= {
             f"TWINPOOL_{name.upper()}": str(value)
@@ -181,11 +171,11 @@ def start_workers(local: LocalWorkers, bridge: str, folder: Path) -> Iterator[li
     busy_file.write_bytes(bytes(len(devices)))
     workers = [(pool, index) for pool in local.pools for index in range(pool.workers)]
     by_rank = divide(usable_cores(), names, free_memory(), str(busy_file))
-    shares, limit = grouped(by_rank, [pool.ranks for pool, _ in workers]), memory_limit()
+    shares, limit = grouped(by_rank, [pool.options.ranks for pool, _ in workers]), memory_limit()
     children: list[WorkerProcess] = []
     try:
         for (pool, index), share in zip(workers, shares, strict=True):
-            check_group(group := devices[share.index : share.index + pool.ranks])
+            check_group(group := devices[share.index : share.index + pool.options.ranks])
             port = pool.first_port + index if pool.first_port and "tcp:" in bridge else None
             own = {
                 "router": bridge.replace("//0.0.0.0:", "//127.0.0.1:"),
@@ -198,11 +188,11 @@ def start_workers(local: LocalWorkers, bridge: str, folder: Path) -> Iterator[li
                 share,
                 borrowed=share.borrowed if local.lend else [],
                 folder=str(folder),
-                memory_limit=limit and _worker_limit(limit, local, share.index, pool.ranks),
+                memory_limit=limit and _worker_limit(limit, local, share.index, pool.options.ranks),
             )
             if (free := local.gpu_memory.get(group[0])) is not None:
-                share = replace(share, card_memory=free // devices.count(group[0]))
-            options = {**local.options, **pool.options, **own}
+                share = replace(share, gpu_memory=free // devices.count(group[0]))
+            options = {**local.options, **dataclasses.asdict(pool.options), **own}
             children.append(WorkerProcess(pool.name, share, options))
         yield children
     finally:
@@ -212,14 +202,16 @@ def start_workers(local: LocalWorkers, bridge: str, folder: Path) -> Iterator[li
 def _worker_limit(limit: MemoryLimit, local: LocalWorkers, first: int, ranks: int) -> MemoryLimit:
     """The cgroup's limit as the worker whose ranks begin at `first` sees it, beside the others."""
     budgets = [
-        pool.options["memory"] if device == "cpu" else None
+        pool.options.memory if device == "cpu" else None
         for pool in local.pools
         for device in pool.devices
     ]
     del budgets[first : first + ranks]
     host_caches = (local.options.get("host_cache") or 0) * sum(map(bool, budgets))
     router = PROCESS_BYTES // 2  # Room for the router to grow.
-    kinds = {(each, p.ranks, p.options["precision"]) for p in local.pools for each in p.devices}
+    kinds = {
+        (each, p.options.ranks, p.options.precision) for p in local.pools for each in p.devices
+    }
     taken = limit.taken + router + host_caches
     return MemoryLimit(limit.size, taken, tuple(budgets), are_alike=len(kinds) == 1)
 

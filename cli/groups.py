@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Annotated, cast
+
+import typer
 
 from . import options as o
 from .failure import StartError
+from .options import address, count, duration, file, option, size
 
 if TYPE_CHECKING:
     from ..bridge.secret import Keys
@@ -17,21 +20,23 @@ _DISK_CACHE_SIZE = cast(int, "16GiB")  # As --help shows it; typer parses it.
 
 @dataclass(frozen=True)
 class BridgeOptions:
-    bridge_secret: o.BridgeSecret = None
-    bridge_secret_file: o.BridgeSecretFile = None
-    drain_time: o.DrainTime = 30
+    bridge_secret: Annotated[
+        str | None, option("Encrypts the bridge. Prefer the variable, or a file.")
+    ] = None
+    bridge_secret_file: Annotated[str | None, file("A file that holds the secret.")] = None
+    drain_time: Annotated[float, duration("For open requests, after SIGTERM.")] = 30
 
     def keys(self) -> "Keys | None":
         from ..bridge.secret import SHORTEST_SECRET, Keys
         from ..checkpoint.files import read_text
 
-        secret, file = self.bridge_secret, self.bridge_secret_file
-        if not (secret or file):
+        secret, name = self.bridge_secret, self.bridge_secret_file
+        if not (secret or name):
             return None
         try:
-            secret = (secret or read_text(Path(file or "").expanduser())).strip()
+            secret = (secret or read_text(Path(name or "").expanduser())).strip()
         except (OSError, UnicodeError) as error:
-            raise StartError(f"cannot read the bridge secret in {file} ({error})") from None
+            raise StartError(f"cannot read the bridge secret in {name} ({error})") from None
         if len(secret) < SHORTEST_SECRET:
             raise StartError(
                 f"the bridge secret has fewer than {SHORTEST_SECRET} characters; "
@@ -42,9 +47,14 @@ class BridgeOptions:
 
 @dataclass(frozen=True)
 class CacheOptions:
-    host_cache: o.HostCache = None
-    disk_cache: o.DiskCache = None
-    disk_cache_size: o.DiskCacheSize = _DISK_CACHE_SIZE
+    host_cache: Annotated[
+        int | None,
+        size("Each worker's memory for evicted KV. Default: up to 1GiB, or none beside a budget."),
+    ] = None
+    disk_cache: Annotated[
+        str | None, option("Keep KV in this folder, across restarts.", metavar="FOLDER")
+    ] = None
+    disk_cache_size: Annotated[int, size("The folder's limit.")] = _DISK_CACHE_SIZE
 
     def settings(self) -> "TierSettings":
         from ..worker.loading import TierSettings
@@ -54,31 +64,141 @@ class CacheOptions:
 
 
 @dataclass(frozen=True)
+class PoolOptions:
+    """A worker's own options, which `serve` takes for each pool: --memory, --decode-memory."""
+
+    device: Annotated[
+        str,
+        option(
+            "auto, cpu, mps or cuda:N. A list has a worker, or a rank, on each.",
+            parser=o.parse_devices,
+            metavar="DEVICES",
+        ),
+    ] = "auto"
+    memory: Annotated[
+        int | None, size("A worker's budget, such as 4GiB. Default: from free memory.")
+    ] = None
+    precision: Annotated[o.PrecisionChoice, option("auto is the deployment's.")] = "auto"
+    block_size: Annotated[
+        int | None,
+        option(
+            "Tokens in a block of KV. Default: 32 on a CPU, 64 on a GPU.",
+            parser=o.parse_block_size,
+            metavar="N",
+        ),
+    ] = None
+    tensor_parallel: Annotated[int, count("Ranks in a worker, which divide the model.", 1, 64)] = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel
+
+
+@dataclass(frozen=True)
+class PrefillPoolOptions(PoolOptions):
+    context_parallel: Annotated[
+        int, count("Ranks in a prefill worker, which divide each prompt.", 1, 64)
+    ] = 1
+
+    @property
+    def ranks(self) -> int:
+        if self.context_parallel > 1 and self.tensor_parallel > 1:
+            raise StartError(
+                "a worker is tensor-parallel or context-parallel; leave one of them at 1"
+            )
+        return self.tensor_parallel * self.context_parallel
+
+
+@dataclass(frozen=True)
+class WorkerOptions(PrefillPoolOptions):
+    """For a worker that is started by hand."""
+
+    router: Annotated[str, address("The router's --bridge.")] = o.DEFAULT_BRIDGE
+    threads: Annotated[
+        int | None,
+        option(
+            "A count, or a share of the usable cores, such as 50%. Default: all.",
+            parser=o.parse_threads,
+            metavar="N",
+        ),
+    ] = None
+    lend_folder: Annotated[
+        str | None,
+        option("Lend idle cores to a worker of the other pool that names it.", metavar="FOLDER"),
+    ] = None
+    bridge_port: Annotated[
+        int | None, count("The port that other workers dial. Default: any.", 1, 65535)
+    ] = None
+    bridge_host: Annotated[
+        str | None, option("The address to listen on. Default: the advertised one.", metavar="HOST")
+    ] = None
+    advertise: Annotated[
+        str | None, option("The host that other workers dial. Default: ours.", metavar="HOST")
+    ] = None
+    health_file: Annotated[str | None, file("Keep `joined` or `waiting` in this file.")] = None
+
+
+@dataclass(frozen=True)
 class RouterOptions:
     """What `serve` and `router` share."""
 
-    model: o.Model = None
-    draft_model: o.DraftModel = None
-    path: o.Path = "auto"
-    host: o.Host = "127.0.0.1"
-    port: o.Port = 8000
-    api_key: o.ApiKey = None
-    served_model_name: o.ServedModelName = None
-    chat_template: o.ChatTemplate = None
-    cors_origins: o.CorsOrigins = ""
-    no_prefix_cache: o.NoPrefixCache = False
-    precision: o.Precision = "auto"
-    max_context: o.MaxContext = None
-    max_queue_time: o.MaxQueueTime = 600
-    tbt_target: o.TbtTarget = None
-    ttft_limit: o.TtftLimit = 5
-    tbt_limit: o.TbtLimit = 0.5
-    no_overlap: o.NoOverlap = False
-    draft_tokens: o.DraftTokens = None
-    draft_branches: o.DraftBranches = None
-    micro_batches: o.MicroBatches = None
-    trace: o.Trace = None
-    quiet: o.Quiet = False
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            envvar="TWINPOOL_MODEL",
+            show_envvar=False,
+            help=f"A hub name or a folder. Default: {o.DEFAULT_MODEL}.",
+        ),
+    ] = None
+    draft_model: Annotated[
+        str | None,
+        option(
+            "A small model with the same vocabulary, ngram or none. "
+            "Default: SmolLM2-135M-Instruct for the default model, else ngram.",
+            metavar="MODEL",
+        ),
+    ] = None
+    path: Annotated[o.PathChoice, option("The path of requests that do not name one.")] = "auto"
+    host: Annotated[str, option("The address that HTTP listens on.")] = "127.0.0.1"
+    port: Annotated[int, count("The port that HTTP listens on.", 0, 65535)] = 8000
+    api_key: Annotated[str | None, option("Require this bearer token.")] = None
+    served_model_name: Annotated[
+        str | None, option("What clients call the model. Default: MODEL.", metavar="NAME")
+    ] = None
+    chat_template: Annotated[str | None, file("A Jinja template, in place of the model's.")] = None
+    cors_origins: Annotated[
+        str,
+        option(
+            "Web pages that may call the API, with commas between, or *.",
+            metavar="ORIGINS",
+            show_default=False,
+        ),
+    ] = ""
+    no_prefix_cache: Annotated[bool, option("Let no request use another's KV.")] = False
+    precision: Annotated[o.PrecisionChoice, option("auto: int8 on CPUs, else bfloat16.")] = "auto"
+    max_context: Annotated[
+        int | None, count("Tokens of prompt and answer. Default: the most that fit.", 2)
+    ] = None
+    max_queue_time: Annotated[float, duration("A request that would queue longer gets 429.")] = 600
+    tbt_target: Annotated[
+        float | None,
+        option(
+            "The longest that a decode step is planned to take, such as 80ms. "
+            "Default: 100ms, or a little over a plain step if that is longer.",
+            parser=o.parse_step_time,
+            metavar="TIME",
+        ),
+    ] = None
+    ttft_limit: Annotated[float, duration("For goodput: the longest wait for a first token.")] = 5
+    tbt_limit: Annotated[float, duration("For goodput: the longest gap in an answer.")] = 0.5
+    no_overlap: Annotated[bool, option("Let the pools take turns, in lock-step.")] = False
+    draft_tokens: Annotated[int | None, count("Pin the length of drafts.", 0, 16)] = None
+    draft_branches: Annotated[
+        int | None, count("Pin the corrections that are drafted ahead for.", 0, 16)
+    ] = None
+    micro_batches: Annotated[int | None, count("Pin the number of micro-batches.", 1, 64)] = None
+    trace: Annotated[str | None, file("Write a Perfetto timeline of the workers.")] = None
+    quiet: Annotated[bool, option("Log no line for each request.")] = False
 
     def settings(self, joining: BridgeOptions) -> "RouterSettings":
         from ..bridge.messages import Tuning

@@ -5,16 +5,22 @@ import os
 import signal
 import sys
 from dataclasses import asdict
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from . import options as o
 from .bench import bench
 from .chat import chat
-from .failure import StartError, one_line_failures
-from .groups import BridgeOptions, CacheOptions, RouterOptions
+from .failure import one_line_failures
+from .groups import (
+    BridgeOptions,
+    CacheOptions,
+    PoolOptions,
+    PrefillPoolOptions,
+    RouterOptions,
+    WorkerOptions,
+)
 from .plan import plan
 from .status import status
 
@@ -28,77 +34,49 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # They would show local variables, and so prompts.
 )
 
+RequireGpu = Annotated[bool, o.option("Stop if the device auto finds no GPU.")]
+
 
 @app.command()
-@o.with_option_groups
+@o.command()
 def serve(
     shared: RouterOptions,
     joining: BridgeOptions,
     caches: CacheOptions,
-    prefill_workers: o.PrefillWorkers = None,
-    prefill_device: o.PrefillDevice = "auto",
-    prefill_memory: o.PrefillMemory = None,
-    prefill_precision: o.PrefillPrecision = "auto",
-    prefill_block_size: o.PrefillBlockSize = None,
-    decode_workers: o.DecodeWorkers = None,
-    decode_device: o.DecodeDevice = "auto",
-    decode_memory: o.DecodeMemory = None,
-    decode_precision: o.DecodePrecision = "auto",
-    decode_block_size: o.DecodeBlockSize = None,
-    prefill_tensor_parallel: o.PrefillTensorParallel = 1,
-    prefill_context_parallel: o.PrefillContextParallel = 1,
-    decode_tensor_parallel: o.DecodeTensorParallel = 1,
-    no_lend: o.NoLend = False,
-    require_gpu: o.RequireGpu = False,
-    bridge: o.ServeBridge = None,
-    bridge_port: o.ServeBridgePort = None,
+    prefill: Annotated[PrefillPoolOptions, "prefill_"],
+    decode: Annotated[PoolOptions, "decode_"],
+    prefill_workers: Annotated[int | None, o.count("Default: one for each device.", 1, 64)] = None,
+    decode_workers: Annotated[int | None, o.count("Default: one for each device.", 0, 64)] = None,
+    no_lend: Annotated[bool, o.option("Keep each pool to its own cores.")] = False,
+    require_gpu: RequireGpu = False,
+    bridge: Annotated[str | None, o.address("Let workers of other machines join here.")] = None,
+    bridge_port: Annotated[
+        int | None, o.count("With --bridge: the first decode worker's port.", 1, 65000)
+    ] = None,
 ) -> None:
     """Run the router and both pools on this machine."""
     from ..worker.devices import for_ranks
     from .children import LocalWorkers, PoolSettings, assign_devices
     from .running import run_all
 
-    prefill = {
-        "memory": prefill_memory,
-        "precision": prefill_precision,
-        "block_size": prefill_block_size,
-        "tensor_parallel": prefill_tensor_parallel,
-        "context_parallel": prefill_context_parallel,
-    }
-    decode = {
-        "memory": decode_memory,
-        "precision": decode_precision,
-        "block_size": decode_block_size,
-        "tensor_parallel": decode_tensor_parallel,
-    }
-    options = asdict(joining) | asdict(caches) | {"precision": shared.precision}
     with one_line_failures():
-        prefill_ranks = _ranks("prefill", prefill_tensor_parallel, prefill_context_parallel)
-        decode_devices = for_ranks(decode_device, decode_tensor_parallel, decode_workers)
-        if decode_workers == 0:
-            decode_devices = []
-        prefill_devices = for_ranks(prefill_device, prefill_ranks, prefill_workers)
+        prefill_devices = for_ranks(prefill.device, prefill.ranks, prefill_workers)
+        decode_devices = for_ranks(decode.device, decode.ranks, decode_workers)
         pools = [
-            PoolSettings("prefill", prefill_devices, prefill_ranks, prefill),
-            PoolSettings("decode", decode_devices, decode_tensor_parallel, decode, bridge_port),
+            PoolSettings("prefill", prefill_devices, prefill),
+            PoolSettings("decode", decode_devices, decode, bridge_port),
         ]
         pools, gpu_memory = assign_devices(pools, shared.precision, require_gpu)
-        local = LocalWorkers(pools, gpu_memory, not no_lend, options)
+        local = LocalWorkers(pools, gpu_memory, not no_lend, asdict(joining) | asdict(caches))
         run_all(shared.settings(joining), shared.host, shared.port, bridge, local)
 
 
-def _ranks(pool: "PoolName", tensor: int, context: int) -> int:
-    if context > 1 and pool == "decode":
-        raise StartError("only a prefill worker can be context-parallel; use --tensor-parallel")
-    if context > 1 and tensor > 1:
-        raise StartError("a worker is tensor-parallel or context-parallel; leave one of them at 1")
-    return tensor * context
-
-
 @app.command()
-@o.with_option_groups
+@o.command()
 def router(
-    shared: RouterOptions, joining: BridgeOptions, bridge: o.Bridge = o.DEFAULT_BRIDGE
+    shared: RouterOptions,
+    joining: BridgeOptions,
+    bridge: Annotated[str, o.address("Where workers join.")] = o.DEFAULT_BRIDGE,
 ) -> None:
     """Run the router alone. Workers join it at --bridge."""
     from .running import run_router
@@ -109,58 +87,24 @@ def router(
 
 def _add_worker_command(pool: "PoolName") -> None:
     @app.command(pool, help=f"Run one {pool} worker. It learns the models from the router.")
-    @o.with_option_groups
+    @o.command()
     def command(
+        own: WorkerOptions,
         joining: BridgeOptions,
         caches: CacheOptions,
-        router: o.Router = o.DEFAULT_BRIDGE,
-        device: o.Device = "auto",
-        memory: o.Memory = None,
-        precision: o.WorkerPrecision = "auto",
-        block_size: o.BlockSize = None,
-        threads: o.Threads = None,
-        lend_folder: o.LendFolder = None,
-        require_gpu: o.RequireGpu = False,
-        tensor_parallel: o.TensorParallel = 1,
-        context_parallel: o.ContextParallel = 1,
-        bridge_port: o.BridgePort = None,
-        bridge_host: o.BridgeHost = None,
-        advertise: o.Advertise = None,
-        health_file: o.HealthFile = None,
-        share: o.Share = None,
+        require_gpu: RequireGpu = False,
+        # How `serve` tells its own workers their share of the machine. Not public.
+        share: Annotated[str | None, typer.Option("--share", hidden=True)] = None,
     ) -> None:
         from ..worker.cgroups import memory_limit
 
         if memory_limit():  # Xet's buffers can take gigabytes. The hub reads this on import.
             os.environ.setdefault("HF_HUB_DISABLE_XET", "1")
-        from ..worker.addresses import Addresses
-        from ..worker.devices import assign, check_group, for_ranks, gpus
-        from ..worker.health import HealthFile
-        from ..worker.loading import Choices
-        from ..worker.shell import WorkerSettings
-        from .ranks import is_under_torchrun, ranks_here
-        from .workers import run_one
+        from .workers import run_one, worker_settings
 
-        addresses = Addresses(router, bridge_port, advertise, bridge_host)
         with one_line_failures():
-            keys = joining.keys()
-            ranks = _ranks(pool, tensor_parallel, context_parallel)
-            here = ranks_here(ranks)
-            if len(devices := for_ranks(device, here, None)) != here:
-                raise StartError("a worker has one device for each rank; add --tensor-parallel")
-            if not share:  # `serve` has already assigned its workers' devices.
-                found = [] if device == "cpu" else gpus()
-                if is_under_torchrun():  # Each rank chooses for itself, and all must agree.
-                    found = sorted(found, key=lambda name: (len(name), name))
-                devices = assign([(pool, each) for each in devices], found, require_gpu)
-                check_group(devices)
-        parallel = "context" if context_parallel > 1 else "tensor"
-        choices = Choices(None if precision == "auto" else precision, block_size, caches.settings())
-        health = HealthFile(Path(health_file) if health_file else None)
-        settings = WorkerSettings(
-            addresses, keys, memory, devices, ranks, parallel, choices, joining.drain_time, health
-        )
-        run_one(pool, settings, threads, lend_folder, share)
+            settings = worker_settings(pool, own, joining, caches, require_gpu, bool(share))
+        run_one(pool, settings, own.threads, own.lend_folder, share)
 
 
 _add_worker_command("prefill")

@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from . import options as o
-from .bench import check_outputs
+from .bench import check_outputs, check_traffic
 from .failure import StartError, one_line_failures
+from .options import count, duration, file, option
 
 if TYPE_CHECKING:
     from ..planner.catalogue import Device
@@ -38,60 +39,34 @@ def _parse_bandwidth(text: str) -> float:
     return float(match[1]) * 1000 ** " KMGT".index(match[2].upper()) / (1 if match[3] == "B" else 8)
 
 
-def _option(name: str, help: str, **settings: Any) -> Any:
-    """An option whose variable begins with TWINPOOL_PLAN_, since `serve` has the same names."""
-    return o.option(name, help, f"plan-{name}", **settings)
+def _speed(help: str) -> dict[str, Any]:
+    return option(help, parser=_parse_bandwidth, metavar="SPEED")
 
 
-def _time(name: str, help: str) -> Any:
-    return o.duration(name, help, f"plan-{name}")
-
-
-def _speed(name: str, help: str) -> Any:
-    return _option(name, help, parser=_parse_bandwidth, metavar="SPEED")
-
-
-def _tokens(name: str, default: int) -> Any:
-    return _option(name, f"Of each request. Default: {default}.", min=1, max=1_000_000)
-
-
-Model = Annotated[
-    str | None,
-    typer.Argument(help="A hub name, a folder, a config.json, or a preset such as llama-3.1-70b."),
-]
+def _tokens(default: int) -> dict[str, Any]:
+    return count(f"Of each request. Default: {default}.", 1, 1_000_000)
 
 
 @dataclass(frozen=True)
 class TrafficOptions:
-    prompt_tokens: Annotated[int | None, _tokens("prompt-tokens", _PROMPT_TOKENS)] = None
-    output_tokens: Annotated[int | None, _tokens("output-tokens", _OUTPUT_TOKENS)] = None
-    rate: Annotated[
-        float | None, _option("rate", "Requests a second. Default: all that can be served.")
-    ] = None
-    concurrency: Annotated[
-        int | None, _option("concurrency", "Requests kept open.", min=1, max=1_000_000)
-    ] = None
-    trace: Annotated[
-        Path | None, _option("trace", "A trace, as `bench` takes it.", metavar="FILE")
-    ] = None
+    prompt_tokens: Annotated[int | None, _tokens(_PROMPT_TOKENS)] = None
+    output_tokens: Annotated[int | None, _tokens(_OUTPUT_TOKENS)] = None
+    rate: Annotated[float | None, option("Requests a second. Default: all it can serve.")] = None
+    concurrency: Annotated[int | None, count("Requests kept open.", 1, 1_000_000)] = None
+    trace: Annotated[Path | None, file("A trace, as `bench` takes it.")] = None
     requests: Annotated[
-        int | None,
-        _option("requests", "Predict a run of `bench` with so many.", min=1, max=_MOST_TRACED),
+        int | None, count("Predict a run of `bench` with so many.", 1, _MOST_TRACED)
     ] = None
 
     def traffic(self) -> "Traffic":
         from ..bench.load import at_concurrency, at_rate
         from ..planner.question import Traffic
 
-        if sum(each is not None for each in (self.rate, self.concurrency, self.trace)) > 1:
-            raise StartError("give only one of --concurrency, --rate and --trace")
+        sizes = self.prompt_tokens or self.output_tokens or self.requests
+        check_traffic(self.concurrency, self.rate, self.trace, sizes)
         if self.rate is not None and not 1e-6 <= self.rate <= 1e7:
             raise StartError(f"--rate takes a number above 0, and not {self.rate:g}")
         if self.trace:
-            if self.prompt_tokens or self.output_tokens or self.requests:
-                raise StartError(
-                    "a trace lists its own requests: leave out --requests and the lengths"
-                )
             return _traced(self.trace)
         lengths = self.prompt_tokens or _PROMPT_TOKENS, self.output_tokens or _OUTPUT_TOKENS
         workload = None
@@ -107,38 +82,29 @@ class TrafficOptions:
 @dataclass(frozen=True)
 class PlanOptions:
     draft_model: Annotated[
-        str | None,
-        _option("draft-model", "As MODEL, or none. Default: the preset's.", metavar="MODEL"),
+        str | None, option("As MODEL, or none. Default: the preset's.", metavar="MODEL")
     ] = None
-    acceptance: Annotated[
-        float, _option("acceptance", "The chance that a draft token holds.", min=0, max=1)
-    ] = 0.7
-    ttft_limit: Annotated[float, _time("ttft-limit", "The longest wait for a first token.")] = "2s"
-    tbt_limit: Annotated[float, _time("tbt-limit", "The longest gap in an answer.")] = "100ms"
-    catalogue: Annotated[
-        Path | None, _option("catalogue", "A CSV of devices. Default: ours.", metavar="FILE")
-    ] = None
+    acceptance: Annotated[float, option("The chance that a draft token holds.", min=0, max=1)] = 0.7
+    ttft_limit: Annotated[float, duration("The longest wait for a first token.")] = "2s"
+    tbt_limit: Annotated[float, duration("The longest gap in an answer.")] = "100ms"
+    catalogue: Annotated[Path | None, file("A CSV of devices. Default: ours.")] = None
     device: Annotated[
         list[str] | None,
-        _option(
-            "device",
-            f"On offer: 1, or COUNT. Repeat it. Default: {_CHIPS} of each.",
-            metavar="NAME[:COUNT]",
+        option(
+            f"On offer: 1, or COUNT. Repeat it. Default: {_CHIPS} of each.", metavar="NAME[:COUNT]"
         ),
     ] = None
-    link: Annotated[float, _speed("link", "Between the pools' workers.")] = "100Gbit/s"
-    round_trip: Annotated[float, _time("round-trip", "Of that link.")] = "0.5ms"
-    chip_link: Annotated[
-        float, _speed("chip-link", "Within a worker, if the catalogue has none.")
-    ] = "400GB/s"
-    chip_latency: Annotated[float, _time("chip-latency", "Of one hop on that.")] = "2us"
-    step_overhead: Annotated[float, _time("step-overhead", "Planning and sampling.")] = "1ms"
-    precision: Annotated[
-        Literal["bfloat16", "int8", "fp8", "fp4"], _option("precision", "Of the weights.")
-    ] = "int8"
+    link: Annotated[float, _speed("Between the pools' workers.")] = "100Gbit/s"
+    round_trip: Annotated[float, duration("Of that link.")] = "0.5ms"
+    chip_link: Annotated[float, _speed("Within a worker, if the catalogue has none.")] = "400GB/s"
+    chip_latency: Annotated[float, duration("Of one hop on that.")] = "2us"
+    step_overhead: Annotated[float, duration("Planning and sampling.")] = "1ms"
+    precision: Annotated[Literal["bfloat16", "int8", "fp8", "fp4"], option("Of the weights.")] = (
+        "int8"
+    )
     rank: Annotated[
         Literal["cost", "kw", "chip", "total"] | None,
-        _option("rank", "Goodput for each of these. Default: the first that every device has."),
+        option("Goodput for each of these. Default: the first that every device has."),
     ] = None
 
     def question(self, model: str, traffic: "Traffic") -> "Question":
@@ -171,20 +137,20 @@ class PlanOptions:
         )
 
 
-@o.with_option_groups
+@o.command("plan_")  # Its variables have a prefix, since `serve` has the same names.
 def plan(
     traffic: TrafficOptions,
     given: PlanOptions,
-    model: Model = None,
-    measure: Annotated[
+    model: Annotated[
         str | None,
-        _option("measure", "Take the times from this running deployment.", metavar="URL"),
+        typer.Argument(help="A hub name, a folder, a config.json, or a preset: llama-3.1-70b."),
+    ] = None,
+    measure: Annotated[
+        str | None, option("Take the times from this running deployment.", metavar="URL")
     ] = None,
     api_key: o.ClientKey = None,
-    as_json: Annotated[bool, _option("json", "Print JSON.")] = False,
-    plot: Annotated[
-        Path | None, _option("plot", "Draw each path's frontier: .png, .svg, .pdf.", metavar="FILE")
-    ] = None,
+    as_json: Annotated[bool, option("Print JSON.", flag="json")] = False,
+    plot: Annotated[Path | None, file("Draw each path's frontier: .png, .svg, .pdf.")] = None,
 ) -> None:
     """Predict which hardware, path and pool sizes would serve a model best."""
     from ..bench.plot import check_format
@@ -233,7 +199,7 @@ def _measured(
     return answer_measured(question, status, track)
 
 
-def _traced(file: Path) -> "Traffic":
+def _traced(trace: Path) -> "Traffic":
     from ..bench.load import from_trace
     from ..bench.prompts import TokenEstimator
     from ..planner.question import Traffic
@@ -241,9 +207,11 @@ def _traced(file: Path) -> "Traffic":
     def length(prompt: str | int) -> int:
         return prompt if isinstance(prompt, int) else TokenEstimator().tokens(len(prompt))
 
-    workload = from_trace(file)
+    workload = from_trace(trace)
     if len(workload.requests) > _MOST_TRACED:
-        raise StartError(f"{file} has more than {_MOST_TRACED} requests; plan for its busiest part")
+        raise StartError(
+            f"{trace} has more than {_MOST_TRACED} requests; plan for its busiest part"
+        )
     requests = [replace(each, prompt=length(each.prompt)) for each in workload.requests]
     prompt, output = mean(int(r.prompt) for r in requests), mean(r.output_tokens for r in requests)
     gap = min(len(requests), _BURST) - 1

@@ -20,7 +20,7 @@ from ..worker.host import Share
 from .failure import PREFIX, StartError, describe_exit
 
 if TYPE_CHECKING:
-    from ..engine.ranks.group import Group
+    from ..engine.executors.ranks.group import Group
 
 _RENDEZVOUS = timedelta(minutes=10)  # The timeout for every rank to start.
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -102,7 +102,7 @@ def _init_group(spec: _RankSpec, die: Callable[[str], NoReturn]) -> "Group":
     import torch
     import torch.distributed as dist
 
-    from ..engine.ranks.group import Group
+    from ..engine.executors.ranks.group import Group
 
     if spec.device.startswith("cuda"):
         torch.cuda.set_device(spec.device)
@@ -117,7 +117,7 @@ def _init_group(spec: _RankSpec, die: Callable[[str], NoReturn]) -> "Group":
 def _follow(spec: _RankSpec, die: Callable[[str], NoReturn]) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # We end with the leader.
     group = _init_group(spec, die)
-    from ..engine.ranks.backend import follow
+    from ..engine.executors.ranks.backend import follow
 
     # Python runs signal handlers only on this thread, so `follow`, which blocks, gets another.
     signal.signal(signal.SIGTERM, lambda *_: setattr(group, "wants_to_stop", True))

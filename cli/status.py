@@ -13,17 +13,15 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 
-Watch = Annotated[bool, o.option("watch", "Show it anew each second.", "status-watch")]
-AsJson = Annotated[bool, o.option("json", "Print JSON, one line each time.", "status-json")]
-
 _WATCH_SECONDS = 1.0
 
 
+@o.command("status_")
 def status(
     url: o.Url = o.DEFAULT_URL,
     api_key: o.ClientKey = None,
-    watch: Watch = False,
-    as_json: AsJson = False,
+    watch: Annotated[bool, o.option("Show it anew each second.")] = False,
+    as_json: Annotated[bool, o.option("Print JSON, one line each time.", flag="json")] = False,
 ) -> None:
     """Show a running server's workers, load, caches and links."""
     from rich.console import Console
@@ -57,10 +55,8 @@ def _render(state: Json) -> "RenderableType":
     from rich import box
     from rich.console import Group
     from rich.table import Table
-    from rich.text import Text
 
-    def plain(text: str, style: str = "") -> Text:
-        return Text("".join(filter(str.isprintable, text)), style)
+    from ..bench.table import plain
 
     def table(rows: list[dict[str, str]]) -> list[Table]:
         if not rows:

@@ -13,13 +13,18 @@ from msgspec.structs import replace
 from ..bridge.messages import PoolName
 from ..decode.role import DECODE
 from ..prefill.role import PREFILL
+from ..worker.addresses import Addresses
 from ..worker.budget import check_limit
 from ..worker.cgroups import cpu_quota, is_main_process, memory_limit
+from ..worker.devices import assign, check_group, for_ranks, gpus
+from ..worker.health import HealthFile
 from ..worker.host import Share, free_memory, usable_cores
 from ..worker.lending import paired
+from ..worker.loading import LoadSettings
 from ..worker.shell import TurnedAway, WorkerSettings, run_worker
 from .failure import StartError, one_line_failures
-from .ranks import exit_with_parent, form
+from .groups import BridgeOptions, CacheOptions, WorkerOptions
+from .ranks import exit_with_parent, form, is_under_torchrun, ranks_here
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +33,40 @@ _CHANGED_OR_ANOTHER_COPY = (
     "if the model's files changed after the router started, restart the router and its workers, "
     "and otherwise give both the same files"
 )
+
+
+def worker_settings(
+    pool: PoolName,
+    own: WorkerOptions,
+    joining: BridgeOptions,
+    caches: CacheOptions,
+    require_gpu: bool,
+    under_serve: bool,
+) -> WorkerSettings:
+    keys = joining.keys()
+    if own.context_parallel > 1 and pool == "decode":
+        raise StartError("only a prefill worker can be context-parallel; use --tensor-parallel")
+    here = ranks_here(own.ranks)
+    if len(devices := for_ranks(own.device, here, None)) != here:
+        raise StartError("a worker has one device for each rank; add --tensor-parallel")
+    if not under_serve:  # `serve` has already assigned its workers' devices.
+        found = [] if own.device == "cpu" else gpus()
+        if is_under_torchrun():  # Each rank chooses for itself, and all must agree.
+            found = sorted(found, key=lambda name: (len(name), name))
+        devices = assign([(pool, each) for each in devices], found, require_gpu)
+        check_group(devices)
+    precision = None if own.precision == "auto" else own.precision
+    return WorkerSettings(
+        Addresses(own.router, own.bridge_port, own.advertise, own.bridge_host),
+        keys,
+        own.memory,
+        devices,
+        own.ranks,
+        "context" if own.context_parallel > 1 else "tensor",
+        LoadSettings(precision, own.block_size, caches.settings()),
+        joining.drain_time,
+        HealthFile(Path(own.health_file) if own.health_file else None),
+    )
 
 
 def run_one(

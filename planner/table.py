@@ -5,9 +5,9 @@ from pathlib import Path
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
-from .errors import PlanError
+from ..bench.plot import axes_saved_to
+from ..bench.table import plain
 from .report import UNITS, commands, figures, notes, number, pools_in_words, recommendation
 from .search import SearchResult
 
@@ -18,7 +18,7 @@ def show(answer: SearchResult) -> None:
     console, question = Console(width=None if Console().is_terminal else 150), answer.question
 
     def say(text: str, style: str = "") -> None:
-        console.print(_plain(text, style), soft_wrap=True)
+        console.print(plain(text, style), soft_wrap=True)
 
     if answer.shortfall:
         say(answer.shortfall, "red")
@@ -53,7 +53,7 @@ def show(answer: SearchResult) -> None:
     )
     for name in columns[0]:
         if any(column[name] != "-" for column in columns):
-            table.add_row(name, *(_plain(column[name]) for column in columns))
+            table.add_row(name, *(plain(column[name]) for column in columns))
     console.print(table)
     traffic = question.traffic
     say(
@@ -66,32 +66,16 @@ def show(answer: SearchResult) -> None:
 
 
 def draw(answer: SearchResult, file: Path) -> None:
-    from matplotlib.figure import Figure  # Slow to import, and most runs draw nothing.
     from matplotlib.ticker import LogLocator
 
-    figure = Figure(figsize=(7, 4.5), dpi=120, layout="constrained")
-    axes = figure.subplots()
-    for path, candidates in sorted(answer.frontiers.items()):
-        speeds, scores = zip(*((each.rating.speed, each.score) for each in candidates), strict=True)
-        axes.plot(speeds, scores, ".-", label=_LABELS.get(path, path))
-    axes.set_title(f"Predicted for {answer.question.model.name}", parse_math=False)
-    axes.set(
-        xlabel="tokens/s per user",
-        ylabel=f"output tokens/s {UNITS[answer.question.rank]}",
-        xscale="log",
-        yscale="log",
-    )
-    for axis in axes.xaxis, axes.yaxis:
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axis.set_major_formatter("{x:,g}")
-        axis.set_minor_formatter("")
-    axes.grid(alpha=0.3, which="both")
-    axes.legend(frameon=False)
-    try:
-        figure.savefig(file)
-    except OSError as error:
-        raise PlanError(f"cannot write {file}: {error.strerror}") from None
-
-
-def _plain(text: str, style: str = "") -> Text:
-    return Text("".join(filter(str.isprintable, text)), style)
+    with axes_saved_to(file, f"Predicted for {answer.question.model.name}") as axes:
+        for path, candidates in sorted(answer.frontiers.items()):
+            speeds, scores = [c.rating.speed for c in candidates], [c.score for c in candidates]
+            axes.plot(speeds, scores, ".-", label=_LABELS.get(path, path))
+        axes.set(xlabel="tokens/s per user", xscale="log")
+        axes.set(ylabel=f"output tokens/s {UNITS[answer.question.rank]}", yscale="log")
+        for axis in axes.xaxis, axes.yaxis:
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axis.set_major_formatter("{x:,g}")
+            axis.set_minor_formatter("")
+        axes.legend(frameon=False)

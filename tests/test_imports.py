@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "kvcache": [],
     "engine": ["kvcache", "kernels", "grammar", "costs", *PLAIN_BRIDGE],
     "engine/models": [],
-    "engine/backends": ["engine.models", "engine.ranks", "kvcache", "kernels", "bridge.messages"],
+    "engine/backends": ["engine.models", "kvcache", "kernels", "bridge.messages"],
     "costs": [],
     "kernels": [],
     "grammar": [],
@@ -34,7 +34,14 @@ MAY_IMPORT = {
     "planner": [
         *("server.routing", "server.errors", "prefill.role", "decode.role", "engine", "costs"),
         *("worker.worker", "worker.models", "worker.pool", "bridge.messages"),
-        *("kvcache.prefix", "kvcache.layout", "bench.load", "bench.trace"),
+        *(
+            "kvcache.prefix",
+            "kvcache.layout",
+            "bench.load",
+            "bench.trace",
+            "bench.plot",
+            "bench.table",
+        ),
     ],
 }
 
@@ -70,7 +77,7 @@ def test_a_room_imports_only_what_it_may(room):
 @pytest.mark.parametrize("file", ["engine/loop.py", "engine/scheduler.py"])
 def test_the_loop_knows_no_path_and_no_kind_of_group(file):
     known = {name for name in imports_of(ROOT / file) if name.startswith("engine.")}
-    particular = "engine.executors.", "engine.speculation.", "engine.ranks."
+    particular = "engine.executors.", "engine.speculation."
     interfaces = {"engine.executors.base", "engine.speculation.proposer"}
     assert known and {name for name in known if name.startswith(particular)} <= interfaces
 

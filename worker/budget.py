@@ -41,9 +41,9 @@ class Budget:
     free: int  # Bytes free before the workers started.
     workers: int  # That share them.
     option: str  # That sets `chosen`.
-    card_memory: int | None = None  # Its part of a card that it shares.
+    gpu_memory: int | None = None  # Its part of a card that it shares.
     ranks: int = 1  # That each take `chosen` of `free`.
-    on_card: bool = False  # Then it is the card's memory, and the cache fills it.
+    on_gpu: bool = False  # Then it is the card's memory, and the cache fills it.
     limit: MemoryLimit | None = None
     overhead: int = PROCESS_BYTES  # Of each process under the limit.
     common: int = 0  # The packed model, if the workers under the limit map it together.
@@ -129,7 +129,7 @@ def fit(pool: Pool, models: Stored, max_context: int | None, budget: Budget) -> 
     shortfall = ""
     for roles in (roles for roles in pool.holdings if all(role in models for role in roles)):
         parts = [
-            footprint(*models[role], capacity_for(pool.limits_of(role, budget.on_card), longest))
+            footprint(*models[role], capacity_for(pool.limits_of(role, budget.on_gpu), longest))
             for role in roles
         ]
         weights = sum(part.weights for part in parts)
@@ -167,7 +167,7 @@ def fit_ffn_shards(
 
 def _memory(pool: Pool, budget: Budget, holds_model: bool, shared: int, useful: int) -> int:
     """`shared` bytes are mapped once, for all the machine's workers."""
-    if budget.chosen is None and budget.on_card:
+    if budget.chosen is None and budget.on_gpu:
         return int(_USABLE_CARD * budget.free) - _CARD_RESERVE
     if budget.chosen is None:
         share = shared + int(_USABLE * budget.free - shared) // budget.workers

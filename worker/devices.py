@@ -67,12 +67,15 @@ def for_ranks(listed: str, ranks: int, workers: int | None) -> list[str]:
     devices = listed.split(",")
     if ranks > 1 and len(devices) == 1 and listed.startswith("cuda:"):
         first = int(listed.removeprefix("cuda:"))
-        return [f"cuda:{first + index}" for index in range(ranks * (workers or 1))]
+        return [
+            f"cuda:{first + index}" for index in range(ranks * (1 if workers is None else workers))
+        ]
     if len(devices) > 1 and len(devices) % ranks:
         raise BudgetError(
             f"{len(devices)} devices make no whole groups of {ranks}; list one for each rank"
         )
-    return list(islice(cycle(devices), ranks * workers if workers else max(ranks, len(devices))))
+    count = max(ranks, len(devices)) if workers is None else ranks * workers
+    return list(islice(cycle(devices), count))
 
 
 def check_group(devices: list[str]) -> None:

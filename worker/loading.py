@@ -23,15 +23,15 @@ from ..checkpoint.config import ModelConfig
 from ..checkpoint.files import Checkpoint, find
 from ..costs.model import CostModel, Roofline
 from ..engine.backends.base import Running
-from ..engine.backends.choose import (
+from ..engine.backends.storage import Storage
+from ..engine.grammar import GrammarPool
+from ..engine.loader import (
     Processor,
     int8_obstacle,
     load_backend,
     load_ffn_backend,
     storage_for,
 )
-from ..engine.backends.storage import Storage
-from ..engine.grammar import GrammarPool
 from ..engine.loop import Engine, capacity_for
 from ..engine.slo import SloPolicy
 from ..grammar.sandbox import Sandbox
@@ -70,7 +70,7 @@ class TierSettings:
 
 
 @dataclass(frozen=True)
-class Choices:
+class LoadSettings:
     """What the user said of how this worker holds its models."""
 
     precision: Precision | None = None
@@ -79,7 +79,7 @@ class Choices:
 
 
 def load(
-    pool: Pool, welcome: Welcome, budget: Budget, processor: Processor, choices: Choices
+    pool: Pool, welcome: Welcome, budget: Budget, processor: Processor, settings: LoadSettings
 ) -> Loaded:
     deployment = welcome.deployment
     ffn_only = pool.serves_ffn and deployment.ffn_only
@@ -90,13 +90,15 @@ def load(
     checkpoints: dict[ModelRole, Checkpoint] = {
         role: find(m.name, m.revision) for role, m in names.items()
     }
-    storages = _storages(checkpoints, processor, choices.precision or deployment.precision, choices)
+    storages = _storages(
+        checkpoints, processor, settings.precision or deployment.precision, settings
+    )
     stored: Stored = {role: (checkpoints[role].config, storages[role]) for role in names}
     threads = processor.own_cores + processor.borrowed_cores
     own = budget = for_models(pool, stored, deployment.max_context, threads, budget)
     if processor.device.startswith("cuda"):
-        free = min(free_memory_of(processor.device), budget.card_memory or sys.maxsize)
-        own = replace(budget, free=free, workers=1, ranks=1, on_card=True, limit=None)
+        free = min(free_memory_of(processor.device), budget.gpu_memory or sys.maxsize)
+        own = replace(budget, free=free, workers=1, ranks=1, on_gpu=True, limit=None)
     if (ring := storages["target"].context_ranks) > 1:  # Room for the chunks that its policy picks.
         limits = replace(pool.limits, chunk=ring * pool.limits.chunk)
         gpu_limits = replace(pool.gpu_limits, chunk=ring * pool.gpu_limits.chunk)
@@ -121,8 +123,8 @@ def load(
     loaded, storage = loader.engines(holding, deployment), storages["target"]
     if (target := loaded.models.target) and deployment.prefix_cache:
         maker = repr((loaded.info.target, storage.arithmetic, processor.device[:3]))
-        tiers = choices.tiers
-        if own.on_card:  # Its budget is of the card's memory.
+        tiers = settings.tiers
+        if own.on_gpu:  # Its budget is of the card's memory.
             host_bytes = host_cache(tiers.host_bytes, 0, replace(budget, chosen=None), True)
         else:
             host_bytes = host_cache(tiers.host_bytes, holding.memory, budget, bool(tiers.disk))
@@ -168,7 +170,7 @@ class _Loader:
 
     def _engine(self, role: ModelRole, holding: Holding, tuning: Tuning) -> Engine:
         checkpoint, storage = self.checkpoints[role], self.storages[role]
-        limits = self.pool.limits_of(role, self.budget.on_card)
+        limits = self.pool.limits_of(role, self.budget.on_gpu)
         context = min(holding.context, checkpoint.config.context)
         capacity = capacity_for(limits, context)
         with self._memory_errors():
@@ -229,10 +231,10 @@ def _storages(
     checkpoints: dict[ModelRole, Checkpoint],
     processor: Processor,
     precision: Precision | None,
-    choices: Choices,
+    settings: LoadSettings,
 ) -> dict[ModelRole, Storage]:
     """A drafter follows its target as far as it can."""
-    target = storage_for(checkpoints["target"], processor, precision, choices.block_tokens)
+    target = storage_for(checkpoints["target"], processor, precision, settings.block_tokens)
     if not (drafter := checkpoints.get("drafter")):
         return {"target": target}
     unable = target.precision == "int8" and int8_obstacle(drafter.config, processor.device)

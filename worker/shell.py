@@ -35,14 +35,14 @@ from ..bridge.messages import (
     Welcome,
 )
 from ..bridge.secret import Keys
-from ..engine.backends.choose import Processor
 from ..engine.executors.base import Task
+from ..engine.loader import Processor
 from .addresses import Addresses
 from .budget import Budget
 from .compute import Compute
 from .health import HealthFile
 from .host import Share
-from .loading import Choices, load
+from .loading import LoadSettings, load
 from .models import Models
 from .pool import Pool
 from .timeline import Timeline
@@ -50,7 +50,7 @@ from .timing import time_steps
 from .worker import ROUTER, Worker
 
 if TYPE_CHECKING:
-    from ..engine.ranks.group import Group
+    from ..engine.executors.ranks.group import Group
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class WorkerSettings:
     devices: list[str]  # One for each rank on this machine.
     ranks: int
     parallel: Literal["tensor", "context"]
-    choices: Choices
+    loading: LoadSettings
     drain_seconds: float
     health: HealthFile
 
@@ -96,7 +96,7 @@ def run_worker(
         share.free_memory,
         share.workers,
         share.memory_option,
-        group.card_memory if group else share.card_memory,
+        group.gpu_memory if group else share.gpu_memory,
         len(settings.devices),
         limit=share.memory_limit,
     )
@@ -106,7 +106,7 @@ def run_worker(
     def serve(welcome: Welcome) -> Welcome:
         """Across any loss of the router, until it wants other weights loaded."""
         busy.fill(True)
-        loaded = load(pool, welcome, budget, processor, settings.choices)
+        loaded = load(pool, welcome, budget, processor, settings.loading)
         if loaded.info.kernels == "portable":
             log.warning("This CPU has no tuned kernels; the %s pool will be slow.", pool.name)
         if group and loaded.info.ranks == 1:

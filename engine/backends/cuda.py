@@ -26,10 +26,10 @@ _GRAPH_ROWS = 1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256
 class _Staging:
     """Pinned host memory for one step. There are two, since two steps can be under way."""
 
-    def __init__(self, step: FixedStep, on_card: bool) -> None:
-        self.inputs = torch.zeros(step.inputs.shape, dtype=torch.int32, pin_memory=on_card)
-        self.ranked = torch.zeros(step.ranked.shape, pin_memory=on_card)
-        self.done = torch.cuda.Event() if on_card else None
+    def __init__(self, step: FixedStep, on_gpu: bool) -> None:
+        self.inputs = torch.zeros(step.inputs.shape, dtype=torch.int32, pin_memory=on_gpu)
+        self.ranked = torch.zeros(step.ranked.shape, pin_memory=on_gpu)
+        self.done = torch.cuda.Event() if on_gpu else None
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class RandomWeights:
         return scaled.to(dtype=dtype)
 
 
-def miniature(config: ModelConfig, on_card: bool = False) -> ModelConfig:
+def miniature(config: ModelConfig, on_gpu: bool = False) -> ModelConfig:
     """Kernels are specialised for a model's heads, and for which of its sizes 16 divides."""
 
     def like(size: int, usual: int) -> int:
@@ -46,7 +46,7 @@ def miniature(config: ModelConfig, on_card: bool = False) -> ModelConfig:
         layers=2,
         hidden_size=like(config.hidden_size, 256),
         intermediate_size=like(config.intermediate_size, 192),
-        vocab_size=like(config.vocab_size, 9216 if on_card else 288),
+        vocab_size=like(config.vocab_size, 9216 if on_gpu else 288),
         context=CAPACITY.context,
         windows=(_WINDOW, 0) if any(config.windows) else (),
         tied_head=False,

@@ -15,14 +15,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import count, pairwise
+from itertools import count
 
 import httpx
 from harness import CHARACTERS_PER_TOKEN, QUESTIONS, Json, compare, run
 
-from twinpool.bench.client import StreamedChat, served_model, timed_chat
+from twinpool.bench.client import served_model, timed_chat
 from twinpool.bench.launch import running, serving
 from twinpool.bench.prompts import prompt
+from twinpool.bench.stream import TimedAnswer
 from twinpool.cli.options import DEFAULT_DRAFTER, DEFAULT_MODEL
 from twinpool.worker.host import usable_cores
 
@@ -38,17 +39,13 @@ def chat(
     path: str = "auto",
     midway: Callable[[], object] = lambda: None,
     **fields: object,
-) -> StreamedChat:
+) -> TimedAnswer:
     """`texts` are the turns so far. `midway` is called when the fifth chunk arrives."""
     messages = [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
     body = {"model": served_model(client), "messages": messages, "max_tokens": tokens}
     body |= {"temperature": 0} | fields
     chunks = count(1)
-    return timed_chat(client, body, path, lambda _: midway() if next(chunks) == 5 else None)
-
-
-def longest_gap(answer: StreamedChat) -> float:
-    return max(later - earlier for earlier, later in pairwise(answer.arrivals))
+    return timed_chat(client, body, path, lambda *_: midway() if next(chunks) == 5 else None)
 
 
 def wait_until(condition: Callable[[], object]) -> None:
@@ -73,7 +70,7 @@ def pause(rounds: int) -> None:
                     if fate == signal.SIGSTOP:
                         os.kill(pid, signal.SIGCONT)
                     verdict = "" if answer.text == expected else " (WRONG)"
-                    gaps.append(f"{longest_gap(answer):.2f} s{verdict}")
+                    gaps.append(f"{max(answer.gaps):.2f} s{verdict}")
                 print(f"{fate.name} of the {pool} worker: pauses of {', '.join(gaps)}", flush=True)
 
 
@@ -83,7 +80,7 @@ def second_turn(rounds: int) -> None:
         options = DEFAULT_MODEL, "--max-context", 2560, "--disk-cache", folder
         with serving(*options) as client:
             answer = chat(client, first, 48)
-            cold, usage = answer.arrivals[0], answer.report["usage"]
+            cold, usage = answer.chunks[0], answer.report["usage"]
             print(f"first turn: {usage['prompt_tokens']} tokens, TTFT {cold:.2f} s")
             questions = "Now say it in five words.", "Which part matters most?"
             turns = [[*first, answer.text, question] for question in questions]
@@ -92,7 +89,7 @@ def second_turn(rounds: int) -> None:
             answers["disk, after a restart"] = chat(client, turns[1], 24)
             for turn, (tier, answer) in zip(turns, answers.items(), strict=True):
                 same = answer.text == chat(client, turn, 24, cache_salt=tier).text
-                ttft, usage = answer.arrivals[0], answer.report["usage"]
+                ttft, usage = answer.chunks[0], answer.report["usage"]
                 cached = usage["prompt_tokens_details"]["cached_tokens"]
                 print(
                     f"from {tier}: {cached} of {usage['prompt_tokens']} cached, TTFT "
@@ -173,7 +170,7 @@ def measure_link(client: httpx.Client, rate: str, rounds: int, wire: str) -> Non
     wait_until(lambda: link().get("round_trip_seconds") and link()["reachable"])
     print(
         f"cut link: {'the same' if answer.text == expected else 'OTHER'} tokens after a pause of "
-        f"{longest_gap(answer):.1f} s; back {time.perf_counter() - healed:.1f} s after healing, "
+        f"{max(answer.gaps):.1f} s; back {time.perf_counter() - healed:.1f} s after healing, "
         f"on {chat(client, QUESTIONS[:1], 8, 'split').report['timings']['path']}",
         flush=True,
     )

@@ -13,7 +13,7 @@ import typer
 
 from twinpool.checkpoint.files import Checkpoint, find, read_text
 from twinpool.engine.backends.base import Capacity, Slice
-from twinpool.engine.backends.choose import Processor, Storage, load_backend
+from twinpool.engine.loader import Processor, Storage, load_backend
 from twinpool.kernels.native import best_isa
 from twinpool.kvcache.prefix import blocks_for
 from twinpool.worker.connector import Incoming, Outgoing

@@ -84,7 +84,7 @@ def plain_latencies(client: httpx.Client, model: str, turn: int) -> tuple[float,
     ttfts, gaps = [], []
     for index in range(CHATS):
         body = chat(CHATS * turn + index, TOKENS) | {"model": model}
-        times = timed_chat(client, body).arrivals
+        times = timed_chat(client, body).chunks
         ttfts.append(times[0])
         gaps += np.diff(times).tolist()
     return 1000 * median(ttfts), 1000 * float(np.percentile(gaps, 99))

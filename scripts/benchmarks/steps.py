@@ -10,7 +10,7 @@ import typer
 
 from twinpool.checkpoint.files import find
 from twinpool.engine.backends.base import Backend, Capacity, Slice
-from twinpool.engine.backends.choose import Processor, Storage, load_backend
+from twinpool.engine.loader import Processor, Storage, load_backend
 from twinpool.engine.models import build_model
 from twinpool.kernels.native import best_isa, cpu
 from twinpool.kvcache.prefix import blocks_for

@@ -9,7 +9,7 @@ from ..text.grammars import GrammarBuilder
 from ..text.prompts import PromptEncoder
 from ..text.vocabulary import Vocabulary
 
-MAX_SEQUENCES = 1024  # PromptEncoder times samples.
+MAX_SEQUENCES = 1024  # Prompts times samples.
 
 
 @dataclass(frozen=True)

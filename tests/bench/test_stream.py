@@ -1,6 +1,7 @@
 import pytest
 
-from twinpool.bench.stream import StreamError, StreamReader, TimedAnswer, error_message
+from twinpool.bench.errors import ServerError
+from twinpool.bench.stream import StreamReader, TimedAnswer, error_message
 
 
 def read(*pieces):
@@ -44,7 +45,7 @@ def test_an_answer_that_arrives_at_once_has_no_time_per_token():
     ],
 )
 def test_a_broken_stream_is_a_failure(text, cause):
-    with pytest.raises(StreamError, match=cause):
+    with pytest.raises(ServerError, match=cause):
         read(text)
 
 

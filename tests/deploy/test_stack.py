@@ -15,7 +15,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from processes import SMALL, free_port, running, wait_for
-from twinpool.bench.client import stream_chat
+from twinpool.bench.client import timed_chat
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -45,14 +45,8 @@ def query(stack, need, tmp_path_factory):
 def test_prometheus_reports_the_ttft_that_the_client_measured(stack, query):
     def ttft(number):
         messages = [{"role": "user", "content": f"{number}. " + "Name a colour. " * 40}]
-        events = list(
-            stream_chat(
-                stack.server.http,
-                {"model": SMALL, "messages": messages, "max_tokens": 4, "temperature": 0},
-                "split",
-            )
-        )
-        return next(event.seconds for event in events if event.content)
+        body = {"model": SMALL, "messages": messages, "max_tokens": 4, "temperature": 0}
+        return timed_chat(stack.server.http, body, "split").ttft
 
     measured = mean(map(ttft, range(5)))
     wait_for(lambda: query("sum(twinpool_time_to_first_token_seconds_count)") == [5])

@@ -13,9 +13,9 @@ import tiny
 from cluster import Cluster
 from twinpool.bridge.messages import Sampling
 from twinpool.checkpoint.files import find
-from twinpool.engine.backends import choose
+from twinpool.engine import loader
 from twinpool.engine.backends.base import SamplingParams
-from twinpool.engine.backends.choose import Storage, storage_for
+from twinpool.engine.loader import Storage, storage_for
 from twinpool.engine.sampling import Sampler
 from twinpool.kernels.native import cpu
 from twinpool.kvcache.layout import KvFormat
@@ -103,13 +103,13 @@ def test_plain_decoding_runs_a_step_ahead_with_the_same_tokens(small, monkeypatc
 
 def test_kernels_that_differ_from_the_reference_are_not_used(target, monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("TWINPOOL_CACHE", str(tmp_path))
-    pack, (best, *others) = choose.pack, cpu.instruction_sets()
+    pack, (best, *others) = loader.pack, cpu.instruction_sets()
 
     def spoiled(source, weight, isa):
         packed = pack(source, weight, isa)
         return -packed if isa in broken and "input_layernorm" in weight.parts[0][0] else packed
 
-    monkeypatch.setattr(choose, "pack", spoiled)
+    monkeypatch.setattr(loader, "pack", spoiled)
     broken = [best, *others]
     assert storage_for(target, tiny.processor(), "int8", None) == Storage("torch", "bfloat16")
     assert f"The {best} kernels are not used on cpu: their logits differ" in caplog.text

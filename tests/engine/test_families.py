@@ -10,7 +10,7 @@ from twinpool.checkpoint.families import FAMILIES
 from twinpool.checkpoint.files import find
 from twinpool.engine.backends import attention
 from twinpool.engine.backends.base import Capacity
-from twinpool.engine.backends.choose import Storage, load_backend
+from twinpool.engine.loader import Storage, load_backend
 
 TOKENS = tiny.random_tokens(110)
 

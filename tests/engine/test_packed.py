@@ -4,9 +4,9 @@ import pytest
 import tiny
 from twinpool.checkpoint.config import CheckpointError
 from twinpool.checkpoint.files import find
-from twinpool.engine.backends.choose import storage_for
 from twinpool.engine.backends.packed import pack
 from twinpool.engine.backends.trial import RandomWeights
+from twinpool.engine.loader import storage_for
 from twinpool.engine.models.ops import Weight
 from twinpool.kernels.native import cpu
 

@@ -12,8 +12,8 @@ import torch
 
 import tiny
 from twinpool.checkpoint.config import CheckpointError
-from twinpool.engine.backends.choose import storage_for
-from twinpool.engine.ranks import ring
+from twinpool.engine.executors.ranks import ring
+from twinpool.engine.loader import storage_for
 
 MODELS = {
     "dense": {

@@ -10,7 +10,7 @@ import pytest
 import tiny
 from processes import running, wait_for
 from twinpool.engine.backends.base import Capacity, Slice
-from twinpool.engine.backends.choose import Processor, Storage, load_backend
+from twinpool.engine.loader import Processor, Storage, load_backend
 from twinpool.kernels.native import best_isa, cpu
 
 

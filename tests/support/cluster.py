@@ -20,15 +20,15 @@ from twinpool.bridge.messages import (
     Welcome,
 )
 from twinpool.decode.role import DECODE
-from twinpool.engine.backends.choose import storage_for
 from twinpool.engine.backends.storage import ffn_footprint
+from twinpool.engine.loader import storage_for
 from twinpool.prefill.role import PREFILL
 from twinpool.server.monitoring.metrics import LatencyLimits, Metrics
 from twinpool.server.routing.dispatcher import Dispatcher
 from twinpool.server.routing.registry import WorkerRegistry
 from twinpool.server.routing.sample import SampleSpec
 from twinpool.worker.budget import Budget
-from twinpool.worker.loading import Choices, TierSettings, load
+from twinpool.worker.loading import LoadSettings, TierSettings, load
 from twinpool.worker.worker import Worker
 
 GREEDY = Sampling()
@@ -139,7 +139,7 @@ class Cluster:
                 Welcome(deployment, first_shard),
                 Budget(memory, 2**34, 1, "--memory"),
                 tiny.processor(threads),
-                Choices(*storages.get(pool.name, (None, None)), tiers),
+                LoadSettings(*storages.get(pool.name, (None, None)), tiers),
             )
             for engine in loaded.models.engines if blocks else ():
                 engine.scheduler.blocks.total = blocks

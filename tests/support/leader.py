@@ -13,8 +13,8 @@ import numpy as np
 from twinpool.checkpoint.files import find
 from twinpool.cli.ranks import form
 from twinpool.engine.backends.base import Capacity, Slice
-from twinpool.engine.backends.choose import Processor, load_backend, storage_for
 from twinpool.engine.executors.ffn_batches import combine, dispatch
+from twinpool.engine.loader import Processor, load_backend, storage_for
 from twinpool.kvcache.layout import Region
 from twinpool.worker.host import Share
 

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from twinpool.engine.backends.base import Capacity, Slice
-from twinpool.engine.backends.choose import Processor, load_backend, storage_for
+from twinpool.engine.loader import Processor, load_backend, storage_for
 from twinpool.kernels.native import best_isa, cpu
 
 CONTROLS = ["<|start|>", "<|end|>"]

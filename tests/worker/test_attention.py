@@ -89,7 +89,9 @@ def test_rows_that_are_too_many_for_a_frame_go_in_several(model, expected, monke
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_killed_ffn_worker_costs_no_token_and_its_successor_takes_its_place(model, expected, seed):
+def test_a_killed_ffn_worker_costs_no_token_and_its_successor_takes_its_place(
+    model, expected, seed
+):
     cluster = Cluster(model, seed=seed, ffn_workers=shares(model, 2), micro_batches=2)
     answers = begin_all(cluster)
     cluster.run_until(lambda: cluster.wires["prefill", "decode"])

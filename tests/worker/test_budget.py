@@ -35,10 +35,8 @@ def stored(storage):
     return {role: (config, storage) for role, config in CONFIGS.items()}
 
 
-def held(pool, chosen=None, free=64 * GIB, max_context=None, on_card=False):
-    return fit(
-        pool, stored(INT8), max_context, Budget(chosen, free, 2, "--memory", on_card=on_card)
-    )
+def held(pool, chosen=None, free=64 * GIB, max_context=None, on_gpu=False):
+    return fit(pool, stored(INT8), max_context, Budget(chosen, free, 2, "--memory", on_gpu=on_gpu))
 
 
 def test_a_budget_is_filled_and_never_passed():
@@ -135,7 +133,7 @@ def test_a_missing_gpu_is_an_error_that_says_what_to_install(device, required):
 
 
 def test_on_a_card_the_cache_fills_free_memory():
-    assert 0.85 * 24 * GIB < held(PREFILL, free=24 * GIB, on_card=True).memory < 23 * GIB
+    assert 0.85 * 24 * GIB < held(PREFILL, free=24 * GIB, on_gpu=True).memory < 23 * GIB
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from twinpool.cli.children import divide, grouped
-from twinpool.engine.backends.choose import Processor
+from twinpool.engine.loader import Processor
 from twinpool.worker import cgroups, host
 from twinpool.worker.budget import BudgetError
 from twinpool.worker.cgroups import MemoryLimit

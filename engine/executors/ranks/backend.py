@@ -12,12 +12,12 @@ import torch.distributed as dist
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from ...checkpoint.files import Checkpoint, find
-from ...kvcache.device import DeviceCache
-from ..backends.base import Capacity, FfnInput, Groups, Logits, Outputs, Rows, Slice
-from ..backends.on_torch import tensor_backend, tensor_ffn_backend
-from ..backends.storage import Storage
-from ..backends.tensors import Tensors
+from ....checkpoint.files import Checkpoint, find
+from ....kvcache.device import DeviceCache
+from ...backends.base import Capacity, FfnInput, Groups, Logits, Outputs, Rows, Slice
+from ...backends.on_torch import tensor_backend, tensor_ffn_backend
+from ...backends.storage import Storage
+from ...backends.tensors import Tensors
 from .cache import Copy, GroupCache, Move
 from .group import Group
 from .ring import RingBackend

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from ...kvcache.device import DeviceCache
-from ...kvcache.layout import KvFormat, Region
+from ....kvcache.device import DeviceCache
+from ....kvcache.layout import KvFormat, Region
 from .group import Group
 from .tensor import shard_of
 

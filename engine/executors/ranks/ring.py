@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...checkpoint.config import ModelConfig
-from ...kvcache.device import DeviceCache
-from ..backends.attention import PagedAttention, slots_of
-from ..backends.base import MOST_SCORES, Capacity, Logits, Slice, Source
-from ..backends.eager import to_host
-from ..backends.reference import TorchBackend
+from ....checkpoint.config import ModelConfig
+from ....kvcache.device import DeviceCache
+from ...backends.attention import PagedAttention, slots_of
+from ...backends.base import MOST_SCORES, Capacity, Logits, Slice, Source
+from ...backends.eager import to_host
+from ...backends.reference import TorchBackend
 from .group import Group
 
 # A step whose sequences have no more tokens than this is quicker without the ring.

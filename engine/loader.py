@@ -15,20 +15,20 @@ from typing import TYPE_CHECKING, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ...bridge.messages import Precision
-from ...checkpoint.config import CheckpointError, ModelConfig
-from ...checkpoint.files import Checkpoint
-from ...checkpoint.store import stored
-from ...kernels.native import best_isa, cpu, zeros
-from ...kvcache.paged import PagedCache
-from ..models import build_model
-from .base import Backend, Capacity, FfnBackend
-from .native import CpuBackend, CpuFfnBackend
-from .packed import map_packed, pack
-from .storage import Storage
+from ..bridge.messages import Precision
+from ..checkpoint.config import CheckpointError, ModelConfig
+from ..checkpoint.files import Checkpoint
+from ..checkpoint.store import stored
+from ..kernels.native import best_isa, cpu, zeros
+from ..kvcache.paged import PagedCache
+from .backends.base import Backend, Capacity, FfnBackend
+from .backends.native import CpuBackend, CpuFfnBackend
+from .backends.packed import map_packed, pack
+from .backends.storage import Storage
+from .models import build_model
 
 if TYPE_CHECKING:
-    from ..ranks.group import Group
+    from .executors.ranks.group import Group
 
 log = logging.getLogger(__name__)
 
@@ -149,20 +149,20 @@ def load_backend(
         cache = PagedCache(storage.kv_format(config), blocks, zeros)  # Once packing is over.
         return CpuBackend(config, weights, cache, capacity, processor.team, storage.kernels)
     if processor.group and storage.ranks > 1:
-        from ..ranks.backend import lead
+        from .executors.ranks.backend import lead
 
         return lead(processor.group, threads, checkpoint, storage, capacity, blocks)
 
     import torch
 
-    from ...kvcache.device import DeviceCache
-    from .on_torch import tensor_backend
-    from .tensors import Tensors
+    from ..kvcache.device import DeviceCache
+    from .backends.on_torch import tensor_backend
+    from .backends.tensors import Tensors
 
     device = torch.device(processor.device)
     cache = DeviceCache(storage.kv_format(config), blocks, storage.block_tokens, device)
     if storage.kernels == "transformers":
-        from .modules import TransformersBackend
+        from .backends.modules import TransformersBackend
 
         return TransformersBackend(checkpoint, cache, threads)
     return tensor_backend(config, Tensors(checkpoint), storage, cache, capacity, threads)
@@ -176,12 +176,12 @@ def load_ffn_backend(
         packed = map_packed(checkpoint, storage.kernels, build_model(config).shard_weights(shards))
         return CpuFfnBackend(config, packed, shards, processor.team, storage.kernels)
     if processor.group:
-        from ..ranks.backend import lead
+        from .executors.ranks.backend import lead
 
         return lead(processor.group, threads, checkpoint, storage, shards=shards)
 
-    from .on_torch import tensor_ffn_backend
-    from .tensors import Tensors
+    from .backends.on_torch import tensor_ffn_backend
+    from .backends.tensors import Tensors
 
     source = Tensors(checkpoint)
     return tensor_ffn_backend(config, source, storage, shards, processor.device, threads)
@@ -210,8 +210,8 @@ def _fault_of(storage: Storage, config: ModelConfig, processor: Processor) -> st
 def _try(storage: Storage, config: ModelConfig, processor: Processor) -> None:
     import torch
 
-    from ...kvcache.device import DeviceCache
-    from . import trial
+    from ..kvcache.device import DeviceCache
+    from .backends import trial
 
     small, isa = trial.miniature(config, processor.device != "cpu"), storage.kernels
     source, device = trial.RandomWeights(), torch.device(processor.device)
@@ -222,7 +222,7 @@ def _try(storage: Storage, config: ModelConfig, processor: Processor) -> None:
         cache = PagedCache(kv, blocks, zeros)
         backend = CpuBackend(small, weights, cache, trial.CAPACITY, team, isa)
     else:
-        from .cuda import CudaBackend
+        from .backends.cuda import CudaBackend
 
         cache = DeviceCache(kv, blocks, storage.block_tokens, device)
         backend = CudaBackend(small, source, cache, trial.CAPACITY, storage.precision == "int8")

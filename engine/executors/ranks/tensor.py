@@ -1,18 +1,18 @@
 """Tensor parallelism, applied to the model from outside.
 
 A rank runs the one definition as a narrower model (`ModelConfig.per_rank`), on its part of each
-weight. WrapOps its operations, the ranks' results are summed.
+weight. Around its operations, the ranks' results are summed.
 """
 
 import torch
 from torch import Tensor
 
-from ...checkpoint.config import ModelConfig
-from ..backends.eager import EagerOps
-from ..backends.tensors import Tensors
-from ..models import build_model
-from ..models.layers import FeedForward
-from ..models.ops import Attention, Ops, Weight
+from ....checkpoint.config import ModelConfig
+from ...backends.eager import EagerOps
+from ...backends.tensors import Tensors
+from ...models import build_model
+from ...models.layers import FeedForward
+from ...models.ops import Attention, Ops, Weight
 from .group import Group
 
 

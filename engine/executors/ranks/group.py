@@ -49,12 +49,12 @@ class Group:
         self._die = die
         self.steps, self.kv = Broadcast(), Broadcast()  # KV moves while a step runs.
         self.tensors: Any = self.steps.group
-        self.card_memory: int | None = None  # Free on the fullest card.
+        self.gpu_memory: int | None = None  # Free on the fullest card.
         if self.device.type == "cuda":
             self.tensors = dist.new_group(backend="nccl", timeout=_FOREVER, device_id=self.device)
             free = torch.tensor([torch.cuda.mem_get_info(self.device)[0]])
             dist.all_reduce(free, dist.ReduceOp.MIN, self.steps.group)
-            self.card_memory = int(free)
+            self.gpu_memory = int(free)
         self._pulse: Any = dist.new_group(backend="gloo", timeout=_FOREVER)
         Thread(target=self._beat, name="pulse", daemon=True).start()
 
