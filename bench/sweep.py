@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 import httpx
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import Progress
 
 from .endpoint import Endpoint, connect, only_model, timed_request
 from .errors import BenchError
 from .load import Workload
 from .prompts import TokenEstimator, prompt
 from .summary import GoodputLimits, RequestRecord, Results, summarize
+from .table import progress_bar
 
 _WARM_UP_OUTPUT_TOKENS = 4
 # Characters of prose: enough to measure tokens per character, and quick to prefill.
@@ -32,7 +32,7 @@ def sweep(
     async def run(progress: Progress) -> None:
         nonlocal results
         async with connect(endpoint) as client:
-            task = progress.add_task("warming up", total=None, failed="")
+            task = progress.add_task("warming up", total=None)
             resolved = replace(endpoint, model=endpoint.model or await only_model(client))
             results = replace(results, endpoint=resolved)
             estimator = await _warm_up(client, resolved, workloads, seed)
@@ -47,24 +47,9 @@ def sweep(
                 records = await _run_level(client, resolved, workload, prompts, progress)
                 results.levels.append(summarize(workload, records, limits))
 
-    with suppress(KeyboardInterrupt), _progress() as progress:
+    with suppress(KeyboardInterrupt), progress_bar() as progress:
         asyncio.run(run(progress))
     return results
-
-
-def _progress() -> Progress:
-    console = Console(stderr=True)
-    return Progress(
-        TextColumn("{task.description}"),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        TextColumn("{task.fields[failed]}", style="red"),
-        console=console,
-        refresh_per_second=2,  # Drawing takes time from the thread that stamps the chunks.
-        transient=True,
-        disable=not console.is_terminal,
-    )
 
 
 async def _warm_up(
@@ -101,7 +86,7 @@ async def _run_level(
     prompts: list[str],
     progress: Progress,
 ) -> list[RequestRecord]:
-    task = progress.add_task(workload.name, total=len(prompts), failed="")
+    task = progress.add_task(workload.name, total=len(prompts))
     records: dict[int, RequestRecord] = {}
     failed = 0
     began = time.perf_counter()
@@ -111,8 +96,9 @@ async def _run_level(
         request, sent = workload.requests[index], time.perf_counter() - began
         answer = await timed_request(client, endpoint, prompts[index], request.output_tokens)
         records[index] = RequestRecord(request, sent, answer)
-        failed += bool(answer.error)
-        progress.update(task, advance=1, failed=f"{failed} failed" if failed else "")
+        if failed := failed + bool(answer.error):
+            progress.update(task, description=f"{workload.name} [red]{failed} failed")
+        progress.advance(task)
 
     if workload.concurrency:
         await _closed_loop(send, len(prompts), workload.concurrency)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -28,6 +29,18 @@ def show(results: Results) -> None:
             console.print(f"{level.workload.name}: {note}")
         for failure in _failures(level.summary):
             console.print(f"{level.workload.name}: {failure}", style="red")
+
+
+def progress_bar() -> Progress:
+    console = Console(stderr=True)
+    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    return Progress(
+        *columns,
+        console=console,
+        refresh_per_second=2,  # Drawing takes time from the thread that stamps the chunks.
+        transient=True,
+        disable=not console.is_terminal,
+    )
 
 
 def plain(text: str, style: str = "") -> Text:

@@ -178,7 +178,7 @@ class Heartbeat(Message, frozen=True):
 
 
 class Draining(Message, frozen=True):
-    """A worker wants to stop. The router says it back, once it has moved what it can."""
+    """A worker wants to stop. The router says it back, once no request needs the worker."""
 
 
 class Left(Message, frozen=True):

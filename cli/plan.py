@@ -6,8 +6,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean
@@ -154,6 +153,7 @@ def plan(
 ) -> None:
     """Predict which hardware, path and pool sizes would serve a model best."""
     from ..bench.plot import check_format
+    from ..bench.table import progress_bar
     from ..planner import report, search, table
 
     with one_line_failures():
@@ -162,12 +162,14 @@ def plan(
         if plot:
             check_format(plot)
             check_outputs(None, plot)
-        with _progress() as track:
+        with progress_bar() as progress:
             if measure:
-                answer = _measured(given, model, traffic.traffic(), measure, api_key, track)
+                answer = _measured(
+                    given, model, traffic.traffic(), measure, api_key, progress.track
+                )
             else:
                 question = given.question(model or o.DEFAULT_MODEL, traffic.traffic())
-                answer = search.answer(question, track)
+                answer = search.answer(question, progress.track)
         if as_json:
             print(json.dumps(report.as_json(answer), indent=1))
         else:
@@ -238,13 +240,3 @@ def _rank(chosen: "Rank | None", offer: "Iterable[Device]") -> "Rank":
             f"--rank {chosen} needs {column} for {missing[chosen][0]}; add it to the catalogue"
         )
     return chosen or ("cost" if not missing["cost"] else "kw" if not missing["kw"] else "chip")
-
-
-@contextmanager
-def _progress() -> Iterator["Track"]:
-    from rich.console import Console
-    from rich.progress import Progress
-
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        yield lambda items, name: progress.track(items, description=name)

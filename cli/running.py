@@ -42,8 +42,7 @@ _LONGEST_SOCKET_FOLDER = 60  # A Unix socket's whole path must fit about a hundr
 def run_router(settings: RouterSettings, host: str, port: int, bridge: str) -> None:
     http = _listen(host, port)
     router = Router(settings, bridge)
-    print(f"Waiting for workers. {_how_to_join(router)}", flush=True)
-    _serve(router, http, _announce_when_healthy(router, _url(http)))
+    _serve(router, http, _watch(router, _url(http), [], accepts_others=True))
 
 
 def run_all(
@@ -126,12 +125,6 @@ def _serve(router: Router, http: socket.socket, watcher: Coroutine[Any, Any, Non
     RouterServer(config).run([http])
 
 
-async def _announce_when_healthy(router: Router, url: str) -> None:
-    while not router.healthy:
-        await asyncio.sleep(_WATCH_SECONDS)
-    print(_announcement(router, url), flush=True)
-
-
 async def _watch(
     router: Router, url: str, children: list[WorkerProcess], accepts_others: bool
 ) -> None:
@@ -146,7 +139,7 @@ async def _watch(
                 raise StartError(child.exit_reason())
         await asyncio.sleep(_WATCH_SECONDS)
     if accepts_others:
-        print(_how_to_join(router), flush=True)
+        print("Waiting for workers. " * (not children) + _how_to_join(router), flush=True)
     elif not usual_placement(router.registry, router.settings.path):
         path = router.settings.path or "split"  # Any other deployment can serve `local`.
         raise StartError(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ..bridge.messages import (
+    Failed,
     Fetch,
     FetchReply,
     FfnRequest,
@@ -56,15 +57,13 @@ class DecodeRole(Role):
                 try:
                     self._receive(worker.sequences[id], message, now)
                 except BadKv as error:
-                    worker.fail(id, str(error), now)
+                    worker.fail(Failed(id, str(error)), now)
             case Fetch(id) if id not in self._connector.sending:
                 worker.send(peer, FetchReply(id, self._serve_fetch(peer, message)), now)
-            case _:
-                pass
 
     def lose(self, peer: str, reason: str, now: float) -> None:
         for id in [id for id, arrival in self._arrivals.items() if arrival.peer == peer]:
-            self._worker.fail(id, f"its KV did not arrive from {peer}: {reason}", now)
+            self._worker.fail(Failed(id, f"its KV did not arrive from {peer}: {reason}"), now)
         for id in [id for id, sent in self._connector.sending.items() if sent.peer == peer]:
             self._end_fetch(id)
 

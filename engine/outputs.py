@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import cast
 
-from ..bridge.messages import Finish, Logprob
+from ..bridge.messages import Failed, Finish, Logprob
 from ..checkpoint.config import ModelConfig
 from .backends.base import Logits, Outputs
 from .logits_processors import process_logits, stop_tokens
@@ -25,8 +25,7 @@ class Advance:
     logprobs: list[Logprob] = field(default_factory=list)
     choices: list[tuple[int, float]] = field(default_factory=list)  # For the last token.
     finish: Finish | None = None
-    broken: bool = False  # The logits were not numbers.
-    grammar_error: str = ""
+    failure: Failed | None = None
 
 
 class OutputProcessor:
@@ -40,7 +39,7 @@ class OutputProcessor:
             if len(logits):
                 self._sample(advance, logits, work.draft)
         except BadLogits:
-            advance.broken = True
+            advance.failure = Failed(work.sequence.id, "the model's logits are not numbers")
         return advance
 
     def _score(self, advance: Advance, logits: Outputs) -> Outputs:
@@ -67,7 +66,7 @@ class OutputProcessor:
             if position >= sequence.limit or (grammar and not grammar.is_ready(sequence.tokens)):
                 break
             if grammar and grammar.allowed.error:
-                advance.grammar_error = grammar.allowed.error
+                advance.failure = Failed(sequence.id, grammar.allowed.error, by_grammar=True)
                 return
             if isinstance(row, list):
                 advance.choices = with_shares(row)

@@ -69,7 +69,10 @@ def _watch(children: list[_Forked], size: int) -> None:
 def main() -> None:
     os.nice(_NICENESS)
     parent = socket.socket(fileno=0)
-    tokens = msgspec.msgpack.decode(Connection(os.dup(0)).recv_bytes(), type=TokenizerSpec)
+    try:
+        tokens = msgspec.msgpack.decode(Connection(os.dup(0)).recv_bytes(), type=TokenizerSpec)
+    except (EOFError, OSError):  # The parent has ended already.
+        return
     tokenizer = LLTokenizer(tokens.json, n_vocab=tokens.count, eos_token=tokens.ends)
     size = psutil.Process().memory_info().vms
     children: dict[int, _Forked] = {}

@@ -6,7 +6,7 @@ A region of KV is the little-endian array [keys, values][layer][head][token][dim
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,15 @@ class Region:
     layers: range
     heads: range
     tokens: range
+
+    @classmethod
+    def of(cls, spans: Sequence[tuple[int, int]]) -> Self:
+        return cls(*(range(*span) for span in spans))
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        """As messages carry it."""
+        return [(span.start, span.stop) for span in (self.layers, self.heads, self.tokens)]
 
 
 @dataclass(frozen=True)

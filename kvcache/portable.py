@@ -25,16 +25,17 @@ class Arrivals:
     def __init__(self, kv_format: KvFormat, tokens: range) -> None:
         self._format = kv_format
         self._arrived = np.zeros((kv_format.layers, kv_format.heads, len(tokens)), bool)
-        self._first = tokens.start
+        self.tokens = tokens
         self._missing = self._arrived.size
 
     @property
-    def complete(self) -> bool:
+    def is_complete(self) -> bool:
         return self._missing == 0
 
     def check(self, region: Region, dtype: str, data: memoryview, expected: int) -> NDArray[Any]:
         """The region's array in our precision, which now counts as arrived."""
-        tokens = range(region.tokens.start - self._first, region.tokens.stop - self._first)
+        first = self.tokens.start
+        tokens = range(region.tokens.start - first, region.tokens.stop - first)
         spans = region.layers, region.heads, tokens
         if dtype not in STORAGE:
             raise BadKv(f"KV came as {dtype[:20]!r}")

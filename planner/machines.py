@@ -147,8 +147,7 @@ def _ring(question: Question, device: Device, chips: int) -> Machine | None:
         alone.roofline.scaled(1, 1 / chips),
         kv_share=token_bytes * (1 - 1 / chips) / link / alone.roofline.read,
     )
-    limits = PREFILL.limits_of("target", on_gpu=not on_cpu)
-    limits = replace(limits, chunk=chips * limits.chunk)
+    limits = PREFILL.limits_of("target", on_gpu=not on_cpu, context_ranks=chips)
     timing = Timing(roofline, alone.fixed + model.config.layers * (chips - 1) * hop)
     return Machine(device, chips, precision, "prompts", timing, None, kv_tokens, limits)
 

@@ -24,7 +24,7 @@ _MOST_USERS = 4096
 
 
 def answer_measured(
-    question: Question, status: Json, track: Track = lambda items, _: items
+    question: Question, status: Json, track: Track = lambda items, description: items
 ) -> SearchResult:
     """A plan for each path that the deployment serves, as it is set up."""
     pools: dict[PoolName, list[Json]] = {
@@ -51,7 +51,7 @@ def answer_measured(
     layouts = [layout for layout in layouts if layout.path in pools["prefill"][0]["paths"]]
     if not layouts:
         raise PlanError("the deployment serves no path for such requests; add a decode worker")
-    for layout in track(layouts, "Simulating"):
+    for layout in track(layouts, description="Simulating"):
         draft = _draft_length(question, layout, tuning)
         layout = replace(
             layout, draft=draft, micro_batches=tuning.micro_batches, tbt_target=tuning.tbt_target

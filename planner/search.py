@@ -16,7 +16,7 @@ from .question import Question
 from .screen import Candidate, Screen, frontier
 from .simulation.prediction import Prediction, predict
 
-Track = Callable[[list[Any], str], Iterable[Any]]  # Shows progress through a list.
+Track = Callable[..., Iterable[Any]]  # Shows progress through a list, under a `description`.
 
 ENOUGH = 0.9  # The share of requests within the limits at which a plan meets them.
 
@@ -42,7 +42,7 @@ class SearchResult:
     notes: list[str] = field(default_factory=list)
 
 
-def answer(question: Question, track: Track = lambda items, _: items) -> SearchResult:
+def answer(question: Question, track: Track = lambda items, description: items) -> SearchResult:
     unrated = [device.name for device in question.offer if not precision_on(device, 1, question)]
     lack = f"The catalogue gives no arithmetic for {question.precision} on {', '.join(unrated[:8])}"
     if len(unrated) == len(question.offer):
@@ -55,8 +55,13 @@ def answer(question: Question, track: Track = lambda items, _: items) -> SearchR
 
 def _answer(question: Question, track: Track) -> SearchResult:
     screen, by_path = Screen(question), defaultdict[Route, list[Candidate]](list)
-    merits = {each: screen.merits(each) for each in track(list(question.offer), "Rating devices")}
-    for pair in track(list(product(screen.shortlist(merits), repeat=2)), "Screening layouts"):
+    merits = {
+        each: screen.merits(each)
+        for each in track(list(question.offer), description="Rating devices")
+    }
+    for pair in track(
+        list(product(screen.shortlist(merits), repeat=2)), description="Screening layouts"
+    ):
         for candidate in filter(None, map(screen.sized, screen.ratings(*pair))):
             by_path[candidate.layout.path].append(candidate)
     if not by_path:
@@ -70,7 +75,7 @@ def _answer(question: Question, track: Track) -> SearchResult:
         question.traffic.load or nearest.miss < _WORTH_TRYING
     )
     best: dict[Route, Recommendation] = {}
-    for candidate in track(finalists or [nearest] * bool(is_hopeful), "Simulating"):
+    for candidate in track(finalists or [nearest] * bool(is_hopeful), description="Simulating"):
         rival = best.get(candidate.layout.path)
         is_beaten = rival and _score(question, rival) > _MARGIN * candidate.score
         if rival and is_beaten and not shortfall_of(rival):

@@ -3,6 +3,7 @@
 from ..bridge.messages import (
     Abort,
     Attempt,
+    Failed,
     Fetch,
     FetchReply,
     FfnReply,
@@ -67,13 +68,12 @@ class PrefillRole(Role):
                 self._links.meet(peers)
             case Pong():
                 self._links.hear(peer, message, now)
-            case _:
-                pass
 
     def lose(self, peer: str, reason: str, now: float) -> None:
         self._pass_over(peer)
         for id in [id for id, (other, _) in self._handovers.items() if other == peer]:
-            self._worker.fail(id, f"its KV could not reach {peer}: {reason}", now, unreachable=peer)
+            failure = Failed(id, f"its KV could not reach {peer}: {reason}", unreachable=peer)
+            self._worker.fail(failure, now)
         for id in [id for id, (other, _) in self._fetches.items() if other == peer]:
             self._end_fetch(self._worker.sequences[id])
 

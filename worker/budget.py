@@ -128,10 +128,8 @@ def fit(pool: Pool, models: Stored, max_context: int | None, budget: Budget) -> 
     (shortest, longest), size = _contexts(config, max_context), storage.block_tokens
     shortfall = ""
     for roles in (roles for roles in pool.holdings if all(role in models for role in roles)):
-        parts = [
-            footprint(*models[role], capacity_for(pool.limits_of(role, budget.on_gpu), longest))
-            for role in roles
-        ]
+        limits = {r: pool.limits_of(r, budget.on_gpu, storage.context_ranks) for r in roles}
+        parts = [footprint(*models[role], capacity_for(limits[role], longest)) for role in roles]
         weights = sum(part.weights for part in parts)
         fixed, shared = weights + sum(part.workspace for part in parts), weights * storage.is_packed
         block = sum(part.block for part in parts)

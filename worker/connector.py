@@ -55,27 +55,20 @@ class Outgoing:
             self._next, self._unqueued = next(self._regions), range(end, self.tokens.stop)
         region, self._next = self._next, next(self._regions, None)
         data = self._cache.read(self.blocks, region).data.cast("B")
-        layers, heads, span = (
-            (each.start, each.stop) for each in (region.layers, region.heads, region.tokens)
-        )
+        layers, heads, span = region.spans
         dtype = self._cache.format.dtype
         return KvChunk(self._id, dtype, layers, heads, span, checksum(region, data), data)
 
 
-class Incoming:
+class Incoming(Arrivals):
     def __init__(self, cache: Cache, blocks: list[int], tokens: range) -> None:
-        self.tokens = tokens
+        super().__init__(cache.format, tokens)
         self._cache, self._blocks = cache, blocks
-        self._arrivals = Arrivals(cache.format, tokens)
-
-    @property
-    def is_complete(self) -> bool:
-        return self._arrivals.complete
 
     def store(self, chunk: KvChunk) -> None:
         """Raises BadKv."""
-        region = Region(range(*chunk.layers), range(*chunk.heads), range(*chunk.tokens))
-        portable = self._arrivals.check(region, chunk.dtype, chunk.data, chunk.checksum)
+        region = Region.of([chunk.layers, chunk.heads, chunk.tokens])
+        portable = self.check(region, chunk.dtype, chunk.data, chunk.checksum)
         self._cache.write(self._blocks, region, portable)
 
 

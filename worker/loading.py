@@ -99,10 +99,6 @@ def load(
     if processor.device.startswith("cuda"):
         free = min(free_memory_of(processor.device), budget.gpu_memory or sys.maxsize)
         own = replace(budget, free=free, workers=1, ranks=1, on_gpu=True, limit=None)
-    if (ring := storages["target"].context_ranks) > 1:  # Room for the chunks that its policy picks.
-        limits = replace(pool.limits, chunk=ring * pool.limits.chunk)
-        gpu_limits = replace(pool.gpu_limits, chunk=ring * pool.gpu_limits.chunk)
-        pool = replace(pool, limits=limits, gpu_limits=gpu_limits)
     loader = _Loader(pool, checkpoints, storages, own, processor)
     if ffn_only:
         return loader.ffn_only(welcome.first_shard)
@@ -170,12 +166,11 @@ class _Loader:
 
     def _engine(self, role: ModelRole, holding: Holding, tuning: Tuning) -> Engine:
         checkpoint, storage = self.checkpoints[role], self.storages[role]
-        limits = self.pool.limits_of(role, self.budget.on_gpu)
+        limits = self.pool.limits_of(role, self.budget.on_gpu, storage.context_ranks)
         context = min(holding.context, checkpoint.config.context)
         capacity = capacity_for(limits, context)
         with self._memory_errors():
             backend = load_backend(checkpoint, storage, capacity, holding.blocks, self.processor)
-        # Each chunk sends all KV round a ring of context-parallel ranks, so fewer chunks pay.
         costs = self._costs(checkpoint.config, storage, backend)
         slo = SloPolicy(costs, tuning, chunk_scale=storage.context_ranks)
         return Engine(checkpoint.config, backend, holding.blocks, limits, context, slo)

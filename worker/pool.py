@@ -1,7 +1,7 @@
 """What a pool says about itself, so that one shell can run either."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..bridge.messages import PoolName
@@ -23,7 +23,9 @@ class Pool:
     holdings: tuple[tuple[ModelRole, ...], ...]
     serves_ffn: bool = False  # It runs feed-forward layers for others, and may hold only those.
 
-    def limits_of(self, role: ModelRole, on_gpu: bool) -> Limits:
+    def limits_of(self, role: ModelRole, on_gpu: bool, context_ranks: int = 1) -> Limits:
         if role == "drafter":
             return GPU_DRAFTER_LIMITS if on_gpu else DRAFTER_LIMITS
-        return self.gpu_limits if on_gpu else self.limits
+        limits = self.gpu_limits if on_gpu else self.limits
+        # Each chunk sends all KV round a ring of context-parallel ranks, so fewer chunks pay.
+        return replace(limits, chunk=context_ranks * limits.chunk)

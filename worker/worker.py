@@ -202,7 +202,7 @@ class Worker:
             and len(attempt.tokens) <= attempt.limit <= engine.context
             and (grammars or not grammar)
         ):
-            self.fail(attempt.id, "it does not fit this worker's model", now)
+            self.fail(Failed(attempt.id, "it does not fit this worker's model"), now)
             return None
         sequence = self.sequences[attempt.id] = Sequence.of(attempt, kind)
         if sequence.decodes_here:
@@ -236,17 +236,9 @@ class Worker:
         self.role.end(id, now)
         self.connector.close(id)
 
-    def fail(
-        self,
-        id: str,
-        reason: str,
-        now: float,
-        *,
-        by_grammar: bool = False,
-        unreachable: str | None = None,
-    ) -> None:
-        self.send(ROUTER, Failed(id, reason, by_grammar, unreachable), now)
-        self.end(id, now)
+    def fail(self, failure: Failed, now: float) -> None:
+        self.send(ROUTER, failure, now)
+        self.end(failure.id, now)
 
     def _admit_waiting(self, now: float) -> None:
         for sequence in self.target.admit():
@@ -299,11 +291,8 @@ class Worker:
     def _report(self, advance: Advance, now: float) -> Tokens | None:
         sequence, tokens = advance.sequence, advance.tokens
         id, position = sequence.id, len(sequence.tokens) - len(tokens)
-        if advance.broken:
-            self.fail(id, "the model's logits are not numbers", now)
-            return None
-        if advance.grammar_error:
-            self.fail(id, advance.grammar_error, now, by_grammar=True)
+        if advance.failure:
+            self.fail(advance.failure, now)
             return None
         if advance.scores:
             self.send(ROUTER, Scores(id, advance.scored_from, advance.scores), now)

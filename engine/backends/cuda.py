@@ -107,7 +107,7 @@ class CudaBackend:
     def run_ffn(self, layer: int, groups: Groups, rows: Rows) -> Rows:
         return self._step.run_ffn(layer, groups, rows)
 
-    def finish(self, slices: Sequence[Slice], rows: Rows) -> Logits:
+    def finish(self, rows: Rows) -> Logits:
         with self._step.on_device():
             return to_host(self._step.model.logits(self._step.ops, self._step.to_device(rows)))
 

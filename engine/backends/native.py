@@ -98,7 +98,7 @@ class CpuBackend(CpuFfnBackend):
         ids, weights = buffers.topk_ids[:live].copy(), buffers.topk_weights[:live].copy()
         return FfnInput(buffers.rows[:live].copy(), ids, weights)
 
-    def finish(self, slices: Sequence[Slice], rows: Rows) -> Logits:
+    def finish(self, rows: Rows) -> Logits:
         self._ffn_input.rows[: len(rows)] = rows
         self._program.replay(2 * self._config.layers, len(rows))
         return self._logits[: len(rows)]

@@ -41,7 +41,7 @@ class TorchBackend(EagerOps):
         x = self._ops.embed(self.model.embeddings) if rows is None else self.to_device(rows)
         return self.ffn_input(self.model.attend(self._ops, layer, x), layer)
 
-    def finish(self, slices: Sequence[Slice], rows: Rows) -> Logits:
+    def finish(self, rows: Rows) -> Logits:
         return to_host(self.model.logits(self._ops, self.to_device(rows)))
 
     def embed(self, table: Weight) -> Tensor:

@@ -29,13 +29,13 @@ class Executor(ABC):
         self._finished: list[tuple[Step, Outputs]] = []
 
     @property
-    @abstractmethod
     def has_room(self) -> bool:
         """Whether it might take a step now."""
+        return True
 
-    @abstractmethod
     def takes(self, sequence: Sequence) -> bool:
         """Whether it runs this sequence's decode steps."""
+        return True
 
     @abstractmethod
     def batch_size(self, decoding: list[Sequence]) -> int:

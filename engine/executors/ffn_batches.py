@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import groupby
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from ...checkpoint.config import ModelConfig
 from ..backends.base import FfnInput, Rows, max_ffn_rows
 
-Holder = TypeVar("Holder")
+Holder = str | None  # A worker, or None for this one.
 
 
 class FfnBatch(NamedTuple):

@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
 
 from ...checkpoint.config import ModelConfig
 from ..backends.base import FfnInput, Native, Outputs, Rows
@@ -16,14 +15,16 @@ from .base import Task
 from .ffn_batches import FfnBatch, combine, dispatch
 
 
-class RemoteFfn(Protocol):
+class FfnPlacement:
+    """Where a step's feed-forward layers run. With this one, they all run here."""
+
     def holder_of(self, shard: int, rows: int) -> str | None:
         """The worker that is to run these rows, or None for this one."""
-        ...
+        return None
 
     def run(self, step: "LayerwiseStep", holder: str | None, batch: FfnBatch, now: float) -> None:
         """Sooner or later, it gives the batch to the step's `absorb` or `run_here`."""
-        ...
+        step.run_here(batch)
 
 
 @dataclass(eq=False)
@@ -35,7 +36,7 @@ class LayerwiseStep:
     done: Callable[[Outputs, float, float], None]  # As a task's, with the seconds of all of them.
     attention_name: str
     ffn_name: str
-    remote: RemoteFfn | None = None
+    placement: FfnPlacement = field(default_factory=FfnPlacement)
 
     _seconds: float = field(default=0.0, init=False)
     _awaited: int = field(default=0, init=False)  # Batches of the current layer.
@@ -65,15 +66,11 @@ class LayerwiseStep:
 
     def _attended(self, layer: int, input: FfnInput, seconds: float, now: float) -> None:
         self._seconds += seconds
-        holder_of = self.remote.holder_of if self.remote else lambda *_: None
-        batches = list(dispatch(self.config, layer, input, holder_of))
+        batches = list(dispatch(self.config, layer, input, self.placement.holder_of))
         self._input, self._awaited = input, len(batches)
         self._results: list[tuple[FfnBatch, Rows]] = []
         for holder, batch in batches:
-            if self.remote:
-                self.remote.run(self, holder, batch, now)
-            else:
-                self.run_here(batch)
+            self.placement.run(self, holder, batch, now)
         if not batches:  # In the last layer, no row wanted logits.
             self._next_layer(layer + 1)
 
@@ -84,7 +81,7 @@ class LayerwiseStep:
             return
 
         def run() -> Outputs:
-            return self.backend.finish(self.step.slices, last) if len(last := rows()) else []
+            return self.backend.finish(last) if len(last := rows()) else []
 
         def done(outputs: Outputs, seconds: float, now: float) -> None:
             self.done(outputs, self._seconds + seconds, now)

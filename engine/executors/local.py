@@ -37,9 +37,6 @@ class LocalExecutor(Executor):
     def has_room(self) -> bool:
         return not self.in_flight
 
-    def takes(self, sequence: Sequence) -> bool:
-        return True
-
     def batch_size(self, decoding: list[Sequence]) -> int:
         return self._engine.slo.micro_batch_size(decoding)
 

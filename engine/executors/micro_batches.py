@@ -22,13 +22,6 @@ class MicroBatchExecutor(Executor):
     def costs(self) -> RemoteFfnCosts:
         return RemoteFfnCosts(self._slo.costs.assured())
 
-    @property
-    def has_room(self) -> bool:
-        return True
-
-    def takes(self, sequence: Sequence) -> bool:
-        return True
-
     def batch_size(self, decoding: list[Sequence]) -> int:
         if not decoding:
             return 0

@@ -21,7 +21,7 @@ from ..sequence import Sequence
 from ..step import Step
 from .base import Task
 from .ffn_batches import FfnBatch
-from .layerwise import LayerwiseStep
+from .layerwise import FfnPlacement, LayerwiseStep
 from .micro_batches import MicroBatchExecutor
 
 FFN_REPLY_SECONDS = 3.0
@@ -37,7 +37,7 @@ class _Ticket:
     since: float
 
 
-class RemoteFfnExecutor(MicroBatchExecutor):
+class RemoteFfnExecutor(MicroBatchExecutor, FfnPlacement):
     def __init__(
         self,
         engine: Engine,
@@ -102,7 +102,7 @@ class RemoteFfnExecutor(MicroBatchExecutor):
             return
         crossing = max(0.0, now - ticket.since - reply.seconds - reply.waited)
         self._times[ticket.step.step].add(ticket.batch.layer, peer, reply.seconds, crossing)
-        self._counts["rows_fed_remotely"] += len(rows)
+        self._counts["remote_ffn_rows"] += len(rows)
         ticket.step.absorb(ticket.batch, rows)
 
     def lose(self, peer: str) -> None:
@@ -131,7 +131,7 @@ class RemoteFfnExecutor(MicroBatchExecutor):
         self._owed[ticket.peer] -= len(ticket.batch.rows)
 
     def _run_here(self, step: LayerwiseStep, batch: FfnBatch) -> None:
-        self._counts["rows_fed_locally"] += len(batch.rows)
+        self._counts["local_ffn_rows"] += len(batch.rows)
         step.run_here(batch)
 
     def _done(self, step: Step, count: int, outputs: Outputs, seconds: float, now: float) -> None:

@@ -1,6 +1,7 @@
 """The gauges of /metrics. They are read at each scrape, so a lost worker leaves no stale series."""
 
 from collections.abc import Iterable, Iterator
+from itertools import product
 
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
@@ -20,8 +21,12 @@ def _gauge(name: str, meaning: str, labels: list[str], rows: Rows) -> GaugeMetri
     return family
 
 
+def _total(workers: list[WorkerState], field: str) -> int:
+    return sum(getattr(worker.heartbeat, field) for worker in workers)
+
+
 def _kv_usage(workers: list[WorkerState]) -> float:
-    return sum(w.kv_blocks_in_use for w in workers) / max(1, sum(w.info.kv_blocks for w in workers))
+    return _total(workers, "kv_blocks_in_use") / max(1, sum(w.info.kv_blocks for w in workers))
 
 
 class Gauges(Collector):
@@ -34,7 +39,7 @@ class Gauges(Collector):
         loads, running = dispatcher.loads, dispatcher.answering
         waiting = dispatcher.open_requests - running
         pending = sum(loads[w.id].pending_tokens for w in pools["prefill"] if w.id in loads)
-        decoding = sum(w.running + w.waiting for w in pools["decode"])
+        decoding = _total(pools["decode"], "running") + _total(pools["decode"], "waiting")
         for name, meaning, value in (
             ("num_requests_waiting", "Samples with no token yet.", waiting),
             ("num_requests_running", "Samples that are being written.", running),
@@ -46,13 +51,10 @@ class Gauges(Collector):
 
         sizes = (([pool], len(workers)) for pool, workers in pools.items())
         yield _gauge("workers", "That have joined.", ["pool"], sizes)
-        blocks = (([pool], sum(w.kv_blocks_in_use for w in pools[pool])) for pool in pools)
+        blocks = (([pool], _total(pools[pool], "kv_blocks_in_use")) for pool in pools)
         yield _gauge("kv_blocks_in_use", "KV blocks held by sequences.", ["pool"], blocks)
-        sequences = (
-            ([pool, state], sum(getattr(worker, state) for worker in workers))
-            for pool, workers in pools.items()
-            for state in ("waiting", "running")
-        )
+        states = product(POOLS, ("waiting", "running"))
+        sequences = (([pool, state], _total(pools[pool], state)) for pool, state in states)
         yield _gauge("sequences", "In the workers' schedulers.", ["pool", "state"], sequences)
         kv = (([w.info.pool, w.id], _kv_usage([w])) for w in registry.workers.values())
         yield _gauge("worker_kv_usage_ratio", "Blocks that sequences hold.", ["pool", "worker"], kv)

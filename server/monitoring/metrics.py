@@ -135,8 +135,8 @@ class Metrics(Observer):
         self._stalled.labels(pool).inc(counts.get("waiting_microseconds", 0) / 1e6)
         self._ahead.inc(counts.get("drafts_ahead", 0))
         self._discarded.inc(counts.get("drafts_discarded", 0))
-        self._ffn.labels("decode").inc(counts.get("rows_fed_remotely", 0))
-        self._ffn.labels("prefill").inc(counts.get("rows_fed_locally", 0))
+        self._ffn.labels("decode").inc(counts.get("remote_ffn_rows", 0))
+        self._ffn.labels("prefill").inc(counts.get("local_ffn_rows", 0))
         for kind in _BRIDGE_KINDS:
             self._bridge_bytes.labels(kind).inc(counts.get(kind, 0))
             self.recent.bridge_bytes[kind] += counts.get(kind, 0)

@@ -48,7 +48,7 @@ def _steps(worker: WorkerState) -> Json:
 
 
 def _worker(worker: WorkerState, load: WorkerLoad) -> Json:
-    info, speeds = worker.info, {"own": worker.speed, **worker.other_speeds}
+    info, speeds = worker.info, {"own": worker.speed, **worker.heartbeat.other_speeds}
     return {
         "id": worker.id,
         "pool": info.pool,
@@ -72,10 +72,10 @@ def _worker(worker: WorkerState, load: WorkerLoad) -> Json:
         "speeds": {name: asdict(speed) for name, speed in speeds.items()},
         "kv_tokens": info.kv_tokens,
         "kv_blocks": info.kv_blocks,
-        "kv_blocks_in_use": worker.kv_blocks_in_use,
+        "kv_blocks_in_use": worker.heartbeat.kv_blocks_in_use,
         "tokens_in_cache": len(worker.prefixes) * SPAN,
-        "host_cache_bytes": worker.tiers.get("host", 0),
-        "disk_cache_bytes": worker.tiers.get("disk", 0),
+        "host_cache_bytes": worker.heartbeat.tiers.get("host", 0),
+        "disk_cache_bytes": worker.heartbeat.tiers.get("disk", 0),
         "prompt_tokens": worker.prompt_tokens,
         "prompt_tokens_cached": worker.cached_tokens,
         "draft_tokens": worker.drafted,

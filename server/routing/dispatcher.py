@@ -208,9 +208,13 @@ class Dispatcher:
             self.lose(move[0].id, "it is to hold other feed-forward weights", now, orderly=True)
 
     def tick(self, now: float) -> None:
-        """Enforce the deadlines."""
+        """Enforce the deadlines, and release the workers that have drained."""
         for worker_id, reason in self.registry.overdue(now).items():
             self.lose(worker_id, reason, now)
+        for worker in self.registry.workers.values():
+            # Only we can tell: a sample that the worker has just preempted is on its way back.
+            if worker.draining and not (self._should_place or self._depending_on(worker.id)):
+                self._transport.send(worker.id, Draining(), now)
         self._should_place = bool(self._unplaced)  # A link may have healed.
         for sample in [s for s in self._open if now - s.moved_at > STALL_SECONDS]:
             message = f"The request made no progress for {STALL_SECONDS:.0f} seconds."
@@ -237,8 +241,6 @@ class Dispatcher:
             case Scores(id) | PrefillDone(id) | HandedOver(id) | Preempted(id) | Failed(id):
                 if sample := self._attempts.get(id):
                     self._hear_of(sample, worker, message, now)
-            case _:
-                pass
 
     def _hear_of(self, sample: Sample, worker: WorkerState, message: Message, now: float) -> None:
         assert sample.current
@@ -265,8 +267,6 @@ class Dispatcher:
                     worker.links[peer] = replace(worker.links[peer], reachable=False)
                 error = ApiError(500, f"The request failed: {reason}.", code="worker_error")
                 self._retry(sample, now, error)
-            case _:
-                pass
 
     def _join(self, peer: str, info: WorkerInfo, now: float) -> None:
         shards, others = info.ffn_shards, self.registry.pool("decode")
@@ -294,7 +294,6 @@ class Dispatcher:
             if self._place(Job(sample.length, sample.spec.limit, 1), None, any_path=True):
                 self._retry(sample, now)
         self._workers_changed(now)
-        self._transport.send(worker.id, Draining(), now)
 
     def _depending_on(self, worker_id: str) -> list[Sample]:
         return [s for s in self._open if s.current and s.current.depends_on(worker_id)]

@@ -1,10 +1,8 @@
 """The router's list of workers: who may join, and who is no longer there. No I/O and no clock."""
 
 from collections import deque
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import inf
-from typing import Any
 
 from msgspec.structs import astuple
 
@@ -19,6 +17,7 @@ _OWN_PAUSE_SECONDS = 1.0
 _MOST_PREFIXES = 1 << 20  # That we remember of a worker.
 _MOST_STEPS = 1000
 _UNTOLD_MAX_RUNNING = 32  # Until its first heartbeat.
+_UNTOLD = Heartbeat(0, False, 0, {})
 _UNTRIED = LinkState()
 _UNMEASURED_BANDWIDTH = 125e6  # Bytes a second, for the moment before a new link has been tried.
 
@@ -31,16 +30,11 @@ class WorkerState:
     heard_at: float
     moved_at: float
     draining: bool = False
-    progress: int = 0
-    kv_blocks_in_use: int = 0
-    waiting: int = 0
-    running: int = 0
+    heartbeat: Heartbeat = _UNTOLD  # Its last.
     max_running: int = _UNTOLD_MAX_RUNNING
     worked_at: float = -inf  # When its progress count last grew.
     links: dict[str, LinkState] = field(default_factory=dict)
     prefixes: set[bytes] = field(default_factory=set)
-    tiers: dict[str, int] = field(default_factory=dict)
-    other_speeds: Mapping[Any, Speed] = field(default_factory=dict)
     steps: deque[Span] = field(default_factory=lambda: deque(maxlen=_MOST_STEPS))  # Whole ones.
     # Since it joined.
     prompt_tokens: int = 0
@@ -56,7 +50,8 @@ class WorkerState:
 
     @property
     def free_tokens(self) -> float:
-        return self.info.kv_tokens * (1 - self.kv_blocks_in_use / max(1, self.info.kv_blocks))
+        used = self.heartbeat.kv_blocks_in_use / max(1, self.info.kv_blocks)
+        return self.info.kv_tokens * (1 - used)
 
     @property
     def roofline(self) -> Roofline:
@@ -65,7 +60,7 @@ class WorkerState:
     @property
     def borrowing_roofline(self) -> Roofline:
         """While the other pool is idle, and lends its cores."""
-        return Roofline(*astuple(self.other_speeds.get("borrowing", self.speed)))
+        return Roofline(*astuple(self.heartbeat.other_speeds.get("borrowing", self.speed)))
 
     def link_to(self, other: "WorkerState") -> LinkState:
         return self.links.get(other.id, _UNTRIED)
@@ -78,19 +73,14 @@ class WorkerState:
         return Link(state.bandwidth or _UNMEASURED_BANDWIDTH, state.round_trip or 0.0)
 
     def beat(self, heartbeat: Heartbeat, now: float) -> None:
-        self.heard_at = now
-        if heartbeat.progress != self.progress or not heartbeat.stepping:
+        if heartbeat.progress != self.heartbeat.progress:
+            self.worked_at = self.moved_at = now
+        elif not heartbeat.stepping:
             self.moved_at = now
-        if heartbeat.progress != self.progress:
-            self.worked_at = now
-        self.progress = heartbeat.progress
+        self.heartbeat, self.heard_at, self.links = heartbeat, now, dict(heartbeat.links)
         self.max_running = heartbeat.max_running or self.max_running
-        self.kv_blocks_in_use = heartbeat.kv_blocks_in_use
-        self.waiting, self.running = heartbeat.waiting, heartbeat.running
         self.speed = heartbeat.speed or self.speed
         self.steps += (span for span in heartbeat.spans if "attended" in span.details)
-        self.other_speeds = heartbeat.other_speeds
-        self.links, self.tiers = dict(heartbeat.links), heartbeat.tiers
         self.prefixes.difference_update(heartbeat.prefixes_lost)
         if len(self.prefixes) < _MOST_PREFIXES:
             self.prefixes.update(heartbeat.prefixes_gained)

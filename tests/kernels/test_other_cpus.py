@@ -42,7 +42,8 @@ def test_avx512_agrees_with_the_portable_kernels(tmp_path, need):
 
 
 @pytest.mark.parametrize(("model", "expected"), [("Nehalem", "portable"), ("Haswell", "avx2")])
-def test_the_built_extension_runs_on_older_cpus(need, model, expected):
+def test_the_built_extension_runs_on_older_cpus(need, monkeypatch, model, expected):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # It would name the real CPU's kernels.
     need(shutil.which("qemu-x86_64"), "qemu-user")
     code = """
 import numpy as np

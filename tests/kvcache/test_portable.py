@@ -31,11 +31,11 @@ def test_regions_are_bounded_and_complete_only_together_in_any_order(shape):
     random.Random(0).shuffle(regions)
     arrivals = Arrivals(kv_format, range(40))
     for region in regions[:-1] * 2 + regions[-1:]:
-        assert not arrivals.complete
+        assert not arrivals.is_complete
         data = np.zeros(kv_format.shape(region), np.uint32).data.cast("B")
         assert data.nbytes <= MAX_REGION_BYTES
         arrivals.check(region, "float32", data, checksum(region, data))
-    assert arrivals.complete
+    assert arrivals.is_complete
 
 
 def test_damaged_or_misplaced_kv_is_refused_and_does_not_count():
@@ -51,7 +51,7 @@ def test_damaged_or_misplaced_kv_is_refused_and_does_not_count():
     ]:
         with pytest.raises(BadKv, match=complaint):
             arrivals.check(*arguments)
-    assert not arrivals.complete
+    assert not arrivals.is_complete
 
 
 def test_a_block_cannot_be_freed_twice():

@@ -66,7 +66,7 @@ def by_layer(backend, config):
         input = backend.attend_layer(slices, layer, rows)
         batches = [batch for _, batch in dispatch(config, layer, input, lambda *_: None)]
         rows = combine(config, input, [(batch, backend.run_ffn(*batch[:3])) for batch in batches])
-    return backend.finish(slices, rows)[0]
+    return backend.finish(rows)[0]
 
 
 def sizes(backend):

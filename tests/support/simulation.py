@@ -313,7 +313,7 @@ class World:
 
     def _count_work(self, pool, heartbeat):
         counts = heartbeat.counts
-        self.seen.update({name: n for name, n in counts.items() if name.startswith("rows_fed")})
+        self.seen.update({name: n for name, n in counts.items() if name.endswith("_ffn_rows")})
 
     def carry(self, end, frame):
         if not end.other or self.cut.get(frozenset([end.transport.name, end.peer]), 0) > self.now:

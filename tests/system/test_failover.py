@@ -14,9 +14,10 @@ from processes import SMALL, TWINPOOL, is_gone, serving, wait_for
 from twinpool.bench.prompts import prompt
 
 WORDS = {"type": "array", "items": {"type": "string", "maxLength": 12}, "minItems": 60}
+# The long one's KV crosses for several heartbeats, which are how a test learns of it.
+SHORT, LONG = prompt(1000, 0, 0), prompt(4200, 0, 0)
 EVERYTHING = {
     "model": SMALL,
-    "prompt": prompt(2200, 0, 0),
     "max_tokens": 80,
     "n": 2,
     "seed": 1,
@@ -38,14 +39,12 @@ def server(module_server):
     wait_for(lambda: len(module_server.http.get("/workers").json()) == 2)
     yield module_server
     module_server.wait_until_idle()
-    assert "Traceback" not in module_server.process.output()
+    assert "Traceback" not in (output := module_server.process.output()), output
 
 
-def stream(server, path, choices, stop=None):
-    headers = {"X-Twinpool-Path": path}
-    with server.http.stream(
-        "POST", "/v1/completions", json=EVERYTHING | {"stop": stop}, headers=headers
-    ) as reply:
+def stream(server, path, choices, stop=None, text=SHORT):
+    body, headers = EVERYTHING | {"prompt": text, "stop": stop}, {"X-Twinpool-Path": path}
+    with server.http.stream("POST", "/v1/completions", json=body, headers=headers) as reply:
         for line in reply.iter_lines():
             if line.startswith("data: {"):
                 event = json.loads(line[6:])
@@ -57,18 +56,19 @@ def stream(server, path, choices, stop=None):
 
 
 @cache
-def undisturbed(server):
+def undisturbed(server, prompt=SHORT):
     """A stop string from late in the first sample, and the texts with it."""
-    text = stream(server, "local", [])[0]
+    text = stream(server, "local", [], None, prompt)[0]
     stop = text[-40:-15]
-    texts = stream(server, "local", [], stop)
+    texts = stream(server, "local", [], stop, prompt)
     assert texts[0] == f"{text[:-40]}stop"
     server.wait_until_idle()
     return stop, texts
 
 
 def disturbed(server, phase, harm):
-    (stop, expected), choices = undisturbed(server), []
+    text = LONG if phase == "transfer" else SHORT
+    (stop, expected), choices = undisturbed(server, text), []
     sent = server.metric("bridge_bytes_total", kind="kv")
     path, has_come = {
         "prefill": ("draft", lambda: server.metric("kv_blocks_in_use", pool="prefill")),
@@ -77,7 +77,7 @@ def disturbed(server, phase, harm):
         "decode": ("split", lambda: len(choices) > 8),
     }[phase]
     with ThreadPoolExecutor(1) as pool:
-        streaming = pool.submit(stream, server, path, choices, stop)
+        streaming = pool.submit(stream, server, path, choices, stop, text)
         wait_for(has_come)
         assert not any(choice["finish_reason"] for choice in choices), "the harm comes too late"
         harm()

@@ -26,7 +26,7 @@ def test_the_rules_hold_through_delay_duplication_loss_and_death():
             fault.add_note(f"Replay with: make simulate ARGS={seed}")
             raise
     happened = "repeated", "lost", "kill", "freeze", "cut", "Left", "Preempted", "Failed", "cached"
-    happened += "rows_fed_remotely", "rows_fed_locally"
+    happened += "remote_ffn_rows", "local_ffn_rows"
     assert min(seen[name] for name in happened) > 10
 
 
@@ -53,10 +53,10 @@ def test_a_request_that_kills_workers_is_given_up_and_those_beside_it_are_not(se
     innocents = [world.submit(PROMPTS[i % 2][i:], 30, SAMPLINGS[:1])[0] for i in range(4)]
     (poison,) = world.submit(POISON, 30, SAMPLINGS[:1])
     world.settle()
-    assert (poison.ask.listener.ends[0].code, poison.failovers) == ("worker_lost", MAX_STRIKES)
+    assert (poison.spec.listener.ends[0].code, poison.failovers) == ("worker_lost", MAX_STRIKES)
     for request in innocents:
-        alone = undisturbed(tuple(request.ask.prompt), 30, 0, 0, False)
-        assert request.ask.listener.tokens == alone.tokens
+        alone = undisturbed(tuple(request.spec.prompt), 30, 0, 0, False)
+        assert request.spec.listener.tokens == alone.tokens
 
 
 def test_a_request_with_no_worker_left_waits_and_then_ends():
@@ -66,4 +66,4 @@ def test_a_request_with_no_worker_left_waits_and_then_ends():
         world.remove(node, noticed=True)
     world.births.clear()
     world.settle()
-    assert (request.ask.listener.ends[0].code, world.now > 160) == ("worker_lost", True)
+    assert (request.spec.listener.ends[0].code, world.now > 160) == ("worker_lost", True)

@@ -10,7 +10,8 @@ from twinpool.bridge import activations
 from twinpool.bridge.channel import Channel
 from twinpool.bridge.messages import FfnReply, FfnRequest, Preempted, Sampling, Tuning
 from twinpool.checkpoint.files import find
-from twinpool.costs.model import CostModel, RemoteStepTimes, Roofline, StepLoad
+from twinpool.costs.model import CostModel, Roofline, StepLoad
+from twinpool.costs.remote import RemoteStepTimes
 from twinpool.decode import ffn_server
 from twinpool.engine.executors import ffn_batches
 from twinpool.engine.executors.micro_batches import MicroBatchExecutor
@@ -67,7 +68,7 @@ def test_tokens_and_logprobs_equal_locals(model, expected, drafter, micro_batche
     cluster = Cluster(model, drafter, seed=workers, ffn_workers=shares(model, workers), **pinned)
     answers = begin_all(cluster)
     assert results(cluster, answers) == expected
-    assert cluster.counts["rows_fed_remotely"] and not cluster.counts["rows_fed_locally"]
+    assert cluster.counts["remote_ffn_rows"] and not cluster.counts["local_ffn_rows"]
     assert any(answer.accepted for answer in answers) == (workers > 1)
     assert not cluster.sent["KvChunk"] and all(
         cluster.layer_tasks[name] for name in cluster.workers
@@ -97,7 +98,7 @@ def test_a_killed_ffn_worker_costs_no_token_and_its_successor_takes_its_place(
     cluster.run_until(lambda: cluster.wires["prefill", "decode"])
     shards = cluster.workers["decode"].models.ffn_model.shards
     cluster.kill("decode")
-    cluster.run_until(lambda: cluster.workers["prefill"].counts["rows_fed_locally"])
+    cluster.run_until(lambda: cluster.workers["prefill"].counts["local_ffn_rows"])
     cluster.add_ffn_worker("again", len(shards))
     assert cluster.workers["again"].models.ffn_model.shards == shards
     assert results(cluster, answers) == expected
@@ -114,7 +115,7 @@ def test_workers_divide_the_model_among_themselves(model):
 def test_what_no_worker_holds_runs_in_the_prefill_pool(model, expected):
     cluster = Cluster(model, ffn_workers=[1])
     assert results(cluster, begin_all(cluster)) == expected
-    assert cluster.counts["rows_fed_remotely"] and cluster.counts["rows_fed_locally"]
+    assert cluster.counts["remote_ffn_rows"] and cluster.counts["local_ffn_rows"]
 
 
 def flipped(message):
@@ -146,7 +147,7 @@ def test_a_damaged_frame_changes_no_token(model, expected, kind, spoil):
     cluster = Cluster(model, ffn_workers=shares(model, 1))
     cluster.tamper = lambda m: spoil(m) if type(m) is kind and m.ticket % 5 == 0 else m
     assert results(cluster, begin_all(cluster)) == expected
-    assert cluster.counts["rows_fed_locally"]
+    assert cluster.counts["local_ffn_rows"]
 
 
 def test_an_answer_that_comes_late_or_twice_reaches_no_other_step(model, expected):
@@ -154,19 +155,19 @@ def test_an_answer_that_comes_late_or_twice_reaches_no_other_step(model, expecte
     answers, prefill = begin_all(cluster), cluster.workers["prefill"]
     cluster.run_until(lambda: cluster.wires["decode", "prefill"])
     late = cluster.wires["decode", "prefill"].popleft()
-    prefill.heartbeat(False, cluster.now + FFN_REPLY_SECONDS + 1)  # It gives up, and pings.
+    beat = prefill.heartbeat(False, cluster.now + FFN_REPLY_SECONDS + 1)  # It gives up, and pings.
     for _ in range(5):
         cluster.run(40)
         cluster.wires["decode", "prefill"].append(late)
     assert results(cluster, answers) == expected
-    assert cluster.counts["rows_fed_locally"]
+    assert beat.counts["local_ffn_rows"]
 
 
 def test_an_ffn_worker_with_a_full_queue_sends_the_work_back(model, expected, monkeypatch):
     monkeypatch.setattr(ffn_server, "MOST_QUEUED_BYTES", 0)
     cluster = Cluster(model, ffn_workers=shares(model, 1), micro_batches=4)
     assert results(cluster, begin_all(cluster)) == expected
-    assert cluster.counts["rows_fed_locally"]
+    assert cluster.counts["local_ffn_rows"]
 
 
 def test_an_ffn_worker_serves_several_prefill_workers(model, expected):
@@ -263,6 +264,6 @@ def test_micro_batches_are_as_many_as_pay_for_reading_the_weights_again(read, ro
         for batches in 1, 2:
             half = whole.seconds(StepLoad(8 // batches)) / 2
             times = RemoteStepTimes()
-            times.add_ffn(0, "decode", half, crossing)
+            times.add(0, "decode", half, crossing)
             executor.costs.learn(batches, StepLoad(8 // batches), half, times)
     assert executor.batch_size([Sequence("", [1], 9, GREEDY)] * 8) == 8 // count

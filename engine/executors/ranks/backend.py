@@ -91,7 +91,7 @@ class GroupBackend:
         data = None if rows is None else rows.tobytes()
         return self._command(BackendCall("attend_layer", list(slices), layer, rows=data))
 
-    def finish(self, slices: Sequence[Slice], rows: Rows) -> Logits:
+    def finish(self, rows: Rows) -> Logits:
         return self._command(BackendCall("finish", rows=rows.tobytes()))
 
     def run_ffn(self, layer: int, groups: Groups, rows: Rows) -> Rows:
@@ -107,7 +107,7 @@ class GroupBackend:
             case "attend_layer":
                 return self._own.attend_layer(call.slices, call.layer, rows)
             case "finish":
-                return self._own.finish(call.slices, rows)
+                return self._own.finish(rows)
             case "run_ffn":
                 output = self._own.run_ffn(call.layer, call.groups, rows)
                 dist.all_reduce(torch.from_numpy(output), group=self._group.steps.group)

@@ -41,11 +41,11 @@ class GroupCache:
 
     def read(self, blocks: Sequence[int], region: Region) -> NDArray[Any]:
         portable = np.zeros(self.format.shape(region), self.format.storage)
-        self._command(_move(blocks, region, inward=False), portable)
+        self._command(Move(list(blocks), region.spans, inward=False), portable)
         return portable
 
     def write(self, blocks: Sequence[int], region: Region, portable: NDArray[Any]) -> None:
-        self._command(_move(blocks, region, inward=True), np.array(portable))
+        self._command(Move(list(blocks), region.spans, inward=True), np.array(portable))
 
     def save(self, block: int, data: NDArray[np.uint8]) -> None:
         data[:] = self.read([block], self._block).view(np.uint8).ravel()
@@ -61,7 +61,7 @@ class GroupCache:
             self._own.copy(command.source, command.destination)
             dist.barrier(process_group)
             return
-        region = Region(*(range(*span) for span in command.spans))
+        region = Region.of(command.spans)
         if portable is None:
             portable = np.zeros(self.format.shape(region), self.format.storage)
         own, part = self._part(region, portable)
@@ -103,8 +103,3 @@ class GroupCache:
             range(tokens.start // stride, tokens.start // stride + len(tokens)),
         )
         return own, portable[:, :, first - region.heads.start :, skipped::stride][:, :, :count]
-
-
-def _move(blocks: Sequence[int], region: Region, inward: bool) -> Move:
-    spans = [(span.start, span.stop) for span in (region.layers, region.heads, region.tokens)]
-    return Move(list(blocks), spans, inward)

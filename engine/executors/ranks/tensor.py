@@ -12,7 +12,7 @@ from ...backends.eager import EagerOps
 from ...backends.tensors import Tensors
 from ...models import build_model
 from ...models.layers import FeedForward
-from ...models.ops import Attention, Ops, Weight
+from ...models.ops import Ops, Weight
 from .group import Group
 
 
@@ -47,6 +47,9 @@ class TensorParallelOps:
 
     def __init__(self, own: Ops[Tensor], group: Group) -> None:
         self._own, self._group = own, group
+        # These need nothing from other ranks.
+        self.norm, self.swiglu = own.norm, own.swiglu
+        self.attend, self.keep_outputs = own.attend, own.keep_outputs
 
     def embed(self, table: Weight) -> Tensor:
         return self._group.side_by_side(self._own.embed(table))
@@ -61,15 +64,3 @@ class TensorParallelOps:
     def feed_forward(self, x: Tensor, ffn: FeedForward) -> Tensor:
         assert isinstance(self._own, EagerOps)
         return x + self._group.summed(self._own.ffn_output(x, ffn))
-
-    def norm(self, x: Tensor, weight: Weight) -> Tensor:
-        return self._own.norm(x, weight)
-
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        return self._own.swiglu(gate_up)
-
-    def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
-        return self._own.attend(qkv, attention)
-
-    def keep_outputs(self, x: Tensor) -> Tensor:
-        return self._own.keep_outputs(x)
