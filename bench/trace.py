@@ -1,7 +1,8 @@
 """A trace: a JSON object on each line, for each request. docs/bench.md describes the fields."""
 
-import codecs
+import io
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -39,25 +40,17 @@ def read_trace(file: Path) -> list[Request]:
     return [replace(each, arrival=each.arrival - requests[0].arrival) for each in requests]
 
 
-def _lines(file: Path) -> list[str]:
+def _lines(file: Path) -> Iterable[str]:
+    """Not by `splitlines`, which also cuts at characters that a JSON string may hold."""
     try:
         data = file.read_bytes()
+        return io.StringIO(data.decode(json.detect_encoding(data)), newline=None)
     except OSError as error:
         raise BenchError(f"cannot read {file}: {error.strerror}") from None
-    encoding = json.detect_encoding(data)
-    if encoding == "utf-8-sig":  # That codec counts an error's position from after the mark.
-        encoding, data = "utf-8", data.removeprefix(codecs.BOM_UTF8)
-    try:
-        return _split(data.decode(encoding))
     except UnicodeDecodeError as error:
-        number = len(_split(data[: error.start].decode(encoding, "replace")))
-        cause = f"not {encoding.upper()} text: save the file as UTF-8"
+        number = len(error.object[: error.start + 1].splitlines())
+        cause = f"not {error.encoding.upper()} text: save the file as UTF-8"
         raise BenchError(f"{file}, line {number}: {cause}") from None
-
-
-def _split(text: str) -> list[str]:
-    """Not `splitlines`, which also cuts at characters that a JSON string may hold."""
-    return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
 
 
 def _request(line: str, number: int) -> Request:

@@ -18,6 +18,10 @@ _SCALINGS: dict[str, tuple[list[str], list[str]]] = {
 }
 
 
+class NotNative(Exception):
+    """This variant of a family is left to transformers."""
+
+
 @dataclass(frozen=True)
 class HfConfig:
     name: str  # Of the checkpoint, for errors.
@@ -32,17 +36,6 @@ class HfConfig:
             raise refusal(name, f"the rotary scaling {kind!r}")
         return cls(name, raw | rope, kind or "default")
 
-    @property
-    def is_like_llama(self) -> bool:
-        """Whether `llama_shape` says all that matters of its attention and activation."""
-        unknown = "attention_bias", "mlp_bias", "mscale", "mscale_all_dim"
-        return (
-            self.rope_type in _SCALINGS
-            and self.fields.get("hidden_act", "silu") == "silu"
-            and self.fields.get("truncate", True)
-            and not any(map(self.fields.get, unknown))
-        )
-
     def with_defaults(self, **defaults: Any) -> Self:
         """Add transformers' defaults for this family, for the fields that the file lacks."""
         return replace(self, fields=defaults | self.fields)
@@ -55,6 +48,12 @@ class HfConfig:
 
     def llama_shape(self, intermediate_size: str = "intermediate_size") -> ModelConfig:
         """A dense model, each of whose layers caches full KV."""
+        unknown = "attention_bias", "mlp_bias", "mscale", "mscale_all_dim"
+        is_plain = self.fields.get("hidden_act", "silu") == "silu" and self.rope_type in _SCALINGS
+        if not (is_plain and self.fields.get("truncate", True)) or any(
+            map(self.fields.get, unknown)
+        ):
+            raise NotNative
         layers, hidden_size = self.positive("num_hidden_layers"), self.positive("hidden_size")
         heads, (needed, optional) = self.positive("num_attention_heads"), _SCALINGS[self.rope_type]
         given = [*needed, *filter(self.fields.get, optional)]

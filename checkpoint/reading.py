@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from .config import CheckpointError, ModelConfig, read_json, refusal
 from .families import parse_native
-from .hf_config import HfConfig
+from .hf_config import HfConfig, NotNative
 from .store import stored
 
 Json = dict[str, Any]
@@ -44,7 +44,10 @@ def config_of(name: str, raw: Json) -> ModelConfig:
         method = quantised.get("quant_method") if isinstance(quantised, dict) else None
         how = method or "in an unknown way"
         raise CheckpointError(f"{name} is quantised ({how}); {USE_THE_ORIGINAL}")
-    config = parse_native(HfConfig.of(name, raw)) or _ask_transformers(name, raw)
+    try:
+        config = parse_native(HfConfig.of(name, raw))
+    except NotNative:
+        config = _ask_transformers(name, raw)
     if config.heads % config.kv_heads:
         raise CheckpointError(
             f"{name}: num_key_value_heads does not divide num_attention_heads; mend config.json"

@@ -12,6 +12,7 @@ from typing import cast
 
 from ..bridge.messages import Attempt
 from ..checkpoint.config import ModelConfig
+from ..costs.model import StepLoad
 from ..kvcache.blocks import Blocks
 from ..kvcache.prefix import SPAN
 from ..kvcache.tiers import Tiers
@@ -174,7 +175,7 @@ class Engine:
         """The executor's next step: a micro-batch with its drafts, and perhaps a prompt chunk."""
         decoding = self.scheduler.decoding()
         if not decoding:
-            self.slo.expect_batches([], 1)
+            self.slo.micro_batch = StepLoad(1)
         own = [sequence for sequence in decoding if self._executor_of(sequence) is executor]
         elsewhere = {sequence: [] for sequence in set(decoding).difference(own)}
         own = self._fair_share(own)

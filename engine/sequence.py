@@ -33,6 +33,10 @@ class Status(Enum):
     PAUSED = auto()  # It keeps its blocks, and takes no part in steps.
 
 
+# Looking a member up in its enum is slow, and these are asked of every sequence in every step.
+_DECODING, _ACTIVE = (Kind.WHOLE, Kind.DECODE), (Status.READY, Status.STEPPING)
+
+
 @dataclass(eq=False)
 class Sequence:
     """Known tokens, and how many of them have KV. A step lets the second catch up."""
@@ -93,7 +97,7 @@ class Sequence:
     @property
     def decodes_here(self) -> bool:
         """If not, admitting it takes no time from others' decode steps."""
-        return self.kind in (Kind.WHOLE, Kind.DECODE)
+        return self.kind in _DECODING
 
     @property
     def has_peer(self) -> bool:
@@ -102,13 +106,11 @@ class Sequence:
 
     @property
     def is_active(self) -> bool:
-        return self.status in (Status.READY, Status.STEPPING)
+        return self.status in _ACTIVE
 
     @property
     def can_step(self) -> bool:
-        if not self.is_active:
-            return False
-        return self.grammar is None or self.grammar.is_ready(self.tokens)
+        return self.status in _ACTIVE and (not self.grammar or self.grammar.is_ready(self.tokens))
 
     @property
     def is_placed(self) -> bool:

@@ -23,7 +23,6 @@ _DRAFT_STRETCH = 1.3
 _STRETCH = 1.5
 _UNNOTICED_SECONDS = 0.1
 _CROWDED_SECONDS = 0.25
-_MOST_MICRO_BATCHES = 4
 # A new prompt waits for the chunk that is running, so a chunk is about this long. It is a whole
 # number of units: enough rows to hide reading the weights, and a multiple of every kernel's tile.
 _CHUNK_SECONDS = 0.45
@@ -56,7 +55,7 @@ class SloPolicy:
         self.costs = costs
         self.tuning = tuning
         self.cores = 0  # Those that the next step can expect.
-        self._group = StepLoad(1)  # The plain load of the sequences that step together.
+        self.micro_batch = StepLoad(1)  # A recent one's plain load, which drafts are priced for.
         self.rows_each = 1.0  # Lately, drafts included.
 
     @property
@@ -98,29 +97,6 @@ class SloPolicy:
             key=lambda count: roofline.seconds(plain_load(decoding[:count])),
         )
 
-    def expect_batches(self, decoding: list[Sequence], count: int) -> None:
-        """These will step in `count` micro-batches, which is what drafts are priced for."""
-        self._group = micro_batch_load(plain_load(decoding), count)
-
-    def micro_batch_size(self, decoding: list[Sequence]) -> int:
-        """How many to verify at once, so that the others' drafts are made and sent meanwhile.
-
-        Each group reads the weights again, so dividing pays only once a step is compute-bound, or
-        the wait for drafts is long.
-        """
-        if not decoding:
-            return 0
-        plain, delay = plain_load(decoding), max(sequence.proposer.delay for sequence in decoding)
-
-        def round_seconds(count: int) -> float:
-            step = self.roofline.seconds(micro_batch_load(plain, count, self.rows_each))
-            return max(count * step, step + delay)
-
-        counts = self.micro_batch_counts(len(decoding), _MOST_MICRO_BATCHES if delay else 1)
-        count = min(counts, key=round_seconds) if len(counts) > 1 else counts[0]
-        self.expect_batches(decoding, count)
-        return -(-len(decoding) // count)
-
     def micro_batch_counts(self, sequences: int, most: int) -> range:
         """Those that the user's settings allow."""
         pinned = self.tuning.micro_batches
@@ -134,7 +110,7 @@ class SloPolicy:
         """
         if (pinned := self.tuning.draft_tokens) is not None:
             return DraftBudget(Prices([0.0] * pinned), inf)
-        plain = self._group.with_rows(max(0, crowd - self._group.rows), 0)
+        plain = self.micro_batch.with_rows(max(0, crowd - self.micro_batch.rows), 0)
         bound = self.bound(plain, _DRAFT_STRETCH)
         steps = [
             self.roofline.seconds(StepLoad(plain.rows * n, plain.cached, plain.attended * n))

@@ -9,7 +9,7 @@ from .screen import Candidate
 def bottleneck(question: Question, candidate: Candidate) -> str:
     rating, layout, traffic = candidate.rating, candidate.layout, question.traffic
     prefill, decode = layout.prefill, layout.decode
-    decoding = StepLoad.decoding(rating.batch, traffic.context, rating.draft + 1)
+    decoding = StepLoad.decoding(rating.batch, traffic.context, layout.draft + 1)
     prefill_busy = rating.prefill_need / layout.prefill_workers
     decode_is_busier = rating.decode_need > prefill_busy * layout.decode_workers
 

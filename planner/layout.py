@@ -10,7 +10,6 @@ from .question import Question, Rank
 
 # `auto` stands for identical chips in both pools, with the router choosing.
 Route = Literal["local", "split", "auto", "draft", "attention"]
-MOVING_KV = "split", "auto"
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Layout:
 
     @property
     def moves_kv(self) -> bool:
-        return self.path in MOVING_KV
+        return self.path in ("split", "auto")
 
     @property
     def pools(self) -> list[tuple[Machine, int]]:

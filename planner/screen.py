@@ -1,7 +1,7 @@
 """Every way to serve the traffic, rated in closed form. It is quick, and knows little of queues."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice, product
 from math import ceil, inf
@@ -11,7 +11,7 @@ from ..costs.model import CostModel, StepLoad
 from ..costs.remote import draft_wait, tokens_per_round
 from ..engine.slo import SloPolicy
 from .catalogue import Device
-from .layout import MOVING_KV, Layout, Route, per_chip, remote_ffn_round
+from .layout import Layout, per_chip, remote_ffn_round
 from .machines import Holds, Machine, machine_of
 from .question import Question
 
@@ -27,14 +27,8 @@ _SHORTLIST = 3  # Devices for each job.
 
 @dataclass(frozen=True, slots=True)
 class Rating:
-    """Of a layout, before its pools are sized."""
-
-    path: Route
-    prefill: Machine
-    decode: Machine | None
+    layout: Layout  # Before its pools are sized.
     batch: int  # Sequences that a worker decodes at once.
-    draft: int
-    micro_batches: int
     prefill_need: float  # Workers, for one request a second.
     decode_need: float
     ttft: float  # With no queue.
@@ -111,7 +105,7 @@ class Screen:
     def sized(self, rating: Rating, margin: float = 1.0) -> Candidate | None:
         """With the fewest workers that serve the traffic times `margin`, or all that are of use."""
         question, traffic = self._question, self._traffic
-        prefill, decode = rating.prefill, rating.decode
+        layout, prefill, decode = rating.layout, rating.layout.prefill, rating.layout.decode
         prefills = question.offer[prefill.device] // prefill.chips
         decodes = question.offer[decode.device] // decode.chips if decode else 0
         if decode and decode.device is prefill.device:
@@ -127,17 +121,14 @@ class Screen:
             wanted = traffic.users / (rating.ttft + traffic.output / rating.speed)
         rate = min(most, wanted or inf)
         planned = min(most, rate * margin) * (1 - 1e-9)
-        decoding = decode if decode and rating.path in MOVING_KV else prefill
-        drafting = self._drafting(decoding, rating.batch, rating.draft)
-        layout = Layout(
-            rating.path,
-            prefill,
-            decode,
-            rating.draft,
-            rating.micro_batches,
-            ceil(planned * rating.prefill_need),
-            ceil(planned * rating.decode_need),
-            min(10.0, max(question.tbt_limit / 2, STEP_SHARE * question.tbt_limit - drafting)),
+        decoding = decode if decode and layout.moves_kv else prefill
+        drafting = self._drafting(decoding, rating.batch, layout.draft)
+        target = max(question.tbt_limit / 2, STEP_SHARE * question.tbt_limit - drafting)
+        layout = replace(
+            layout,
+            prefill_workers=ceil(planned * rating.prefill_need),
+            decode_workers=ceil(planned * rating.decode_need),
+            tbt_target=min(10.0, target),
         )
         slack = max(rating.ttft / question.ttft_limit, rating.gap / question.tbt_limit)
         score = rate * traffic.output / (layout.uses(question.unit) or inf)
@@ -191,11 +182,13 @@ class Screen:
         crossing = moving / _busy_within(moving, question.tbt_limit - gap)
         path = "auto" if prefill.device is decode.device and prefill.holds == "target" else "split"
         figures = prefill_need, max(decoding, crossing), prefilling, gap, speed
-        return Rating(path, prefill, decode, batch, draft, 1, *figures, crossing > decoding)
+        return Rating(Layout(path, prefill, decode, draft), batch, *figures, crossing > decoding)
 
     def _local(self, machine: Machine, batch: int, draft: int) -> Rating:
         seconds = self._round(machine, batch, draft)
-        return self._beside_prompts("local", machine, None, batch, draft, 1, seconds, seconds, 0.0)
+        return self._beside_prompts(
+            Layout("local", machine, None, draft), batch, seconds, seconds, 0.0
+        )
 
     def _draft(
         self, prefill: Machine, drafter: Machine, batch: int, draft: int
@@ -213,9 +206,8 @@ class Screen:
             drafting = groups * (2 * draft + 1) * each
             holding = seconds * batch * self._traffic.longest / drafter.kv_tokens
             helping = max(min(drafting, seconds), holding)
-            yield self._beside_prompts(
-                "draft", prefill, drafter, batch, draft, groups, seconds, groups * step, helping
-            )
+            layout = Layout("draft", prefill, drafter, draft, groups)
+            yield self._beside_prompts(layout, batch, seconds, groups * step, helping)
 
     def _attention(
         self, prefill: Machine, ffn_worker: Machine, batch: int, draft: int
@@ -226,29 +218,19 @@ class Screen:
             each = remote_ffn_round(question, prefill.timing, ffn_worker.timing, load)
             seconds, busy = each.seconds(count) + drafting, count * each.attention + drafting
             helping = count * max(each.ffn, each.wire)
-            yield self._beside_prompts(
-                "attention", prefill, ffn_worker, batch, draft, count, seconds, busy, helping
-            )
+            layout = Layout("attention", prefill, ffn_worker, draft, count)
+            yield self._beside_prompts(layout, batch, seconds, busy, helping)
 
     def _beside_prompts(
-        self,
-        path: Route,
-        machine: Machine,
-        helper: Machine | None,
-        batch: int,
-        draft: int,
-        micro_batches: int,
-        seconds: float,
-        busy: float,
-        helping: float,
+        self, layout: Layout, batch: int, seconds: float, busy: float, helping: float
     ) -> Rating:
         """A round of `seconds` keeps the worker `busy`, and its helper `helping`, for so long."""
-        question, traffic, timing = self._question, self._traffic, machine.timing
+        question, traffic, machine = self._question, self._traffic, layout.prefill
+        timing, tokens = machine.timing, tokens_per_round(question.acceptance, layout.draft)
         each = timing.roofline.prefill_seconds(1, traffic.prompt / 2) + timing.wire
         each += machine.drafting.roofline.row if machine.drafting else 0
-        tokens = tokens_per_round(question.acceptance, draft)
         # What the target leaves of a round goes to a prompt, in the rounds that have one.
-        apart = timing.roofline.read if path == "attention" else 0
+        apart = timing.roofline.read if layout.path == "attention" else 0
         target = max(STEP_SHARE * question.tbt_limit, 1.1 * (busy + apart))
         chunk = min(machine.limits.chunk, traffic.prompt, max(1.0, (target - busy - apart) / each))
         prefilling, rounds = max(seconds, busy + apart + chunk * each), traffic.prompt / chunk
@@ -259,7 +241,7 @@ class Screen:
         need = max(traffic.output / tokens * mean / batch, rounds * prefilling) / BUSIEST
         ttft, gap = (ceil(rounds) + 0.5) * prefilling, prefilling
         figures = need, need * helping / mean / BUSIEST, ttft, gap, tokens / mean
-        return Rating(path, machine, helper, batch, draft, micro_batches, *figures)
+        return Rating(layout, batch, *figures)
 
 
 def _busy_within(service: float, spare: float) -> float:

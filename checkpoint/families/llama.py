@@ -4,5 +4,5 @@ from ..config import ModelConfig
 from ..hf_config import HfConfig
 
 
-def parse(hf: HfConfig) -> ModelConfig | None:
-    return hf.llama_shape() if hf.is_like_llama else None
+def parse(hf: HfConfig) -> ModelConfig:
+    return hf.llama_shape()

@@ -4,9 +4,7 @@ from ..config import ModelConfig
 from ..hf_config import HfConfig
 
 
-def parse(hf: HfConfig) -> ModelConfig | None:
-    if not hf.is_like_llama:
-        return None
+def parse(hf: HfConfig) -> ModelConfig:
     hf = hf.with_defaults(sliding_window=4096, max_window_layers=28)
     if not hf.fields.get("use_sliding_window"):
         return hf.llama_shape()

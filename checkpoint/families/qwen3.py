@@ -5,5 +5,5 @@ from ..hf_config import HfConfig
 from . import qwen2
 
 
-def parse(hf: HfConfig) -> ModelConfig | None:
+def parse(hf: HfConfig) -> ModelConfig:
     return qwen2.parse(hf.with_defaults(head_dim=128))

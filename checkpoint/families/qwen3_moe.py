@@ -3,13 +3,12 @@
 from dataclasses import replace
 
 from ..config import ModelConfig
-from ..hf_config import HfConfig
+from ..hf_config import HfConfig, NotNative
 
 
-def parse(hf: HfConfig) -> ModelConfig | None:
-    sparse_step, dense = hf.fields.get("decoder_sparse_step", 1), hf.fields.get("mlp_only_layers")
-    if sparse_step != 1 or dense or not hf.is_like_llama:
-        return None
+def parse(hf: HfConfig) -> ModelConfig:
+    if hf.fields.get("decoder_sparse_step", 1) != 1 or hf.fields.get("mlp_only_layers"):
+        raise NotNative
     hf = hf.with_defaults(sliding_window=4096, num_experts_per_tok=8, num_key_value_heads=4)
     config = hf.with_experts(hf.llama_shape("moe_intermediate_size"))
     if hf.fields.get("use_sliding_window"):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ..backends.base import Outputs
 from ..sequence import Sequence
+from ..slo import SloPolicy, micro_batch_load, plain_load
 from ..step import Step
 
 
@@ -24,7 +25,9 @@ class Executor(ABC):
 
     takes_prompts = False
 
-    def __init__(self) -> None:
+    def __init__(self, slo: SloPolicy) -> None:
+        self._slo = slo
+        self.micro_batches = 1  # As last chosen.
         self.in_flight: list[Step] = []
         self._finished: list[tuple[Step, Outputs]] = []
 
@@ -37,9 +40,17 @@ class Executor(ABC):
         """Whether it runs this sequence's decode steps."""
         return True
 
-    @abstractmethod
     def batch_size(self, decoding: list[Sequence]) -> int:
         """How many of its sequences its next step should have. Some may be in flight."""
+        if not decoding:
+            return 0
+        self.micro_batches = count = self._best_micro_batches(decoding)
+        self._slo.micro_batch = micro_batch_load(plain_load(decoding), count)
+        return -(-len(decoding) // count) if len(self.in_flight) < count else 0
+
+    @abstractmethod
+    def _best_micro_batches(self, decoding: list[Sequence]) -> int:
+        """More of them hide a longer wait for the other pool, and each reads the weights again."""
 
     @abstractmethod
     def round_seconds(self, decoding: list[Sequence]) -> float:

@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING
 
 from ..backends.base import Outputs
 from ..sequence import Sequence
-from ..slo import plain_load
+from ..slo import micro_batch_load, plain_load
 from ..step import Step
 from .base import Executor, Task
 from .layerwise import LayerwiseStep
 
 if TYPE_CHECKING:
     from ..loop import Engine
+
+_MOST_MICRO_BATCHES = 4
 
 
 class LocalExecutor(Executor):
@@ -28,7 +30,7 @@ class LocalExecutor(Executor):
         must_interleave: Callable[[float], bool] = lambda now: False,
         name: str | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(engine.slo)
         self._engine, self._tasks = engine, tasks
         self._must_interleave = must_interleave
         self._name = name  # Of its tasks, in place of their steps' kinds.
@@ -37,11 +39,19 @@ class LocalExecutor(Executor):
     def has_room(self) -> bool:
         return not self.in_flight
 
-    def batch_size(self, decoding: list[Sequence]) -> int:
-        return self._engine.slo.micro_batch_size(decoding)
+    def _best_micro_batches(self, decoding: list[Sequence]) -> int:
+        """While one is verified, a remote drafter makes and sends the others' drafts."""
+        slo, delay = self._slo, max(sequence.proposer.delay for sequence in decoding)
+
+        def seconds(count: int) -> float:
+            load = micro_batch_load(plain_load(decoding), count, slo.rows_each)
+            return max(count * (step := slo.roofline.seconds(load)), step + delay)
+
+        counts = slo.micro_batch_counts(len(decoding), _MOST_MICRO_BATCHES if delay else 1)
+        return min(counts, key=seconds) if len(counts) > 1 else counts[0]
 
     def round_seconds(self, decoding: list[Sequence]) -> float:
-        return self._engine.slo.costs.assured().seconds(plain_load(decoding))
+        return self._slo.costs.assured().seconds(plain_load(decoding))
 
     def submit(self, step: Step, now: float) -> None:
         super().submit(step, now)
@@ -53,5 +63,5 @@ class LocalExecutor(Executor):
             self._tasks.append(Task(name, step.load.rows, run, done, step))
 
     def _done(self, step: Step, outputs: Outputs, seconds: float, now: float) -> None:
-        self._engine.slo.costs.learn(step.cores, step.load, seconds)
+        self._slo.costs.learn(step.cores, step.load, seconds)
         self.finish(step, outputs)

@@ -7,24 +7,25 @@ model, so it computes any layer that nobody holds, or that does not come back so
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from weakref import WeakSet
 
 from ...bridge import activations
 from ...bridge.messages import FfnReply, Peer
 from ...bridge.transport import Transport
-from ...costs.remote import RemoteStepTimes
+from ...costs.remote import MOST_MICRO_BATCHES, RemoteFfnCosts, RemoteStepTimes
 from ..backends.base import Outputs
 from ..loop import Engine
 from ..sequence import Sequence
+from ..slo import micro_batch_load, plain_load
 from ..step import Step
-from .base import Task
+from .base import Executor, Task
 from .ffn_batches import FfnBatch
 from .layerwise import FfnPlacement, LayerwiseStep
-from .micro_batches import MicroBatchExecutor
 
 FFN_REPLY_SECONDS = 3.0
+_LEAST_GAIN = 1.03  # For one more micro-batch, which also takes more of both pools' time.
 
 
 @dataclass
@@ -35,6 +36,29 @@ class _Ticket:
     batch: FfnBatch
     peer: str
     since: float
+
+
+class MicroBatchExecutor(Executor):
+    """The part that only asks the cost model. The planner simulates the rest."""
+
+    @cached_property
+    def costs(self) -> RemoteFfnCosts:
+        return RemoteFfnCosts(self._slo.costs.assured())
+
+    def round_seconds(self, decoding: list[Sequence]) -> float:
+        return min(self._rounds(decoding, rows_each=1).values())
+
+    def _best_micro_batches(self, decoding: list[Sequence]) -> int:
+        rounds = self._rounds(decoding, self._slo.rows_each)
+        return min(rounds, key=lambda count: rounds[count] * _LEAST_GAIN**count)
+
+    def _rounds(self, decoding: list[Sequence], rows_each: float) -> dict[int, float]:
+        """The seconds of a round, for each number of micro-batches that is allowed."""
+        plain, rounds = plain_load(decoding), dict[int, float]()
+        for number in self._slo.micro_batch_counts(len(decoding), MOST_MICRO_BATCHES):
+            largest = micro_batch_load(plain, plain.rows / -(-plain.rows // number), rows_each)
+            rounds[number] = self.costs.round_seconds(number, largest)
+        return rounds
 
 
 class RemoteFfnExecutor(MicroBatchExecutor, FfnPlacement):
@@ -66,7 +90,7 @@ class RemoteFfnExecutor(MicroBatchExecutor, FfnPlacement):
 
     def submit(self, step: Step, now: float) -> None:
         super().submit(step, now)
-        self._times[step], done = RemoteStepTimes(), partial(self._done, step, self.count)
+        self._times[step], done = RemoteStepTimes(), partial(self._done, step, self.micro_batches)
         names = "attention", "feed"
         LayerwiseStep(step, self._backend, self._config, self._tasks, done, *names, self).start()
 

@@ -1,7 +1,7 @@
 """The real engine with no model behind it: a machine's timing says how long its steps take."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import ceil
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from ...bridge.messages import Tuning
 from ...costs.model import CostModel, StepLoad
 from ...costs.remote import RemoteStepTimes, draft_wait, tokens_per_round
 from ...engine.backends.base import Outputs
-from ...engine.executors.micro_batches import MicroBatchExecutor
+from ...engine.executors.remote_ffn import MicroBatchExecutor
 from ...engine.loop import Engine
 from ...engine.outputs import Advance
 from ...engine.scheduler import Work
@@ -89,6 +89,9 @@ class SimulatedEngine(Engine):
         self._proposers: dict[Sequence, SimulatedProposer] = {}
         self._chance = random.Random(0)
 
+    def knows(self, tokens: Iterable[int]) -> bool:
+        return True
+
     def add(self, sequence: Sequence) -> None:
         is_remote = self._layout.path == "draft"
         can_draft = sequence.decodes_here and (is_remote or self.machine.drafting)
@@ -96,7 +99,8 @@ class SimulatedEngine(Engine):
         uncomputed = len(sequence.tokens) if length and not is_remote else 0
         proposer = SimulatedProposer(length, self._question.acceptance, uncomputed)
         sequence.proposer = self._proposers[sequence] = proposer
-        sequence.certain = 0  # No prompts share a prefix, so none need be indexed.
+        # No prompts share a prefix, so none need be hashed or indexed.
+        sequence.certain, sequence.hashes = 0, sequence.hashes * blocks_for(1 + sequence.limit)
         super().add(sequence)
 
     def remove(self, sequence: Sequence) -> None:

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from simulation import POISON, PROMPTS, SAMPLINGS, World, simulate, undisturbed
+from twinpool.bridge.messages import Draining
 from twinpool.server.routing.dispatcher import MAX_STRIKES
 from twinpool.worker.connector import Incoming
 
@@ -67,3 +68,17 @@ def test_a_request_with_no_worker_left_waits_and_then_ends():
     world.births.clear()
     world.settle()
     assert (request.spec.listener.ends[0].code, world.now > 160) == ("worker_lost", True)
+
+
+def test_the_last_worker_drains_until_the_samples_that_it_preempted_are_back():
+    world = World(0)
+    worker, *others = world.nodes
+    for node in others:
+        world.remove(node, noticed=True)
+    world.births.clear()
+    (sample,) = world.submit(PROMPTS[0], 30, SAMPLINGS[:1], "local")
+    worker.transport.send("router", Draining(), world.now)
+    world.run_until(lambda: len(sample.output) > 10)
+    worker.worker._preempt(list(worker.worker.sequences.values()), world.now)
+    world.run_until(lambda: worker not in world.nodes)
+    assert sample.spec.listener.ends == ["length"]

@@ -14,8 +14,7 @@ from twinpool.costs.model import CostModel, Roofline, StepLoad
 from twinpool.costs.remote import RemoteStepTimes
 from twinpool.decode import ffn_server
 from twinpool.engine.executors import ffn_batches
-from twinpool.engine.executors.micro_batches import MicroBatchExecutor
-from twinpool.engine.executors.remote_ffn import FFN_REPLY_SECONDS
+from twinpool.engine.executors.remote_ffn import FFN_REPLY_SECONDS, MicroBatchExecutor
 from twinpool.engine.sequence import Sequence
 from twinpool.engine.slo import SloPolicy
 
