@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-# Raise when a released message changes. Peers of different versions refuse each other.
-PROTOCOL_VERSION = 2
+# Raise when a message is added or changed. Peers of different versions refuse each other.
+PROTOCOL_VERSION = 3
 MAX_LOGPROBS = 20
 HEARTBEAT_SECONDS = 0.25
 
@@ -21,7 +21,7 @@ Measure = Annotated[float, Meta(ge=1e-15, le=1e15)]
 BlockHash = Annotated[bytes, Meta(min_length=16, max_length=16)]  # Of a prefix.
 Positive = Annotated[int, Meta(ge=1, le=2**20)]
 Id = Annotated[str, Meta(max_length=128)]
-Prompt = Annotated[list[Count], Meta(min_length=1)]
+TokenIds = Annotated[list[Count], Meta(min_length=1)]
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
@@ -60,7 +60,7 @@ class Deployment(Struct, frozen=True):
 
 
 class Speed(Struct, frozen=True, array_like=True):
-    """The `Roofline` of a worker's largest model, on its own cores. /workers shows these names."""
+    """The `Roofline` of a worker's largest model: costs, not rates. /workers shows these names."""
 
     step: Measure = 0.05  # Seconds to read the weights.
     token: Measure = 0.01  # Seconds to multiply one row by them.
@@ -214,11 +214,11 @@ class Attempt(Struct, frozen=True):
     """All that is needed to go on with a sequence, anywhere."""
 
     id: Id
-    tokens: Prompt  # The prompt, and any output that earlier attempts committed.
+    tokens: TokenIds  # The prompt, and any output that earlier attempts committed.
     limit: Count  # The length at which the sequence ends.
     sampling: Sampling
     prompt_length: Count = 0
-    score_from: Annotated[int, Meta(ge=1)] | None = None  # Prompt logprobs are wanted from here.
+    score_from: Annotated[int, Meta(ge=1)] | None = None  # TokenIds logprobs are wanted from here.
     salt: str = ""  # Only attempts with the same one share KV.
     request: int = 0  # Counts arrivals at the router. A request's samples have the same.
     priority: int = 0  # The lowest goes first.
@@ -322,19 +322,19 @@ class Reserve(Message, frozen=True):
 
 class Reserved(Message, frozen=True):
     id: Id
-    has: Count  # Tokens whose KV need not be sent.
+    cached: Count  # Tokens whose KV need not be sent.
 
 
 class Fetch(Message, frozen=True):
     id: Id
-    tokens: Prompt
+    tokens: TokenIds
     salt: str
-    has: Count
+    cached: Count
 
 
 class FetchReply(Message, frozen=True):
     id: Id
-    until: Count  # KV follows from what the other has, up to here.
+    until: Count  # KV follows from what the asker has cached, up to here.
 
 
 class KvChunk(Message, frozen=True):
@@ -378,7 +378,7 @@ class Verdict(Message, frozen=True):
 
     id: Id
     position: Count
-    tokens: Prompt
+    tokens: TokenIds
     prices: Prices
 
 

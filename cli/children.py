@@ -19,13 +19,13 @@ import msgspec
 from msgspec.structs import replace
 
 from ..bridge.messages import PoolName
-from ..worker.addresses import dialled
 from ..worker.budget import PROCESS_BYTES
-from ..worker.cgroups import MemoryLimit, memory_limit
-from ..worker.devices import assign, check_group, gpus
-from ..worker.host import Share, free_memory, usable_cores
+from ..worker.machine.addresses import dialled
+from ..worker.machine.cgroups import MemoryLimit, memory_limit
+from ..worker.machine.devices import assign, check_group, gpus
+from ..worker.machine.host import Share, free_memory, usable_cores
 from .failure import PREFIX, describe_exit
-from .groups import PoolOptions, WorkerOptions
+from .option_groups import PoolOptions, WorkerOptions
 
 log = logging.getLogger(__name__)
 

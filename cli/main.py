@@ -13,7 +13,7 @@ from . import options as o
 from .bench import bench
 from .chat import chat
 from .failure import one_line_failures
-from .groups import (
+from .option_groups import (
     BridgeOptions,
     CacheOptions,
     PoolOptions,
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ..bridge.messages import PoolName
 
 app = typer.Typer(
-    help="An OpenAI-compatible server that reads prompts in one pool and writes tokens in another.",
+    help="An OpenAI-compatible server that runs prefill in one pool and decode in another.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # They would show local variables, and so prompts.
@@ -55,7 +55,7 @@ def serve(
     ] = None,
 ) -> None:
     """Run the router and both pools on this machine."""
-    from ..worker.devices import for_ranks
+    from ..worker.machine.devices import for_ranks
     from .children import LocalWorkers, PoolSettings, assign_devices
     from .running import run_all
 
@@ -96,7 +96,7 @@ def _add_worker_command(pool: "PoolName") -> None:
         # How `serve` tells its own workers their share of the machine. Not public.
         share: Annotated[str | None, typer.Option("--share", hidden=True)] = None,
     ) -> None:
-        from ..worker.cgroups import memory_limit
+        from ..worker.machine.cgroups import memory_limit
 
         if memory_limit():  # Xet's buffers can take gigabytes. The hub reads this on import.
             os.environ.setdefault("HF_HUB_DISABLE_XET", "1")

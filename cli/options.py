@@ -108,7 +108,7 @@ def parse_block_size(text: str) -> int:
 
 
 def parse_threads(text: str) -> int:
-    from ..worker.host import usable_cores
+    from ..worker.machine.host import usable_cores
 
     if not (match := re.fullmatch(r"\s*([1-9][0-9]{0,2})\s*(%?)\s*", str(text))):
         raise typer.BadParameter(f"{text!r} is not a count, such as 4, or a share, such as 50%")

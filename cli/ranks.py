@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NoReturn, TextIO
 import msgspec
 from msgspec.structs import replace
 
-from ..worker.host import Share
+from ..worker.machine.host import Share
 from .failure import PREFIX, StartError, describe_exit
 
 if TYPE_CHECKING:

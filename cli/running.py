@@ -25,8 +25,8 @@ from ..server.middleware import Connection
 from ..server.router import Router, RouterSettings
 from ..server.routing.placement import NEEDS, PATHS, serves, usual_placement
 from ..server.routing.shards import held_share
-from ..worker.addresses import dialled
 from ..worker.budget import size_text
+from ..worker.machine.addresses import dialled
 from .children import LocalWorkers, WorkerProcess, start_workers
 from .failure import StartError
 
@@ -101,7 +101,7 @@ def _serve(router: Router, http: socket.socket, watcher: Coroutine[Any, Any, Non
             for server in self.servers:
                 server.close()
             router.is_closing = True
-            while router.dispatcher.open_requests and time.monotonic() < self.deadline:
+            while router.dispatcher.open_samples and time.monotonic() < self.deadline:
                 await asyncio.sleep(_WATCH_SECONDS)
             router.turn_all_away()
             await super().shutdown(sockets)

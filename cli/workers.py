@@ -13,17 +13,17 @@ from msgspec.structs import replace
 from ..bridge.messages import PoolName
 from ..decode.role import DECODE
 from ..prefill.role import PREFILL
-from ..worker.addresses import Addresses
 from ..worker.budget import check_limit
-from ..worker.cgroups import cpu_quota, is_main_process, memory_limit
-from ..worker.devices import assign, check_group, for_ranks, gpus
-from ..worker.health import HealthFile
-from ..worker.host import Share, free_memory, usable_cores
-from ..worker.lending import paired
 from ..worker.loading import LoadSettings
+from ..worker.machine.addresses import Addresses
+from ..worker.machine.cgroups import cpu_quota, is_main_process, memory_limit
+from ..worker.machine.devices import assign, check_group, for_ranks, gpus
+from ..worker.machine.health import HealthFile
+from ..worker.machine.host import Share, free_memory, usable_cores
+from ..worker.machine.lending import paired
 from ..worker.shell import TurnedAway, WorkerSettings, run_worker
 from .failure import StartError, one_line_failures
-from .groups import BridgeOptions, CacheOptions, WorkerOptions
+from .option_groups import BridgeOptions, CacheOptions, WorkerOptions
 from .ranks import exit_with_parent, form, is_under_torchrun, ranks_here
 
 log = logging.getLogger(__name__)

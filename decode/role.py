@@ -88,18 +88,16 @@ class DecodeRole(Role):
 
     def _receive(self, sequence: Sequence, message: KvChunk | Handover, now: float) -> None:
         engine, arrival = self._worker.target, self._arrivals[sequence.id]
-        if not (incoming := self._connector.receiving.get(sequence.id)):
-            raise BadKv("KV came before room was reserved for it")
         if isinstance(message, KvChunk):
-            incoming.store(message)
-        elif engine.knows([message.first_token]):
+            self._connector.store(message)
+        elif engine.in_vocabulary([message.first_token]):
             arrival.first_token = message.first_token
         else:
             raise BadKv("its first token is outside the vocabulary")
-        if arrival.first_token is None or not incoming.is_complete:
+        if arrival.first_token is None or self._connector.take_complete(sequence.id) is None:
             return
-        del self._arrivals[sequence.id], self._connector.receiving[sequence.id]
-        engine.give(sequence, len(sequence.tokens))
+        del self._arrivals[sequence.id]
+        engine.mark_computed(sequence, len(sequence.tokens))
         sequence.tokens.append(arrival.first_token)
         engine.scheduler.resume(sequence)
         self._worker.send(arrival.peer, Received(sequence.id), now)
@@ -113,13 +111,13 @@ class DecodeRole(Role):
         blocks = engine.scheduler.blocks
         hashes = extend_hashes([root_hash(fetch.salt)], fetch.tokens, length)
         match = blocks.index.match(hashes, fetch.tokens, length)
-        wanted = match.blocks[fetch.has // blocks.size :]
+        wanted = match.blocks[fetch.cached // blocks.size :]
         to_spare = blocks.free - len(engine.scheduler.running)
-        if match.length <= fetch.has or sum(not blocks.is_held(b) for b in wanted) > to_spare:
+        if match.length <= fetch.cached or sum(not blocks.is_held(b) for b in wanted) > to_spare:
             return 0
         blocks.share(wanted)
         self._connector.sending[fetch.id] = Outgoing(
-            fetch.id, peer, engine.backend.cache, match.blocks, range(fetch.has, match.length)
+            fetch.id, peer, engine.backend.cache, match.blocks, range(fetch.cached, match.length)
         )
         return match.length
 

@@ -22,7 +22,7 @@ from ..checkpoint.store import stored
 from ..kernels.native import best_isa, cpu, zeros
 from ..kvcache.paged import PagedCache
 from .backends.base import Backend, Capacity, FfnBackend
-from .backends.native import CpuBackend, CpuFfnBackend
+from .backends.cpu import CpuBackend, CpuFfnBackend
 from .backends.packed import map_packed, pack
 from .backends.storage import Storage
 from .models import build_model
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_CARD_BLOCK_TOKENS, _LARGEST_BLOCK = 64, 4096
+_GPU_BLOCK_TOKENS, _LARGEST_BLOCK = 64, 4096
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,13 @@ class Processor:
     parallel: Literal["tensor", "context"] = "tensor"  # What the group divides.
 
     @classmethod
-    def seated(
+    def with_threads(
         cls,
         seats: list[tuple[int, int]],
         busy: NDArray[np.uint8] | None = None,
         device: str = "cpu",
     ) -> Self:
-        """With this CPU's best kernels. See `cpu.Team` for the arguments."""
+        """A thread pool, with this CPU's best kernels. See `cpu.Team` for the arguments."""
         own = sum(owner < 0 for _, owner in seats)
         return cls(best_isa(), cpu.Team(seats, busy), own, device, len(seats) - own)
 
@@ -85,7 +85,7 @@ def storage_for(
     if device != "cpu":
         precision = precision or "bfloat16"
     precision = precision or ("float32" if obstacle else "int8")
-    size = block_tokens or (cpu.BLOCK if device == "cpu" else _CARD_BLOCK_TOKENS)
+    size = block_tokens or (cpu.BLOCK if device == "cpu" else _GPU_BLOCK_TOKENS)
     if not config.is_native:
         return Storage("transformers", precision, size)
 
@@ -131,7 +131,7 @@ def _group_storage(
         )
     precision = precision or ("float32" if on_cpu else "bfloat16")
     if not is_tensor:
-        size = block_tokens or (cpu.BLOCK if on_cpu else _CARD_BLOCK_TOKENS)
+        size = block_tokens or (cpu.BLOCK if on_cpu else _GPU_BLOCK_TOKENS)
         if (size := lcm(size, ranks)) > _LARGEST_BLOCK:
             raise CheckpointError(f"{ranks} ranks cannot divide such blocks; give no block size")
         return Storage("torch", precision, size, context_ranks=ranks)
@@ -200,7 +200,7 @@ def _fault_of(storage: Storage, config: ModelConfig, processor: Processor) -> st
             _try(storage, config, processor)
     except CheckpointError:
         raise
-    except Exception as error:  # Also no Triton, no C compiler for it, or too old a card.
+    except Exception as error:  # Also no Triton, no C compiler for it, or too old a GPU.
         if "torch" not in sys.modules:  # It could not be loaded, so nothing else will run either.
             raise
         return " ".join(str(error).split())[:300] or type(error).__name__

@@ -16,7 +16,7 @@ from ..costs.model import StepLoad
 from ..kvcache.blocks import Blocks
 from ..kvcache.prefix import SPAN
 from ..kvcache.tiers import Tiers
-from .backends.base import Backend, Capacity, Native, Outputs
+from .backends.base import Backend, Capacity, LayerwiseBackend, Outputs
 from .executors.base import Executor
 from .fairness import turns_of
 from .outputs import Advance, OutputProcessor
@@ -45,7 +45,7 @@ class Engine:
         self.config = config
         self.context = context
         self.backend = backend
-        self.native = cast(Native, backend) if config.is_native else None
+        self.layerwise = cast(LayerwiseBackend, backend) if config.is_native else None
         self.scheduler = Scheduler(
             Blocks(blocks, backend.cache.block_tokens), limits, backend.cache.copy
         )
@@ -53,7 +53,7 @@ class Engine:
         self.executors: list[Executor] = []  # The first that takes a sequence runs its steps.
         self._committed_at = 0.0
         self._outputs = OutputProcessor(config)
-        self._doomed: set[Sequence] = set()  # Removed while another thread wrote to their blocks.
+        self._deferred_free: set[Sequence] = set()  # Removed while a thread fills their blocks.
         self.tiers: Tiers | None = None
         self._loads: dict[Sequence, Future[int]] = {}
         self._awaits_tiers = False
@@ -70,7 +70,7 @@ class Engine:
         plain, most = plain_load(self.scheduler.running), self.scheduler.limits.sequences
         return self.slo.most_admitted(plain.cached // max(1, plain.rows), most)
 
-    def knows(self, tokens: Iterable[int]) -> bool:
+    def in_vocabulary(self, tokens: Iterable[int]) -> bool:
         return max(tokens, default=0) < self.config.vocab_size
 
     def can_take(self, attempt: Attempt) -> bool:
@@ -78,8 +78,8 @@ class Engine:
         return (
             length <= self.context
             and (attempt.score_from or 0) <= length
-            and self.knows(attempt.tokens)
-            and self.knows(attempt.sampling.logit_bias)
+            and self.in_vocabulary(attempt.tokens)
+            and self.in_vocabulary(attempt.sampling.logit_bias)
         )
 
     def add(self, sequence: Sequence) -> None:
@@ -103,8 +103,8 @@ class Engine:
         self.tiers.make_way(len(self.scheduler.running))  # For the blocks that they grow into.
         return admitted + self._loaded()
 
-    def give(self, sequence: Sequence, length: int) -> None:
-        """Its blocks have been filled for it, this far."""
+    def mark_computed(self, sequence: Sequence, length: int) -> None:
+        """Its first `length` tokens have KV, from a cache tier or from another worker."""
         sequence.computed = sequence.cached = length
         self.scheduler.publish(sequence)
 
@@ -124,9 +124,9 @@ class Engine:
     def remove(self, sequence: Sequence) -> None:
         """Idempotent. Blocks that another thread writes to are freed when that is done."""
         if sequence.status in (Status.STEPPING, Status.LOADING):
-            self._doomed.add(sequence)
+            self._deferred_free.add(sequence)
             return
-        self._doomed.discard(sequence)
+        self._deferred_free.discard(sequence)
         blocks = sequence.blocks
         self.scheduler.remove(sequence)
         if self.tiers:
@@ -142,7 +142,7 @@ class Engine:
                 preempted += plan.preempted
                 if not plan.work:
                     break
-                slices = [slice_of(work, self.backend.picks) for work in plan.work]
+                slices = [slice_of(work, self.backend.samples_on_device) for work in plan.work]
                 executor.submit(Step(plan.work, slices, self.slo.cores), now)
         return preempted
 
@@ -158,7 +158,7 @@ class Engine:
         for work, part in zip(step.work, step.slices, strict=True):
             sequence = work.sequence
             sequence.computed, sequence.stepped_at = sequence.computed + work.count, now
-            if part.outputs and sequence not in self._doomed:
+            if part.outputs and sequence not in self._deferred_free:
                 advances.append(self._outputs.process(work, logits[row : row + part.outputs]))
             self.scheduler.publish(sequence)
             self._end_step(sequence)
@@ -197,7 +197,7 @@ class Engine:
 
     def _end_step(self, sequence: Sequence) -> None:
         self.scheduler.end_step(sequence)
-        if sequence in self._doomed:
+        if sequence in self._deferred_free:
             self.remove(sequence)
 
     def _executor_of(self, sequence: Sequence) -> Executor:
@@ -220,8 +220,8 @@ class Engine:
         for sequence in done:
             self.scheduler.end_loading(sequence)
             if count := self._loads.pop(sequence).result():
-                self.give(sequence, (sequence.computed // size + count) * size)
-            if sequence in self._doomed:
+                self.mark_computed(sequence, (sequence.computed // size + count) * size)
+            if sequence in self._deferred_free:
                 self.remove(sequence)
         return [sequence for sequence in done if sequence.blocks]
 

@@ -7,7 +7,7 @@ from ..bridge.messages import Failed, Finish, Logprob
 from ..checkpoint.config import ModelConfig
 from .backends.base import Logits, Outputs
 from .logits_processors import process_logits, stop_tokens
-from .sampling import BadLogits, Sampler, params_at, with_shares
+from .sampling import BadLogits, Sampler, params_at, softmax_top
 from .scheduler import Work
 from .sequence import Sequence
 
@@ -69,10 +69,10 @@ class OutputProcessor:
                 advance.failure = Failed(sequence.id, grammar.allowed.error, by_grammar=True)
                 return
             if isinstance(row, list):
-                advance.choices = with_shares(row)
+                advance.choices = softmax_top(row)
             else:
                 scores, params = process_logits(row, sequence, stops), params_at(sampling, position)
-                advance.choices = with_shares(self._sampler.rank(scores, params))
+                advance.choices = softmax_top(self._sampler.rank(scores, params))
             token = advance.choices[0][0]
             sequence.computed = position
             sequence.tokens.append(token)

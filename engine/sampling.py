@@ -27,8 +27,8 @@ def params_at(sampling: Sampling, position: int) -> SamplingParams:
     return SamplingParams(temperature, *cuts, sampling.seed, sampling.sample, position)
 
 
-def with_shares(ranked: Ranked) -> list[tuple[int, float]]:
-    """The pick and its runners-up, each with its share of them."""
+def softmax_top(ranked: Ranked) -> list[tuple[int, float]]:
+    """The sampled token and its runners-up, with their probabilities among themselves."""
     if not (ranked and isfinite(ranked[0][1])):
         raise BadLogits
     weights = [exp(score - ranked[0][1]) for _, score in ranked]

@@ -124,7 +124,7 @@ class Scheduler:
 
     def publish(self, sequence: Sequence) -> None:
         """Let others find the KV that it has by now."""
-        length = min(sequence.computed, sequence.certain)
+        length = min(sequence.computed, sequence.committed)
         if length <= sequence.published:
             return
         hashes = extend_hashes(sequence.hashes, sequence.tokens, length)
@@ -157,16 +157,16 @@ class Scheduler:
         sequence.blocks, sequence.status = [], Status.WAITING
 
     def begin_loading(self, sequence: Sequence) -> None:
-        sequence.status = Status.LOADING
+        _move(sequence, _first_status(sequence), Status.LOADING)
 
     def end_loading(self, sequence: Sequence) -> None:
-        sequence.status = _first_status(sequence)
+        _move(sequence, Status.LOADING, _first_status(sequence))
 
     def begin_step(self, sequence: Sequence) -> None:
-        sequence.status = Status.STEPPING
+        _move(sequence, Status.READY, Status.STEPPING)
 
     def end_step(self, sequence: Sequence) -> None:
-        sequence.status = Status.READY
+        _move(sequence, Status.STEPPING, Status.READY)
 
     def pause(self, sequence: Sequence) -> None:
         if sequence.status is Status.READY:
@@ -195,7 +195,7 @@ class Scheduler:
         ready = [s for s in self.decoding() if s in drafts and s not in roomless]
         spare_rows = self.limits.decode_rows - len(ready)
         for sequence in ready:
-            draft = self._fit(sequence, drafts[sequence][: min(spare_rows, sequence.room)])
+            draft = self._fit(sequence, drafts[sequence][: min(spare_rows, sequence.max_draft)])
             spare_rows -= len(draft)
             plan.work.append(Work(sequence, 1, draft))
         plan.work += self._chunks(chunk)
@@ -293,6 +293,11 @@ class Scheduler:
             counts[sequence] += more
             budget -= more
         return [Work(sequence, count) for sequence, count in counts.items() if count]
+
+
+def _move(sequence: Sequence, old: Status, new: Status) -> None:
+    assert sequence.status is old, f"{sequence.status} cannot become {new}"
+    sequence.status = new
 
 
 def _first_status(sequence: Sequence) -> Status:

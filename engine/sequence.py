@@ -58,7 +58,7 @@ class Sequence:
     hashes: list[bytes] = field(default_factory=lambda: [root_hash("")])  # Of its prefixes.
     cached: int = 0  # Tokens whose KV it was given.
     published: int = 0  # Tokens whose KV others can find.
-    certain: int = sys.maxsize  # Tokens from here on are drafts, and may be undone.
+    committed: int = sys.maxsize  # Tokens from here on are drafts, and may be undone.
 
     status: Status = Status.WAITING
     serial: int = 0  # Its place in the order of arrival.
@@ -85,7 +85,7 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
-    def room(self) -> int:
+    def max_draft(self) -> int:
         """The longest draft that could be accepted whole: the target adds a token of its own."""
         return max(0, self.limit - len(self.tokens) - 1)
 

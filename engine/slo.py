@@ -165,7 +165,7 @@ class SloPolicy:
         candidates = [
             (chance, sequence)
             for sequence, proposal in proposals.items()
-            for chance in accumulate(proposal.chances[: sequence.room], mul)
+            for chance in accumulate(proposal.chances[: sequence.max_draft], mul)
         ]
         candidates.sort(key=lambda candidate: -candidate[0])
         load, tokens = plain_load(proposals), float(len(proposals))

@@ -30,12 +30,12 @@ class Step:
         return load
 
 
-def slice_of(work: Work, picks: bool) -> Slice:
+def slice_of(work: Work, samples_on_device: bool) -> Slice:
     sequence, start = work.sequence, work.sequence.computed
     tokens = sequence.tokens[start : start + work.count] + work.draft
     outputs = max(0, start + len(tokens) - max(start, sequence.logits_from))
     sampling, sampling_params = sequence.sampling, ()
-    if picks and not (
+    if samples_on_device and not (
         needs_processing(sequence) or sequence.score_from or sampling.logprobs is not None
     ):
         sampling_params = tuple(

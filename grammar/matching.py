@@ -10,7 +10,7 @@ import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from msgspec.structs import replace
 
-from .messages import CHECK_SECONDS, Check, Compile, Follow, Job, JobResult
+from .messages import CHECK_SECONDS, Check, Compile, Follow, GrammarJob, JobResult
 
 _COMPILE_SECONDS = 4 * CHECK_SECONDS  # A worker may be slower than the router that checked it.
 # A token bucket of CPU time for each sequence: what each mask adds, and the most that it holds.
@@ -28,7 +28,7 @@ def serve(tokenizer: LLTokenizer, connection: Connection) -> NoReturn:
     matchers: dict[int, LLMatcher] = {}
     budgets: dict[int, float] = {}
     while True:
-        job = msgspec.msgpack.decode(connection.recv_bytes(), type=Job)
+        job = msgspec.msgpack.decode(connection.recv_bytes(), type=GrammarJob)
         started = time.process_time()
         match job:
             case Check(source, seconds):

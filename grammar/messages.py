@@ -48,4 +48,4 @@ class JobResult(Struct, frozen=True):
     death: str = ""  # Why the process has ended. The fork server sends this in its place.
 
 
-Job = Check | Compile | Follow
+GrammarJob = Check | Compile | Follow

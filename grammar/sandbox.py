@@ -13,7 +13,7 @@ from threading import Lock
 import msgspec
 from llguidance import LLTokenizer
 
-from .messages import Job, JobResult, TokenizerSpec
+from .messages import GrammarJob, JobResult, TokenizerSpec
 
 _ANSWER_SECONDS = 60.0  # A process is ended far sooner by its own timer, unless it is frozen.
 
@@ -28,7 +28,7 @@ class Process:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def call(self, job: Job) -> JobResult:
+    def call(self, job: GrammarJob) -> JobResult:
         try:
             self._connection.send_bytes(msgspec.msgpack.encode(job))
             if not self._connection.poll(_ANSWER_SECONDS):

@@ -86,7 +86,7 @@ class Int8:
 def multiply(x: Tensor, matrix: Int8, added: Tensor | None) -> Tensor:
     (rows, width), (groups, columns) = x.shape, matrix.scales.shape
     out = x.new_empty(rows, columns)
-    tile = (16, 32) if rows <= 32 else (64, 128)  # Few rows need many programs to fill a card.
+    tile = (16, 32) if rows <= 32 else (64, 128)  # Few rows need many programs to fill a GPU.
     _multiply[triton.cdiv(rows, tile[0]), triton.cdiv(columns, tile[1])](
         x, matrix.weights, matrix.scales, out if added is None else added, out,
         rows, columns, width, groups, added is not None, *tile, GROUP, num_stages=4,
@@ -256,7 +256,7 @@ class Tiling:
 
     @classmethod
     def of(cls, rows: int, heads: int, kv_heads: int) -> "Tiling":
-        # Few rows leave most of a card idle unless their contexts are divided too.
+        # Few rows leave most of a GPU idle unless their contexts are divided too.
         lanes, splits = (16, 8) if rows <= 32 else (16, 1) if rows <= 128 else (64, 1)
         return cls(max(lanes, _up(heads // kv_heads)), splits)
 

@@ -39,7 +39,7 @@ class PrefillRole(Role):
         self._handovers: _Transfers = {}
         self._fetches: _Transfers = {}
         self._remote_ffn = None
-        if worker.target.native:
+        if worker.target.layerwise:
             self._remote_ffn = RemoteFfnExecutor(
                 worker.target,
                 worker.tasks,
@@ -56,8 +56,8 @@ class PrefillRole(Role):
                 self._remote_ffn.hear(peer, message, now)
             case Generate() if peer == ROUTER:
                 self._generate(message, now)
-            case Reserved(id, has) if self._is_with(self._handovers, id, peer):
-                self._begin_sending(worker.sequences[id], has)
+            case Reserved(id, cached) if self._is_with(self._handovers, id, peer):
+                self._begin_sending(worker.sequences[id], cached)
             case Received(id) if self._is_with(self._handovers, id, peer):
                 del self._handovers[id]
                 worker.send(ROUTER, HandedOver(id, now - worker.sequences[id].stepped_at), now)
@@ -70,7 +70,7 @@ class PrefillRole(Role):
                 self._links.hear(peer, message, now)
 
     def lose(self, peer: str, reason: str, now: float) -> None:
-        self._pass_over(peer)
+        self._mark_unreachable(peer)
         for id in [id for id, (other, _) in self._handovers.items() if other == peer]:
             failure = Failed(id, f"its KV could not reach {peer}: {reason}", unreachable=peer)
             self._worker.fail(failure, now)
@@ -107,26 +107,26 @@ class PrefillRole(Role):
     def tick(self, now: float) -> dict[str, LinkState]:
         self._links.tick(now)
         for peer in self._remote_ffn.late_peers(now) if self._remote_ffn else ():
-            self._pass_over(peer)
+            self._mark_unreachable(peer)
         return self._links.report()
 
     def _generate(self, message: Generate, now: float) -> None:
-        attempt, target, source = message.attempt, message.kv_target, message.kv_source
+        attempt, kv_target, kv_source = message.attempt, message.kv_target, message.kv_source
         if attempt.limit <= len(attempt.tokens) + 1:
-            target = None  # Its first token is its last.
-        for peer in filter(None, (target, message.drafter, source)):
+            kv_target = None  # Its first token is its last.
+        for peer in filter(None, (kv_target, message.drafter, kv_source)):
             self._worker.transport.dial(peer)
-        kind, drafter = Kind.PREFILL if target else Kind.WHOLE, message.drafter
+        kind, drafter = Kind.PREFILL if kv_target else Kind.WHOLE, message.drafter
         if not (sequence := self._worker.begin(attempt, kind, now, drafter and drafter.id)):
             return
-        if target:
-            self._handovers[attempt.id] = target.id, attempt
-        if source:
-            self._fetches[attempt.id] = source.id, attempt
+        if kv_target:
+            self._handovers[attempt.id] = kv_target.id, attempt
+        if kv_source:
+            self._fetches[attempt.id] = kv_source.id, attempt
         if message.remote_ffn and self._remote_ffn:
             self._remote_ffn.sequences.add(sequence)
 
-    def _begin_sending(self, sequence: Sequence, has: int) -> None:
+    def _begin_sending(self, sequence: Sequence, cached: int) -> None:
         """Its prompt waits for this: a wait before the first token beats one after it."""
         if sequence.id not in self._connector.sending:
             peer, attempt = self._handovers[sequence.id]
@@ -135,27 +135,24 @@ class PrefillRole(Role):
                 peer,
                 self._worker.target.backend.cache,
                 sequence.blocks,
-                range(has, len(attempt.tokens)),
+                range(cached, len(attempt.tokens)),
                 lambda: sequence.computed,
             )
             self._resume_if_ready(sequence)
 
     def _fetch(self, sequence: Sequence, message: FetchReply | KvChunk) -> None:
         """What does not arrive whole is computed."""
-        engine, receiving = self._worker.target, self._connector.receiving
-        try:
-            if isinstance(message, FetchReply) and sequence.id not in receiving:
-                offered = range(sequence.computed, min(message.until, sequence.logits_from))
-                receiving[sequence.id] = Incoming(engine.backend.cache, sequence.blocks, offered)
-            elif isinstance(message, KvChunk) and sequence.id in receiving:
-                receiving[sequence.id].store(message)
-            else:
-                raise BadKv("KV came out of turn")
-        except BadKv:
-            self._end_fetch(sequence)
-            return
-        if (incoming := receiving[sequence.id]).is_complete:
-            engine.give(sequence, sequence.computed + len(incoming.tokens))
+        engine, connector, id = self._worker.target, self._connector, sequence.id
+        if isinstance(message, KvChunk):
+            try:
+                connector.store(message)
+            except BadKv:
+                self._end_fetch(sequence)
+        elif id not in connector.receiving:
+            offered = range(sequence.computed, min(message.until, sequence.logits_from))
+            connector.receiving[id] = Incoming(engine.backend.cache, sequence.blocks, offered)
+        if (arrived := connector.take_complete(id)) is not None:
+            engine.mark_computed(sequence, sequence.computed + len(arrived))
             self._end_fetch(sequence)
 
     def _end_fetch(self, sequence: Sequence) -> None:
@@ -171,7 +168,7 @@ class PrefillRole(Role):
     def _is_with(self, transfers: _Transfers, id: str, peer: str) -> bool:
         return id in transfers and transfers[id][0] == peer and self._worker.sequences[id].is_placed
 
-    def _pass_over(self, peer: str) -> None:
+    def _mark_unreachable(self, peer: str) -> None:
         """Until it answers a ping."""
         self._links.lose(peer)
         if self._remote_ffn:

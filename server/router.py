@@ -184,7 +184,8 @@ def _deploy(settings: RouterSettings, target: Checkpoint) -> tuple[Deployment, C
         )
     if settings.path == "attention" and not target.config.is_native:
         raise CheckpointError(
-            f"{target.name} runs through transformers, and cannot be cut; choose another --path"
+            f"{target.name} runs through transformers, so its feed-forward layers cannot run on "
+            "other workers; choose another --path"
         )
     drafter = None
     if (drafts := settings.draft_model) not in ("ngram", "none"):

@@ -29,7 +29,7 @@ MAY_IMPORT = {
     "kernels": [],
     "grammar": [],
     "checkpoint": [],
-    "bench": ["engine.scheduler", "server.routing"],
+    "bench": [],
     # The router and the workers without their I/O, and bench's loads.
     "planner": [
         *("server.routing", "server.errors", "prefill.role", "decode.role", "engine", "costs"),

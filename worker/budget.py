@@ -10,15 +10,15 @@ from ..engine.backends.storage import Storage, ffn_footprint, footprint
 from ..engine.loop import capacity_for
 from ..grammar.messages import GRAMMAR_BYTES
 from ..kvcache.prefix import blocks_for
-from .cgroups import MemoryLimit
+from .machine.cgroups import MemoryLimit
 from .pool import ModelRole, Pool
 
 _SMALLEST_CONTEXT = 1024  # Unless --max-context asks for less, a smaller one is of no use.
 _SPARE_TOKENS = 4096  # With no budget given, KV for one whole context and some chats beside it.
 _USUAL_HOST_CACHE = 1 << 30
 _USABLE = 0.8  # Of free memory.
-_USABLE_CARD = 0.92
-_CARD_RESERVE = 512 << 20  # For CUDA's own context, its graphs and its libraries.
+_USABLE_GPU = 0.92
+_GPU_RESERVE = 512 << 20  # For CUDA's own context, its graphs and its libraries.
 # What a worker takes beside its budget, which a memory limit must also cover.
 PROCESS_BYTES = 448 << 20  # Python 45 MB, torch's CUDA build 225; the rest is code and messages.
 _TRANSFORMERS_BYTES = 192 << 20
@@ -41,9 +41,9 @@ class Budget:
     free: int  # Bytes free before the workers started.
     workers: int  # That share them.
     option: str  # That sets `chosen`.
-    gpu_memory: int | None = None  # Its part of a card that it shares.
+    gpu_memory: int | None = None  # Its part of a GPU that it shares.
     ranks: int = 1  # That each take `chosen` of `free`.
-    on_gpu: bool = False  # Then it is the card's memory, and the cache fills it.
+    on_gpu: bool = False  # Then it is the GPU's memory, and the cache fills it.
     limit: MemoryLimit | None = None
     overhead: int = PROCESS_BYTES  # Of each process under the limit.
     common: int = 0  # The packed model, if the workers under the limit map it together.
@@ -166,7 +166,7 @@ def fit_ffn_shards(
 def _memory(pool: Pool, budget: Budget, holds_model: bool, shared: int, useful: int) -> int:
     """`shared` bytes are mapped once, for all the machine's workers."""
     if budget.chosen is None and budget.on_gpu:
-        return int(_USABLE_CARD * budget.free) - _CARD_RESERVE
+        return int(_USABLE_GPU * budget.free) - _GPU_RESERVE
     if budget.chosen is None:
         share = shared + int(_USABLE * budget.free - shared) // budget.workers
         return min(useful, share, budget.room(holds_model))

@@ -1,9 +1,9 @@
 """The KV connector: the same at both ends of a transfer, and in both directions. No I/O.
 
 prefill                          decode
-Fetch(prompt)              ->    if decode has more of it cached
-                           <-    FetchReply(how far), KvChunk ...
 Reserve(attempt)           ->    takes blocks, when it has them and the time
+Fetch(prompt)              ->    meanwhile, if decode has more of it cached
+                           <-    FetchReply(how far), KvChunk ...
                            <-    Reserved(how much of the prompt it has cached)
 KvChunk ...                ->    the rest, as each block of the prompt is computed
 Handover(first token)      ->
@@ -11,12 +11,13 @@ Handover(first token)      ->
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable
 
 from ..bridge.messages import KvChunk
 from ..bridge.transport import Transport
 from ..kvcache.layout import Cache, Region
-from ..kvcache.portable import Arrivals, checksum
+from ..kvcache.portable import Arrivals, BadKv, checksum
 from ..kvcache.prefix import SPAN
 
 
@@ -37,23 +38,22 @@ class Outgoing:
         self.tokens = tokens
         self._id, self._cache, self._computed = id, cache, computed
         self._unqueued = tokens
-        self._regions: Iterator[Region] = iter(())
-        self._next: Region | None = None
+        self._regions: deque[Region] = deque()
 
     @property
     def is_sent(self) -> bool:
-        return not (self._unqueued or self._next)
+        return not (self._unqueued or self._regions)
 
     def next_chunk(self) -> KvChunk | None:
         """A copy of some KV that is computed and has not been sent."""
-        if not self._next:
+        if not self._regions:
             start, computed = self._unqueued.start, self._computed()
             end = self.tokens.stop if computed >= self.tokens.stop else computed // SPAN * SPAN
             if end <= start:
                 return None
-            self._regions = self._cache.format.regions(range(start, end))
-            self._next, self._unqueued = next(self._regions), range(end, self.tokens.stop)
-        region, self._next = self._next, next(self._regions, None)
+            self._regions += self._cache.format.regions(range(start, end))
+            self._unqueued = range(end, self.tokens.stop)
+        region = self._regions.popleft()
         data = self._cache.read(self.blocks, region).data.cast("B")
         layers, heads, span = region.spans
         dtype = self._cache.format.dtype
@@ -79,6 +79,17 @@ class KvConnector:
         self.sending: dict[str, Outgoing] = {}
         self.receiving: dict[str, Incoming] = {}
         self._transport = transport
+
+    def store(self, chunk: KvChunk) -> None:
+        """Raises BadKv."""
+        if chunk.id not in self.receiving:
+            raise BadKv("KV came before room was reserved for it")
+        self.receiving[chunk.id].store(chunk)
+
+    def take_complete(self, id: str) -> range | None:
+        """The tokens whose KV has arrived, once all of it has. That ends the transfer."""
+        is_complete = id in self.receiving and self.receiving[id].is_complete
+        return self.receiving.pop(id).tokens if is_complete else None
 
     def pump(self, now: float) -> bool:
         """Send a chunk of each, so that no short prompt waits for a long one. True if any left."""

@@ -49,7 +49,7 @@ from .budget import (
     for_models,
     host_cache,
 )
-from .devices import free_memory_of
+from .machine.devices import free_memory_of
 from .models import FfnModel, Models
 from .pool import ModelRole, Pool
 
@@ -120,7 +120,7 @@ def load(
     if (target := loaded.models.target) and deployment.prefix_cache:
         maker = repr((loaded.info.target, storage.arithmetic, processor.device[:3]))
         tiers = settings.tiers
-        if own.on_gpu:  # Its budget is of the card's memory.
+        if own.on_gpu:  # Its budget is of the GPU's memory.
             host_bytes = host_cache(tiers.host_bytes, 0, replace(budget, chosen=None), True)
         else:
             host_bytes = host_cache(tiers.host_bytes, holding.memory, budget, bool(tiers.disk))
@@ -139,9 +139,9 @@ class _Loader:
     def engines(self, holding: Holding, deployment: Deployment) -> Loaded:
         engines = {role: self._engine(role, holding, deployment.tuning) for role in holding.roles}
         target, ffn_model = engines.get("target"), None
-        if self.pool.serves_ffn and target and target.native:
+        if self.pool.serves_ffn and target and target.layerwise:
             shards = range(target.config.shards)
-            ffn_model = FfnModel(target.config, target.native, shards, target.slo.costs)
+            ffn_model = FfnModel(target.config, target.layerwise, shards, target.slo.costs)
         checkpoint = self.checkpoints["target"]
         tokenizer = target and checkpoint.grammar_tokenizer()
         models = Models(

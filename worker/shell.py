@@ -37,12 +37,12 @@ from ..bridge.messages import (
 from ..bridge.secret import Keys
 from ..engine.executors.base import Task
 from ..engine.loader import Processor
-from .addresses import Addresses
 from .budget import Budget
 from .compute import Compute
-from .health import HealthFile
-from .host import Share
 from .loading import LoadSettings, load
+from .machine.addresses import Addresses
+from .machine.health import HealthFile
+from .machine.host import Share
 from .models import Models
 from .pool import Pool
 from .timeline import Timeline
@@ -61,7 +61,7 @@ _STEP_SECONDS = 60.0  # For a step to end, once the router has given up on it.
 _BRIEF_SECONDS = 0.025
 _SPIN_SECONDS = 0.01  # After a layer, the next is usually this near, and an idle core wakes slowly.
 _FLUSH_SECONDS = 5.0
-# `serve` sends the second, once its router is gone. The third is another rank's SIGTERM.
+# `serve` sends SIGUSR1 once its router is gone. SIGUSR2 says that another rank got SIGTERM.
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
 
 
@@ -89,7 +89,7 @@ def run_worker(
     share.move_in()
     flags = share.map_busy_flags()
     busy = share.own_flags(flags)
-    processor = Processor.seated(share.seats, flags, settings.devices[0])
+    processor = Processor.with_threads(share.seats, flags, settings.devices[0])
     processor = dataclasses.replace(processor, group=group, parallel=settings.parallel)
     budget = Budget(
         settings.memory,
@@ -219,11 +219,11 @@ class _Shell:
         self._timeline = timeline
         self._beat_at = 0.0
         self._reported_blocks = 0
-        self._brief: dict[str, bool] = {}  # Whether the last task of each name was.
+        self._brief: dict[str, bool] = {}  # By name: whether the last such task was quick.
         self._may_spin, self._spin_until = may_spin, 0.0
         self._settings = settings
         self._stop_at: float | None = None
-        self._has_asked_to_drain = self._is_relieved = False
+        self._has_asked_to_drain = self._may_stop = False
         links.poller.register(compute.finished, zmq.POLLIN)
 
     def run(self) -> Broken | Welcome | None:
@@ -286,7 +286,7 @@ class _Shell:
             self.has_joined = True
             log.info("Joined the router as %s.", self._worker.id)
         elif peer == ROUTER and isinstance(news, Draining):
-            self._is_relieved = True
+            self._may_stop = True
         else:
             self._worker.hear(peer, news, now)
 
@@ -301,7 +301,7 @@ class _Shell:
             self._has_asked_to_drain = True
             log.info("Handing over %d sequences, and stopping.", len(self._worker.sequences))
             self._links.send(ROUTER, Draining(), now)
-        is_done = self._is_relieved and not self._worker.sequences
+        is_done = self._may_stop and not self._worker.sequences
         return is_done or now >= deadline or not self.has_joined
 
     def _poll(self, seconds: float) -> dict[object, int]:
@@ -328,7 +328,7 @@ class _Shell:
         self._worker.finish(task, result, seconds, time.monotonic())
         if not task.step:
             os.sched_yield()  # To ZeroMQ's thread, which sends what that made.
-            # On a card, the next could be of a new shape, and have to be compiled.
+            # On a GPU, the next could be of a new shape, and have to be compiled.
             self._brief[task.name] = seconds < _BRIEF_SECONDS and self._settings.devices[0] == "cpu"
         self._worker.counts["busy_microseconds"] += round(1e6 * seconds)
         self._timeline.task(task, started, seconds)

@@ -11,7 +11,7 @@ from ..engine.loop import Engine
 from .compute import Compute
 from .models import FfnModel, Models
 
-_TRIAL_ROWS = 24  # Enough on a CPU for arithmetic to set the pace. A card takes a whole chunk.
+_TRIAL_ROWS = 24  # Enough on a CPU for arithmetic to set the pace. A GPU takes a whole chunk.
 
 
 def time_steps(models: Models, compute: Compute) -> None:
@@ -23,7 +23,7 @@ def time_steps(models: Models, compute: Compute) -> None:
 
 def _time_engine(engine: Engine, compute: Compute) -> None:
     cores, chunk = engine.backend.cores, engine.scheduler.limits.chunk
-    rows = min(max(_TRIAL_ROWS, chunk * engine.backend.picks), engine.context)
+    rows = min(max(_TRIAL_ROWS, chunk * engine.backend.samples_on_device), engine.context)
     blocks = list(range(engine.scheduler.blocks.needed_for(rows)))  # No prefix is filed under them.
 
     def step(count: int) -> None:

@@ -59,7 +59,7 @@ class Worker:
         self.send = transport.send
         self.models = models
         self.sequences: dict[str, Sequence] = {}  # The target's.
-        self.tasks: deque[Task] = deque()  # Ready to run, but for the draft model's.
+        self.tasks: deque[Task] = deque()  # Ready to run. The draft model has its own queue.
         self.counts: Counter[str] = Counter()  # Since the last heartbeat.
         self.connector = KvConnector(transport)
         self.role = role(self)
@@ -120,7 +120,7 @@ class Worker:
         )
         if drafts_first and (task := self._draft_task(now)):
             return task
-        if self._schedule_target(now) or self.tasks:  # Each layer would wait for a draft step.
+        if self._schedule_target(now) or self.tasks:  # No draft step goes between its layers.
             self._replan_at = now + _REPLAN_SECONDS
             return self._queued_task()
         if not drafts_first and (task := self._draft_task(now)):
@@ -285,8 +285,8 @@ class Worker:
 
     def _count_expert_rows(self) -> list[int]:
         target = self.models.target
-        native = target and target.config.experts > 1 and target.native
-        return native.expert_rows.tolist() if native else []
+        backend = target and target.config.experts > 1 and target.layerwise
+        return backend.expert_rows.tolist() if backend else []
 
     def _report(self, advance: Advance, now: float) -> Tokens | None:
         sequence, tokens = advance.sequence, advance.tokens

@@ -112,7 +112,7 @@ class Running(Protocol):
 
 
 class Backend(Running, Protocol):
-    picks: bool  # Whether it samples tokens itself, when given `SamplingParams`.
+    samples_on_device: bool  # If so, it is given `SamplingParams`, and returns tokens.
 
     @property
     def cache(self) -> Cache: ...
@@ -128,7 +128,7 @@ class FfnBackend(Running, Protocol):
         ...
 
 
-class Native(Backend, FfnBackend, Protocol):
+class LayerwiseBackend(Backend, FfnBackend, Protocol):
     """It can also run a step a layer at a time, and keeps nothing but KV between layers."""
 
     @property

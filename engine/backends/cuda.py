@@ -39,7 +39,7 @@ class _Launched:
 
 
 class CudaBackend:
-    picks = True
+    samples_on_device = True
     cores = 1
 
     def __init__(
@@ -55,7 +55,7 @@ class CudaBackend:
         self._steps = 0
         self.steps_ahead = 0  # That were guessed right.
         self._config, self._context = config, capacity.context
-        self._on_card = cache.kv.is_cuda
+        self._on_gpu = cache.kv.is_cuda
         self._guess: list[Slice] | None = None
         self._ahead: _Launched | None = None
         self._shapes = [
@@ -66,11 +66,11 @@ class CudaBackend:
         self._step = FixedStep(config, source, cache, capacity, int8, wrap)
         with self._step.on_device():
             self._mixed_rows = torch.zeros(
-                config.experts, dtype=torch.int64, pin_memory=self._on_card
+                config.experts, dtype=torch.int64, pin_memory=self._on_gpu
             )
-            self._stagings = cycle([_Staging(self._step, self._on_card) for _ in range(2)])
-            self._logits = torch.zeros(self._step.logits.shape, pin_memory=self._on_card)
-            if self._on_card:
+            self._stagings = cycle([_Staging(self._step, self._on_gpu) for _ in range(2)])
+            self._logits = torch.zeros(self._step.logits.shape, pin_memory=self._on_gpu)
+            if self._on_gpu:
                 self._capture(capacity)
 
     @property

@@ -33,7 +33,7 @@ transformers.AttentionInterface.register(_NAME, _attention)
 
 
 class TransformersBackend:
-    picks = False
+    samples_on_device = False
 
     def __init__(self, checkpoint: Checkpoint, cache: DeviceCache, threads: int) -> None:
         self.cache = cache

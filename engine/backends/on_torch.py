@@ -5,7 +5,7 @@ import torch
 from ...checkpoint.config import ModelConfig
 from ...kvcache.device import DeviceCache
 from ..models import build_model
-from .base import Capacity, FfnBackend, Native, Source
+from .base import Capacity, FfnBackend, LayerwiseBackend, Source
 from .eager import EagerOps, WrapOps
 from .reference import TorchBackend
 from .storage import Storage
@@ -19,7 +19,7 @@ def tensor_backend(
     capacity: Capacity,
     threads: int,
     wrap: WrapOps = lambda ops: ops,
-) -> Native:
+) -> LayerwiseBackend:
     if storage.kernels != "cuda":
         return TorchBackend(config, source, cache, capacity, threads, wrap)
     from .cuda import CudaBackend  # It needs Triton.

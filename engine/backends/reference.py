@@ -17,7 +17,7 @@ from .eager import EagerOps, WrapOps, to_host
 
 
 class TorchBackend(EagerOps):
-    picks = False
+    samples_on_device = False
 
     def __init__(
         self,

@@ -39,7 +39,8 @@ class Storage:
     def kv_format(self, config: ModelConfig) -> KvFormat:
         narrow = "float16" if self.is_packed else "bfloat16"
         dtype = narrow if self.precision == "int8" else self.precision
-        return KvFormat(dtype, config.layers, config.kv_heads, config.head_size)
+        spec = config.kv_spec(0)  # Every layer has these heads. A window saves no memory.
+        return KvFormat(dtype, config.layers, spec.heads, spec.head_size)
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ def disagreement(backend: Backend, config: ModelConfig, device: torch.device) ->
             )
         for ours, expected in zip(backend.run(slices), reference.run(slices), strict=True):
             errors.append(np.linalg.norm(np.asarray(ours) - expected) / np.linalg.norm(expected))
-    if backend.picks and not _picks_well(backend):
+    if backend.samples_on_device and not _picks_well(backend):
         return float("inf")
     return float(np.max(np.nan_to_num(errors, nan=np.inf)))
 

@@ -1,1 +1,1 @@
-"""Where a step runs: on this worker's back end, or partly in the other pool."""
+"""Where a step runs: on this worker's device or its group of ranks, or partly on FFN workers."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ...checkpoint.config import ModelConfig
-from ..backends.base import FfnInput, Native, Outputs, Rows
+from ..backends.base import FfnInput, LayerwiseBackend, Outputs, Rows
 from ..step import Step
 from .base import Task
 from .ffn_batches import FfnBatch, combine, dispatch
@@ -30,7 +30,7 @@ class FfnPlacement:
 @dataclass(eq=False)
 class LayerwiseStep:
     step: Step
-    backend: Native
+    backend: LayerwiseBackend
     config: ModelConfig
     tasks: deque[Task]
     done: Callable[[Outputs, float, float], None]  # As a task's, with the seconds of all of them.

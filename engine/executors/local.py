@@ -56,8 +56,10 @@ class LocalExecutor(Executor):
     def submit(self, step: Step, now: float) -> None:
         super().submit(step, now)
         engine, name, done = self._engine, self._name or step.kind, partial(self._done, step)
-        if engine.native and self._must_interleave(now):
-            LayerwiseStep(step, engine.native, engine.config, self._tasks, done, name, name).start()
+        if engine.layerwise and self._must_interleave(now):
+            LayerwiseStep(
+                step, engine.layerwise, engine.config, self._tasks, done, name, name
+            ).start()
         else:
             run = partial(engine.backend.run, step.slices)
             self._tasks.append(Task(name, step.load.rows, run, done, step))

@@ -71,9 +71,9 @@ class RemoteFfnExecutor(MicroBatchExecutor, FfnPlacement):
         counts: Counter[str],
     ) -> None:
         super().__init__(engine.slo)
-        assert engine.native, "only our own models can run a layer at a time"
+        assert engine.layerwise, "only our own models can run a layer at a time"
         self.sequences = WeakSet[Sequence]()  # Those that the router has placed on this path.
-        self._backend, self._config, self._tasks = engine.native, engine.config, tasks
+        self._backend, self._config, self._tasks = engine.layerwise, engine.config, tasks
         self._transport, self._ffn_workers, self._counts = transport, ffn_workers, counts
         self._times: dict[Step, RemoteStepTimes] = {}
         self._serials = count()

@@ -22,9 +22,9 @@ def self_attention(
 
 
 def mlp(config: ModelConfig, at: str) -> Mlp:
-    hidden, inner = config.hidden_size, config.intermediate_size
-    gate_up = Weight.matrix(at, hidden, gate_proj=inner, up_proj=inner)
-    return Mlp(gate_up, Weight.matrix(at, inner, down_proj=hidden))
+    hidden, intermediate = config.hidden_size, config.intermediate_size
+    gate_up = Weight.matrix(at, hidden, gate_proj=intermediate, up_proj=intermediate)
+    return Mlp(gate_up, Weight.matrix(at, intermediate, down_proj=hidden))
 
 
 def feed_forward(config: ModelConfig, layer: int) -> FeedForward:

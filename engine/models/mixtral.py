@@ -10,9 +10,12 @@ from .ops import Weight
 
 def moe(config: ModelConfig, layer: int) -> FeedForward:
     at = f"model.layers.{layer}.block_sparse_moe"
-    hidden, inner = config.hidden_size, config.intermediate_size
+    hidden, intermediate = config.hidden_size, config.intermediate_size
     experts = [
-        Mlp(Weight.matrix(own, hidden, w1=inner, w3=inner), Weight.matrix(own, inner, w2=hidden))
+        Mlp(
+            Weight.matrix(own, hidden, w1=intermediate, w3=intermediate),
+            Weight.matrix(own, intermediate, w2=hidden),
+        )
         for own in (f"{at}.experts.{number}" for number in range(config.experts))
     ]
     gate = Weight("vector", ((f"{at}.gate.weight", config.experts),), hidden)

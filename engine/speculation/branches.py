@@ -12,24 +12,26 @@ from ...bridge.messages import Prices
 from ..sequence import Sequence
 from .proposer import Average, outcomes
 
-Choices = list[tuple[int, float]]  # The drafter's pick, then its runners-up, with their shares.
+Choices = list[tuple[int, float]]  # The draft token, then its runners-up, with probabilities.
 
 _BINS = 10
 
 
 class Confidence:
-    """Turns the drafter's share for its pick into how often such picks were accepted."""
+    """Calibrates the draft model's probability for its token into a rate of acceptance."""
 
     def __init__(self) -> None:
         self.overall = Average(0.7, 100)
-        self._by_share = [Average(0.2 + 0.75 * (bin + 0.5) / _BINS, 100) for bin in range(_BINS)]
+        self._by_probability = [
+            Average(0.2 + 0.75 * (bin + 0.5) / _BINS, 100) for bin in range(_BINS)
+        ]
 
     def learn(self, choices: Choices, accepted: bool) -> None:
         self.of(choices).add(accepted)
         self.overall.add(accepted)
 
     def of(self, choices: Choices) -> Average:
-        return self._by_share[min(int(choices[0][1] * _BINS), _BINS - 1)]
+        return self._by_probability[min(int(choices[0][1] * _BINS), _BINS - 1)]
 
 
 @dataclass(eq=False)
@@ -67,7 +69,7 @@ class Branch:
             sequence.computed = min(sequence.computed, kept)
             self.drafts.clear()
         self.sent = self.sent and bool(self.drafts) and self.root == len(committed)
-        self.committed = self.root = sequence.certain = len(committed)
+        self.committed = self.root = sequence.committed = len(committed)
 
     def is_enough(self, prices: Prices, confidence: Confidence) -> bool:
         """Whether one more draft token would be worth less than making and verifying it costs."""
@@ -95,6 +97,6 @@ class Branch:
         for kept, choices in enumerate(self.drafts[: self.root - self.committed]):
             accepted, others = confidence.of(choices).value, max(1 - choices[0][1], 1e-9)
             rejected = survival * (1 - accepted)
-            found += [(rejected * share / others, kept, token) for token, share in choices[1:]]
+            found += [(rejected * p / others, kept, token) for token, p in choices[1:]]
             survival *= accepted
         return sorted(found, reverse=True)

@@ -132,7 +132,7 @@ class Drafter:
         attempt, length = request.attempt, len(request.attempt.tokens)
         # Its verifier has already admitted it, and given it its turn.
         sequence = Sequence.of(attempt, Kind.DRAFT)
-        sequence.certain, sequence.request, sequence.priority = length, next(self._serials), 0
+        sequence.committed, sequence.request, sequence.priority = length, next(self._serials), 0
         self.engine.add(sequence)
         tree = self._trees[attempt.id] = _Tree(request, Branch(sequence, length, length, sent=True))
         if not self.engine.can_take(attempt):
@@ -154,7 +154,7 @@ class Drafter:
                 self.engine.remove(branch.sequence)
         best.follow(committed)
         tree.trunk, tree.branches, tree.unbranched = best, [], False
-        if len(committed) > self.engine.context or not self.engine.knows(added):
+        if len(committed) > self.engine.context or not self.engine.in_vocabulary(added):
             self._give_up(tree)
 
     def _look_ahead(self, tree: _Tree, draft: list[int]) -> None:

@@ -59,7 +59,7 @@ class Proposer:
 
 
 class NgramRecord:
-    """How often a draft token was accepted, by the length of the match before it. One a worker."""
+    """How often a draft token was accepted on this worker, by the length of the n-gram match."""
 
     LONGEST = 8
 

@@ -64,7 +64,11 @@ class Speculator:
         if not isinstance(message, Draft):
             if self._drafter:
                 self._drafter.side.hear(peer, message)
-        elif message.id in self._proposers and self._target and self._target.knows(message.tokens):
+        elif (
+            message.id in self._proposers
+            and self._target
+            and self._target.in_vocabulary(message.tokens)
+        ):
             self._proposers[message.id][1].hear(message, now)
 
     def lose(self, peer: str) -> None:

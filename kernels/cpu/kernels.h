@@ -64,7 +64,7 @@ struct Kernels {
     void (*multiply)(const Product&, int first_panel, int end_panel);
 
     // Rotates a row's queries in place, and caches its rotated keys and its values.
-    // `turn` holds the position's cosines, then its sines.
+    // `rope` holds the position's cosines, then its sines.
     void (*store_kv)(float* qkv, const float* rope, Heads, const LayerCache&, int block, int slot);
 
     // `scores` has kMaxQueries rows of `stride` floats, a whole number of blocks.

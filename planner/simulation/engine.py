@@ -71,7 +71,9 @@ class SimulatedEngine(Engine):
         cache = SimpleNamespace(format=kv_format, block_tokens=BLOCK_TOKENS, copy=None)
         cache.read = lambda _, region: np.zeros(kv_format.shape(region), kv_format.storage)
         cache.write = lambda *_: None
-        backend: Any = SimpleNamespace(cache=cache, run=list, cores=1, picks=False, progress=0)
+        backend: Any = SimpleNamespace(
+            cache=cache, run=list, cores=1, samples_on_device=False, progress=0
+        )
         longest = 2 + blocks_for(question.traffic.longest, BLOCK_TOKENS)
         # No more than it could use, since fewer are quicker to make.
         blocks = min(machine.kv_tokens // BLOCK_TOKENS, 2 * machine.limits.sequences * longest)
@@ -80,7 +82,9 @@ class SimulatedEngine(Engine):
         )
         config = question.model.config
         super().__init__(config, backend, blocks, machine.limits, machine.kv_tokens, slo)
-        self.native = None  # No step runs a layer at a time: `remote` stands for those that would.
+        self.layerwise = (
+            None  # No step runs a layer at a time: `remote` stands for those that would.
+        )
         self.remote = MicroBatchExecutor(slo)
         self.machine, self._question, self._layout = machine, question, layout
         self.step_seconds, self.stride = 0.0, 1  # Of the steps in flight.
@@ -89,7 +93,7 @@ class SimulatedEngine(Engine):
         self._proposers: dict[Sequence, SimulatedProposer] = {}
         self._chance = random.Random(0)
 
-    def knows(self, tokens: Iterable[int]) -> bool:
+    def in_vocabulary(self, tokens: Iterable[int]) -> bool:
         return True
 
     def add(self, sequence: Sequence) -> None:
@@ -100,7 +104,7 @@ class SimulatedEngine(Engine):
         proposer = SimulatedProposer(length, self._question.acceptance, uncomputed)
         sequence.proposer = self._proposers[sequence] = proposer
         # No prompts share a prefix, so none need be hashed or indexed.
-        sequence.certain, sequence.hashes = 0, sequence.hashes * blocks_for(1 + sequence.limit)
+        sequence.committed, sequence.hashes = 0, sequence.hashes * blocks_for(1 + sequence.limit)
         super().add(sequence)
 
     def remove(self, sequence: Sequence) -> None:

@@ -25,7 +25,7 @@ from twinpool.bench.launch import running, serving
 from twinpool.bench.prompts import prompt
 from twinpool.bench.stream import TimedAnswer
 from twinpool.cli.options import DEFAULT_DRAFTER, DEFAULT_MODEL
-from twinpool.worker.host import usable_cores
+from twinpool.worker.machine.host import usable_cores
 
 INSIDE = "ELASTIC_BENCHMARK_HAS_ITS_OWN_NETWORK"
 TURN_CHARACTERS = 10_100  # About 2,000 tokens.

@@ -17,7 +17,7 @@ from twinpool.engine.loader import Processor, Storage, load_backend
 from twinpool.kernels.native import best_isa
 from twinpool.kvcache.prefix import blocks_for
 from twinpool.worker.connector import Incoming, Outgoing
-from twinpool.worker.host import usable_cores
+from twinpool.worker.machine.host import usable_cores
 
 TOKENS = 2000
 _CHUNK = 100
@@ -46,7 +46,7 @@ def mean_divergence(checkpoint: Checkpoint, text: str, mixed: bool = False) -> f
     del model
 
     cores, blocks = len(usable_cores()), blocks_for(TOKENS)
-    processor = Processor.seated([(-1, -1)] * cores)
+    processor = Processor.with_threads([(-1, -1)] * cores)
     capacity, table = Capacity(_CHUNK, _CHUNK, TOKENS), list(range(blocks))
     backend = load_backend(checkpoint, Storage(best_isa(), "int8"), capacity, blocks, processor)
     if prefilled := TOKENS // 2 if mixed else 0:

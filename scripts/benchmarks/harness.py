@@ -13,7 +13,7 @@ import typer
 from relay import FAR, NEAR, delayed
 from twinpool.bench.client import metric
 from twinpool.bench.launch import free_port, running, serving
-from twinpool.worker.host import usable_cores
+from twinpool.worker.machine.host import usable_cores
 
 QUESTIONS = [
     "Explain how vaccines teach the immune system, in a few paragraphs.",

@@ -14,7 +14,7 @@ from twinpool.engine.loader import Processor, Storage, load_backend
 from twinpool.engine.models import build_model
 from twinpool.kernels.native import best_isa, cpu
 from twinpool.kvcache.prefix import blocks_for
-from twinpool.worker.host import usable_cores
+from twinpool.worker.machine.host import usable_cores
 
 _ROWS = 1, 2, 3, 4, 6, 8, 12, 48
 _ROUNDS = 9
@@ -36,7 +36,7 @@ def main(model: str, context: int = 100) -> None:
     print(f"{model}, {best_isa()} kernels, {context} tokens of context; ms for each count of rows")
     print("cores" + "".join(f"{rows:8}" for rows in _ROWS) + "  GB/s at one row")
     for count in sorted({1, len(cores)}):
-        processor = Processor.seated([(core, -1) for core in cores[:count]])
+        processor = Processor.with_threads([(core, -1) for core in cores[:count]])
         backend = load_backend(checkpoint, storage, capacity, len(blocks), processor)
         # The sizes take turns, so that a noisy moment hurts them alike.
         rounds = [[seconds(backend, rows) for rows in _ROWS] for _ in range(_ROUNDS)]

@@ -16,7 +16,7 @@ MAX_MESSAGES = 8192
 MAX_TOOLS = 512
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Kind = Annotated[str, Field(pattern="^[A-Za-z0-9_.-]{1,64}$")]
+ToolType = Annotated[str, Field(pattern="^[A-Za-z0-9_.-]{1,64}$")]
 FunctionName = Annotated[str, Field(pattern="^[A-Za-z0-9_.:-]{1,128}$")]
 
 _TEXT_FIELD = {
@@ -129,7 +129,7 @@ def full_name(namespace: str, name: str) -> str:
 class Tool(Nested):
     """A function, in either route's form; a namespace of them; or something that is skipped."""
 
-    type: Kind = "function"
+    type: ToolType = "function"
     namespace: FunctionName | Literal[""] = ""
     function: Function | None = None
     tools: list["Tool"] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)

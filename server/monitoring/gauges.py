@@ -10,10 +10,10 @@ from ..routing.dispatcher import Dispatcher
 from ..routing.registry import WorkerState
 from .metrics import POOLS
 
-Rows = Iterable[tuple[list[str], float | None]]
+Series = Iterable[tuple[list[str], float | None]]
 
 
-def _gauge(name: str, meaning: str, labels: list[str], rows: Rows) -> GaugeMetricFamily:
+def _gauge(name: str, meaning: str, labels: list[str], rows: Series) -> GaugeMetricFamily:
     family = GaugeMetricFamily(f"twinpool_{name}", meaning, labels=labels)
     for values, value in rows:
         if value is not None:
@@ -37,12 +37,12 @@ class Gauges(Collector):
         dispatcher, registry = self._dispatcher, self._dispatcher.registry
         pools = {pool: registry.pool(pool) for pool in POOLS}
         loads, running = dispatcher.loads, dispatcher.answering
-        waiting = dispatcher.open_requests - running
+        waiting = dispatcher.open_samples - running
         pending = sum(loads[w.id].pending_tokens for w in pools["prefill"] if w.id in loads)
         decoding = _total(pools["decode"], "running") + _total(pools["decode"], "waiting")
         for name, meaning, value in (
             ("num_requests_waiting", "Samples with no token yet.", waiting),
-            ("num_requests_running", "Samples that are being written.", running),
+            ("num_requests_running", "Samples that are decoding.", running),
             ("kv_cache_usage_ratio", "Of the fuller pool.", max(map(_kv_usage, pools.values()))),
             ("unread_tokens", "The prefill pool's load.", pending),
             ("decoding_sequences", "The decode pool's load.", decoding),

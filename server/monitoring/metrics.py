@@ -62,7 +62,7 @@ class PathMetrics:
         self.accepted = count("draft_tokens_accepted", "Draft tokens accepted.")
         self.prompt_tokens = count("prompt_tokens", "Of requests that were answered and ended.")
         self.cached_tokens = count("prompt_tokens_cached", "Prompt tokens that were not computed.")
-        self.output_tokens = count("output_tokens", "Tokens written.")
+        self.output_tokens = count("output_tokens", "Tokens generated.")
         self.within_limits = count(
             "requests_within_limits", "Requests that finished within the latency limits."
         )
@@ -103,7 +103,7 @@ class Metrics(Observer):
             "worker_bridge_wait_seconds", "Time idle while sequences waited for a peer.", "pool"
         )
         self._ffn = counter("feed_rows", "On the attention path, by where their layer ran.", "pool")
-        self._experts = counter("expert_rows", "Rows that picked each, over all layers.", "expert")
+        self._experts = counter("expert_rows", "Rows routed to each, over all layers.", "expert")
         meaning = "For goodput and alerts."
         limit = Gauge("latency_limit_seconds", meaning, ["latency"], "twinpool", registry=registry)
         limit.labels("ttft").set(limits.ttft)

@@ -36,7 +36,7 @@ def status(router: Router, steps: bool = False) -> Json:
         "tuning": asdict(router.settings.tuning),
         "healthy": router.healthy,
         "context": router.context,
-        "requests": router.dispatcher.open_requests,
+        "requests": router.dispatcher.open_samples,
         "workers": workers(router, steps),
         "links": links,
         "choices": [{"path": path, "reason": reason} for path, reason in router.choices],

@@ -47,7 +47,7 @@ from .shards import ShardPlanner, held_share
 
 log = logging.getLogger(__name__)
 
-MAX_REQUESTS = 4096  # Samples that are open at once.
+MAX_OPEN_SAMPLES = 4096
 MAX_OPEN_TOKENS = 10_000_000  # In their prompts, which are held here and in a worker's queue.
 MAX_REQUEST_TOKENS = 8_000_000  # Of those, so that one request leaves room for others.
 STALL_SECONDS = 600.0  # Without a token, or a move of the queue that it waits in.
@@ -97,7 +97,7 @@ class Dispatcher:
         self._shards = ShardPlanner()
 
     @property
-    def open_requests(self) -> int:
+    def open_samples(self) -> int:
         return len(self._open)
 
     @property
@@ -110,7 +110,10 @@ class Dispatcher:
         if tokens > MAX_REQUEST_TOKENS:
             message = f"The prompts, times n, have more than {MAX_REQUEST_TOKENS} tokens."
             raise ApiError(413, message, code="request_too_large")
-        if len(self._open) + count > MAX_REQUESTS or self._open_tokens + tokens > MAX_OPEN_TOKENS:
+        if (
+            len(self._open) + count > MAX_OPEN_SAMPLES
+            or self._open_tokens + tokens > MAX_OPEN_TOKENS
+        ):
             message = f"The server has {len(self._open)} requests open. Try again shortly."
             raise ApiError(429, message, code="overloaded")
 
@@ -145,7 +148,7 @@ class Dispatcher:
         if sample in self._open:
             self._end_attempt(sample, now)
             self._unplaced.pop(sample, None)
-            self._clear(sample)
+            self._reset_strikes(sample)
             del self._open[sample]
             self._open_tokens -= sample.spec.weight
             self._lengths.learn(sample)
@@ -408,7 +411,7 @@ class Dispatcher:
                 return
         self._unplaced[sample], self._should_place = now, True
 
-    def _clear(self, sample: Sample) -> None:
+    def _reset_strikes(self, sample: Sample) -> None:
         sample.strikes = 0
         if self._suspect is sample:
             self._suspect, self._should_place = None, bool(self._unplaced)
@@ -421,7 +424,7 @@ class Dispatcher:
         while sample.current is attempt and (tokens := attempt.early.pop(sample.length, None)):
             # A first token that a prefill worker picks says nothing of what happens in decode.
             if sample.strikes and (attempt.is_prefilled or not attempt.placement.kv_target):
-                self._clear(sample)
+                self._reset_strikes(sample)
             if not attempt.is_prefilled:
                 self._count(attempt, -1)
                 attempt.is_prefilled = True

@@ -3,6 +3,7 @@ import json
 import runpy
 import shutil
 from contextlib import redirect_stdout
+from dataclasses import fields, replace
 from unittest.mock import Mock, patch
 
 import pytest
@@ -112,3 +113,9 @@ def test_a_drafter_with_another_vocabulary_is_refused(target, drafter, folder):
     tokenizer.write_text(tokenizer.read_text().replace("<|start|>", "<|begin|>"))
     with pytest.raises(CheckpointError, match="another vocabulary"):
         check_drafter(target, find(str(folder)))
+
+
+def test_every_field_of_a_config_is_part_of_its_identity(target):
+    for field in fields(target.config):
+        other = replace(target, config=replace(target.config, **{field.name: "7"}))
+        assert other.identity["configuration"] != target.identity["configuration"], field.name

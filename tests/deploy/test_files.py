@@ -39,7 +39,7 @@ def test_only_the_overrides_for_two_hosts_publish_beyond_loopback(compose):
     assert published(compose("compose.second-host.yaml")) == {("decode", "0.0.0.0", 8101)}
 
 
-def test_eight_cards_go_to_eight_workers(compose):
+def test_eight_gpus_go_to_eight_workers(compose):
     cards = {
         id: (service["command"][1], service["build"]["target"], service["build"]["dockerfile"])
         for service in compose("compose.gpu.yaml", "compose.eight-gpus.yaml").values()

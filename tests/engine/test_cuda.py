@@ -117,7 +117,7 @@ def test_kernels_that_differ_from_the_reference_are_not_used(target, monkeypatch
     assert storage_for(target, tiny.processor(), "int8", None).kernels == [*others, "torch"][0]
 
 
-def test_steps_stay_on_the_card_and_their_kernels_compile(tmp_path):
+def test_steps_stay_on_the_gpu_and_their_kernels_compile(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-P", ROOT / "tests/support/ahead_of_time.py", "80", "89", "90"]
     ran = subprocess.run(command, env=environment, capture_output=True, text=True)
@@ -125,7 +125,7 @@ def test_steps_stay_on_the_card_and_their_kernels_compile(tmp_path):
 
 
 @pytest.mark.parametrize(("command", "said"), [("check", "agrees"), ("speed", "of the arithmetic")])
-def test_the_commands_for_a_card_need_nothing_but_torch_and_triton(tmp_path, command, said):
+def test_the_commands_for_a_gpu_need_nothing_but_torch_and_triton(tmp_path, command, said):
     """-S leaves out the install of twinpool, and these modules shadow what it depends on."""
     for name in "msgspec", "xxhash", "zmq", "tokenizers", "safetensors", "transformers", "rich":
         (tmp_path / f"{name}.py").write_text("raise ImportError")

@@ -10,13 +10,13 @@ from transformers import (
 )
 
 from twinpool.bridge.messages import Sampling
-from twinpool.engine.sampling import BadLogits, Sampler, params_at, with_shares
+from twinpool.engine.sampling import BadLogits, Sampler, params_at, softmax_top
 
 LOGITS = np.random.default_rng(0).normal(size=45).astype(np.float32)
 
 
 def pick(logits=LOGITS, position=0, **settings):
-    return with_shares(
+    return softmax_top(
         Sampler(len(logits)).rank(logits, params_at(Sampling(**settings), position))
     )[0][0]
 
@@ -68,7 +68,7 @@ def test_the_edges_of_the_ranges_are_greedy(settings):
 def test_runners_up_come_in_order_with_their_shares():
     best = np.argsort(-LOGITS)[:8]
     tokens, shares = zip(
-        *with_shares(Sampler(45).rank(LOGITS, params_at(Sampling(), 0))), strict=True
+        *softmax_top(Sampler(45).rank(LOGITS, params_at(Sampling(), 0))), strict=True
     )
     assert list(tokens) == best.tolist()
     np.testing.assert_allclose(shares, torch.tensor(LOGITS[best]).softmax(0), rtol=1e-5)

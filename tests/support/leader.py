@@ -16,7 +16,7 @@ from twinpool.engine.backends.base import Capacity, Slice
 from twinpool.engine.executors.ffn_batches import combine, dispatch
 from twinpool.engine.loader import Processor, load_backend, storage_for
 from twinpool.kvcache.layout import Region
-from twinpool.worker.host import Share
+from twinpool.worker.machine.host import Share
 
 # Each step's (sequence, tokens, outputs). Short ones come first, and lengths divide by nothing.
 STEPS = (
@@ -78,7 +78,7 @@ def sizes(backend):
 
 
 def compare(group, kind, kernels, folder):
-    checkpoint, alone = find(folder), Processor.seated([(-1, -1)])
+    checkpoint, alone = find(folder), Processor.with_threads([(-1, -1)])
     leader = replace(alone, group=group, parallel=kind)
     storage = replace(storage_for(checkpoint, leader, "float32", None), kernels=kernels)
     many = load_backend(checkpoint, storage, CAPACITY, BLOCKS, leader)

@@ -84,20 +84,20 @@ def grammars():
 
 
 class ToyBackend:
-    cores, picks = 1, False
+    cores, samples_on_device = 1, False
 
     def __init__(self, blocks, logits):
         self.cache, self.progress, self._logits = PagedCache(FORMAT, blocks), 0, logits
 
     def run(self, slices):
         rows = self.attend_layer(slices, 0, None).rows
-        return self.finish(slices, rows + self.run_ffn(0, [], rows))
+        return self.finish(rows + self.run_ffn(0, [], rows))
 
     def run_ffn(self, layer, groups, rows):
         self.progress += 1
         return 3 * rows + 1
 
-    def finish(self, slices, rows):
+    def finish(self, rows):
         return self._logits[rows[:, 0].astype(int) % len(self._logits)]
 
     def attend_layer(self, slices, layer, rows):
@@ -225,7 +225,7 @@ class Node:
     def _join(self):
         self.name = f"{self.pool.name}-{len(self.world.names)}"
         self.world.names.append(self.name)
-        self.transport, self.beat_at, self.is_relieved = (
+        self.transport, self.beat_at, self.may_stop = (
             FakeTransport(self.world, self.name),
             0,
             False,
@@ -250,9 +250,9 @@ class Node:
             if isinstance(news, Broken):
                 self.worker.lose(peer, str(news), now)
             else:
-                self.is_relieved |= isinstance(news, Draining)
+                self.may_stop |= isinstance(news, Draining)
                 self.worker.hear(peer, news, now)
-        if self.is_relieved and not self.worker.sequences:
+        if self.may_stop and not self.worker.sequences:
             self.transport.send("router", Left(self.name), now)
             self.world.remove(self, noticed=False)
             return
@@ -277,7 +277,7 @@ class Node:
         self._join()
 
 
-class Answer:
+class RecordingListener:
     def __init__(self):
         self.tokens, self.logprobs, self.ends = [], [], []
 
@@ -356,7 +356,9 @@ class World:
 
     def submit(self, prompt, count, samplings, path=None, scored=False, priority=0):
         specs = [
-            SampleSpec(prompt, len(prompt) + count, each, Answer(), scored, priority=priority)
+            SampleSpec(
+                prompt, len(prompt) + count, each, RecordingListener(), scored, priority=priority
+            )
             for each in samplings
         ]
         samples = self.router.submit(specs, path, self.now)
@@ -443,7 +445,7 @@ def simulate(seed):
         for ours, theirs in (answer.tokens, alone.tokens), (answer.logprobs, alone.logprobs):
             assert ours == (theirs if whole else theirs[: len(ours)])  # Rule 1: the same tokens.
     router = world.router
-    assert not (router.open_requests or router._attempts or router._unsent or router._open_tokens)
+    assert not (router.open_samples or router._attempts or router._unsent or router._open_tokens)
     assert all(load == type(load)() for load in router.loads.values())
     return world.seen
 

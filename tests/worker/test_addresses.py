@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 
 from twinpool.bridge.links import Links
-from twinpool.worker.addresses import Addresses
+from twinpool.worker.machine.addresses import Addresses
 
 
 class Spy(Links):

@@ -197,7 +197,7 @@ def test_the_oldest_sequence_is_never_preempted_for_a_younger(model):
     assert preempted and oldest not in preempted
 
 
-def test_a_feed_that_has_waited_long_goes_before_the_workers_own_step(model):
+def test_an_ffn_request_that_has_waited_long_goes_before_the_workers_own_step(model):
     cluster = Cluster(model)
     chat = cluster.submit(PROMPT, 50, "split")
     cluster.run_until(lambda: len(chat.tokens) > 3 and "decode" not in cluster.running)
@@ -208,7 +208,7 @@ def test_a_feed_that_has_waited_long_goes_before_the_workers_own_step(model):
     assert decode.next_task(cluster.now + 2).name == "feed"
 
 
-def test_a_worker_that_feeds_still_drafts(model, drafter):
+def test_a_worker_that_serves_ffn_layers_still_drafts(model, drafter):
     cluster = Cluster(model, drafter, draft_tokens=2)
     cluster.generate(PROMPT, 9, "draft")
     cluster.submit(PROMPT, 150, "draft")

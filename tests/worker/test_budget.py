@@ -20,8 +20,8 @@ from twinpool.worker.budget import (
     for_models,
     host_cache,
 )
-from twinpool.worker.cgroups import MemoryLimit
-from twinpool.worker.devices import assign, check_group, for_ranks
+from twinpool.worker.machine.cgroups import MemoryLimit
+from twinpool.worker.machine.devices import assign, check_group, for_ranks
 
 GIB = 2**30
 INT8 = Storage("avx2", "int8")
@@ -132,7 +132,7 @@ def test_a_missing_gpu_is_an_error_that_says_what_to_install(device, required):
     assert assign([("prefill", "cpu")], [], required) == ["cpu"]
 
 
-def test_on_a_card_the_cache_fills_free_memory():
+def test_on_a_gpu_the_cache_fills_free_memory():
     assert 0.85 * 24 * GIB < held(PREFILL, free=24 * GIB, on_gpu=True).memory < 23 * GIB
 
 

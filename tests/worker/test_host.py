@@ -6,10 +6,10 @@ import pytest
 
 from twinpool.cli.children import divide, grouped
 from twinpool.engine.loader import Processor
-from twinpool.worker import cgroups, host
 from twinpool.worker.budget import BudgetError
-from twinpool.worker.cgroups import MemoryLimit
-from twinpool.worker.lending import paired
+from twinpool.worker.machine import cgroups, host
+from twinpool.worker.machine.cgroups import MemoryLimit
+from twinpool.worker.machine.lending import paired
 
 
 def test_each_pool_owns_its_cores_and_may_borrow_the_rest():
@@ -90,7 +90,10 @@ class Lender:
     def __init__(self, folder, pool, threads, cores=8):
         share = paired(host.Share([-1] * threads, 0, 2, "--memory"), pool, folder, cores)
         flags = share.map_busy_flags()
-        self.team, self.busy = Processor.seated(share.seats, flags).team, share.own_flags(flags)
+        self.team, self.busy = (
+            Processor.with_threads(share.seats, flags).team,
+            share.own_flags(flags),
+        )
 
 
 def test_workers_started_apart_borrow_just_what_their_partners_leave_idle(tmp_path):
@@ -107,7 +110,7 @@ def test_workers_started_apart_borrow_just_what_their_partners_leave_idle(tmp_pa
 
 def test_a_replacement_takes_a_dead_workers_place(tmp_path):
     prefill = Lender(tmp_path, "prefill", 4)
-    code = "from twinpool.worker.lending import *; import sys\n"
+    code = "from twinpool.worker.machine.lending import *; import sys\n"
     code += "share = paired(Share([-1] * 4, 0, 2, ''), 'decode', Path(sys.argv[1]), 8)\n"
     code += "share.own_flags(share.map_busy_flags()).fill(False)"
     subprocess.run([sys.executable, "-P", "-c", code, tmp_path], check=True)

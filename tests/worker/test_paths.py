@@ -189,7 +189,7 @@ def test_a_drafter_with_a_shorter_context_stops_drafting_there(target, tmp_path,
 
 
 def test_overload_is_refused_at_once(target, monkeypatch):
-    monkeypatch.setattr(dispatcher, "MAX_REQUESTS", 1)
+    monkeypatch.setattr(dispatcher, "MAX_OPEN_SAMPLES", 1)
     cluster = Cluster(target)
     cluster.submit(PROMPT, 5, "split")
     with pytest.raises(ApiError) as refusal:

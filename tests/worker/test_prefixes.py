@@ -48,7 +48,7 @@ def test_a_salt_keeps_tenants_apart(target):
     assert cached == [0, 0, 99]
 
 
-def test_a_loan_that_arrives_damaged_is_computed_instead(target):
+def test_fetched_kv_that_arrives_damaged_is_computed_instead(target):
     expected, cluster = two_turns(Cluster(target), "split", "local")[0], Cluster(target)
     cluster.tamper = lambda m: (
         KvChunk(m.id, m.dtype, m.layers, m.heads, m.tokens, 0, m.data)
@@ -72,7 +72,7 @@ def test_evicted_blocks_come_back_from_host_memory_within_its_limit(target):
         evict_all(cluster)
         again = cluster.generate(PROMPT, 5, "local", salt="")
         assert (again.tokens, again.sample.cached) == (first.tokens, cached)
-        assert 0 < cluster.router.registry.workers["prefill"].tiers["host"] <= limit
+        assert 0 < cluster.router.registry.workers["prefill"].heartbeat.tiers["host"] <= limit
 
 
 def test_the_disk_outlives_its_workers_and_serves_only_their_like(target, drafter, tmp_path):

@@ -66,7 +66,7 @@ class GroupBackend:
             else:
                 wrap = partial(TensorParallelOps, group=group)
                 self._own = tensor_backend(config, source, storage, cache, capacity, threads, wrap)
-            self.picks: bool = self._own.picks
+            self.samples_on_device: bool = self._own.samples_on_device
             group.cache = self.cache
         with group.together():
             dist.barrier(group.steps.group)

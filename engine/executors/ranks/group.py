@@ -49,7 +49,7 @@ class Group:
         self._die = die
         self.steps, self.kv = Broadcast(), Broadcast()  # KV moves while a step runs.
         self.tensors: Any = self.steps.group
-        self.gpu_memory: int | None = None  # Free on the fullest card.
+        self.gpu_memory: int | None = None  # Free on the fullest GPU.
         if self.device.type == "cuda":
             self.tensors = dist.new_group(backend="nccl", timeout=_FOREVER, device_id=self.device)
             free = torch.tensor([torch.cuda.mem_get_info(self.device)[0]])

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from ..bridge.links import LinkError, Links
+from ...bridge.links import LinkError, Links
 
 _VIRTUAL = "docker", "br-", "veth", "virbr", "tun", "utun", "wg", "tailscale"  # Interfaces.
 

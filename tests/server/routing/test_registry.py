@@ -5,7 +5,7 @@ from twinpool.bridge.messages import Heartbeat, WorkerInfo
 from twinpool.server.routing.registry import WorkerRegistry
 
 IDENTITY = {"weights": "w", "tokenizer": "t"}
-OFFER = WorkerInfo("prefill", 1, "memory", "cpu", "avx2", 1, 1, 1, 1, "int8", IDENTITY, None)
+INFO = WorkerInfo("prefill", 1, "memory", "cpu", "avx2", 1, 1, 1, 1, "int8", IDENTITY, None)
 
 
 @pytest.mark.parametrize(
@@ -18,14 +18,14 @@ OFFER = WorkerInfo("prefill", 1, "memory", "cpu", "avx2", 1, 1, 1, 1, "int8", ID
 )
 def test_a_worker_that_differs_is_turned_away_with_the_field_named(change, named):
     registry = WorkerRegistry(IDENTITY, None)
-    assert registry.objection(OFFER) is None
-    assert named in registry.objection(replace(OFFER, **change))
+    assert registry.objection(INFO) is None
+    assert named in registry.objection(replace(INFO, **change))
 
 
 def test_heartbeats_must_come_and_must_show_that_a_step_moves():
     registry = WorkerRegistry(IDENTITY, None)
     for name in "idle", "slow", "stuck", "silent":
-        registry.join(name, OFFER, 0)
+        registry.join(name, INFO, 0)
     for now in range(1, 10):
         registry.workers["idle"].beat(Heartbeat(0, False, 0, {}), now)
         registry.workers["slow"].beat(Heartbeat(now, True, 0, {}), now)
@@ -35,5 +35,5 @@ def test_heartbeats_must_come_and_must_show_that_a_step_moves():
 
 def test_a_pause_of_the_routers_own_loses_no_worker():
     registry = WorkerRegistry(IDENTITY, None)
-    registry.join("worker", OFFER, 0)
+    registry.join("worker", INFO, 0)
     assert not registry.overdue(0.1) and not registry.overdue(60)

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..bridge.messages import PoolName
-from .budget import BudgetError
+from ...bridge.messages import PoolName
+from ..budget import BudgetError
 from .host import Share
 
 _MOST_THREADS = 1024

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from twinpool.bridge.messages import FfnShards, LinkState, Speed, WorkerInfo
+from twinpool.bridge.messages import FfnShards, Heartbeat, LinkState, Speed, WorkerInfo
 from twinpool.server.routing.forecast import Job, WorkerLoad
 from twinpool.server.routing.placement import contexts_of, place
 from twinpool.server.routing.registry import WorkerRegistry
@@ -63,7 +63,7 @@ def test_speed_free_blocks_and_links_choose_among_workers():
 
     assert kv_target(lambda d, links: None) == "d1"
     assert kv_target(lambda d, links: setattr(d, "speed", Speed(0.09, 0.015))) == "d2"
-    assert kv_target(lambda d, links: setattr(d, "kv_blocks_in_use", 250)) == "d2"
+    assert kv_target(lambda d, links: d.beat(Heartbeat(0, False, 250, {}), 0)) == "d2"
     assert kv_target(lambda d, links: setattr(d, "draining", True)) == "d2"
     assert kv_target(lambda d, links: links.update(d1=LinkState(False))) == "d2"
     assert kv_target(lambda d, links: links.update(d1=LinkState(True, 0.001, 1e6))) == "d2"
@@ -133,7 +133,7 @@ def ffn_shards(first, end):
         (8, 10_000, 0.0002, 1, "local"),  # It has the other pool's core anyway.
     ],
 )
-def test_auto_cuts_the_model_only_for_a_gain(chats, mbit, round_trip, borrowed, expected):
+def test_auto_takes_the_attention_path_only_for_a_gain(chats, mbit, round_trip, borrowed, expected):
     registry = deployment("p", "d", mbit=mbit, round_trip=round_trip)
     prefill, decode = registry.workers.values()
     prefill.speed = decode.speed = replace(SPEED, kv=1e-4, feed=0.7)

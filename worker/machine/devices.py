@@ -8,33 +8,33 @@ import sys
 from collections.abc import Collection
 from itertools import cycle, islice
 
-from ..bridge.messages import PoolName
-from .budget import BudgetError
+from ...bridge.messages import PoolName
+from ..budget import BudgetError
 
 _ASK = """
 import json, torch
-cards = {f"cuda:{i}": torch.cuda.mem_get_info(i)[0] for i in range(torch.cuda.device_count())}
-print(json.dumps(cards or ({"mps": 0} if torch.backends.mps.is_available() else {})))
+found = {f"cuda:{i}": torch.cuda.mem_get_info(i)[0] for i in range(torch.cuda.device_count())}
+print(json.dumps(found or ({"mps": 0} if torch.backends.mps.is_available() else {})))
 """
 _DRIVERS = "/dev/nvidiactl", "/dev/dxg"  # The second is WSL's.
 
 
 def gpus() -> dict[str, int]:
-    """With the bytes that are free on each card, the roomiest first."""
+    """With the bytes that are free on each GPU, the roomiest first."""
     is_mac = (sys.platform, platform.machine()) == ("darwin", "arm64")
     if not (is_mac or _has_driver()):
         return {}
     asked = subprocess.run([sys.executable, "-P", "-c", _ASK], stdout=subprocess.PIPE)
     found: dict[str, int] = {} if asked.returncode else json.loads(asked.stdout.splitlines()[-1])
-    return dict(sorted(found.items(), key=lambda card: -(card[1] >> 30)))
+    return dict(sorted(found.items(), key=lambda gpu: -(gpu[1] >> 30)))
 
 
 def assign(
     wanted: list[tuple[PoolName, str]], found: Collection[str], require_gpu: bool = False
 ) -> list[str]:
-    """A device for each worker. `auto` gives cards to prefill first, and shares one only there."""
+    """A device for each worker. `auto` gives GPUs to prefill first, and shares one only there."""
     if not found and any(d.startswith("cuda") or (d == "auto" and require_gpu) for _, d in wanted):
-        raise BudgetError(f"{_why_no_card()}; or choose the device cpu")
+        raise BudgetError(f"{_why_no_gpu()}; or choose the device cpu")
     if missing := [d for _, d in wanted if d not in ("auto", "cpu", *found)]:
         raise BudgetError(
             f"torch finds no device {missing[0]}; choose from {', '.join(['cpu', *found])}, "
@@ -53,7 +53,7 @@ def _has_driver() -> bool:
     return any(map(os.path.exists, _DRIVERS))
 
 
-def _why_no_card() -> str:
+def _why_no_gpu() -> str:
     if _has_driver():
         return "torch can use no GPU; install its CUDA build, and an NVIDIA driver as new as that"
     return (
@@ -63,7 +63,7 @@ def _why_no_card() -> str:
 
 
 def for_ranks(listed: str, ranks: int, workers: int | None) -> list[str]:
-    """A device for each rank of each worker. A group's lone card stands for the next ones too."""
+    """One device for each rank. With two ranks, `cuda:2` is short for `cuda:2,cuda:3`."""
     devices = listed.split(",")
     if ranks > 1 and len(devices) == 1 and listed.startswith("cuda:"):
         first = int(listed.removeprefix("cuda:"))
@@ -79,8 +79,8 @@ def for_ranks(listed: str, ranks: int, workers: int | None) -> list[str]:
 
 
 def check_group(devices: list[str]) -> None:
-    cards = {device for device in devices if device.startswith("cuda")}
-    if len(devices) > 1 and set(devices) != {"cpu"} and len(cards) < len(devices):
+    found = {device for device in devices if device.startswith("cuda")}
+    if len(devices) > 1 and set(devices) != {"cpu"} and len(found) < len(devices):
         raise BudgetError(
             f"{len(devices)} ranks cannot be on {', '.join(devices)}; "
             "give each a CUDA card of its own, or give the pool the device cpu"

@@ -60,7 +60,7 @@ class CpuFfnBackend:
 class CpuBackend(CpuFfnBackend):
     """Segment `2 * layer` ends before that layer's feed-forward, and the last gives the logits."""
 
-    picks = False
+    samples_on_device = False
 
     def __init__(
         self,
