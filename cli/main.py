@@ -1,5 +1,6 @@
 """The `twinpool` command. Each subcommand imports only what it runs, to start quickly."""
 
+import gc
 import logging
 import os
 import signal
@@ -116,6 +117,7 @@ app.command()(plan)
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # With the usual 700, collections take a fifth of importing torch.
     logging.basicConfig(format="%(message)s")
     logging.getLogger("twinpool").setLevel(logging.INFO)
     # Exit through the `finally` blocks, as Ctrl-C does.

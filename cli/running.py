@@ -33,7 +33,6 @@ from .failure import StartError
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.1
-_GC_THRESHOLD = 20_000
 _IDLE_SECONDS = 75  # Longer than clients keep a connection, so that it is they who close it.
 _SWITCH_SECONDS = 0.0002  # How long a thread that parses a large request can hold the GIL.
 _LONGEST_SOCKET_FOLDER = 60  # A Unix socket's whole path must fit about a hundred bytes.
@@ -119,9 +118,7 @@ def _serve(router: Router, http: socket.socket, watcher: Coroutine[Any, Any, Non
         logging.getLogger(Connection.__module__).setLevel(logging.WARNING)
     sys.setswitchinterval(_SWITCH_SECONDS)
     _allow_many_connections()
-    # A full collection stops every stream. Make them rare, and keep them off what was imported.
-    gc.freeze()
-    gc.set_threshold(_GC_THRESHOLD)
+    gc.freeze()  # A full collection stops every stream, so keep it off what was imported.
     RouterServer(config).run([http])
 
 

@@ -121,7 +121,7 @@ def speed(device: torch.device, config: ModelConfig) -> None:
     on_gpu = device.type == "cuda"
     bandwidth, arithmetic = limits(device, 8192 if on_gpu else 64)
     print(f"The device reads {bandwidth / 1e9:.0f} GB/s, and does {arithmetic / 1e12:.1f} TMAC/s.")
-    chunk, context, steps, most = (2048, 512, 48, 16) if on_gpu else (32, 8, 3, 2)
+    chunk, context, steps, most = (2048, 512, 48, 16) if on_gpu else (16, 8, 1, 2)
     weights = sum(w.rows * w.columns for w in build_model(config).weights() if w.use == "matrix")
     each = blocks_for(context + steps, BLOCK_TOKENS)
     blocks = max(most * each, blocks_for(chunk, BLOCK_TOKENS))

@@ -1,10 +1,6 @@
-import io
 import json
-import runpy
 import shutil
-from contextlib import redirect_stdout
 from dataclasses import fields, replace
-from unittest.mock import Mock, patch
 
 import pytest
 
@@ -32,14 +28,7 @@ def edit(path, **changes):
         ({"model_type": "t5"}, "not decoder-only"),
     ],
 )
-def test_what_transformers_cannot_serve_is_named(folder, monkeypatch, change, named):
-    def run_here(command, input, **_):
-        """A process would spend seconds on imports. The bias case below starts a real one."""
-        with patch("sys.stdin", io.BytesIO(input)), redirect_stdout(io.StringIO()) as output:
-            runpy.run_path(str(command[-1]), run_name="__main__")
-        return Mock(returncode=0, stdout=output.getvalue().encode())
-
-    monkeypatch.setattr("twinpool.checkpoint.reading.subprocess", Mock(run=run_here))
+def test_what_transformers_cannot_serve_is_named(folder, transformers_in_process, change, named):
     edit(folder / "config.json", **change)
     with pytest.raises(CheckpointError, match=named):
         find(str(folder))

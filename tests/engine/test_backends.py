@@ -7,7 +7,7 @@ import pytest
 import tiny
 from twinpool.checkpoint.config import CheckpointError
 from twinpool.checkpoint.files import find
-from twinpool.engine.backends import native
+from twinpool.engine.backends import cpu as cpu_backend
 from twinpool.engine.backends.base import Capacity, Slice
 from twinpool.engine.backends.storage import Storage, footprint
 from twinpool.kernels.native import cpu, zeros
@@ -99,7 +99,7 @@ def test_an_int8_step_allocates_nothing_for_kv_or_activations(target):
 def test_the_footprint_covers_what_is_allocated(target, monkeypatch):
     made = []
     tiny.backend(target)  # Its trial has buffers of its own.
-    monkeypatch.setattr(native, "zeros", lambda *shape: made.append(zeros(*shape)) or made[-1])
+    monkeypatch.setattr(cpu_backend, "zeros", lambda *shape: made.append(zeros(*shape)) or made[-1])
     cache = tiny.backend(target).cache
     planned = footprint(target.config, Storage("portable", "int8"), Capacity(256, 256, 256))
     assert 0 < sum(buffer.nbytes for buffer in made) <= planned.workspace

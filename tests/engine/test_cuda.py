@@ -129,7 +129,9 @@ def test_the_commands_for_a_gpu_need_nothing_but_torch_and_triton(tmp_path, comm
     """-S leaves out the install of twinpool, and these modules shadow what it depends on."""
     for name in "msgspec", "xxhash", "zmq", "tokenizers", "safetensors", "transformers", "rich":
         (tmp_path / f"{name}.py").write_text("raise ImportError")
-    paths = {"PYTHONPATH": f"{tmp_path}:{Path(torch.__file__).parents[1]}"}
-    words = [sys.executable, "-S", ROOT / "scripts/benchmarks/gpu.py", command, "--device", "cpu"]
+    paths = {"PYTHONPATH": f"{tmp_path}:{Path(torch.__file__).parents[1]}:{ROOT}/tests/support"}
+    script = str(ROOT / "scripts/benchmarks/gpu.py")
+    code = f"import interpreter, runpy; runpy.run_path({script!r}, run_name='__main__')"
+    words = [sys.executable, "-S", "-P", "-c", code, command, "--device", "cpu"]
     ran = subprocess.run(words, env=os.environ | paths, capture_output=True, text=True)
     assert ran.returncode == 0 and said in ran.stdout, ran.stdout + ran.stderr[-3000:]

@@ -46,7 +46,7 @@ OTHERS = {
 
 
 @pytest.fixture(scope="module", params=[*NATIVE, *OTHERS])
-def model(request, tmp_path_factory):
+def model(request, tmp_path_factory, transformers_in_process):
     settings = (NATIVE | OTHERS)[request.param]
     found = find(str(tiny.save_model(tmp_path_factory.mktemp("family"), **settings)))
     assert found.config.is_native == (request.param in NATIVE)

@@ -9,6 +9,7 @@ import pytest
 
 import tiny
 from processes import running, wait_for
+from twinpool.checkpoint.files import find
 from twinpool.engine.backends.base import Capacity, Slice
 from twinpool.engine.loader import Processor, Storage, load_backend
 from twinpool.kernels.native import best_isa, cpu
@@ -43,14 +44,16 @@ def test_a_borrowed_core_is_used_only_while_its_owner_is_idle(target):
 
 
 @pytest.mark.skipif(not psutil.LINUX or len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
-def test_a_borrowed_core_is_left_to_a_process_that_keeps_taking_it(target):
+def test_a_borrowed_core_is_left_to_a_process_that_keeps_taking_it(tmp_path):
     def free_seats_after_a_step():
         backend.run([Slice(0, tiny.random_tokens(200), 1, list(range(8)))])
         return team.free_seats
 
     own, borrowed = sorted(os.sched_getaffinity(0))[:2]
     team = cpu.Team([(own, -1), (borrowed, 0)], np.zeros(1, np.uint8))
-    backend = backend_of(target, team)
+    # A step must outlast a few time slices, or the helper may never be preempted in one.
+    wide = tiny.save_model(tmp_path, hidden_size=1024, intermediate_size=8192)
+    backend = backend_of(find(str(wide)), team)
     with ThreadPoolExecutor(1) as leader:  # The team pins it.
         with running("-c", "while True: pass", command=[sys.executable]) as rival:
             os.sched_setaffinity(rival.pid, [borrowed])

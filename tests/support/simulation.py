@@ -296,7 +296,7 @@ class RecordingListener:
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, pools=(PREFILL, DECODE)):
         self.chance, self.now = random.Random(seed), 100.0
         self.transports, self.names, self.cut, self.seen = {}, [], {}, Counter()
         self.noise, self.delay = 0.0, self.chance.choice([0, 0.1])
@@ -305,9 +305,7 @@ class World:
         self.router = Dispatcher(
             DEPLOYMENT, WorkerRegistry(IDENTITY, IDENTITY), self.transport, observer
         )
-        self.nodes = [
-            Node(self, pool) for pool in (PREFILL, DECODE) for _ in range(self.chance.randint(1, 2))
-        ]
+        self.nodes = [Node(self, pool) for pool in pools for _ in range(self.chance.randint(1, 2))]
         self.asked, self.births = [], []
         self.run_until(lambda: len(self.router.registry.workers) == len(self.nodes))
 
@@ -411,7 +409,7 @@ class World:
 
 @cache
 def undisturbed(prompt, count, kind, index, scored):
-    world = World(0)
+    world = World(0, pools=[PREFILL])
     (sample,) = world.submit(
         list(prompt), count, [replace(SAMPLINGS[kind], sample=index)], "local", scored
     )

@@ -38,12 +38,17 @@ def test_unlike_pools_serve_together():
         assert reply.choices[0].text == " 32, 33, 34,"
 
 
-def test_gpt2_with_distilgpt2_drafting_gives_the_text_of_transformers_on_every_path():
+def test_gpt2_with_distilgpt2_drafting_gives_the_text_of_transformers_on_every_path(
+    transformers_in_process,
+):
     name, prompt = "openai-community/gpt2", "The history of the bicycle begins"
     tokenizer = AutoTokenizer.from_pretrained(name)
     inputs = tokenizer(prompt, return_tensors="pt")
     output = AutoModelForCausalLM.from_pretrained(name).generate(**inputs, max_new_tokens=24)
     options = "--draft-model", "distilbert/distilgpt2", "--draft-tokens", 2, "--max-context", 128
+    find(
+        "distilbert/distilgpt2"
+    )  # The server finds this answer stored, and asks about gpt2 itself.
     with serving(name, *options) as server:
         for path in "split", "draft", "local":
             reply = server.complete(prompt, path, temperature=0, max_tokens=24)
