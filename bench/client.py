@@ -74,6 +74,9 @@ def idle_metrics(client: httpx.Client) -> str:
 
 def metric(page: str, name: str, **labels: str) -> float:
     """The sum of the series on a /metrics page that have this name and these labels."""
+    page = "\n".join(
+        line for line in page.splitlines() if line.startswith(name)
+    )  # Parsing is slow.
     return sum(
         sample.value
         for family in text_string_to_metric_families(page)

@@ -3,14 +3,12 @@
 import hashlib
 import os
 import re
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import xxhash
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError
-from huggingface_hub.utils.tqdm import disable_progress_bars
 from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
@@ -103,8 +101,7 @@ def find(name: str, revision: str | None = None) -> Checkpoint:
         raise CheckpointError(f"{name} is a file; name the folder that holds config.json")
     if name.startswith(("/", ".", "~")):
         raise CheckpointError(f"there is no folder {name}; name a folder or a hub model")
-    with disable_progress_bars():  # These are small.
-        folder = _download(name, revision, _METADATA_FILES)
+    folder = _download(name, revision, _METADATA_FILES, quietly=True)
     return Checkpoint(name, folder.name, folder, read_config(name, folder))
 
 
@@ -135,9 +132,15 @@ def _check_permission(path: Path) -> None:
         pass  # Whoever reads the file says what else is wrong.
 
 
-def _download(name: str, revision: str | None, files: list[str]) -> Path:
+def _download(name: str, revision: str | None, files: list[str], quietly: bool = False) -> Path:
+    # Slow to import, and a model in a folder does without it.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+        with disable_progress_bars() if quietly else nullcontext():
+            return Path(snapshot_download(name, revision=revision, allow_patterns=files))
     except GatedRepoError:
         raise CheckpointError(
             f"{name} is gated; accept its terms on huggingface.co, "

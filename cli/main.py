@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import os
 import signal
 import sys
 from dataclasses import asdict
@@ -97,15 +96,9 @@ def _add_worker_command(pool: "PoolName") -> None:
         # How `serve` tells its own workers their share of the machine. Not public.
         share: Annotated[str | None, typer.Option("--share", hidden=True)] = None,
     ) -> None:
-        from ..worker.machine.cgroups import memory_limit
+        from .workers import run_one
 
-        if memory_limit():  # Xet's buffers can take gigabytes. The hub reads this on import.
-            os.environ.setdefault("HF_HUB_DISABLE_XET", "1")
-        from .workers import run_one, worker_settings
-
-        with one_line_failures():
-            settings = worker_settings(pool, own, joining, caches, require_gpu, bool(share))
-        run_one(pool, settings, own.threads, own.lend_folder, share)
+        run_one(pool, own, joining, caches, require_gpu, share)
 
 
 _add_worker_command("prefill")

@@ -35,56 +35,37 @@ _CHANGED_OR_ANOTHER_COPY = (
 )
 
 
-def worker_settings(
-    pool: PoolName,
+def run_one(
+    name: PoolName,
     own: WorkerOptions,
     joining: BridgeOptions,
     caches: CacheOptions,
     require_gpu: bool,
-    under_serve: bool,
-) -> WorkerSettings:
-    keys = joining.keys()
-    if own.context_parallel > 1 and pool == "decode":
-        raise StartError("only a prefill worker can be context-parallel; use --tensor-parallel")
-    here = ranks_here(own.ranks)
-    if len(devices := for_ranks(own.device, here, None)) != here:
-        raise StartError("a worker has one device for each rank; add --tensor-parallel")
-    if not under_serve:  # `serve` has already assigned its workers' devices.
-        found = [] if own.device == "cpu" else gpus()
-        if is_under_torchrun():  # Each rank chooses for itself, and all must agree.
-            found = sorted(found, key=lambda name: (len(name), name))
-        devices = assign([(pool, each) for each in devices], found, require_gpu)
-        check_group(devices)
-    precision = None if own.precision == "auto" else own.precision
-    return WorkerSettings(
-        Addresses(own.router, own.bridge_port, own.advertise, own.bridge_host),
-        keys,
-        own.memory,
-        devices,
-        own.ranks,
-        "context" if own.context_parallel > 1 else "tensor",
-        LoadSettings(precision, own.block_size, caches.settings()),
-        joining.drain_time,
-        HealthFile(Path(own.health_file) if own.health_file else None),
-    )
-
-
-def run_one(
-    name: PoolName,
-    settings: WorkerSettings,
-    threads: int | None,
-    lend_folder: str | None,
     share_json: str | None,
 ) -> None:
+    if memory_limit():  # Xet's buffers can take gigabytes. The hub reads this on import.
+        os.environ.setdefault("HF_HUB_DISABLE_XET", "1")
     try:
         # Under `serve`, errors go to the parent on stdout, and it prints only one worker's.
         with one_line_failures(errors := sys.stdout if share_json else sys.stderr):
+            precision = None if own.precision == "auto" else own.precision
+            settings = WorkerSettings(
+                Addresses(own.router, own.bridge_port, own.advertise, own.bridge_host),
+                joining.keys(),
+                own.memory,
+                _devices(name, own, require_gpu, are_assigned=bool(share_json)),
+                own.ranks,
+                "context" if own.context_parallel > 1 else "tensor",
+                LoadSettings(precision, own.block_size, caches.settings()),
+                joining.drain_time,
+                HealthFile(Path(own.health_file) if own.health_file else None),
+            )
             if share_json:
                 share = msgspec.json.decode(share_json, type=Share)
                 logging.getLogger("twinpool").setLevel(logging.WARNING)
                 Thread(target=exit_with_parent, args=[share.folder], daemon=True).start()
             else:
-                share = _own_share(name, settings, threads, lend_folder)
+                share = _own_share(name, settings, own.threads, own.lend_folder)
             pool, group = PREFILL if name == "prefill" else DECODE, None
             check_limit(pool, share.memory_limit, len(settings.devices))
             if settings.ranks > 1:
@@ -98,6 +79,23 @@ def run_one(
         os._exit(128 + signal.SIGINT)
     except SystemExit as stop:
         os._exit(1 if stop.code else 0)  # Finalising would wait for a step, or free its buffers.
+
+
+def _devices(
+    pool: PoolName, own: WorkerOptions, require_gpu: bool, are_assigned: bool
+) -> list[str]:
+    if own.context_parallel > 1 and pool == "decode":
+        raise StartError("only a prefill worker can be context-parallel; use --tensor-parallel")
+    here = ranks_here(own.ranks)
+    if len(devices := for_ranks(own.device, here, None)) != here:
+        raise StartError("a worker has one device for each rank; add --tensor-parallel")
+    if not are_assigned:  # `serve` has already assigned its workers' devices.
+        found = [] if own.device == "cpu" else gpus()
+        if is_under_torchrun():  # Each rank chooses for itself, and all must agree.
+            found = sorted(found, key=lambda name: (len(name), name))
+        devices = assign([(pool, each) for each in devices], found, require_gpu)
+        check_group(devices)
+    return devices
 
 
 def _own_share(

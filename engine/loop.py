@@ -176,6 +176,8 @@ class Engine:
         decoding = self.scheduler.decoding()
         if not decoding:
             self.slo.micro_batch = StepLoad(1)
+        if not any(sequence.is_active for sequence in self.scheduler.running):
+            return Plan()
         own = [sequence for sequence in decoding if self._executor_of(sequence) is executor]
         elsewhere = {sequence: [] for sequence in set(decoding).difference(own)}
         own = self._fair_share(own)

@@ -38,7 +38,7 @@ def test_neon_agrees_with_the_portable_kernels(tmp_path, need):
 def test_avx512_agrees_with_the_portable_kernels(tmp_path, need):
     """QEMU has no AVX-512, so the same source is compiled against SIMDe's narrower intrinsics."""
     need(Path("/usr/include/simde").exists(), "libsimde-dev")
-    compare(tmp_path, "g++", "avx512_vnni", [f"-I{HERE / 'narrow'}"])
+    compare(tmp_path, "g++", "avx512_vnni", [f"-I{HERE / 'narrow'}", "-O0"])  # -O1 takes 20 s.
 
 
 @pytest.mark.parametrize(("model", "expected"), [("Nehalem", "portable"), ("Haswell", "avx2")])

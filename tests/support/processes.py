@@ -18,10 +18,11 @@ TWINPOOL = [sys.executable, "-P", "-m", "twinpool.cli"]
 
 
 def wait_for(condition, seconds=60):
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"not within {seconds} seconds"
-        time.sleep(0.02)
+        waited = time.monotonic() - started
+        assert waited < seconds, f"not within {seconds} seconds"
+        time.sleep(min(0.1, 0.02 + waited / 20))
     return result
 
 

@@ -80,6 +80,7 @@ def grammars():
     tokenizer.add_special_tokens(["<|end|>"])
     made = GrammarPool(Sandbox(tokenizer.to_str(), LLTokenizer(tokenizer.to_str(), eos_token=END)))
     made.patience = None
+    made.kept = made.lane(SAMPLINGS[-1].grammar)  # Or each schedule forks and compiles it again.
     return made
 
 

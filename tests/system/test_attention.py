@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from processes import SMALL, serving, wait_for
+from processes import SMALL, is_gone, serving, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def test_a_request_goes_on_without_a_feed_forward_worker(server, fate):
         server, "local"
     )
     wait_for(lambda: server.metric("feed_rows_total", pool="prefill") > before)
-    if fate == signal.SIGSTOP:
+    if fate == signal.SIGSTOP and not is_gone(victim["pid"]):  # `serve` kills it after 10 s.
         os.kill(victim["pid"], signal.SIGKILL)
     wait_for(
         lambda: (
