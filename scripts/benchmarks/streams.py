@@ -49,6 +49,8 @@ class Stream(asyncio.Protocol):
         self._delays = delays
 
     def data_received(self, data: bytes) -> None:
+        if data.startswith((b"HTTP/1.1 4", b"HTTP/1.1 5")):
+            raise SystemExit(data.decode())
         now = time.monotonic()
         for _ in range(data.count(b'"delta":{"content"')):
             self._delays.append(now - self.sent_at.popleft())
@@ -157,7 +159,9 @@ def main() -> None:
     router_core, *ours = sorted(os.sched_getaffinity(0))
     bridge, port = f"tcp://127.0.0.1:{free_port()}", free_port()
     os.sched_setaffinity(0, [router_core])  # The router inherits it.
-    with running("router", MODEL, "--bridge", bridge, "--port", port, "--quiet") as router:
+    # The router would otherwise refuse most streams, as too many for one worker.
+    settings = "--bridge", bridge, "--port", port, "--quiet", "--max-queue-time", "1000000s"
+    with running("router", MODEL, *settings) as router:
         os.sched_setaffinity(0, ours)
         with closing(Links("prefill-toy")) as links:
             uvloop.run(measure(ToyWorker(links, bridge), psutil.Process(router.pid), port, options))
