@@ -74,9 +74,8 @@ def idle_metrics(client: httpx.Client) -> str:
 
 def metric(page: str, name: str, **labels: str) -> float:
     """The sum of the series on a /metrics page that have this name and these labels."""
-    page = "\n".join(
-        line for line in page.splitlines() if line.startswith(name)
-    )  # Parsing is slow.
+    # Parsing the whole page is slow.
+    page = "\n".join(line for line in page.splitlines() if line.startswith(name))
     return sum(
         sample.value
         for family in text_string_to_metric_families(page)

@@ -95,7 +95,7 @@ class StreamReader:
             reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
             if content or reasoning:
                 answer.chunks.append(seconds)
-                answer.text += content
+                answer.text += str(content)  # Some servers send a list of parts.
                 if self._on_text:
                     self._on_text(content, reasoning)
             answer.finish_reason = choice.get("finish_reason") or answer.finish_reason

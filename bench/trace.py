@@ -48,7 +48,8 @@ def _lines(file: Path) -> Iterable[str]:
     except OSError as error:
         raise BenchError(f"cannot read {file}: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        number = len(error.object[: error.start + 1].splitlines())
+        before = error.object[: error.start].decode(error.encoding, "replace")
+        number = io.StringIO(before, newline=None).read().count("\n") + 1
         cause = f"not {error.encoding.upper()} text: save the file as UTF-8"
         raise BenchError(f"{file}, line {number}: {cause}") from None
 

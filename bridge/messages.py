@@ -218,7 +218,7 @@ class Attempt(Struct, frozen=True):
     limit: Count  # The length at which the sequence ends.
     sampling: Sampling
     prompt_length: Count = 0
-    score_from: Annotated[int, Meta(ge=1)] | None = None  # TokenIds logprobs are wanted from here.
+    score_from: Annotated[int, Meta(ge=1)] | None = None  # Prompt logprobs are wanted from here.
     salt: str = ""  # Only attempts with the same one share KV.
     request: int = 0  # Counts arrivals at the router. A request's samples have the same.
     priority: int = 0  # The lowest goes first.

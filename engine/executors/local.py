@@ -42,13 +42,16 @@ class LocalExecutor(Executor):
     def _best_micro_batches(self, decoding: list[Sequence]) -> int:
         """While one is verified, a remote drafter makes and sends the others' drafts."""
         slo, delay = self._slo, max(sequence.proposer.delay for sequence in decoding)
+        counts = slo.micro_batch_counts(len(decoding), _MOST_MICRO_BATCHES if delay else 1)
+        if len(counts) == 1:
+            return counts[0]
+        plain = plain_load(decoding)
 
         def seconds(count: int) -> float:
-            load = micro_batch_load(plain_load(decoding), count, slo.rows_each)
-            return max(count * (step := slo.roofline.seconds(load)), step + delay)
+            step = slo.roofline.seconds(micro_batch_load(plain, count, slo.rows_each))
+            return max(count * step, step + delay)
 
-        counts = slo.micro_batch_counts(len(decoding), _MOST_MICRO_BATCHES if delay else 1)
-        return min(counts, key=seconds) if len(counts) > 1 else counts[0]
+        return min(counts, key=seconds)
 
     def round_seconds(self, decoding: list[Sequence]) -> float:
         return self._slo.costs.assured().seconds(plain_load(decoding))

@@ -82,9 +82,7 @@ class SimulatedEngine(Engine):
         )
         config = question.model.config
         super().__init__(config, backend, blocks, machine.limits, machine.kv_tokens, slo)
-        self.layerwise = (
-            None  # No step runs a layer at a time: `remote` stands for those that would.
-        )
+        self.layerwise = None  # `remote` stands for the steps that would run a layer at a time.
         self.remote = MicroBatchExecutor(slo)
         self.machine, self._question, self._layout = machine, question, layout
         self.step_seconds, self.stride = 0.0, 1  # Of the steps in flight.

@@ -63,6 +63,11 @@ def test_another_encoding_is_not_guessed(read):
         read(f'{SECOND}\n{{"prompt": "Café"}}'.encode("cp1252"))
 
 
+def test_a_file_in_utf_16_that_was_cut_short_is_refused_at_its_line(read):
+    with pytest.raises(BenchError, match=r"line 3: not UTF-16"):
+        read(f"{SECOND}\r\n{SECOND}\r\n{SECOND}".encode("utf-16")[:-1])
+
+
 def test_an_empty_trace_is_refused(read):
     with pytest.raises(BenchError, match="holds no requests"):
         read(b"\n")
