@@ -14,6 +14,7 @@ _USUAL_FREE_ROWS = 4
 LEARNING_RATE = 0.2
 _CONTRAST_GAIN = 2
 _FADING = 0.01
+_LEAST_UNTRIED = 0.1  # A few rows confirm no price, even if by that price arithmetic bounds them.
 _SURPRISE = log(1.5)  # One step that was interrupted moves the estimate no more than this would.
 
 
@@ -112,7 +113,8 @@ class Roofline:
         error /= max(1, rate * (1 + _CONTRAST_GAIN * contrast**2))  # Never past what was measured.
         tilt = _CONTRAST_GAIN * error * contrast
         # Rows that look dear are never tried, and so never found cheap. Unconfirmed, that fades.
-        fades = usual**_KNEE * (self.row * _USUAL_FREE_ROWS > self.read)
+        untried = max(usual**_KNEE, _LEAST_UNTRIED * (load.rows < _USUAL_FREE_ROWS))
+        fades = untried * (self.row * _USUAL_FREE_ROWS > self.read)
         read, row = error + tilt * (1 - usual), error - tilt * usual - _FADING * fades
         return self.scaled(exp(read), exp(row))
 

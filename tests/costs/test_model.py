@@ -58,13 +58,21 @@ def test_fewer_cores_are_first_taken_to_have_fewer_free_rows(target):
     assert (costs.on(2).free_rows, costs.on(1).free_rows) == (6, 3)
 
 
-@pytest.mark.parametrize(("rows", "error"), [(1, 3), (1, 5), (2, 2)])
+@pytest.mark.parametrize(("rows", "error"), [(1, 3), (1, 5), (2, 2), (3, 2), (3, 4)])
 def test_rows_that_a_slow_trial_made_look_dear_do_not_stay_so(target, rows, error):
     costs = CostModel(Roofline.guessed(target.config), own_cores=1)
     costs.begin(1, 0.087, 48, error * 1.026)
     for _ in range(3000):
         costs.learn(1, StepLoad(rows), MILLISECONDS[1][rows] / 1000)
     assert costs.on(1).free_rows == 4
+
+
+def test_rows_that_are_dear_stay_so_while_steps_differ(target):
+    costs, chance = CostModel(Roofline.guessed(target.config), own_cores=1), random.Random(0)
+    costs.begin(1, 0.1, 48, 48 * 0.07)
+    for rows in chance.choices([1, 2, 3], k=3000):
+        costs.learn(1, StepLoad(rows), (0.1**4 + (0.07 * rows) ** 4) ** 0.25)
+    assert costs.on(1).row == pytest.approx(0.07, rel=0.1)
 
 
 def test_one_slow_early_step_is_not_exaggerated(target):
