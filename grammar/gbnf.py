@@ -6,6 +6,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 _ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 _TOKEN = re.compile(r'#.*|"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|[\w-]+|\.')
+_LARK_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|//.*|/(?:\\.|[^/\\])*/|%.*|\b([A-Za-z_]\w*)')
 _CHARACTER = re.compile(r"\\(u[0-9a-fA-F]{4}|U00[01][0-9a-fA-F]{5})|\\([][])|\\.|(?!^)([&~[])")
 _RESPELLED = {".": r'([^\n] | "\n")', "start": "start--"}  # The converter's name for `root`.
 
@@ -18,12 +19,20 @@ def as_lark(text: str) -> str:
         lark = gbnf_to_lark(_TOKEN.sub(_respell, text))
     except Exception as error:  # The converter raises nothing narrower.
         raise ValueError(f"it is neither GBNF nor Lark ({error})") from None
-    # Terminals match greedily, so one can eat what should follow it. GBNF has none, and a grammar
-    # without recursion, whose only rule is then `start`, keeps its meaning as a single terminal.
-    unquoted = re.sub(r'"(?:\\.|[^"\\])*"|//.*|/(?:\\.|[^/\\])*/|%.*', "", lark)
-    if re.findall(r"\b[a-z]\w*", unquoted) == ["start"]:
+    # Lark's terminals match greedily, so one can eat what should follow it, and GBNF has none. A
+    # grammar without recursion keeps its meaning as a single terminal, and any other with a
+    # terminal for each character.
+    rules = [name for name in _LARK_TOKEN.findall(lark) if name and not name.isupper()]
+    if rules == ["start"]:
         return lark.replace("\nstart:", "\nstart: ROOT\nROOT:", 1)
-    return lark
+    return _LARK_TOKEN.sub(_without_long_terminals, lark)
+
+
+def _without_long_terminals(token: re.Match[str]) -> str:
+    text = token[0]
+    if text[0] == '"' and (characters := re.findall(r"\\x..|\\?.", text[1:-1])):
+        return "(" + " ".join(f'"{each}"' for each in characters) + ")"
+    return f"t-{text.lower()}" if token[1] and text.isupper() else text
 
 
 def _respell(token: re.Match[str]) -> str:

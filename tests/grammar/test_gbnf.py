@@ -1,0 +1,55 @@
+import random
+from itertools import product
+
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from twinpool.grammar.gbnf import as_lark
+
+LONGEST = 5
+TEXTS = ["".join(each) for size in range(LONGEST + 1) for each in product("ab", repeat=size)]
+# Each with the texts that it stands for.
+ITEMS = {
+    '"a"': {"a"},
+    '"ab"': {"ab"},
+    '"bba"': {"bba"},
+    '"b"?': {"", "b"},
+    "[ab]": {"a", "b"},
+    "[a]+": {"a" * size for size in range(1, LONGEST + 1)},
+    '"ab"*': {"", "ab", "abab"},
+    '("a" | "ab")': {"a", "ab"},
+    "[b]{1,2}": {"b", "bb"},
+}
+NAMES = "root", "left-part", "Other"
+
+
+def sentences(rules):
+    found = ITEMS | {name: set() for name in rules}
+    while True:
+        before = sum(map(len, found.values()))
+        for name, options in rules.items():
+            for items in options:
+                texts = {""}
+                for item in items:
+                    texts = {a + b for a in texts for b in found[item] if len(a + b) <= LONGEST}
+                found[name] |= texts
+        if sum(map(len, found.values())) == before:
+            return found["root"]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_random_grammar_accepts_its_sentences_and_no_others(seed):
+    chance = random.Random(seed)
+
+    def some(items):
+        return chance.choices(items, k=chance.randint(1, 3))
+
+    rules = {name: [some([*ITEMS]), some([*ITEMS, *NAMES * 2])] for name in NAMES}
+    text = "\n".join(f"{name} ::= {' | '.join(map(' '.join, rules[name]))}" for name in NAMES)
+    start = LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_lark(as_lark(text)), log_level=0)
+
+    def accepts(sentence):
+        matcher = start.deep_copy()
+        return matcher.consume_tokens(list(sentence.encode())) and matcher.is_accepting()
+
+    assert set(filter(accepts, TEXTS)) == sentences(rules), text
