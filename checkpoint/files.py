@@ -20,7 +20,7 @@ from .reading import read_config
 from .store import memo
 from .tensors import SafetensorsReader, TensorReader
 from .tokens import configured_end_tokens, grammar_tokenizer, read_tokenizer, stored_tokenizer
-from .weights import ADAPTER, INDEX, USE_THE_ORIGINAL, weight_names
+from .weights import ADAPTER, INDEX, USE_THE_ORIGINAL, preferred_file, weight_names
 
 NAMED_TEMPLATES = "additional_chat_templates"
 _ESSENTIAL_FILES = [
@@ -85,21 +85,35 @@ class Checkpoint:
         ends = configured_end_tokens(self.folder, self.config.vocab_size)
         vocabulary = stored_tokenizer(self.name, self.folder).get_vocab()
         return {
-            "weights": self.revision or _digest([_file_digest(p) for p in self.weight_files()]),
+            "weights": self._weights_digest(),
             "configuration": _digest(_identifying(replace(self.config, end_tokens=ends))),
             "tokenizer": _digest(sorted(vocabulary.items())),
         }
 
+    def _weights_digest(self) -> str:
+        """A commit stands for its weights, unless it has several sets of them."""
+        if not self.revision:
+            return _digest([_file_digest(path) for path in self.weight_files()])
+        preferred = preferred_file(self.folder, self._file_names())
+        return _digest((self.revision, preferred)) if preferred else self.revision
+
     def _weight_names(self) -> list[str]:
-        present = [path.name for path in self.folder.iterdir() if path.exists()]
         try:
-            return weight_names(self.name, self.folder, present)
+            names = weight_names(self.name, self.folder, self._file_names())
         except CheckpointError:
-            if not self.revision:
-                raise
-        names = weight_names(self.name, self.folder, hub.list_files(self.name, self.revision))
-        hub.download_weights(self.name, self.revision, names)
+            if self.revision:
+                hub.list_files(self.name, self.revision)  # If this fails, it is the true cause.
+            raise
+        if self.revision and not all((self.folder / name).exists() for name in names):
+            hub.download_weights(self.name, self.revision, names)
         return names
+
+    def _file_names(self) -> list[str]:
+        """A commit's. For a folder, or if the hub has never listed them, those that are here."""
+        if self.revision:
+            with suppress(CheckpointError):
+                return hub.list_files(self.name, self.revision)
+        return [path.name for path in self.folder.iterdir() if path.exists()]
 
 
 def find(name: str, revision: str | None = None) -> Checkpoint:

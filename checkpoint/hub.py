@@ -3,14 +3,20 @@
 Its library is slow to import, and a model in a folder does without it.
 """
 
+import hashlib
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from .config import CheckpointError
+from .store import memo
 
 log = logging.getLogger(__name__)
+
+_SECONDS = 10  # For the hub to list a commit's files, as its library allows for a file's header.
 
 
 def download_metadata(
@@ -21,24 +27,25 @@ def download_metadata(
     from huggingface_hub.errors import LocalEntryNotFoundError
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    download = partial(snapshot_download, name, revision=revision)
     with _errors(name, "is not a folder, and the hub did not give it"), disable_progress_bars():
         try:
-            return Path(snapshot_download(name, revision=revision, allow_patterns=files))
-        except LocalEntryNotFoundError:
+            if revision:  # Or the library misses the hub only in a download, which it retries.
+                _listing(name, revision)
+            return Path(download(allow_patterns=files))
+        except Exception:
             with suppress(LocalEntryNotFoundError):
-                folder = snapshot_download(
-                    name, revision=revision, allow_patterns=essential, local_files_only=True
-                )
+                return Path(download(allow_patterns=files, local_files_only=True))
+            with suppress(LocalEntryNotFoundError):
+                folder = download(allow_patterns=essential, local_files_only=True)
                 log.warning("With no hub, %s is used without some of its tokenizer's files.", name)
                 return Path(folder)
             raise
 
 
 def list_files(name: str, revision: str) -> list[str]:
-    from huggingface_hub import list_repo_files
-
     with _errors(name, "has weights yet to download, and the hub did not list them"):
-        return list_repo_files(name, revision=revision)
+        return _listing(name, revision)
 
 
 def download_weights(name: str, revision: str, files: list[str]) -> None:
@@ -46,6 +53,19 @@ def download_weights(name: str, revision: str, files: list[str]) -> None:
 
     with _errors(name, "has weights yet to download, and the hub did not give them"):
         snapshot_download(name, revision=revision, allow_patterns=files)
+
+
+def _listing(name: str, revision: str) -> list[str]:
+    """A commit never changes, so the hub is asked once."""
+
+    def ask() -> str:
+        from huggingface_hub import model_info  # `list_repo_files` retries for half a minute.
+
+        siblings = model_info(name, revision=revision, timeout=_SECONDS).siblings or []
+        return json.dumps([each.rfilename for each in siblings])
+
+    key = hashlib.sha256(f"{name}@{revision}".encode()).hexdigest()[:32]
+    return json.loads(memo(f"{key}.files-v1", ask))
 
 
 @contextmanager

@@ -15,8 +15,7 @@ _SHARD = re.compile(r"(model[^/]*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)")
 
 def weight_names(name: str, folder: Path, files: Collection[str]) -> list[str]:
     """Of `files`, those that transformers would load, or else a set of shards with no index."""
-    named = read_json(folder / "config.json").get("transformers_weights")
-    first = Path(str(named)).name if named else _SINGLE if _SINGLE in files else INDEX
+    first = _first_choice(folder, files)
     if first.endswith(".safetensors"):
         wanted = [first]
     elif isinstance(index := read_json(folder / first).get("weight_map"), dict) and index:
@@ -32,6 +31,12 @@ def weight_names(name: str, folder: Path, files: Collection[str]) -> list[str]:
     return wanted
 
 
+def preferred_file(folder: Path, files: Collection[str]) -> str | None:
+    """The file that is read although an index, or model.safetensors, may name other weights."""
+    first = _first_choice(folder, files)
+    return None if first == INDEX or (first == _SINGLE and INDEX not in files) else first
+
+
 def refuse_other_formats(name: str, folder: Path, files: Collection[str]) -> None:
     """For a checkpoint that lacks some of its files, because it is another kind of thing."""
     if ADAPTER in files:
@@ -42,6 +47,11 @@ def refuse_other_formats(name: str, folder: Path, files: Collection[str]) -> Non
         )
     if "gguf" in Path(name).name.lower() or any(each.endswith(".gguf") for each in files):
         raise CheckpointError(f"{name} is in GGUF format; {USE_THE_ORIGINAL}")
+
+
+def _first_choice(folder: Path, files: Collection[str]) -> str:
+    named = read_json(folder / "config.json").get("transformers_weights")
+    return Path(str(named)).name if named else _SINGLE if _SINGLE in files else INDEX
 
 
 def _numbered_shards(name: str, files: Collection[str]) -> list[str]:

@@ -11,6 +11,9 @@ import pytest
 import tiny
 from hub import serving_hub
 
+COMMIT = "a" * 40
+SHARDS = [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)]
+
 ASK = """
 import json, sys
 from twinpool.checkpoint.config import CheckpointError
@@ -19,9 +22,11 @@ from twinpool.server.text.template import load_templates
 
 def answer(name):
     try:
-        model = find(name, find(name).revision)  # As the router does, and then a worker.
-        model.identity
-        return [path.name for path in model.weight_files()] + list(load_templates(model, None))
+        name, _, commit = name.partition("@")
+        model = find(name, commit or find(name).revision)  # As the router does, and then a worker.
+        weights = model.identity["weights"]
+        names = [path.name for path in model.weight_files()]
+        return [weights, *names] if commit else names + list(load_templates(model, None))
     except CheckpointError as error:
         return str(error)
 
@@ -35,6 +40,7 @@ def hub(target, tmp_path_factory):
     shards = tiny.save_model(root / "shards", shard="600KB")
     stale, partial = (shutil.copytree(shards, root / name) for name in ("stale", "partial"))
     shutil.copy(target.folder / "model.safetensors", stale)
+    shutil.copytree(stale, root / "both")
     (partial / "model-00002-of-00002.safetensors").unlink()
     (shards / "model.safetensors.index.json").unlink()
     (shards / "consolidated.safetensors").write_text("The same weights again")
@@ -53,14 +59,14 @@ def hub(target, tmp_path_factory):
 
 def ask(hub, *names, **variables):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(hub.home), "NO_PROXY": "*"} | variables
+    environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(hub.home), "NO_PROXY": "*"}
+    environment |= {"TWINPOOL_CACHE": str(hub.home / "twinpool")} | variables
     command = [sys.executable, "-P", "-c", ASK, *names]
     return json.loads(subprocess.check_output(command, env=environment, timeout=60))
 
 
 def test_shards_with_no_index_and_named_templates_are_downloaded(hub):
-    shards = [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)]
-    assert hub.answers["org/shards"] == [*shards, "default", "tool_use"]
+    assert hub.answers["org/shards"] == [*SHARDS, "default", "tool_use"]
     assert not hub.downloads["org/shards", "consolidated.safetensors"]
 
 
@@ -85,6 +91,29 @@ def test_a_download_by_an_older_release_serves_offline(hub):
     (never_fetched,) = hub.home.glob("hub/*shards/snapshots/*/special_tokens_map.json")
     never_fetched.unlink()
     assert ask(hub, "org/shards", HF_HUB_OFFLINE="1")["org/shards"] == hub.answers["org/shards"]
+
+
+def test_a_worker_with_an_older_download_does_not_wait_for_a_hub_that_is_down(hub, tmp_path):
+    (snapshot,) = hub.home.glob("hub/*shards/snapshots/*")
+    (snapshot / "special_tokens_map.json").unlink(missing_ok=True)
+    name = f"org/shards@{COMMIT}"
+    with serving_hub("127.0.0.1") as down:
+        down.is_down = True
+        answer = ask(hub, name, HF_ENDPOINT=down.url, TWINPOOL_CACHE=str(tmp_path))[name]
+    assert answer == [COMMIT, *SHARDS]
+    assert down.refused and not [path for path in down.refused if "/resolve/" in path]
+
+
+def test_shards_and_a_single_file_of_one_commit_are_not_taken_for_each_other(hub, tmp_path):
+    (snapshot,) = hub.home.glob("hub/*both/snapshots/*")
+    (snapshot / "model.safetensors").unlink()
+    for shard in SHARDS:  # As an earlier release downloaded them.
+        shutil.copy(hub.models["org/both"].folder / shard, snapshot)
+    name, cache = f"org/both@{COMMIT}", str(tmp_path)
+    assert ask(hub, name, HF_HUB_OFFLINE="1", TWINPOOL_CACHE=cache)[name] == [COMMIT, *SHARDS]
+    weights, *files = ask(hub, name, TWINPOOL_CACHE=cache)[name]
+    assert weights != COMMIT and files == ["model.safetensors"]
+    assert ask(hub, name, HF_HUB_OFFLINE="1")[name] == [weights, *files]
 
 
 def test_an_interrupted_download_is_not_served_offline(hub):

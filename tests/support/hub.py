@@ -29,6 +29,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         """Answers in full, except with a file, which it returns."""
+        if self.server.is_down:
+            self.server.refused.append(self.path)
+            return self.send_error(503)
         route = _ROUTE.match(self.path)
         if not route or route[1] not in self.server.models:
             return self.send_error(404)
@@ -38,7 +41,8 @@ class _Handler(BaseHTTPRequestHandler):
             str(p.relative_to(model.folder)): p for p in model.folder.rglob("*") if p.is_file()
         }
         if kind == "revision":
-            return self._json({"id": self._name, "sha": model.revision})
+            siblings = [{"rfilename": name} for name in files]
+            return self._json({"id": self._name, "sha": model.revision, "siblings": siblings})
         if kind == "tree":
             return self._json(
                 [
@@ -74,6 +78,7 @@ def serving_hub(host, names=(), folders=None):
     """`names` are models of the real hub. `folders` gives a folder for each other name."""
     with ThreadingHTTPServer((host, 0), _Handler) as server:
         server.url, server.downloads = f"http://{host}:{server.server_port}", Counter()
+        server.is_down, server.refused = False, []
         server.models = {name: find(name) for name in names}
         for model in server.models.values():
             model.weight_files()
