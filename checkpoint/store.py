@@ -111,8 +111,13 @@ class Entry:
     weights: str  # Of packed weights: `Checkpoint.identity["weights"]`, if the file says it.
 
     @property
+    def precision(self) -> str:
+        """Of packed weights."""
+        return self.name.partition(".")[2].rpartition("-v")[0]
+
+    @property
     def is_weights(self) -> bool:
-        return bool(self.weights or re.search(r"\.int\d-", self.name))
+        return bool(self.weights or re.fullmatch(r"int\d", self.precision))
 
     def remove(self, model: str) -> tuple[str, ...]:
         """Deletes the file, unless other models use it too. Returns those.

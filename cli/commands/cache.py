@@ -43,8 +43,10 @@ def list_models() -> None:
     downloads = _downloads()
     models = _by_model(downloads)
     for name, entries in sorted(models.items(), key=lambda each: -_size(each[1])):
+        precisions = ", ".join(sorted({each.precision for each in entries if each.is_weights}))
+        notes = filter(None, [precisions, _note(name, entries, downloads)])
         print(f"{decimal(_size(entries)):>10}  {escaped(name)}")
-        print(f"{'':12}{escaped(_note(name, entries, downloads))}")
+        print(f"{'':12}{escaped('; '.join(notes))}")
     total = _size({entry for entries in models.values() for entry in entries})
     print(f"{decimal(total):>10}  in all, in {store_folder()}")
     if downloads:

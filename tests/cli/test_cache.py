@@ -41,12 +41,18 @@ def test_a_model_is_removed_while_it_runs_and_others_stay(target, drafter, cache
     assert np.array_equal(running, repacked)
 
 
+def test_each_precision_of_a_model_is_named(target):
+    for precision in "int8", "int4":
+        tiny.backend(target, precision=precision)
+    assert f"{target.name}\n{'':12}int4, int8; from that folder" in run("list")
+
+
 def test_a_model_whose_folder_is_gone_is_listed_and_removed(target, tmp_path, cache):
     folder = shutil.copytree(target.folder, tmp_path / "model")
     tiny.backend(find(str(folder)))
     assert "gone" not in run("list")
     shutil.rmtree(folder)
-    assert f"{folder}\n{'':12}its source is gone" in run("list")
+    assert f"{folder}\n{'':12}int8; its source is gone" in run("list")
     run("remove", folder)
     assert not list(cache.glob("*.int8-v1"))
 
@@ -83,7 +89,7 @@ def test_a_hub_download_names_an_old_file_and_is_never_removed(tmp_path, cache):
     (weights := snapshot / "model.safetensors").write_bytes(bytes(7000))
     cache.mkdir()
     (packed := cache / f"{'b' * 32}.int8-v1").write_text(f"twinpool int8 v1 avx2 {commit} 12")
-    assert f"org/name\n{'':12}from a download of 7.0 kB in {repository}" in run("list")
+    assert f"org/name\n{'':12}int8; from a download of 7.0 kB in {repository}" in run("list")
     assert "hf cache rm model/org/name" in run("remove", "org/name")
     assert weights.exists() and not packed.exists()
     assert "hf cache rm model/org/name" in run("remove", "org/name")  # As if never packed.
