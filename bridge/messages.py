@@ -5,12 +5,13 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 # Raise when a message is added or changed. Peers of different versions refuse each other.
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 MAX_LOGPROBS = 20
 HEARTBEAT_SECONDS = 0.25
 
 PoolName = Literal["prefill", "decode"]
 Precision = Literal["int4", "int6", "int8", "bfloat16", "float32"]
+KvPrecision = Literal["int8"]
 Finish = Literal["stop", "length"]
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -57,6 +58,7 @@ class Deployment(Struct, frozen=True):
     trace: bool = False  # Whether heartbeats carry a span for each message, as for each step.
     prefix_cache: bool = True
     ffn_only: bool = False  # Whether decode workers hold nothing but feed-forward weights.
+    kv_precision: KvPrecision | None = None  # As `precision`. None leaves KV in floats.
 
 
 class Speed(Struct, frozen=True, array_like=True):
@@ -122,6 +124,8 @@ class WorkerInfo(Struct, frozen=True):
     borrowed_cores: Count = 0
     ranks: Positive = 1  # `cores` and `memory` are each one's.
     prefill_only: bool = False  # It prefills for `split`, and decodes nothing.
+    kv_dtype: Id = "float16"
+    quantization: Id | None = None  # The checkpoint's own, such as Q4_K_M.
 
 
 class Hello(Message, frozen=True):

@@ -4,7 +4,7 @@ from fnmatch import fnmatch
 from typing import Any
 
 _PROCESS = "log-format", "quiet", "trace", "drain-time", "health-file"
-_CACHES = "no-prefix-cache", "host-cache", "disk-cache*"
+_CACHES = "kv-precision", "no-prefix-cache", "host-cache", "disk-cache*"
 _SERVER = {
     "Model": ("draft-model", "served-model-name", "chat-template", "precision", "max-context"),
     "HTTP": ("host", "port", "api-key", "cors-origins", "clamp-max-tokens"),
@@ -29,7 +29,7 @@ _BENCH = {
     "Results": ("*-limit", "json", "plot"),
 }
 _PLAN = {
-    "Model": ("draft-model", "acceptance", "precision"),
+    "Model": ("draft-model", "acceptance", "*precision"),
     "Load": ("*-tokens", "rate", "concurrency", "trace", "requests"),
     "Limits": ("*-limit",),
     "Hardware": ("device", "catalogue", "link", "round-trip", "chip-*", "step-overhead"),

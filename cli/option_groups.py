@@ -82,6 +82,9 @@ class PoolOptions:
         int | None, size("A worker's budget, such as 4GiB. Default: from free memory.")
     ] = None
     precision: Annotated[o.PrecisionChoice, option("auto is the router's --precision.")] = "auto"
+    kv_precision: Annotated[o.KvPrecisionChoice, option("auto is the router's --kv-precision.")] = (
+        "auto"
+    )
     block_size: Annotated[
         int | None,
         option(
@@ -175,6 +178,9 @@ class RouterOptions:
     ] = ""
     no_prefix_cache: Annotated[bool, option("Disable prefix caching.")] = False
     precision: Annotated[o.PrecisionChoice, option("auto: int8 on CPUs, else bfloat16.")] = "auto"
+    kv_precision: Annotated[
+        o.KvPrecisionChoice, option("int8 halves the KV cache. auto keeps it in floats.")
+    ] = "auto"
     max_context: Annotated[
         int | None, count("Tokens of prompt and answer. Default: the most that fit.", 2)
     ] = None
@@ -214,6 +220,7 @@ class RouterOptions:
             draft_model=self.draft_model or default_drafter,
             path=None if self.path == "auto" else self.path,
             precision=None if self.precision == "auto" else self.precision,
+            kv_precision=None if self.kv_precision == "auto" else self.kv_precision,
             max_context=self.max_context,
             clamps_max_tokens=self.clamp_max_tokens,
             max_queue_seconds=self.max_queue_time,

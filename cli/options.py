@@ -19,6 +19,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 PathChoice = Literal["auto", "split", "draft", "attention", "local"]
 PrecisionChoice = Literal["auto", "int4", "int6", "int8", "bfloat16", "float32"]
+KvPrecisionChoice = Literal["auto", "int8"]
 
 
 Command = Callable[..., None]

@@ -185,8 +185,10 @@ def _announcement(router: Router, url: str) -> str:
         paths = [p for p in PATHS if serves(worker, p) and usual_placement(router.registry, p)]
         ranks = f"{info.ranks} ranks, each " if info.ranks > 1 else ""
         shards = f", {info.ffn_shards.in_words}" if info.ffn_shards and not info.target else ""
+        kv = ", int8 KV" * (info.kv_dtype == "int8")
+        weights = info.quantization or info.precision
         lines.append(
-            f"  {info.pool:8} {info.device} ({info.kernels}, {info.precision}), "
+            f"  {info.pool:8} {info.device} ({info.kernels}, {weights}{kv}), "
             f"{ranks}{info.cores} {'core' if info.cores == 1 else 'cores'}, "
             f"{size_text(info.memory)}, paths: {', '.join(paths)}{shards}"
         )

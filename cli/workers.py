@@ -50,13 +50,14 @@ def run_one(
         # Under `serve`, errors go to the parent on stdout, and it prints only one worker's.
         with one_line_failures(errors := sys.stdout if share_json else sys.stderr):
             precision = None if own.precision == "auto" else own.precision
+            kv_precision = None if own.kv_precision == "auto" else own.kv_precision
             settings = WorkerSettings(
                 Addresses(own.router, own.bridge_port, own.advertise, own.bridge_host),
                 joining.keys(),
                 own.memory,
                 _devices(name, own, require_gpu, are_assigned=bool(share_json)),
                 "context" if own.context_parallel > 1 else "tensor",
-                LoadSettings(precision, own.block_size, caches.settings()),
+                LoadSettings(precision, own.block_size, caches.settings(), kv_precision),
                 joining.drain_time,
                 HealthFile(Path(own.health_file) if own.health_file else None),
             )

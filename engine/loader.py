@@ -9,13 +9,14 @@ import os
 import platform
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 from math import lcm
 from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..bridge.messages import Precision
+from ..bridge.messages import KvPrecision, Precision
 from ..checkpoint.config import CheckpointError, ModelConfig
 from ..checkpoint.files import Checkpoint
 from ..checkpoint.store import stored
@@ -74,12 +75,19 @@ def storage_for(
     processor: Processor,
     precision: Precision | None,
     block_tokens: int | None,
+    kv_precision: KvPrecision | None = None,
 ) -> Storage:
     """Tuned kernels that have agreed with the reference on this device, or else the reference."""
     config, device = checkpoint.config, processor.device
     size = block_tokens or (cpu.BLOCK if device == "cpu" else _GPU_BLOCK_TOKENS)
-    if processor.group:
-        return _group_storage(checkpoint, processor, processor.group.size, precision, size)
+    if kv_precision and config.head_size % 4:
+        raise CheckpointError(
+            f"{checkpoint.name} cannot have {kv_precision} KV: its heads have {config.head_size} "
+            "numbers, and not a multiple of 4; give no --kv-precision"
+        )
+    if group := processor.group:
+        return _group_storage(checkpoint, processor, group.size, precision, size, kv_precision)
+    storage_on = partial(Storage, block_tokens=size, kv_precision=kv_precision)
     obstacle = quantization_obstacle(config, device)
     if precision in QUANTIZED and obstacle:
         raise CheckpointError(
@@ -89,30 +97,35 @@ def storage_for(
         precision = precision or "bfloat16"
     precision = precision or ("float32" if obstacle else "int8")
     if not config.is_native:
-        return Storage("transformers", precision, size)
+        return storage_on("transformers", precision)
 
     tuned: list[Storage] = []
     if device.startswith("cuda"):
         if precision in QUANTIZED and precision not in CUDA_BITS:
             others = " or ".join(CUDA_BITS)
             raise CheckpointError(f"{precision} runs only on a CPU; on {device}, use {others}")
-        tuned = [Storage("cuda", precision, size)]
+        tuned = [storage_on("cuda", precision)]
     elif precision in QUANTIZED:
         if size != cpu.BLOCK:
             raise CheckpointError(
                 f"{precision} on a CPU has blocks of {cpu.BLOCK} tokens; give no block size"
             )
         known = cpu.instruction_sets()
-        tuned = [Storage(isa, precision) for isa in known[known.index(processor.isa) :]]
+        tuned = [storage_on(isa, precision) for isa in known[known.index(processor.isa) :]]
     for storage in tuned:
         if not (fault := _fault_of(storage, config, processor)):
             return storage
         log.warning("The %s kernels are not used on %s: %s.", storage.kernels, device, fault)
-    return Storage("torch", "bfloat16" if precision in QUANTIZED else precision, size)
+    return storage_on("torch", "bfloat16" if precision in QUANTIZED else precision)
 
 
 def _group_storage(
-    checkpoint: Checkpoint, processor: Processor, ranks: int, precision: Precision | None, size: int
+    checkpoint: Checkpoint,
+    processor: Processor,
+    ranks: int,
+    precision: Precision | None,
+    size: int,
+    kv_precision: KvPrecision | None,
 ) -> Storage:
     config, name, is_tensor = checkpoint.config, checkpoint.name, processor.parallel == "tensor"
     if not config.is_native:
@@ -135,10 +148,10 @@ def _group_storage(
     if not is_tensor:
         if (size := lcm(size, ranks)) > _LARGEST_BLOCK:
             raise CheckpointError(f"{ranks} ranks cannot divide such blocks; give no block size")
-        return Storage("torch", precision, size, context_ranks=ranks)
+        return Storage("torch", precision, size, context_ranks=ranks, kv_precision=kv_precision)
     share = replace(checkpoint, config=config.per_rank(ranks))
     alone = replace(processor, group=None)
-    return replace(storage_for(share, alone, precision, size), tensor_ranks=ranks)
+    return replace(storage_for(share, alone, precision, size, kv_precision), tensor_ranks=ranks)
 
 
 def load_backend(
@@ -162,8 +175,8 @@ def load_backend(
     from .backends.on_torch import tensor_backend
     from .quantization.tensors import Tensors
 
-    device = torch.device(processor.device)
-    cache = DeviceCache(storage.kv_format(config), blocks, storage.block_tokens, device)
+    kv, device = storage.kv_format(config), torch.device(processor.device)
+    cache = DeviceCache(kv, blocks, storage.block_tokens, device, storage.dtype)
     if storage.kernels == "transformers":
         from .backends.modules import TransformersBackend
 
@@ -237,9 +250,9 @@ def _try(storage: Storage, config: ModelConfig, processor: Processor) -> None:
         from .backends.cuda.backend import CudaBackend
         from .backends.cuda.ops import Rounded
 
-        cache = DeviceCache(kv, blocks, storage.block_tokens, device)
+        cache = DeviceCache(kv, blocks, storage.block_tokens, device, storage.dtype)
         backend = CudaBackend(small, source, cache, trial.CAPACITY, storage.precision)
         source = Rounded(source, storage.precision)
     error = trial.disagreement(backend, small, source, device, storage.precision)
-    if not error < trial.tolerance(storage.precision):
+    if not error < trial.tolerance(storage.kv_precision or storage.precision):
         raise ArithmeticError(f"their logits differ from the torch back end's by {error:.0%}")

@@ -100,8 +100,8 @@ class Program:
         self,
         qkv: _Floats,
         rope_cache: _Floats,
-        keys: _Halves,
-        values: _Halves,
+        keys: NDArray[np.unsignedinteger],
+        values: NDArray[np.unsignedinteger],
         window: int,
         out: _Floats,
     ) -> None: ...

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .layout import KvFormat, Region
+from .layout import LEAST_PEAK, KvFormat, Region
 from .prefix import blocks_for
 
 
@@ -16,14 +16,36 @@ class DeviceCache:
     """On a GPU, writes queue behind the steps, and reads overtake them on a side stream."""
 
     def __init__(
-        self, kv_format: KvFormat, blocks: int, block_tokens: int, device: torch.device
+        self,
+        kv_format: KvFormat,
+        blocks: int,
+        block_tokens: int,
+        device: torch.device,
+        compute_dtype: str | None = None,
     ) -> None:
+        """Only int8 KV needs a `compute_dtype`, since the model cannot compute in that."""
         self.format, self.block_tokens = kv_format, block_tokens
-        shape = 2, kv_format.layers, blocks * block_tokens, kv_format.heads, kv_format.head_size
-        self.kv = torch.zeros(shape, dtype=getattr(torch, kv_format.dtype), device=device)
+        self.compute_dtype, held = compute_dtype or kv_format.dtype, getattr(torch, kv_format.dtype)
+        self.like = torch.empty(0, dtype=getattr(torch, self.compute_dtype), device=device)
+        slots, width = blocks * block_tokens, kv_format.head_bytes // held.itemsize
+        shape = 2, kv_format.layers, slots, kv_format.heads, width
+        self.kv = torch.zeros(shape, dtype=held, device=device)
         self.keys, self.values = self.kv  # Each is [layer][slot][head][dim].
         on_gpu = device.type == "cuda" and torch.cuda.is_available()
         self._side = torch.cuda.Stream(device) if on_gpu else None
+
+    def encoded(self, heads: Tensor) -> Tensor:
+        """Keys or values, [...][dim], as the cache holds them."""
+        if self.format.dtype != "int8":
+            return heads.to(self.kv.dtype)
+        heads = heads.float()
+        scales = heads.abs().amax(-1, keepdim=True).clamp(min=LEAST_PEAK) / 127
+        return torch.cat([(heads / scales).round().to(torch.int8), scales.view(torch.int8)], -1)
+
+    def decoded(self, held: Tensor) -> Tensor:
+        if self.format.dtype != "int8":
+            return held
+        return (held[..., :-4] * held.view(torch.float32)[..., -1:]).to(self.like)
 
     def copy(self, source: int, destination: int) -> None:
         self._block(destination).copy_(self._block(source))
@@ -35,7 +57,8 @@ class DeviceCache:
 
     def write(self, blocks: Sequence[int], region: Region, portable: NDArray[Any]) -> None:
         arrived, parts = self._to_device(portable), list(self._parts(blocks, region))
-        pieces = arrived.view(portable.shape).split([part.shape[3] for part in parts], dim=3)
+        arrived = arrived.view(*portable.shape[:-1], -1)
+        pieces = arrived.split([part.shape[3] for part in parts], dim=3)
         for part, piece in zip(parts, pieces, strict=True):
             part.copy_(piece)
         self._wrote()

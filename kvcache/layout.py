@@ -1,6 +1,7 @@
 """The layout in which KV travels, whatever a cache's device, precision or block size.
 
 A region of KV is the little-endian array [keys, values][layer][head][token][dim].
+In int8, a token's head is its values and then their float32 scale, and it moves in 32-bit words.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,10 +19,13 @@ STORAGE: dict[str, type[np.unsignedinteger]] = {
     "float16": np.uint16,
     "bfloat16": np.uint16,
     "float32": np.uint32,
+    "int8": np.uint32,
 }
 
 # Small enough that copying one delays no step for long.
 MAX_REGION_BYTES = 1 << 20
+
+LEAST_PEAK = 1e-30  # So that a head of zeros has a scale to divide by.
 
 
 @dataclass(frozen=True)
@@ -52,20 +56,32 @@ class KvFormat:
         return np.dtype(STORAGE[self.dtype])
 
     @property
+    def head_bytes(self) -> int:
+        """Of one token's key, or value, in one head."""
+        return (
+            self.head_size + 4 if self.dtype == "int8" else self.head_size * self.storage.itemsize
+        )
+
+    @property
+    def width(self) -> int:
+        """The same, in items of `storage`."""
+        return self.head_bytes // self.storage.itemsize
+
+    @property
     def token_bytes(self) -> int:
-        return 2 * self.layers * self.heads * self.head_size * self.storage.itemsize
+        return 2 * self.layers * self.heads * self.head_bytes
 
     def shape(self, region: Region) -> tuple[int, ...]:
-        return 2, len(region.layers), len(region.heads), len(region.tokens), self.head_size
+        return 2, len(region.layers), len(region.heads), len(region.tokens), self.width
 
     def regions(self, tokens: range) -> Iterator[Region]:
         """Bounded regions that together hold these tokens. None crosses the end of a span."""
         all_layers, all_heads = range(self.layers), range(self.heads)
         for first in range(tokens.start // SPAN * SPAN, tokens.stop, SPAN):
             span = range(max(first, tokens.start), min(first + SPAN, tokens.stop))
-            head_bytes = 2 * len(span) * self.head_size * self.storage.itemsize
-            heads = max(1, min(self.heads, MAX_REGION_BYTES // head_bytes))
-            layers = max(1, MAX_REGION_BYTES // (head_bytes * self.heads))
+            each_head = 2 * len(span) * self.head_bytes
+            heads = max(1, min(self.heads, MAX_REGION_BYTES // each_head))
+            layers = max(1, MAX_REGION_BYTES // (each_head * self.heads))
             for i, j in product(all_layers[::layers], all_heads[::heads]):
                 yield Region(all_layers[i : i + layers], all_heads[j : j + heads], span)
 
@@ -97,13 +113,25 @@ def block_bytes(cache: Cache) -> int:
 
 def converted(bits: NDArray[Any], source: str, destination: str) -> NDArray[Any]:
     """Convert between dtypes, rounding to the nearest value and never to infinity."""
-    if source == destination:
-        return bits
-    wide = bits.astype(np.uint32) << 16 if source == "bfloat16" else bits
-    floats = wide.view(np.float16 if source == "float16" else np.float32).astype(np.float32)
-    if destination == "float16":
+    return bits if source == destination else _narrowed(_widened(bits, source), destination)
+
+
+def _widened(bits: NDArray[Any], dtype: str) -> NDArray[np.float32]:
+    if dtype == "int8":
+        return bits.view(np.int8)[..., :-4] * bits.view(np.float32)[..., -1:]
+    wide = bits.astype(np.uint32) << 16 if dtype == "bfloat16" else bits
+    return wide.view(np.float16 if dtype == "float16" else np.float32).astype(np.float32)
+
+
+def _narrowed(floats: NDArray[np.float32], dtype: str) -> NDArray[Any]:
+    if dtype == "float16":
         return np.clip(floats, -65504, 65504).astype(np.float16).view(np.uint16)
-    if destination == "float32":
+    if dtype == "float32":
         return floats.view(np.uint32)
-    words = np.clip(floats, -3.38e38, 3.38e38).view(np.uint32)
+    floats = np.clip(floats, -3.38e38, 3.38e38)
+    if dtype == "int8":
+        scales = np.abs(floats).max(-1, keepdims=True, initial=LEAST_PEAK) / np.float32(127)
+        values = np.rint(floats / scales).astype(np.int8)
+        return np.concatenate([values.view(np.uint32), scales.view(np.uint32)], -1)
+    words = floats.view(np.uint32)
     return ((words + 0x7FFF + (words >> 16 & 1)) >> 16).astype(np.uint16)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .layout import STORAGE, KvFormat, Region
+from .layout import KvFormat, Region
 from .prefix import SPAN, blocks_for
 
 BLOCK_TOKENS = SPAN
@@ -21,8 +21,8 @@ class PagedCache:
         self.format = kv_format
         outer = kv_format.layers, kv_format.heads, blocks
         # Keys are transposed within a block, as the attention kernel reads them.
-        self.keys = zeros((*outer, kv_format.head_size, BLOCK_TOKENS), STORAGE[kv_format.dtype])
-        self.values = zeros((*outer, BLOCK_TOKENS, kv_format.head_size), STORAGE[kv_format.dtype])
+        self.keys = zeros((*outer, kv_format.width, BLOCK_TOKENS), kv_format.storage.type)
+        self.values = zeros((*outer, BLOCK_TOKENS, kv_format.width), kv_format.storage.type)
 
     def save(self, block: int, data: NDArray[np.uint8]) -> None:
         for cached, part in self._keys_and_values(block, data):

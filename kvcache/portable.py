@@ -1,5 +1,6 @@
 """Checking KV that arrives in the portable layout."""
 
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -42,13 +43,14 @@ class Arrivals:
         for span, size in zip(spans, self._arrived.shape, strict=True):
             if not 0 <= span.start < span.stop <= size:
                 raise BadKv("KV came for a place outside what was reserved")
-        shape = self._format.shape(region)
-        if data.nbytes != prod(shape) * np.dtype(STORAGE[dtype]).itemsize:
+        theirs = replace(self._format, dtype=dtype)
+        shape = theirs.shape(region)
+        if data.nbytes != prod(shape) * theirs.storage.itemsize:
             raise BadKv("KV came with the wrong length")
         if checksum(region, data) != expected:
             raise BadKv("KV came with the wrong checksum")
         arrived = self._arrived[tuple(slice(span.start, span.stop) for span in spans)]
         self._missing -= arrived.size - np.count_nonzero(arrived)
         arrived[...] = True
-        bits = np.frombuffer(data, STORAGE[dtype]).reshape(shape)
+        bits = np.frombuffer(data, theirs.storage).reshape(shape)
         return converted(bits, dtype, self._format.dtype)

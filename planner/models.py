@@ -5,9 +5,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ..bridge.messages import KvPrecision
 from ..checkpoint.config import ModelConfig, read_json
 from ..checkpoint.files import find
 from ..checkpoint.reading import config_of
+from ..kvcache.layout import KvFormat
 from .errors import PlanError
 
 
@@ -16,6 +18,7 @@ class PlannedModel:
     name: str  # As `twinpool serve` takes it.
     config: ModelConfig
     drafter: str | None = None  # A preset that can draft for it.
+    kv_precision: KvPrecision | None = None
 
     @property
     def expert_parameters(self) -> int:
@@ -34,8 +37,10 @@ class PlannedModel:
 
     @cached_property
     def token_bytes(self) -> int:
-        """Of KV, in 16 bits."""
-        return 2 * self.config.token_kv_numbers
+        """Of KV, in 16 bits unless it has a precision of its own."""
+        config = self.config
+        dtype = self.kv_precision or "bfloat16"
+        return KvFormat(dtype, config.layers, config.kv_heads, config.head_size).token_bytes
 
 
 _LLAMA, _QWEN = (128_256, 131_072), (151_936, 40_960)

@@ -9,7 +9,7 @@ from ..costs.remote import Link
 from .hardware.catalogue import Device
 from .models import PlannedModel
 
-WeightFormat = Literal["bfloat16", "int8", "fp8", "fp4"]
+PlannedPrecision = Literal["bfloat16", "int8", "int6", "int4", "fp8", "fp4"]
 Rank = Literal["chip", "kw", "cost", "total"]
 
 
@@ -50,7 +50,7 @@ class Question:
     link: Link  # Between a worker of each pool.
     chip_link: Link  # Within a worker, where the catalogue is silent.
     step_overhead: float  # The engine's own, between two steps.
-    precision: WeightFormat
+    precision: PlannedPrecision
     rank: Rank
 
     @property

@@ -17,6 +17,7 @@ from ..bridge.messages import (
     Deployment,
     Failed,
     Heartbeat,
+    KvPrecision,
     Message,
     ModelName,
     Precision,
@@ -50,6 +51,7 @@ class RouterSettings:
     draft_model: str  # Or "ngram", or "none".
     path: Path | None  # None is `auto`.
     precision: Precision | None
+    kv_precision: KvPrecision | None
     max_context: int | None
     clamps_max_tokens: bool
     max_queue_seconds: float
@@ -208,6 +210,7 @@ def _deploy(settings: RouterSettings, target: Checkpoint) -> tuple[Deployment, C
         trace=settings.trace is not None,
         prefix_cache=settings.prefix_cache,
         ffn_only=settings.path == "attention",
+        kv_precision=settings.kv_precision,
     )
     return deployment, drafter
 

@@ -14,6 +14,7 @@ import numpy as np
 from ..bridge.messages import (
     Deployment,
     FfnShards,
+    KvPrecision,
     ModelName,
     Precision,
     Tuning,
@@ -79,6 +80,7 @@ class LoadSettings:
     precision: Precision | None = None
     block_tokens: int | None = None
     tiers: TierSettings = TierSettings()
+    kv_precision: KvPrecision | None = None
 
 
 def load(
@@ -93,9 +95,7 @@ def load(
     checkpoints: dict[ModelRole, Checkpoint] = {
         role: find(m.name, m.revision) for role, m in names.items()
     }
-    storages = _storages(
-        checkpoints, processor, settings.precision or deployment.precision, settings
-    )
+    storages = _storages(checkpoints, processor, settings, deployment)
     stored: Stored = {role: (checkpoints[role].config, storages[role]) for role in names}
     threads = processor.own_cores + processor.borrowed_cores
     own = budget = for_models(pool, stored, deployment.max_context, threads, budget)
@@ -211,6 +211,8 @@ class _Loader:
             ranks=storage.ranks,
             prefill_only=storage.context_ranks > 1,
             borrowed_cores=processor.borrowed_cores * storage.is_packed,
+            kv_dtype=storage.kv_format(config).dtype,
+            quantization=config.quantization.name if config.quantization else None,
         )
 
     @contextmanager
@@ -228,7 +230,8 @@ class _Loader:
 
 def guessed_roofline(config: ModelConfig, storage: Storage) -> Roofline:
     """Steps teach the cost model its two speeds, but not what a context costs beside them."""
-    weight_bytes = kv_bytes = storage.kv_format(config).storage.itemsize
+    kv = storage.kv_format(config)
+    weight_bytes, kv_bytes = storage.float_bytes, kv.head_bytes / kv.head_size
     if config.is_native:  # One shard stands for all matrices: the embedding is hardly read.
         numbers = config.per_rank(storage.tensor_ranks).expert_parameters / config.layers
         weight_bytes = ffn_footprint(config, storage, range(1)).weights / numbers
@@ -238,17 +241,19 @@ def guessed_roofline(config: ModelConfig, storage: Storage) -> Roofline:
 def _storages(
     checkpoints: dict[ModelRole, Checkpoint],
     processor: Processor,
-    precision: Precision | None,
     settings: LoadSettings,
+    deployment: Deployment,
 ) -> dict[ModelRole, Storage]:
     """A drafter follows its target as far as it can, but a small model needs its 8 bits."""
-    target = storage_for(checkpoints["target"], processor, precision, settings.block_tokens)
+    precision = settings.precision or deployment.precision
+    kv = settings.kv_precision or deployment.kv_precision
+    target = storage_for(checkpoints["target"], processor, precision, settings.block_tokens, kv)
     if not (drafter := checkpoints.get("drafter")):
         return {"target": target}
     unable = target.is_quantized and quantization_obstacle(drafter.config, processor.device)
     precision = None if unable else "int8" if target.is_quantized else target.precision
     alone = replace(processor, group=None)
-    own = storage_for(drafter, alone, precision, target.block_tokens)
+    own = storage_for(drafter, alone, precision, target.block_tokens, kv)
     return {"target": target, "drafter": own}
 
 

@@ -108,8 +108,10 @@ class PlanOptions:
     chip_latency: Annotated[float, duration("The latency of one hop between those chips.")] = "2us"
     step_overhead: Annotated[float, duration("Scheduling and sampling, in each step.")] = "1ms"
     precision: Annotated[
-        Literal["bfloat16", "int8", "fp8", "fp4"], option("The format of the weights.")
+        Literal["bfloat16", "int8", "int6", "int4", "fp8", "fp4"],
+        option("The format of the weights."),
     ] = "int8"
+    kv_precision: Annotated[o.KvPrecisionChoice, option("As for serve.")] = "auto"
     rank: Annotated[
         Literal["cost", "kw", "chip", "total"] | None,
         option("Rank by goodput per this unit. Default: the first that every device has."),
@@ -131,9 +133,10 @@ class PlanOptions:
             )
         default_drafter = o.DEFAULT_DRAFTER if model == o.DEFAULT_MODEL else "none"
         drafter = self.draft_model or target.drafter or default_drafter
+        with_kv = partial(replace, kv_precision=None if self.kv_precision == "auto" else "int8")
         return Question(
-            target,
-            None if drafter in ("none", "ngram") else model_named(drafter),
+            with_kv(target),
+            None if drafter in ("none", "ngram") else with_kv(model_named(drafter)),
             self.acceptance,
             traffic,
             self.ttft_limit,

@@ -45,9 +45,10 @@ class PagedStep(ABC):
         cap: float | None = None,
     ) -> Tensor:
         """All are [row][head][dim]."""
-        keys, values = self._cache.keys[layer], self._cache.values[layer]
-        keys[self._written], values[self._written] = key.to(keys.dtype), value.to(keys.dtype)
-        return self._attend(query.to(keys.dtype), keys, values, window, scale, cap)
+        cache = self._cache
+        keys, values = cache.keys[layer], cache.values[layer]
+        keys[self._written], values[self._written] = cache.encoded(key), cache.encoded(value)
+        return self._attend(query.to(cache.like), keys, values, window, scale, cap)
 
     @abstractmethod
     def _attend(
@@ -89,7 +90,8 @@ class PagedAttention(PagedStep):
                 seen, places = torch.arange(first, end, device=keys.device), slots[first:end]
                 age = seen[start - first :, None] - seen
                 visible = (age >= 0) & (age < (window or end))
-                heads = (x.transpose(0, 1)[None] for x in (some, keys[places], values[places]))
+                cached = (self._cache.decoded(half[places]) for half in (keys, values))
+                heads = (x.transpose(0, 1)[None] for x in (some, *cached))
                 attended.append(
                     _attend(*heads, visible=visible, scale=scale, cap=cap)[0].transpose(0, 1)
                 )

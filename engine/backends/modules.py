@@ -50,7 +50,7 @@ class TransformersBackend:
         self.progress = 0
         self.cores = threads
         self._config = checkpoint.config
-        self._model = _load(checkpoint, cache.kv.dtype).to(cache.kv.device)
+        self._model = _load(checkpoint, cache.like.dtype).to(cache.kv.device)
         self._attention: Callable[[DeviceCache, Sequence[Slice]], PagedStep] = PagedAttention
         self._check(checkpoint.name)
 

@@ -31,7 +31,7 @@ def tensor_backend(
 def tensor_ffn_backend(
     config: ModelConfig, source: Source, storage: Storage, shards: range, device: str, threads: int
 ) -> FfnBackend:
-    like = torch.empty(0, dtype=getattr(torch, storage.kv_format(config).dtype), device=device)
+    like = torch.empty(0, dtype=getattr(torch, storage.dtype), device=device)
     weights = build_model(config).shard_weights(shards)
     if storage.kernels != "cuda":
         return EagerOps(config, source, weights, like, threads)

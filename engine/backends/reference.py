@@ -29,9 +29,9 @@ class TorchBackend(EagerOps):
         threads: int,
         wrap: WrapOps = lambda ops: ops,
     ) -> None:
-        super().__init__(config, source, build_model(config).weights(), cache.kv, threads)
+        super().__init__(config, source, build_model(config).weights(), cache.like, threads)
         self.cache, self._ops = cache, wrap(self)
-        self._rope_cache = torch.from_numpy(rope_cache(config, capacity.context)).to(cache.kv)
+        self._rope_cache = torch.from_numpy(rope_cache(config, capacity.context)).to(cache.like)
 
     def run(self, slices: Sequence[Slice]) -> Logits:
         self._begin(slices)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from ...bridge.messages import Precision
+from ...bridge.messages import KvPrecision, Precision
 from ...checkpoint.config import ModelConfig
 from ...kernels.native import cpu
 from ...kvcache.layout import KvFormat
@@ -23,6 +23,7 @@ class Storage:
     block_tokens: int = cpu.BLOCK
     tensor_ranks: int = 1
     context_ranks: int = 1
+    kv_precision: KvPrecision | None = None  # None is `dtype`.
 
     @property
     def ranks(self) -> int:
@@ -36,7 +37,8 @@ class Storage:
     def arithmetic(self) -> str:
         """Differs wherever the same tokens could give another block of KV."""
         ranks = f" {self.tensor_ranks} {self.context_ranks}" * (self.ranks > 1)
-        return f"{self.kernels} {self.precision} {self.block_tokens} {cpu.WEIGHT_FORMAT}{ranks}"
+        kv = f" {self.kv_precision} KV" if self.kv_precision else ""
+        return f"{self.kernels} {self.precision} {self.block_tokens} {cpu.WEIGHT_FORMAT}{ranks}{kv}"
 
     @property
     def is_quantized(self) -> bool:
@@ -50,11 +52,19 @@ class Storage:
         precisions = QUANTIZED if self.is_packed else CUDA_BITS
         return [replace(self, precision=precision) for precision in precisions]
 
-    def kv_format(self, config: ModelConfig) -> KvFormat:
+    @property
+    def dtype(self) -> str:
+        """Of what is not quantised."""
         narrow = "float16" if self.is_packed else "bfloat16"
-        dtype = narrow if self.is_quantized else self.precision
+        return narrow if self.is_quantized else self.precision
+
+    @property
+    def float_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    def kv_format(self, config: ModelConfig) -> KvFormat:
         spec = config.kv_spec(0)  # Every layer has these heads. A window saves no memory.
-        return KvFormat(dtype, config.layers, spec.heads, spec.head_size)
+        return KvFormat(self.kv_precision or self.dtype, config.layers, spec.heads, spec.head_size)
 
 
 @dataclass(frozen=True)
@@ -72,7 +82,7 @@ class Footprint:
 def footprint(config: ModelConfig, storage: Storage, capacity: Capacity) -> Footprint:
     config = config.per_rank(storage.tensor_ranks)
     kv = storage.kv_format(config)
-    weights = config.parameters * kv.storage.itemsize
+    weights = config.parameters * storage.float_bytes
     weights = weights or _bytes_of(config, build_model(config).weights(), storage)
     # A generous count of the floats in every buffer that a row passes through.
     attention, ffn = config.heads * config.head_size, config.intermediate_size * config.top_k
@@ -108,7 +118,7 @@ def _bytes_of(config: ModelConfig, weights: list[Weight], storage: Storage) -> i
     if storage.is_quantized:
         return sum(_quantized_bytes(w, n, storage.precision) for w, n in numbers.items())
     once = {weight.parts: count for weight, count in numbers.items()}
-    return sum(once.values()) * (4 if storage.precision == "float32" else 2)
+    return sum(once.values()) * storage.float_bytes
 
 
 def _quantized_bytes(weight: Weight, count: int, precision: str) -> int:

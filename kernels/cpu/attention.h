@@ -1,15 +1,10 @@
 // Paged attention. It reads KV only as it is stored, the current token's too.
 #pragma once
 
-#include "simd.h"
+#include "kv.h"
 
 namespace twinpool {
 namespace {
-
-// Clamped, because one infinity in the cache would turn a masked zero into NaN.
-ALWAYS_INLINE Halves to_cache(const float* from) {
-    return narrow(least(most(load(from), splat(-65504)), splat(65504)));
-}
 
 void store_kv(float* qkv, const float* rope, Heads heads, const LayerCache& cache, int block,
               int slot) {
@@ -23,14 +18,16 @@ void store_kv(float* qkv, const float* rope, Heads heads, const LayerCache& cach
         }
     }
     for (int head = 0; head < heads.kv; head++) {
-        const float* key = qkv + (heads.queries + head) * dim;
-        const float* value = key + heads.kv * dim;
-        Half* keys = cache.keys + cache.offset(head, block) + slot;
-        Half* values = cache.values + cache.offset(head, block) + slot * dim;
-        for (int i = 0; i < dim; i += kLanes) {
-            Halves column = to_cache(key + i);
-            for (int lane = 0; lane < kLanes; lane++) keys[(i + lane) * kBlock] = column[lane];
-            store(values + i, to_cache(value + i));
+        float* key = qkv + (heads.queries + head) * dim;
+        float* value = key + heads.kv * dim;
+        uint8_t* keys = cache.keys + cache.offset(head, block);
+        uint8_t* values = cache.values + cache.offset(head, block) + slot * cache.head_bytes();
+        if (cache.is_int8) {
+            cache_int8(key, dim, keys + 4 * slot, 4 * kBlock);
+            cache_int8(value, dim, values, 4);
+        } else {
+            cache_halves(key, dim, keys + sizeof(Half) * slot, sizeof(Half) * kBlock);
+            cache_halves(value, dim, values, sizeof(Half));
         }
     }
 }
@@ -40,8 +37,8 @@ void store_kv(float* qkv, const float* rope, Heads heads, const LayerCache& cach
 struct Mix {
     const float* factors[kMaxQueries];
     float* out[kMaxQueries];
-    const Half* matrix;
-    const Half* next;  // The matrix after this one, to prefetch.
+    const uint8_t* matrix;
+    const uint8_t* next;  // The matrix after this one, to prefetch.
     int rows, columns;
     bool fresh;  // `out` holds nothing yet.
 };
@@ -52,7 +49,7 @@ constexpr int widest_mix(int queries) {
     return vectors;
 }
 
-template <int Count, int Vectors = widest_mix(Count)>
+template <class Entries, int Count, int Vectors = widest_mix(Count)>
 ALWAYS_INLINE void mix(const Mix& m, int column = 0) {
     constexpr int kColumns = Vectors * kLanes;
     for (; column + kColumns <= m.columns; column += kColumns) {
@@ -62,17 +59,21 @@ ALWAYS_INLINE void mix(const Mix& m, int column = 0) {
                 sums[q][v] = m.fresh ? Floats{} : load(m.out[q] + column + v * kLanes);
             }
         }
-        for (int row = 0; row < m.rows; row++) {
-            int at = row * m.columns + column;
-            UNROLLED for (int i = 0; i < kColumns; i += 32) __builtin_prefetch(m.next + at + i);
-            Floats entries[Vectors];
-            UNROLLED for (int v = 0; v < Vectors; v++) {
-                entries[v] = widen(load<Halves>(m.matrix + at + v * kLanes));
+        for (int row = 0; row < m.rows; row += Entries::kRows) {
+            const int at = Entries::offset(row, m.columns) + column * Entries::kBytes;
+            UNROLLED for (int i = 0; i < kColumns * Entries::kBytes; i += kLine) {
+                __builtin_prefetch(m.next + at + i);
             }
-            UNROLLED for (int q = 0; q < Count; q++) {
-                Floats factor = splat(m.factors[q][row]);
+            UNROLLED for (int part = 0; part < Entries::kRows; part++) {
+                Floats entries[Vectors];
                 UNROLLED for (int v = 0; v < Vectors; v++) {
-                    sums[q][v] = fused(factor, entries[v], sums[q][v]);
+                    entries[v] = Entries::read(m.matrix + at + v * kLanes * Entries::kBytes, part);
+                }
+                UNROLLED for (int q = 0; q < Count; q++) {
+                    Floats factor = splat(m.factors[q][row + part]);
+                    UNROLLED for (int v = 0; v < Vectors; v++) {
+                        sums[q][v] = fused(factor, entries[v], sums[q][v]);
+                    }
                 }
             }
         }
@@ -82,7 +83,7 @@ ALWAYS_INLINE void mix(const Mix& m, int column = 0) {
             }
         }
     }
-    if constexpr (Vectors > 1) mix<Count, Vectors / 2>(m, column);
+    if constexpr (Vectors > 1) mix<Entries, Count, Vectors / 2>(m, column);
 }
 
 // Scores become unnormalised weights, zero before `hidden` and from `visible` to `padded`.
@@ -101,10 +102,20 @@ ALWAYS_INLINE float soften(float* scores, int hidden, int visible, int padded, f
     return total(sums);
 }
 
-template <int Count = kMaxQueries>
-void attend(const Queries& queries, const LayerCache& cache, float* scores, int stride) {
+// Multiplies each query's scores in one block by the tokens' scales, which lie `apart` bytes apart.
+template <int Count>
+ALWAYS_INLINE void rescale(float* scores, int stride, const uint8_t* scales, int apart) {
+    float gathered[kBlock];
+    for (int i = 0; i < kBlock; i++) gathered[i] = load<float>(scales + i * apart);
+    for (int q = 0; q < Count; q++) {
+        for (int i = 0; i < kBlock; i++) scores[q * stride + i] *= gathered[i];
+    }
+}
+
+template <class Kv, int Count = kMaxQueries>
+void attend_to(const Queries& queries, const LayerCache& cache, float* scores, int stride) {
     if constexpr (Count > 1) {
-        if (queries.count < Count) return attend<Count - 1>(queries, cache, scores, stride);
+        if (queries.count < Count) return attend_to<Kv, Count - 1>(queries, cache, scores, stride);
     }
     const int dim = cache.dim, tokens = queries.position[Count - 1] + 1;
     const int blocks = pieces(tokens, kBlock);
@@ -123,7 +134,12 @@ void attend(const Queries& queries, const LayerCache& cache, float* scores, int 
         }
         m.matrix = cache.keys + offset(block);
         m.next = block + 1 < blocks ? cache.keys + offset(block + 1) : cache.values + offset(first);
-        mix<Count>(m);
+        mix<typename Kv::Keys, Count>(m);
+        if constexpr (Kv::kHasScales) {
+            for (int i = 0; i < 4 * kBlock; i += kLine)
+                __builtin_prefetch(m.next + dim * kBlock + i);
+            rescale<Count>(m.out[0], stride, m.matrix + dim * kBlock, sizeof(float));
+        }
     }
 
     float sums[Count];
@@ -142,13 +158,20 @@ void attend(const Queries& queries, const LayerCache& cache, float* scores, int 
         m.matrix = cache.values + offset(block);
         m.next = cache.values + offset(least(block + 1, blocks - 1));
         m.rows = least(kBlock, tokens - block * kBlock), m.fresh = block == first;
-        mix<Count>(m);
+        if constexpr (Kv::kHasScales) {
+            rescale<Count>(scores + block * kBlock, stride, m.matrix + dim, cache.head_bytes());
+        }
+        mix<typename Kv::Values, Count>(m);
     }
     for (int q = 0; q < Count; q++) {
         for (int i = 0; i < dim; i += kLanes) {
             store(queries.out[q] + i, load(queries.out[q] + i) / sums[q]);
         }
     }
+}
+
+void attend(const Queries& queries, const LayerCache& cache, float* scores, int stride) {
+    (cache.is_int8 ? attend_to<Int8Kv> : attend_to<HalfKv>)(queries, cache, scores, stride);
 }
 
 }  // namespace

@@ -85,14 +85,17 @@ struct InputCell {
 using Half = uint16_t;  // IEEE float16
 
 // One layer of the cache. Keys are transposed, so that a vector of scores needs no sum across
-// lanes: keys are [head][block][dim][kBlock] and values are [head][block][kBlock][dim].
+// lanes: keys are [head][block][item][kBlock] and values are [head][block][kBlock][item]. An item
+// is a Half. In int8 it is a word: four values, or last of all their float scale.
 struct LayerCache {
-    Half* keys;
-    Half* values;
+    uint8_t* keys;
+    uint8_t* values;
     int blocks, dim;
+    bool is_int8;
 
+    int head_bytes() const { return is_int8 ? dim + sizeof(float) : dim * sizeof(Half); }
     size_t offset(int head, int block) const {
-        return (size_t(head) * blocks + block) * kBlock * dim;
+        return (size_t(head) * blocks + block) * kBlock * head_bytes();
     }
 };
 

@@ -13,7 +13,7 @@ namespace twinpool::isa {
 extern const Kernels ISA;
 constinit const Kernels ISA = {
     NAME_OF(ISA),    quantize_weights, repack,   dequantize, norm, swiglu,
-    quantize_inputs, multiply,         store_kv, attend<>,   rank,
+    quantize_inputs, multiply,         store_kv, attend,     rank,
 };
 
 }  // namespace twinpool::isa

@@ -143,6 +143,7 @@ void make_team(Team* team, const std::vector<std::pair<int, int>>& places,
 void bind_program(nb::module_& module) {
     using Rows = Array<float, 2>;
     using Packed = Array<const uint8_t, 1>;
+    using Cached = nb::ndarray<nb::ndim<4>, nb::c_contig, nb::device::cpu>;
     using ExpertIds = Array<int32_t, 2>;
     // A converted array would be a copy, and the program would never see the original.
     auto exact = [](const char* name) { return nb::arg(name).noconvert(); };
@@ -207,13 +208,15 @@ void bind_program(nb::module_& module) {
             exact("qkv"), "heads"_a, "kv_heads"_a, exact("qk_norm"), "epsilon"_a)
         .def(
             "attend",
-            [](Recording& r, Rows qkv, Array<const float, 2> rope_cache, Array<Half, 4> keys,
-               Array<Half, 4> values, int window, Rows out) {
-                int dim = int(values.shape(3));
-                require(dim > 0 && keys.size() == values.size() && values.shape(2) == kBlock,
+            [](Recording& r, Rows qkv, Array<const float, 2> rope_cache, Cached keys, Cached values,
+               int window, Rows out) {
+                const int dim = int(rope_cache.shape(1));
+                LayerCache cache{static_cast<uint8_t*>(r.hold(keys).data()),
+                                 static_cast<uint8_t*>(r.hold(values).data()), int(values.shape(1)),
+                                 dim, values.itemsize() == 4};
+                require(dim > 0 && keys.nbytes() == values.nbytes() && values.shape(2) == kBlock &&
+                            values.shape(3) * values.itemsize() == size_t(cache.head_bytes()),
                         "wrong cache shape");
-                LayerCache cache{r.hold(keys).data(), r.hold(values).data(), int(values.shape(1)),
-                                 dim};
                 Heads heads{int(out.shape(1)) / dim, int(values.shape(0))};
                 r.program.attend(r.floats(qkv), matrix(r.hold(rope_cache)), heads, cache, window,
                                  r.floats(out));

@@ -1,6 +1,7 @@
 """Flash attention over the paged cache, in place, for sequences packed without padding.
 
 A layer's cache is [slot][head][dim], where a slot is `block * block_tokens + position in it`.
+In int8, each head's values are followed by their float32 scale.
 """
 
 # pyright: reportArgumentType=false, reportOperatorIssue=false, reportAttributeAccessIssue=false
@@ -22,6 +23,11 @@ _HIDDEN = tl.constexpr(-1e30)  # Not minus infinity: a part may hold nothing tha
 
 
 @triton.jit
+def _scales(heads, cached, DIM: tl.constexpr):
+    return tl.load((heads + DIM).to(tl.pointer_type(tl.float32)), cached, 0.0)[None, :]
+
+
+@triton.jit
 def _accumulate(
     mixed, total, top, queries, position, keys, values, table, first, end, window, scale, cap,
     STRIDE: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr,
@@ -33,13 +39,16 @@ def _accumulate(
         seen = base + key
         if BLOCK % KEYS == 0:
             place = (tl.load(table + base // BLOCK).to(tl.int64) * BLOCK + base % BLOCK) * STRIDE
-            at = key[:, None] * STRIDE + dim
+            heads = key * STRIDE
         else:
             block = tl.load(table + seen // BLOCK, seen < end, 0).to(tl.int64)
-            place, at = 0, (block * BLOCK + seen % BLOCK)[:, None] * STRIDE + dim
+            place, heads = 0, (block * BLOCK + seen % BLOCK) * STRIDE
+        at = heads[:, None] + dim
         cached = (dim < DIM) & (seen < end)[:, None] if MASKED else dim < DIM
-        held = tl.load(keys + place + at, cached, 0.0)
+        held = tl.load(keys + place + at, cached, 0).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(held), input_precision="ieee")
+        if keys.dtype.element_ty == tl.int8:
+            scores *= _scales(keys + place + heads, seen < end, DIM)
         if cap is not None:
             scores = cap * (2 * tl.sigmoid(2 * scores / cap) - 1)
         if MASKED:
@@ -51,7 +60,9 @@ def _accumulate(
         new_top = tl.maximum(top, tl.max(scores, 1) * scale)
         chances, fading = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
         total, top = total * fading + tl.sum(chances, 1), new_top
-        held = tl.load(values + place + at, cached, 0.0)
+        if values.dtype.element_ty == tl.int8:
+            chances *= _scales(values + place + heads, seen < end, DIM)
+        held = tl.load(values + place + at, cached, 0).to(queries.dtype)
         mixed = tl.dot(chances.to(held.dtype), held, mixed * fading[:, None], "ieee")
     return mixed, total, top
 
@@ -60,12 +71,12 @@ def _accumulate(
 def _attend(
     query, keys, values, plan, tables, out, parts, weights, stride, window, scale, cap,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr, KIND: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr,
-    PDL: tl.constexpr,
+    HELD: tl.constexpr, BLOCK: tl.constexpr, KIND: tl.constexpr, LANES: tl.constexpr,
+    KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, lane, dim = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, WIDTH)[None, :]
-    keys, values = keys + kv_head * DIM, values + kv_head * DIM
+    keys, values = keys + kv_head * HELD, values + kv_head * HELD
     own, last = tl.load(plan + KIND) + tl.program_id(1), tl.load(plan + KIND + 1)
     await_inputs(PDL)
     for index in range(own, last, tl.num_programs(1)):
@@ -86,12 +97,12 @@ def _attend(
             common = tl.maximum(first, tl.minimum(end, start // KEYS * KEYS))
             mixed, total, top = _accumulate(
                 mixed, total, top, queries, start + place, keys, values, table, first, common,
-                window, scale, cap, KV_HEADS * DIM, DIM, BLOCK, KEYS, False,
+                window, scale, cap, KV_HEADS * HELD, DIM, BLOCK, KEYS, False,
             )  # fmt: skip
             first = common
         mixed, total, top = _accumulate(
             mixed, total, top, queries, start + place, keys, values, table, first, end,
-            window, scale, cap, KV_HEADS * DIM, DIM, BLOCK, KEYS, True,
+            window, scale, cap, KV_HEADS * HELD, DIM, BLOCK, KEYS, True,
         )  # fmt: skip
 
         total = tl.maximum(total, 1e-30)
@@ -144,7 +155,7 @@ def paged_attention(
     cap: float | None = None,
 ) -> Tensor:
     """`query` and the result are [row][head][dim]. Rows that no tile has are left as garbage."""
-    (rows, heads, dim), kv_heads = query.shape, keys.shape[1]
+    (rows, heads, dim), (_, kv_heads, held) = query.shape, keys.shape
     sharpness = scale or 1 / sqrt(dim)
     out, parts = (
         query.new_empty(rows, heads, dim),
@@ -158,8 +169,9 @@ def paged_attention(
         launch(
             _attend, (kv_heads, usual + shape.filling), query, keys, values, step.plan, step.tables,
             out, parts, weights, query.stride(0), window or None, sharpness * log2(e),
-            cap / sharpness if cap else None, heads, kv_heads, dim, padded(dim), step.block_tokens,
-            kind, shape.lanes, shape.keys, num_warps=shape.warps, num_stages=shape.stages,
+            cap / sharpness if cap else None, heads, kv_heads, dim, padded(dim), held,
+            step.block_tokens, kind, shape.lanes, shape.keys,
+            num_warps=shape.warps, num_stages=shape.stages,
         )  # fmt: skip
     launch(
         _merge, (heads, min(rows, 32)), parts, weights, step.plan, out,

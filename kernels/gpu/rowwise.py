@@ -44,10 +44,22 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 @triton.jit
+def _cache_heads(cache, place, a, b, at, wanted, DIM: tl.constexpr):
+    """`a` and `b` are the halves of each lane's head. In int8, its scale follows them."""
+    head = cache + place + tl.zeros(wanted.shape, tl.int64)
+    if cache.dtype.element_ty == tl.int8:
+        scale = tl.maximum(tl.max(tl.maximum(tl.abs(a), tl.abs(b)), 1), 1e-30)[:, None] / 127
+        a, b = tl.floor(a / scale + 0.5), tl.floor(b / scale + 0.5)
+        tl.store((head + DIM).to(tl.pointer_type(tl.float32)), scale, wanted)
+    tl.store(head + at, a, wanted & (at < DIM // 2))
+    tl.store(head + DIM // 2 + at, b, wanted & (at < DIM // 2))
+
+
+@triton.jit
 def _store_kv(
     qkv, bias, qk_norm, rope_cache, positions, slots, keys, values, epsilon,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, LANES: tl.constexpr,
-    HALF: tl.constexpr, PDL: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HELD: tl.constexpr,
+    LANES: tl.constexpr, HALF: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     # A program has one KV head: a lane for each of its query heads, then its key, then its value.
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -67,9 +79,8 @@ def _store_kv(
     if bias is not None:
         a += tl.load(bias + head * DIM + at, live, 0.0).to(tl.float32)
         b += tl.load(bias + head * DIM + DIM // 2 + at, live, 0.0).to(tl.float32)
-    place = (slot * KV_HEADS + kv_head) * DIM + at + 0 * lane
-    tl.store(values + place, a, live & is_value)
-    tl.store(values + place + DIM // 2, b, live & is_value)
+    place = (slot * KV_HEADS + kv_head) * HELD
+    _cache_heads(values, place, a, b, at, is_value & (slot >= 0), DIM)
     if qk_norm is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / DIM + epsilon)[:, None]
         weight = qk_norm + tl.where(is_query, 0, DIM) + at
@@ -78,8 +89,7 @@ def _store_kv(
     a, b = a * cosine - b * sine, b * cosine + a * sine
     tl.store(own, a, live & is_query)
     tl.store(own + DIM // 2, b, live & is_query)
-    tl.store(keys + place, a, live & is_key)
-    tl.store(keys + place + DIM // 2, b, live & is_key)
+    _cache_heads(keys, place, a, b, at, is_key & (slot >= 0), DIM)
 
 
 def store_kv(
@@ -94,10 +104,10 @@ def store_kv(
     values: Tensor,
 ) -> None:
     """Bias, norm and rotate each head. Queries stay in place; keys and values go to the cache."""
-    _, kv_heads, dim = keys.shape
+    (_, kv_heads, held), dim = keys.shape, rope_cache.shape[1]
     heads = qkv.shape[1] // dim - 2 * kv_heads
     lanes = triton.next_power_of_2(heads // kv_heads + 2)
     launch(
         _store_kv, (len(qkv), kv_heads), qkv, bias, qk_norm, rope_cache, positions, slots, keys,
-        values, epsilon, heads, kv_heads, dim, lanes, padded(dim // 2), num_warps=lanes // 4,
+        values, epsilon, heads, kv_heads, dim, held, lanes, padded(dim // 2), num_warps=lanes // 4,
     )  # fmt: skip

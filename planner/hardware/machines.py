@@ -8,6 +8,7 @@ from typing import Literal
 from ...bridge.messages import PoolName, Tuning
 from ...costs.model import CostModel, Roofline, StepLoad
 from ...decode.role import DECODE
+from ...engine.quantization.recipe import QUANTIZED
 from ...engine.scheduler import Limits
 from ...engine.slo import SloPolicy
 from ...prefill.role import PREFILL
@@ -20,12 +21,14 @@ BANDWIDTH_SHARE, ARITHMETIC_SHARE, MEMORY_SHARE = 0.8, 0.5, 0.9
 
 Holds = Literal["target", "drafter", "ffn", "prompts"]  # The last is context-parallel.
 
-# Bytes for a weight, and the columns that may give its arithmetic, best first. Our int8 multiplies
-# in bfloat16 on a GPU.
+# Bytes for a weight, and the columns that may give its arithmetic, best first. Our integer
+# weights multiply in bfloat16 on a GPU.
 _FORMATS = {
     "float32": (4.0, ("bf16",)),
     "bfloat16": (2.0, ("bf16",)),
     "int8": (66 / 64, ("int8", "bf16", "fp8")),
+    "int6": (50 / 64, ("int8", "bf16", "fp8")),
+    "int4": (0.62, ("int8", "bf16", "fp8")),  # About a third of the weights keep 6 bits.
     "fp8": (1.0, ("fp8", "bf16")),
     "fp4": (0.5625, ("fp4", "fp8", "bf16")),  # With a scale of one byte for every 16.
 }
@@ -204,9 +207,11 @@ def precision_on(device: Device, chips: int, question: Question) -> str | None:
     """The nearest that twinpool has there. None if the catalogue gives no arithmetic for it."""
     precision: str = question.precision
     config, on_cpu = question.model.config, device.back_end == "cpu"
-    has_no_int8 = not config.is_native or (on_cpu and (chips > 1 or config.head_size % 16))
-    if device.back_end == "mps" or (device.back_end and precision == "int8" and has_no_int8):
+    needs_floats = not config.is_native or (on_cpu and (chips > 1 or config.head_size % 16))
+    if device.back_end == "mps" or (device.back_end and precision in QUANTIZED and needs_floats):
         precision = "float32" if on_cpu else "bfloat16"
+    if device.back_end == "cuda" and precision == "int6":
+        precision = "int8"
     return precision if any(kind in device.flops for kind in _FORMATS[precision][1]) else None
 
 
@@ -225,7 +230,8 @@ def _divides(model: PlannedModel, device: Device, chips: int) -> bool:
 def _kv_bytes(model: PlannedModel, device: Device, chips: int, precision: str) -> float:
     """Where we have more ranks than KV heads, several hold the same head."""
     copies = max(1, chips / model.config.kv_heads) if device.back_end else 1
-    return model.token_bytes * copies * (2 if precision == "float32" else 1)
+    is_wide = precision == "float32" and not model.kv_precision
+    return model.token_bytes * copies * (2 if is_wide else 1)
 
 
 def _timing(

@@ -74,6 +74,7 @@ def figures(question: Question, plan: Prediction) -> Json:
             "chips_per_worker": machine.chips,
             "parallel": _parallel(machine) if machine.chips > 1 else None,
             "precision": machine.precision,
+            "kv_tokens": machine.kv_tokens,
         }
         for name, (machine, workers) in zip(("prefill", "decode"), layout.pools, strict=False)
     }
@@ -161,6 +162,7 @@ def commands(question: Question, layout: Layout) -> list[str]:
         return []  # It was measured, and is running.
     drafter = question.drafter.name if question.drafter and layout.draft else "none"
     shared = [question.model.name, "--path", layout.path, "--draft-model", drafter]
+    shared += ["--kv-precision", kv] if (kv := question.model.kv_precision) else []
     shared += ["--draft-tokens", layout.draft] * bool(layout.draft)
     shared += ["--micro-batches", layout.micro_batches] * (layout.path in ("draft", "attention"))
     shared += [

@@ -17,7 +17,7 @@ import typer
 from harness import QUESTIONS
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from twinpool.bridge.messages import Precision
+from twinpool.bridge.messages import KvPrecision, Precision
 from twinpool.checkpoint.config import read_text
 from twinpool.checkpoint.files import Checkpoint, find
 from twinpool.engine.backends.base import Backend, Capacity, Slice
@@ -88,10 +88,14 @@ class Reference:
         return Sample(tokens, self._model(torch.tensor([tokens])).logits[0].log_softmax(-1))
 
 
-def load(checkpoint: Checkpoint, precision: str) -> Backend:
+def load(
+    checkpoint: Checkpoint, precision: str, kv_precision: KvPrecision | None = None
+) -> Backend:
     processor = Processor.with_threads([(-1, -1)] * len(usable_cores()))
     block_tokens = None if precision in QUANTIZED else 64  # As on a GPU.
-    storage = storage_for(checkpoint, processor, cast(Precision, precision), block_tokens)
+    storage = storage_for(
+        checkpoint, processor, cast(Precision, precision), block_tokens, kv_precision
+    )
     return load_backend(
         checkpoint, storage, Capacity(_CHUNK, _CHUNK, TOKENS), len(_TABLE), processor
     )
@@ -132,6 +136,7 @@ def main(
     model: str,
     precision: Annotated[list[str] | None, typer.Option()] = None,
     prefill_precision: str | None = None,
+    kv_precision: KvPrecision | None = None,
     mixed: Annotated[bool, typer.Option(help="Short for --prefill-precision bfloat16.")] = False,
     text: Annotated[Path | None, typer.Option(exists=True)] = None,
 ) -> None:
@@ -144,10 +149,10 @@ def main(
         texts = {name: samples for name, samples in texts.items() if samples}
     del reference
     prefill_precision = "bfloat16" if mixed else prefill_precision
-    prefiller = load(checkpoint, prefill_precision) if prefill_precision else None
+    prefiller = load(checkpoint, prefill_precision, kv_precision) if prefill_precision else None
     print(f"{model}: mean KL, {best_isa()} kernels")
     for each in precision or ["int8"]:
-        backend = load(checkpoint, each)
+        backend = load(checkpoint, each, kv_precision)
         cells = (
             f"{name} {mean_divergence(s, backend, prefiller):.4f}" for name, s in texts.items()
         )

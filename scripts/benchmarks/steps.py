@@ -2,7 +2,8 @@
 
 python scripts/benchmarks/steps.py MODEL... [--precision int8 --precision int4] [--context 100]
 
-The MODEL `8b` is random weights in the shape of Llama 3.1 8B.
+`--int8-kv` adds a row with int8 KV beside each. The MODEL `8b` is random weights in the shape of
+Llama 3.1 8B.
 """
 
 import time
@@ -62,6 +63,7 @@ def main(
     models: list[str],
     precision: Annotated[list[str] | None, typer.Option()] = None,
     context: int = 100,
+    int8_kv: bool = False,
     rounds: int = 9,
     isa: str = best_isa(),
 ) -> None:
@@ -83,11 +85,13 @@ def main(
                 weights = map_packed(checkpoint, recipe, isa, recipe.model.weights())
             else:
                 weights = random_weights(recipe, isa)
-            kv = PagedCache(Storage(isa, "int8").kv_format(config), len(blocks), zeros)
-            for count in {1, len(cores)}:
-                backends[count, model, recipe] = CpuBackend(
-                    recipe, weights, kv, capacity, team(count), isa
-                )
+            for kv_precision in (None, "int8") if int8_kv else (None,):
+                kv_format = Storage(isa, "int8", kv_precision=kv_precision).kv_format(config)
+                kv = PagedCache(kv_format, len(blocks), zeros)
+                for count in {1, len(cores)}:
+                    backends[count, f"{model}, {kv_format.dtype} KV", recipe] = CpuBackend(
+                        recipe, weights, kv, capacity, team(count), isa
+                    )
 
     def seconds(backend: CpuBackend, rows: int) -> float:
         started = time.perf_counter()

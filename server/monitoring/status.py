@@ -65,6 +65,8 @@ def _worker(worker: WorkerState) -> Json:
         "device": info.device,
         "kernels": info.kernels,
         "precision": info.precision,
+        "kv_precision": info.kv_dtype,
+        "quantization": info.quantization,
         "block_tokens": info.block_tokens,
         "ranks": info.ranks,
         "cores": info.cores,

@@ -118,7 +118,9 @@ def _quickest(options: Iterable[_Option]) -> _Option | None:
 
 def _slowdown(worker: WorkerState, other: WorkerState, length: int) -> float:
     """Of a lone step. On one machine, device and precision, any difference is noise."""
-    kinds = {(each.info.device, each.info.precision) for each in (worker, other)}
+    kinds = {
+        (each.info.device, each.info.precision, each.info.kv_dtype) for each in (worker, other)
+    }
     if len(kinds) == 1 and all(each.info.address.startswith("ipc://") for each in (worker, other)):
         return 1.0
     return forecast.step_seconds(worker, 1, length) / forecast.step_seconds(other, 1, length)

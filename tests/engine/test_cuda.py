@@ -20,7 +20,6 @@ from twinpool.engine.backends.trial import RandomWeights
 from twinpool.engine.loader import Storage, storage_for
 from twinpool.engine.models import build_model
 from twinpool.kernels.native import cpu
-from twinpool.kvcache.layout import KvFormat
 from twinpool.worker import loading
 
 pytest.importorskip("triton", reason="Triton runs only on Linux")
@@ -104,7 +103,7 @@ def test_experts_give_the_same_tokens_whole_and_by_layer(tmp_path, monkeypatch, 
     )
     prompt = tiny.random_tokens(5)
     monkeypatch.setattr(loading, "storage_for", lambda *_: Storage("cuda", precision, 64))
-    monkeypatch.setattr(Storage, "kv_format", lambda *_: KvFormat("float32", 1, 1, 48))
+    monkeypatch.setattr(Storage, "dtype", "float32")
     cluster = Cluster(model, precision="float32", ffn_workers=[3])
     for path in "local", "attention":
         answer = cluster.generate(prompt, 3, path, Sampling(logprobs=0))

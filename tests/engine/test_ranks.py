@@ -48,6 +48,8 @@ def test_a_group_gives_one_ranks_logits_and_kv_in_a_share_of_the_memory(folders,
     cases = [(kind, "torch", folder) for kind in ("tensor", "context") for folder in folders]
     if ranks == 2 and sys.platform == "linux":  # In Triton's interpreter.
         cases.append(("tensor", "cuda", folders[2]))
+    if ranks == 2:
+        cases += [(kind, "torch", folders[0], "int8") for kind in ("tensor", "context")]
     script = Path(__file__).parents[1] / "support/leader.py"
     words = [
         sys.executable,
@@ -58,8 +60,9 @@ def test_a_group_gives_one_ranks_logits_and_kv_in_a_share_of_the_memory(folders,
     ]
     ran = subprocess.run(words, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr[-3000:]
-    for (kind, _, folder), result in zip(cases, json.loads(ran.stdout), strict=True):
-        assert max(result["errors"].values()) < 2e-4, (kind, folder, result)
+    for (kind, _, folder, *int8_kv), result in zip(cases, json.loads(ran.stdout), strict=True):
+        # A sum in another order can round a cached value the other way.
+        assert max(result["errors"].values()) < (0.02 if int8_kv else 2e-4), (kind, folder, result)
         if kind == "context":
             assert result["kv"] == 1 / ranks
         elif folder != folders[2]:

@@ -79,22 +79,24 @@ std::vector<float> exercise(const Kernels& kernels) {
 
     const int dim = 80, tokens = 70, stride = 3 * kBlock;
     const int32_t blocks[] = {2, 0, 1};
-    std::vector<Half> keys(stride * dim), values(stride * dim);
-    LayerCache cache{keys.data(), values.data(), 3, dim};
-    auto qkv = floats(tokens * 3 * dim);
-    for (int t = 0; t < tokens; t++) {
-        kernels.store_kv(&qkv[t * 3 * dim], floats(dim).data(), {1, 1}, cache, blocks[t / kBlock],
-                         t % kBlock);
-    }
-    for (int count = 1; count <= kMaxQueries; count++) {
-        std::vector<float> out(count * dim), scores(kMaxQueries * stride);
-        Queries queries{.count = count, .head = 0, .blocks = blocks, .window = count % 2 * 20};
-        for (int q = 0; q < count; q++) {
-            queries.position[q] = 61 + q;
-            queries.in[q] = &qkv[(61 + q) * 3 * dim], queries.out[q] = &out[q * dim];
+    for (bool is_int8 : {false, true}) {
+        std::vector<uint8_t> keys(2 * stride * dim), values(keys.size());
+        LayerCache cache{keys.data(), values.data(), 3, dim, is_int8};
+        auto qkv = floats(tokens * 3 * dim);
+        for (int t = 0; t < tokens; t++) {
+            kernels.store_kv(&qkv[t * 3 * dim], floats(dim).data(), {1, 1}, cache,
+                             blocks[t / kBlock], t % kBlock);
         }
-        kernels.attend(queries, cache, scores.data(), stride);
-        results.insert(results.end(), out.begin(), out.end());
+        for (int count = 1; count <= kMaxQueries; count++) {
+            std::vector<float> out(count * dim), scores(kMaxQueries * stride);
+            Queries queries{.count = count, .head = 0, .blocks = blocks, .window = count % 2 * 20};
+            for (int q = 0; q < count; q++) {
+                queries.position[q] = 61 + q;
+                queries.in[q] = &qkv[(61 + q) * 3 * dim], queries.out[q] = &out[q * dim];
+            }
+            kernels.attend(queries, cache, scores.data(), stride);
+            results.insert(results.end(), out.begin(), out.end());
+        }
     }
 
     const SamplingParams cases[] = {{0, 0, 1, 1}, {0.7f, 0, 1, 2}, {1, 40, 0.8f, 3}};

@@ -109,10 +109,12 @@ def test_a_long_context_among_short_ones_is_divided_the_most():
 @pytest.mark.parametrize(
     ("block", "window", "cap"), [(64, 0, None), (32, 150, None), (128, 0, 2.0)]
 )
-def test_attention_agrees_with_torchs(block, window, cap):
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_attention_agrees_with_torchs(block, window, cap, dtype):
     config = ModelConfig(1, 64, 64, 3, 1, 24, 64, 2048, 1e-5, 1e4)
-    cache, seeded = DeviceCache(KvFormat("float32", 1, 1, 24), 64, block, CPU), torch.Generator()
-    cache.kv.normal_(generator=seeded.manual_seed(0))
+    cache = DeviceCache(KvFormat(dtype, 1, 1, 24), 64, block, CPU, "float32")
+    seeded = torch.Generator().manual_seed(0)
+    cache.kv[:] = cache.encoded(torch.randn(*cache.kv.shape[:-1], 24, generator=seeded))
     blocks = torch.randperm(64, generator=seeded).tolist()
     spans = (700, 1), (0, 3), (600, 50), (63, 9)
     tables = blocks[:24], blocks[24:25], blocks[25:50], blocks[50:]

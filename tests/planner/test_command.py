@@ -154,3 +154,17 @@ def test_it_takes_its_times_from_a_running_deployment(plan, target, drafter):
     assert answer["acceptance"] == decode["draft_tokens_accepted"] / decode["draft_tokens_tested"]
     (split,) = (each for each in answer["plans"] if each["path"] == "split")
     assert split["tbt"]["p50"] > decode["step_seconds"] and split["draft_tokens"] == 2
+
+
+def test_fewer_bits_of_weights_and_of_kv_leave_room_for_more_tokens(plan):
+    def best(*words):
+        offer = "--device", "big:1", "--draft-model", "none", "--json"
+        return plan("llama-3.1-8b", *SHORT, *offer, *words)["plans"][0]
+
+    wide, int4, int8_kv = best(), best("--precision", "int4"), best("--kv-precision", "int8")
+    room = wide["prefill"]["kv_tokens"]
+    # A token takes 128 KiB, and Llama 3.1 8B is 8.3 GB in int8 and about 5 in int4.
+    assert (int4["prefill"]["kv_tokens"] - room) * 2**17 == pytest.approx(3.3e9, rel=0.05)
+    assert int8_kv["prefill"]["kv_tokens"] / room == pytest.approx(256 / 132, rel=0.001)
+    assert "--prefill-precision int4" in int4["commands"][0]
+    assert "--kv-precision int8" in int8_kv["commands"][0]

@@ -21,18 +21,19 @@ from twinpool.checkpoint.config import ModelConfig
 from twinpool.engine.backends.base import Capacity
 from twinpool.engine.backends.cuda.inputs import Shape
 from twinpool.engine.backends.cuda.step import FixedStep
+from twinpool.engine.backends.storage import Storage
 from twinpool.kernels.gpu import launch
 from twinpool.kvcache.device import DeviceCache
-from twinpool.kvcache.layout import KvFormat
 
 DENSE = ModelConfig(1, 4096, 14336, 32, 8, 128, 128256, 1024, 1e-6, 1e6, family="qwen2")
 EXPERTS = replace(DENSE, family="qwen3_moe", intermediate_size=768, experts=2, top_k=2)
 ONE, SOME, PROMPT = Shape(1, 1, False), Shape(64, 64, False), Shape(512, 1, True)
 STEPS = [
-    (DENSE, "int4", [ONE, SOME, PROMPT]),
-    (EXPERTS, "bfloat16", [ONE, SOME]),
-    (EXPERTS, "int8", [ONE]),
-    (DENSE, "float32", [PROMPT]),
+    (DENSE, Storage("cuda", "int4"), [ONE, SOME, PROMPT]),
+    (EXPERTS, Storage("cuda", "bfloat16"), [ONE, SOME]),
+    (EXPERTS, Storage("cuda", "int8"), [ONE]),
+    (DENSE, Storage("cuda", "float32"), [PROMPT]),
+    (DENSE, Storage("cuda", "int4", kv_precision="int8"), [PROMPT]),
 ]
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}
 CARD = torch.device("meta")  # A CPU build of torch cannot slice a fake CUDA tensor.
@@ -73,11 +74,10 @@ def launches(capability, steps=STEPS):
         patch.object(launch, "_INTERPRETER", card),
         patch.object(JITFunction, "run", record),
     ):
-        for config, precision, shapes in steps:
-            kv = KvFormat("float32" if precision == "float32" else "bfloat16", 1, 8, 128)
+        for config, storage, shapes in steps:
             with FakeTensorMode(allow_non_fake_inputs=True):
-                cache = DeviceCache(kv, 16, 64, CARD)
-                step = FixedStep(config, Empty(), cache, Capacity(512, 64, 1024), precision)
+                cache = DeviceCache(storage.kv_format(config), 16, 64, CARD, storage.dtype)
+                step = FixedStep(config, Empty(), cache, Capacity(512, 64, 1024), storage.precision)
                 for shape in shapes:
                     step.run(shape)
                 assert step.logprobs(range(1), 5).device == CARD

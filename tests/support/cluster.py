@@ -106,6 +106,7 @@ class Cluster:
         storages=(),
         ffn_workers=(),
         waits_for_masks=True,
+        kv_precisions=(),
         max_queue_seconds=600,
         **pinned,
     ):
@@ -139,7 +140,11 @@ class Cluster:
                 Welcome(deployment, first_shard),
                 Budget(memory, 2**34, 1, "--memory"),
                 tiny.processor(threads),
-                LoadSettings(*storages.get(pool.name, (None, None)), tiers),
+                LoadSettings(
+                    *storages.get(pool.name, (None, None)),
+                    tiers,
+                    dict(kv_precisions).get(pool.name),
+                ),
             )
             for engine in loaded.models.engines if blocks else ():
                 engine.scheduler.blocks.total = blocks

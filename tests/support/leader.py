@@ -77,13 +77,13 @@ def sizes(backend):
     )
 
 
-def compare(group, kind, kernels, folder):
+def compare(group, kind, kernels, folder, kv=None):
     checkpoint, alone = find(folder), Processor.with_threads([(-1, -1)])
     leader = replace(alone, group=group, parallel=kind)
-    storage = replace(storage_for(checkpoint, leader, "float32", None), kernels=kernels)
+    storage = replace(storage_for(checkpoint, leader, "float32", None, kv), kernels=kernels)
     many = load_backend(checkpoint, storage, CAPACITY, BLOCKS, leader)
     one = load_backend(
-        checkpoint, storage_for(checkpoint, alone, "float32", None), CAPACITY, BLOCKS, alone
+        checkpoint, storage_for(checkpoint, alone, "float32", None, kv), CAPACITY, BLOCKS, alone
     )
     assert group.cache is many.cache
     errors = {"logits": logits(many) - logits(one)}

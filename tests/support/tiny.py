@@ -87,9 +87,9 @@ def processor(threads=1, isa=None):
     return Processor(isa or best_isa(), cpu.Team([(-1, -1)] * threads), threads)
 
 
-def backend(checkpoint, precision="int8", threads=1, isa=None, block_tokens=None):
+def backend(checkpoint, precision="int8", threads=1, isa=None, block_tokens=None, kv=None):
     own = processor(threads, isa)
-    storage = storage_for(checkpoint, own, precision, block_tokens)
+    storage = storage_for(checkpoint, own, precision, block_tokens, kv)
     assert precision not in QUANTIZED or storage.kernels == own.isa, "the kernels failed a trial"
     return load_backend(checkpoint, storage, Capacity(256, 256, 256), 32, own)
 

@@ -25,12 +25,15 @@ def test_float32_gives_the_greedy_text_of_transformers_on_every_path():
 
 def test_int8_keeps_to_the_divergence_bar():
     checkpoint = find(SMALL)
-    assert 0 < mean_divergence(Reference(checkpoint).prose(), load(checkpoint, "int8")) <= 0.006
+    prose = Reference(checkpoint).prose()
+    plain, int8_kv = (mean_divergence(prose, load(checkpoint, "int8", kv)) for kv in (None, "int8"))
+    assert 0 < plain <= 0.006 and int8_kv <= plain + 0.003
 
 
-def test_int4_gives_the_same_text_on_every_path():
+def test_int4_with_int8_kv_gives_the_same_text_on_every_path():
     options = "--precision", "int4", "--draft-model", SMALL, "--max-context", 256
-    with serving(SMALL, *options) as server:
+    with serving(SMALL, *options, "--kv-precision", "int8") as server:
+        assert {server.worker(pool)["kv_precision"] for pool in ("prefill", "decode")} == {"int8"}
         texts = {
             server.complete(COUNTING, path, temperature=0, max_tokens=12).choices[0].text
             for path in ("split", "draft", "attention", "local")
@@ -40,11 +43,12 @@ def test_int4_gives_the_same_text_on_every_path():
 
 def test_unlike_pools_serve_together():
     options = "--prefill-precision", "bfloat16", "--prefill-block-size", 64, "--max-context", 256
-    with serving(SMALL, *options, "--decode-precision", "int6") as server:
+    decode = "--decode-precision", "int6", "--decode-kv-precision", "int8"
+    with serving(SMALL, *options, *decode) as server:
         workers = [server.worker(pool) for pool in ("prefill", "decode")]
-        assert [(w["precision"], w["block_tokens"]) for w in workers] == [
-            ("bfloat16", 64),
-            ("int6", 32),
+        assert [(w["precision"], w["block_tokens"], w["kv_precision"]) for w in workers] == [
+            ("bfloat16", 64, "bfloat16"),
+            ("int6", 32, "int8"),
         ]
         reply = server.complete(COUNTING, "split", temperature=0, max_tokens=12)
         assert reply.choices[0].text == " 32, 33, 34,"

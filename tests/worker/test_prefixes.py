@@ -85,6 +85,8 @@ def test_the_disk_outlives_its_workers_and_serves_only_their_like(target, drafte
     tokens, *_ = turn(target)
     assert turn(target) == (tokens, 96, 4)
     assert turn(drafter)[1] == turn(target, precision="bfloat16")[1] == 0
+    int8_kv = {"prefill": "int8", "decode": "int8"}
+    assert [turn(target, kv_precisions=int8_kv)[1] for _ in range(2)] == [0, 96]
 
 
 def test_each_request_heals_all_its_damaged_entries(target, tmp_path):

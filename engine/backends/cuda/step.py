@@ -27,7 +27,7 @@ from .ops import GpuOps
 
 
 def tiling_for(config: ModelConfig, cache: DeviceCache) -> Tiling:
-    head_bytes = config.head_size * cache.kv.element_size()
+    head_bytes = config.head_size * cache.like.element_size()
     return Tiling.of(config.heads, config.kv_heads, head_bytes, card_of(cache.kv.device))
 
 
@@ -41,7 +41,7 @@ class FixedStep(GpuOps):
         precision: str,
         wrap: WrapOps = lambda ops: ops,
     ) -> None:
-        super().__init__(config, source, (), cache.kv, precision)
+        super().__init__(config, source, (), cache.like, precision)
         self._cache, self.ops, device = cache, wrap(self), cache.kv.device
         # A layer's experts lie together, so that one launch serves whichever are picked.
         self._stacks: list[list[Tensor | Quantized]] = []
@@ -55,7 +55,7 @@ class FixedStep(GpuOps):
         self._tiling = tiling_for(config, cache)
         self.layout = Layout(capacity, cache.block_tokens, self._tiling)
         self.inputs = torch.zeros(self.layout.size, dtype=torch.int32, device=device)
-        self.hidden = cache.kv.new_zeros(capacity.rows, config.hidden_size)  # Between layers.
+        self.hidden = cache.like.new_zeros(capacity.rows, config.hidden_size)  # Between layers.
         self.mixed_rows = torch.zeros(config.experts, dtype=torch.int64, device=device)
         choices = min(CHOICES, config.vocab_size)
         self.sampler = sampling.Sampler(capacity.outputs, config.vocab_size, choices, device)

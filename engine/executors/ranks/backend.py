@@ -60,7 +60,8 @@ class GroupBackend:
         else:
             size, whole = storage.block_tokens, storage.kv_format(checkpoint.config)
             own_size = size // storage.context_ranks
-            cache = DeviceCache(storage.kv_format(config), command.blocks, own_size, group.device)
+            own = storage.kv_format(config)
+            cache = DeviceCache(own, command.blocks, own_size, group.device, storage.dtype)
             self.cache = GroupCache(cache, whole, size, group)
             if storage.context_ranks > 1:
                 self._own = RingBackend(config, source, cache, capacity, threads, group)

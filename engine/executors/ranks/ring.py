@@ -45,7 +45,9 @@ class RingBackend(TorchBackend):
     ) -> None:
         super().__init__(config, source, cache, capacity, threads)
         self._group = group
-        self._whole = DeviceCache(cache.format, SHORT_TOKENS, 1, cache.kv.device)
+        self._whole = DeviceCache(
+            cache.format, SHORT_TOKENS, 1, cache.kv.device, cache.compute_dtype
+        )
 
     def run(self, slices: Sequence[Slice]) -> Logits:
         torch.set_num_threads(self.cores)
@@ -82,7 +84,9 @@ class RingBackend(TorchBackend):
         logits = self.model.forward(self)
         for (here, there), count in zip(places, cached, strict=True):
             kv[:, :, here[count:]] = whole[:, :, there[count:]]
-        group.summed(kv.new_zeros(1)).cpu()  # Or the leader might ask for KV that is not yet there.
+        group.summed(
+            self.cache.like.new_zeros(1)
+        ).cpu()  # Or the leader might ask for KV that is not yet there.
         return to_host(logits)
 
 
@@ -116,14 +120,14 @@ class RingAttention:
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int
     ) -> Tensor:
         kv = self._cache.kv[:, layer]
-        kv[0, self._written], kv[1, self._written] = key, value
+        kv[0, self._written], kv[1, self._written] = map(self._cache.encoded, (key, value))
         mixed = torch.zeros(query.shape, device=query.device)
         weight = torch.full(query.shape[:2], _HIDDEN, device=query.device)  # Its logarithm.
         for owner, visiting in self._round(kv.index_select(1, self._held)):
             if (owner, window) not in self._masks:
                 self._masks[owner, window] = list(self._tiles(owner, window))
             for rows, seen, visible in self._masks[owner, window]:
-                keys, values = visiting[:, seen]
+                keys, values = self._cache.decoded(visiting[:, seen])
                 part, its_weight = attend(query[rows], keys, values, visible)
                 share = torch.sigmoid(its_weight - weight[rows])
                 mixed[rows] = mixed[rows].lerp(part.float(), share[..., None])
