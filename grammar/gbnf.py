@@ -1,7 +1,9 @@
 """GBNF becomes Lark by llguidance's converter, which is given only what it reads rightly."""
 
+import random
 import re
 
+from llguidance import LLMatcher, LLTokenizer
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 _ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
@@ -9,6 +11,7 @@ _TOKEN = re.compile(r'#.*|"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|[\w-]+|\.')
 _LARK_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|//.*|/(?:\\.|[^/\\])*/|%.*|\b([A-Za-z_]\w*)')
 _CHARACTER = re.compile(r"\\(u[0-9a-fA-F]{4}|U00[01][0-9a-fA-F]{5})|\\([][])|\\.|(?!^)([&~[])")
 _RESPELLED = {".": r'([^\n] | "\n")', "start": "start--"}  # The converter's name for `root`.
+_SENTENCES, _LONGEST_SENTENCE = 64, 48  # On which two readings of a grammar are compared.
 
 
 def as_lark(text: str) -> str:
@@ -21,11 +24,31 @@ def as_lark(text: str) -> str:
         raise ValueError(f"it is neither GBNF nor Lark ({error})") from None
     # Lark's terminals match greedily, so one can eat what should follow it, and GBNF has none. A
     # grammar without recursion keeps its meaning as a single terminal, and any other with a
-    # terminal for each character.
+    # terminal for each character. That makes masks a hundred times slower, so it must be needed.
     rules = [name for name in _LARK_TOKEN.findall(lark) if name and not name.isupper()]
     if rules == ["start"]:
         return lark.replace("\nstart:", "\nstart: ROOT\nROOT:", 1)
-    return _LARK_TOKEN.sub(_without_long_terminals, lark)
+    scannerless = _LARK_TOKEN.sub(_without_long_terminals, lark)
+    return lark if _agree(lark, scannerless, {*text.encode(), *b"\t\n\r"}) else scannerless
+
+
+def _agree(first: str, second: str, alphabet: set[int]) -> bool:
+    """Whether two grammars allow the same bytes all along some random sentences."""
+    tokenizer, chance = LLTokenizer("byte"), random.Random(0)
+    starts = [LLMatcher(tokenizer, each, log_level=0) for each in (first, second)]
+    for _ in range(_SENTENCES):
+        matchers = [each.deep_copy() for each in starts]
+        for _ in range(_LONGEST_SENTENCE):
+            mask, other = (each.compute_logit_bias() for each in matchers)
+            if mask != other and not matchers[1].is_error():
+                return False
+            allowed = [b for b in alphabet if other[b]] or [b for b in range(256) if other[b]]
+            if not allowed:
+                break
+            byte = chance.choice(allowed)
+            for each in matchers:
+                each.consume_token(byte)
+    return True
 
 
 def _without_long_terminals(token: re.Match[str]) -> str:

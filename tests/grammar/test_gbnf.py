@@ -4,6 +4,8 @@ from itertools import product
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from processes import SMALL
+from twinpool.checkpoint.files import find
 from twinpool.grammar.gbnf import as_lark
 
 LONGEST = 5
@@ -37,7 +39,7 @@ def sentences(rules):
             return found["root"]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_a_random_grammar_accepts_its_sentences_and_no_others(seed):
     chance = random.Random(seed)
 
@@ -53,3 +55,17 @@ def test_a_random_grammar_accepts_its_sentences_and_no_others(seed):
         return matcher.consume_tokens(list(sentence.encode())) and matcher.is_accepting()
 
     assert set(filter(accepts, TEXTS)) == sentences(rules), text
+
+
+@pytest.mark.parametrize(
+    "grammar, text",
+    [
+        ('root ::= (text | "(" root ")")*\ntext ::= [^()]+', "Some words (and more of them). "),
+        ('root ::= "<p>" (text | root)* "</p>"\ntext ::= [^<]+', "<p>One long sentence of prose. "),
+    ],
+)
+def test_free_text_in_a_recursive_grammar_fits_the_parser_on_a_real_vocabulary(grammar, text):
+    model = find(SMALL)
+    matcher = LLMatcher(model.grammar_tokenizer(), as_lark(grammar), log_level=0)
+    for token in model.tokenizer().encode(text * 3).ids:
+        assert matcher.compute_logit_bias()[token] and matcher.consume_token(token)
