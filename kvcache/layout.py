@@ -58,12 +58,12 @@ class KvFormat:
     @property
     def head_bytes(self) -> int:
         """Of one token's key, or value, in one head."""
-        return (
-            self.head_size + 4 if self.dtype == "int8" else self.head_size * self.storage.itemsize
-        )
+        if self.dtype == "int8":
+            return self.head_size + 4  # With its scale.
+        return self.head_size * self.storage.itemsize
 
     @property
-    def width(self) -> int:
+    def head_items(self) -> int:
         """The same, in items of `storage`."""
         return self.head_bytes // self.storage.itemsize
 
@@ -72,7 +72,7 @@ class KvFormat:
         return 2 * self.layers * self.heads * self.head_bytes
 
     def shape(self, region: Region) -> tuple[int, ...]:
-        return 2, len(region.layers), len(region.heads), len(region.tokens), self.width
+        return 2, len(region.layers), len(region.heads), len(region.tokens), self.head_items
 
     def regions(self, tokens: range) -> Iterator[Region]:
         """Bounded regions that together hold these tokens. None crosses the end of a span."""

@@ -21,8 +21,8 @@ class PagedCache:
         self.format = kv_format
         outer = kv_format.layers, kv_format.heads, blocks
         # Keys are transposed within a block, as the attention kernel reads them.
-        self.keys = zeros((*outer, kv_format.width, BLOCK_TOKENS), kv_format.storage.type)
-        self.values = zeros((*outer, BLOCK_TOKENS, kv_format.width), kv_format.storage.type)
+        self.keys = zeros((*outer, kv_format.head_items, BLOCK_TOKENS), kv_format.storage.type)
+        self.values = zeros((*outer, BLOCK_TOKENS, kv_format.head_items), kv_format.storage.type)
 
     def save(self, block: int, data: NDArray[np.uint8]) -> None:
         for cached, part in self._keys_and_values(block, data):

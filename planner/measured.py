@@ -61,6 +61,8 @@ def answer_measured(question: Question, status: Json, track: Track) -> SearchRes
 
 def _calibrated(question: Question, status: Json) -> tuple[Question, list[str]]:
     notes, workers = list[str](), status["workers"]
+    if all(each.get("kv_precision") == "int8" for each in workers if each["pool"] == "prefill"):
+        question = replace(question, model=replace(question.model, kv_precision="int8"))
     if not any(worker["prompt_tokens"] for worker in workers):
         notes.append("The deployment has served nothing, so its times are those of trial steps.")
     if tested := sum(worker["draft_tokens_tested"] for worker in workers):

@@ -112,6 +112,8 @@ def test_the_cache_and_the_transfer_take_a_byte_for_each_number_and_four_for_a_h
 @pytest.mark.parametrize("pool", ["prefill", "decode"])
 def test_one_pool_may_have_it_alone(target, pool):
     cluster = Cluster(target, precision="float32", kv_precisions={pool: "int8"})
+    infos = [worker.info for worker in cluster.router.registry.workers.values()]
+    assert [info.pool for info in infos if info.kv_dtype == "int8"] == [pool]
     answer = cluster.generate(TOKENS[:70], 4, "split", Sampling(logprobs=0))
     logits = torch.tensor(tiny.expected_logits(target, TOKENS[:70] + answer.tokens)[69:-1])
     expected = logits.log_softmax(-1)[range(4), answer.tokens]

@@ -84,9 +84,8 @@ class RingBackend(TorchBackend):
         logits = self.model.forward(self)
         for (here, there), count in zip(places, cached, strict=True):
             kv[:, :, here[count:]] = whole[:, :, there[count:]]
-        group.summed(
-            self.cache.like.new_zeros(1)
-        ).cpu()  # Or the leader might ask for KV that is not yet there.
+        # Or the leader might ask for KV that is not yet there.
+        group.summed(self.cache.like.new_zeros(1)).cpu()
         return to_host(logits)
 
 

@@ -44,7 +44,9 @@ function keepingChatStill(change) {
 function workerItem(worker) {
   const { kv_blocks_in_use: used, kv_blocks: blocks } = worker;
   const meter = Object.assign(element("meter", ""), { max: blocks, value: used, ariaLabel: "KV in use" });
-  const held = `${worker.device}, ${worker.precision}${worker.state === "ready" ? "" : `, ${worker.state}`}`;
+  const kv = worker.kv_precision === "int8" && "int8 KV";
+  const state = worker.state !== "ready" && worker.state;
+  const held = [worker.device, worker.quantization ?? worker.precision, kv, state].filter(Boolean).join(", ");
   if (!blocks) {
     const feeding = `${worker.requests} open · feed-forward ${worker.feed_forward}`;
     return element("li", "worker", element("strong", "", worker.id), ` ${held}`, element("small", "", feeding));
