@@ -5,10 +5,10 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 from llguidance import LLTokenizer
@@ -16,13 +16,24 @@ from tokenizers import Tokenizer
 
 from . import hub
 from .config import CheckpointError, ModelConfig
-from .reading import read_config
+from .gguf import names as gguf_names
+from .reading import _SAMPLING_RANGES, read_config, sampling_defaults
 from .store import memo
 from .tensors import SafetensorsReader, TensorReader
-from .tokens import configured_end_tokens, grammar_tokenizer, read_tokenizer, stored_tokenizer
-from .weights import ADAPTER, INDEX, USE_THE_ORIGINAL, preferred_file, weight_names
+from .tokens import (
+    NAMED_TEMPLATES,
+    chat_templates,
+    configured_end_tokens,
+    grammar_tokenizer,
+    named_tokens,
+    read_tokenizer,
+    stored_tokenizer,
+)
+from .weights import ADAPTER, INDEX, preferred_file, weight_names
 
-NAMED_TEMPLATES = "additional_chat_templates"
+if TYPE_CHECKING:
+    from .gguf.model import GgufModel
+
 _ESSENTIAL_FILES = [
     "config.json",
     "generation_config.json",
@@ -45,6 +56,8 @@ _LFS_POINTER = b"version https://git-lfs"
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model in transformers' layout."""
+
     name: str
     revision: str | None  # The hub's commit; a folder has none.
     folder: Path
@@ -56,7 +69,7 @@ class Checkpoint:
         return self.name if self.revision else str(self.folder)
 
     def weight_files(self) -> list[Path]:
-        """The safetensors files, which are downloaded if need be, and then checked."""
+        """They are downloaded if need be, and then checked."""
         paths = [self.folder / name for name in self._weight_names()]
         for path in paths:
             _check_readable(path)
@@ -72,6 +85,17 @@ class Checkpoint:
         """A new instance, since callers change its settings."""
         return read_tokenizer(self.name, self.folder)
 
+    def named_tokens(self) -> dict[str, str]:
+        """Such as `eos_token`, as a chat template knows them."""
+        return named_tokens(self.folder)
+
+    def chat_templates(self) -> dict[str, str]:
+        """Their sources, by name."""
+        return chat_templates(self.folder)
+
+    def sampling_defaults(self) -> dict[str, Any]:
+        return sampling_defaults(self.folder)
+
     def grammar_tokenizer(self) -> LLTokenizer | None:
         """llguidance's tokenizer. None if it cannot tell the bytes of each token."""
         size, ends = self.config.vocab_size, sorted(self.config.end_tokens)
@@ -81,14 +105,18 @@ class Checkpoint:
     @cached_property
     def identity(self) -> dict[str, str]:
         """Digests that are equal wherever the same model is loaded."""
-        # Stored KV is filed under these, so they leave out what is added to tokenizer.json.
-        ends = configured_end_tokens(self.folder, self.config.vocab_size)
-        vocabulary = stored_tokenizer(self.name, self.folder).get_vocab()
+        config, vocabulary = self._identified()
         return {
             "weights": self._weights_digest(),
-            "configuration": _digest(_identifying(replace(self.config, end_tokens=ends))),
+            "configuration": _digest(_identifying(config)),
             "tokenizer": _digest(sorted(vocabulary.items())),
         }
+
+    def _identified(self) -> tuple[ModelConfig, dict[str, int]]:
+        """Stored KV is filed under these, so they leave out what is added to tokenizer.json."""
+        ends = configured_end_tokens(self.folder, self.config.vocab_size)
+        vocabulary = stored_tokenizer(self.name, self.folder).get_vocab()
+        return replace(self.config, end_tokens=ends), vocabulary
 
     def _weights_digest(self) -> str:
         """A commit stands for its weights, unless it has several sets of them."""
@@ -109,38 +137,136 @@ class Checkpoint:
         return names
 
     def _file_names(self) -> list[str]:
-        """A commit's. For a folder, or if the hub has never listed them, those that are here."""
-        if self.revision:
-            with suppress(CheckpointError):
-                return hub.list_files(self.name, self.revision)
-        return [path.name for path in self.folder.iterdir() if path.exists()]
+        return _file_names(self.name, self.revision, self.folder)
+
+
+@dataclass(frozen=True)
+class GgufCheckpoint(Checkpoint):
+    """A model in one GGUF file, or in its parts. Nothing else in its folder is read."""
+
+    repository: str  # On the hub; empty for local files.
+    tag: str  # What follows the repository's name.
+    parts: list[str]  # Within the folder.
+    model: "GgufModel" = field(repr=False, compare=False)
+
+    @property
+    def shared_name(self) -> str:
+        return (
+            f"{self.repository}:{self.tag}" if self.revision else str(self.folder / self.parts[0])
+        )
+
+    def reader(self) -> TensorReader:
+        return self.model.weights.reader(self.weight_files())
+
+    def tokenizer(self) -> Tokenizer:
+        return self.model.tokenizer.build()
+
+    def named_tokens(self) -> dict[str, str]:
+        return self.model.tokenizer.named_tokens()
+
+    def chat_templates(self) -> dict[str, str]:
+        return self.model.tokenizer.chat_templates()
+
+    def sampling_defaults(self) -> dict[str, Any]:
+        given = self.model.sampling
+        return {
+            key: int(given[key]) if key == "top_k" else given[key]
+            for key, (low, high) in _SAMPLING_RANGES.items()
+            if key in given and low <= given[key] <= high
+        }
+
+    def _identified(self) -> tuple[ModelConfig, dict[str, int]]:
+        return self.config, self.model.tokenizer.vocabulary()
+
+    def _weights_digest(self) -> str:
+        return _digest((self.revision, self.parts)) if self.revision else super()._weights_digest()
+
+    def _weight_names(self) -> list[str]:
+        if self.revision and not all((self.folder / part).exists() for part in self.parts):
+            hub.download_weights(self.repository, self.revision, self.parts)
+        return self.parts
 
 
 def find(name: str, revision: str | None = None) -> Checkpoint:
-    """Open a folder or a hub model. Its weights are not downloaded yet."""
-    folder = Path(name).expanduser()
+    """Open a folder, a GGUF file or a hub model. Its weights are not downloaded yet."""
+    source, quant = gguf_names.split_quant(name)
+    path = Path(source).expanduser()
     if revision is None:
-        for file in _METADATA_FILES:
-            _check_readable(folder / file)
-        if folder.is_dir():
-            return Checkpoint(name, None, folder.resolve(), read_config(name, folder))
-    if name.lower().endswith(".gguf"):
-        raise CheckpointError(f"{name} is in GGUF format; {USE_THE_ORIGINAL}")
-    if folder.is_file():
-        raise CheckpointError(f"{name} is a file; name the folder that holds config.json")
-    if name.startswith(("/", ".", "~")):
-        raise CheckpointError(f"there is no folder {name}; name a folder or a hub model")
-    folder = hub.download_metadata(name, revision, _METADATA_FILES, _ESSENTIAL_FILES)
-    return Checkpoint(name, folder.name, folder, read_config(name, folder))
+        for file in path, *(path / each for each in _METADATA_FILES):
+            _check_readable(file)
+    if revision is None and path.is_dir():
+        folder = path.resolve()
+    elif revision is None and path.is_file():
+        if not gguf_names.is_gguf(path):
+            raise CheckpointError(
+                f"{source} is not a GGUF file; name one, or the folder that holds config.json"
+            )
+        if quant:
+            raise CheckpointError(f"{source} is one file; name it without :{quant}")
+        return _open_gguf(name, "", None, path.parent.resolve(), path.name, [path.name])
+    elif source.lower().endswith(".gguf") and not re.fullmatch(r"\w[^/]*/[^/]+", source):
+        raise CheckpointError(f"there is no file {source}; name a GGUF file, or REPO:QUANT")
+    elif source.startswith(("/", ".", "~")):
+        raise CheckpointError(f"there is no folder {source}; name a folder or a hub model")
+    else:
+        wanted = ([], []) if quant else (_METADATA_FILES, _ESSENTIAL_FILES)
+        folder = hub.download_metadata(source, revision, *wanted)
+        revision = folder.name
+
+    files = _file_names(source, revision, folder)
+    has_safetensors = any(each.endswith(".safetensors") and "/" not in each for each in files)
+    if quant or (gguf_names.models_among(files) and not has_safetensors):
+        file = gguf_names.choose(source, gguf_names.models_among(files), quant)
+        return _open_gguf(name, source if revision else "", revision, folder, file, files)
+    return Checkpoint(source, revision, folder, read_config(source, folder))
 
 
 def check_drafter(target: Checkpoint, drafter: Checkpoint) -> None:
     """The tokenizers must match. `vocab_size` need not, since models pad their vocabularies."""
-    if drafter.identity["tokenizer"] != target.identity["tokenizer"]:
+    if drafter.identity["tokenizer"] == target.identity["tokenizer"]:
+        return
+    # A GGUF's identity has the tokens that files beside tokenizer.json add, and a folder's has not.
+    if drafter.tokenizer().get_vocab() != target.tokenizer().get_vocab():
         raise CheckpointError(
             f"{drafter.name} has another vocabulary than {target.name}; "
             "give --draft-model a model of the same family, or ngram"
         )
+
+
+def _open_gguf(
+    name: str, repository: str, revision: str | None, folder: Path, file: str, files: list[str]
+) -> GgufCheckpoint:
+    from .gguf.model import read_model  # Its library is slow to import.
+
+    parts, readers = gguf_names.parts_of(file), {}
+    for part in parts:
+        if (path := folder / part).is_file():
+            _check_readable(path)
+            readers[str(path)] = partial(_read_range, path)
+        elif revision and part in files:
+            readers[f"{repository}/{part}"] = partial(hub.read_range, repository, revision, part)
+        else:
+            raise CheckpointError(f"{name} lacks {part}; copy or download it again")
+    model, tag = read_model(readers), gguf_names.tag_of(parts[0], gguf_names.models_among(files))
+    return GgufCheckpoint(name, revision, folder, model.config, repository, tag, parts, model)
+
+
+def _read_range(path: Path, start: int, count: int) -> tuple[bytes, int]:
+    try:
+        with path.open("rb") as file:
+            file.seek(start)
+            return file.read(count), path.stat().st_size
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path} ({error.strerror})") from None
+
+
+def _file_names(name: str, revision: str | None, folder: Path) -> list[str]:
+    """A commit's. For a folder, or if the hub has never listed them, those that are here."""
+    if revision:
+        with suppress(CheckpointError):
+            return hub.list_files(name, revision)
+    paths = [*folder.glob("*"), *folder.glob("*/*.gguf")]
+    return [path.relative_to(folder).as_posix() for path in paths if os.path.exists(path)]
 
 
 def _check_readable(path: Path) -> None:

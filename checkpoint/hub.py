@@ -3,6 +3,7 @@
 Its library is slow to import, and a model in a folder does without it.
 """
 
+import glob
 import hashlib
 import json
 import logging
@@ -12,11 +13,11 @@ from functools import partial
 from pathlib import Path
 
 from .config import CheckpointError
-from .store import memo
+from .store import memo, memo_bytes
 
 log = logging.getLogger(__name__)
 
-_SECONDS = 10  # For the hub to list a commit's files, as its library allows for a file's header.
+_SECONDS = 10  # For the hub to answer, as its library allows for a file's header.
 
 
 def download_metadata(
@@ -32,7 +33,9 @@ def download_metadata(
         try:
             if revision:  # Or the library misses the hub only in a download, which it retries.
                 _listing(name, revision)
-            return Path(download(allow_patterns=files))
+            folder = Path(download(allow_patterns=files))
+            folder.mkdir(parents=True, exist_ok=True)  # Offline, the library needs it, even empty.
+            return folder
         except Exception:
             with suppress(LocalEntryNotFoundError):
                 return Path(download(allow_patterns=files, local_files_only=True))
@@ -52,7 +55,36 @@ def download_weights(name: str, revision: str, files: list[str]) -> None:
     from huggingface_hub import snapshot_download
 
     with _errors(name, "has weights yet to download, and the hub did not give them"):
-        snapshot_download(name, revision=revision, allow_patterns=files)
+        snapshot_download(name, revision=revision, allow_patterns=[*map(glob.escape, files)])
+
+
+def read_range(name: str, revision: str, file: str, start: int, count: int) -> tuple[bytes, int]:
+    """Up to `count` bytes of a file that is not downloaded, and its size. The hub is asked once."""
+
+    def ask() -> bytes:
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # pyright: ignore
+
+        wanted = {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
+        url, headers = hf_hub_url(name, file, revision=revision), build_hf_headers() | wanted
+        with get_session().stream(
+            "GET", url, headers=headers, follow_redirects=True, timeout=_SECONDS
+        ) as reply:
+            hf_raise_for_status(reply)
+            # A mirror may send the whole file, whatever it is asked.
+            _, is_part, size = reply.headers.get("Content-Range", "").rpartition("/")
+            data, at = bytearray(), start if is_part else 0
+            for chunk in reply.iter_bytes():
+                data += chunk[max(0, start - at) :]
+                at += len(chunk)
+                if len(data) >= count:
+                    break
+            return b"%d %b" % (int(size or reply.headers["Content-Length"]), data[:count])
+
+    key = hashlib.sha256(repr((name, revision, file, start, count)).encode()).hexdigest()[:32]
+    with _errors(name, f"has {file} yet to download, and the hub did not give it"):
+        size, _, data = memo_bytes(f"{key}.range-v1", ask).partition(b" ")
+    return data, int(size)
 
 
 def _listing(name: str, revision: str) -> list[str]:

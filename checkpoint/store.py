@@ -76,7 +76,10 @@ def stored(
 
 def memo(name: str, compute: Callable[[], str]) -> str:
     """A short result that is slow to compute. It is stored with a checksum, if there is room."""
+    return memo_bytes(name, lambda: compute().encode()).decode()
 
+
+def memo_bytes(name: str, compute: Callable[[], bytes]) -> bytes:
     result = b""
 
     def seal(result: bytes) -> bytes:
@@ -88,10 +91,10 @@ def memo(name: str, compute: Callable[[], str]) -> str:
         return content == seal(result)
 
     try:
-        stored(name, is_sound, lambda file: file.write(seal(compute().encode())))
+        stored(name, is_sound, lambda file: file.write(seal(compute())))
     except _Unwritable:
         return compute()
-    return result.decode()
+    return result
 
 
 def label(path: Path, model: str) -> None:

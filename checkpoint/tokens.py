@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, its named special tokens, and the tokens that end an answer."""
+"""A checkpoint's tokenizer, its named special tokens, its end tokens and its chat templates."""
 
 import json
 from contextlib import suppress
@@ -10,6 +10,9 @@ from llguidance import LLTokenizer
 from tokenizers import AddedToken, Tokenizer
 
 from .config import CheckpointError, read_json, read_text
+
+NAMED_TEMPLATES = "additional_chat_templates"
+USED_TEMPLATES = "default", "tool_use"  # No request can choose another.
 
 _LISTED = "added_tokens_decoder"
 _STANDARD_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -137,6 +140,28 @@ def _added_id(folder: Path, text: str) -> int | None:
     with suppress(OSError, ValueError, msgspec.DecodeError):
         file = msgspec.json.decode((folder / "tokenizer.json").read_bytes(), type=_TokenizerFile)
         return next((each.id for each in file.added_tokens if each.content == text), None)
+
+
+def chat_templates(folder: Path) -> dict[str, str]:
+    """Jinja files come first, as in transformers. A processor's JSON is the last resort."""
+    paths = [("default", folder / "chat_template.jinja")]
+    paths += [(name, folder / NAMED_TEMPLATES / f"{name}.jinja") for name in USED_TEMPLATES]
+    in_files = {name: read_text(path) for name, path in paths if path.exists()}
+    if "default" in in_files:
+        return {name: source for name, source in in_files.items() if source}
+    for file in "tokenizer_config.json", "chat_template.json":
+        if in_json := templates_by_name(read_json(folder / file).get("chat_template")):
+            return in_json | in_files
+    return in_files
+
+
+def templates_by_name(templates: Any) -> dict[str, str]:
+    """`chat_template` is one template, a list of named ones, or a map of them."""
+    if isinstance(templates, list):
+        return {entry["name"]: entry["template"] for entry in templates}
+    if isinstance(templates, dict):
+        return templates
+    return {"default": templates} if templates else {}
 
 
 def grammar_tokenizer(tokenizer_json: str, vocab_size: int, ends: list[int]) -> LLTokenizer:

@@ -45,8 +45,6 @@ def refuse_other_formats(name: str, folder: Path, files: Collection[str]) -> Non
             f"{name} is a LoRA adapter, not a whole model; merge it into {base} with peft's "
             "`merge_and_unload()`, and serve the saved result"
         )
-    if "gguf" in Path(name).name.lower() or any(each.endswith(".gguf") for each in files):
-        raise CheckpointError(f"{name} is in GGUF format; {USE_THE_ORIGINAL}")
 
 
 def _first_choice(folder: Path, files: Collection[str]) -> str:

@@ -187,6 +187,8 @@ def _announcement(router: Router, url: str) -> str:
         shards = f", {info.ffn_shards.in_words}" if info.ffn_shards and not info.target else ""
         kv = ", int8 KV" * (info.kv_dtype == "int8")
         weights = info.quantization or info.precision
+        if info.quantization and (info.precision != "int8" or info.device != "cpu"):
+            weights += f" in {info.precision}"
         lines.append(
             f"  {info.pool:8} {info.device} ({info.kernels}, {weights}{kv}), "
             f"{ranks}{info.cores} {'core' if info.cores == 1 else 'cores'}, "

@@ -1,5 +1,6 @@
 """The model that a plan is for. Only its shape is needed, so no weights are fetched."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +10,7 @@ from ..bridge.messages import KvPrecision
 from ..checkpoint.config import ModelConfig, read_json
 from ..checkpoint.files import find
 from ..checkpoint.reading import config_of
+from ..engine.quantization.recipe import QUANTIZED, Recipe
 from ..kvcache.layout import KvFormat
 from .errors import PlanError
 
@@ -34,6 +36,21 @@ class PlannedModel:
         table = config.hidden_size * config.vocab_size * (config.is_native and not config.tied_head)
         idle_experts = (config.experts - config.top_k) * self.expert_parameters
         return self.active_parameters + idle_experts + table
+
+    @cached_property
+    def packed_weight_bytes(self) -> dict[str, float]:
+        """For each precision of a CPU's kernels, if the checkpoint has formats of its own."""
+
+        def mean(recipe: Recipe) -> float:
+            weights = recipe.holders(recipe.model.weights())
+            segments = [segment for weight in weights for segment in recipe.segments(weight)]
+            bits = sum(
+                s.weight.rows * s.weight.columns * s.format.bits_per_weight for s in segments
+            )
+            return bits / 8 / self.parameters
+
+        precisions = QUANTIZED if self.config.quantization else []
+        return {precision: mean(Recipe(self.config, precision)) for precision in precisions}
 
     @cached_property
     def token_bytes(self) -> int:
@@ -96,12 +113,12 @@ PRESETS = {
 
 
 def model_named(name: str) -> PlannedModel:
-    """A preset, a config.json, a folder or a hub name."""
+    """A preset, a config.json, or a model as `twinpool serve` takes it."""
     if name.lower() in PRESETS:
         return PRESETS[name.lower()]
     if (file := Path(name).expanduser()).is_file() and file.suffix.lower() == ".json":
         return PlannedModel(str(file.parent), config_of(name, read_json(file)))
-    is_like_a_preset = "/" not in name and name.lower().startswith(("llama", "mixtral", "qwen"))
+    is_like_a_preset = re.fullmatch(r"(llama|mixtral|qwen)[^/:]*(?<!\.gguf)", name.lower())
     if is_like_a_preset and not file.exists():
         raise PlanError(f"{name!r} is not a preset; choose from {', '.join(PRESETS)}")
     return PlannedModel(name, find(name).config)

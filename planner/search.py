@@ -186,7 +186,7 @@ def _with_more_chips(question: Question, track: Track) -> SearchResult:
     roomiest = max(offer, key=lambda device: device.memory * offer[device])
     precision = precision_on(roomiest, 1, question) or question.precision
     kv_bytes = model.token_bytes * question.traffic.longest
-    needed = weight_bytes(precision) * model.parameters + kv_bytes
+    needed = weight_bytes(model, roomiest, precision) * model.parameters + kv_bytes
     reason = (
         f"{model.name} fits nowhere: with one request it takes {needed / 1e9:,.1f} GB in "
         f"{precision}, and {question.offer[roomiest]} x {roomiest.name} can hold "

@@ -26,7 +26,6 @@ from ..bridge.messages import (
 from ..bridge.secret import Keys
 from ..checkpoint.config import CheckpointError
 from ..checkpoint.files import Checkpoint, check_drafter, find
-from ..checkpoint.reading import sampling_defaults
 from .api.request import Preprocessor
 from .errors import ApiError, shutting_down
 from .monitoring.gauges import Gauges
@@ -78,7 +77,7 @@ class Router:
         self.deployment, drafter = _deploy(settings, self.target)
         vocabulary = Vocabulary(self.target)
         prompts = PromptEncoder(self.target, vocabulary, settings.chat_template)
-        grammars, defaults = GrammarBuilder(vocabulary), sampling_defaults(self.target.folder)
+        grammars, defaults = GrammarBuilder(vocabulary), self.target.sampling_defaults()
         self._preprocessor = Preprocessor(
             vocabulary,
             prompts,

@@ -66,22 +66,47 @@ def remove(
 
     downloads = _downloads()
     models = _by_model(downloads)
-    name = model if model in models | downloads else os.path.realpath(os.path.expanduser(model))
-    if not model or (name not in models and name not in downloads):
+    names = _meant_by(model, models.keys() | downloads.keys()) if model else []
+    if not names:
         raise StartError(
             f"{store_folder()} has nothing of {model!r}; `twinpool cache list` shows what it has"
         )
-    sharers = {entry: entry.remove(name) for entry in models.get(name, [])}
-    removed = _size(entry for entry, others in sharers.items() if not others)
-    print(f"Removed {decimal(removed)} of {escaped(name)}.")
-    for entry, others in sharers.items():
-        if others:
-            print(f"Kept {decimal(entry.size)}, also used by {escaped(', '.join(others))}.")
-    if download := downloads.get(name):
+    for name in names:
+        if name not in models and len(names) > 1:
+            continue
+        sharers = {entry: entry.remove(name) for entry in models.get(name, [])}
+        removed = _size(entry for entry, others in sharers.items() if not others)
+        print(f"Removed {decimal(removed)} of {escaped(name)}.")
+        for entry, others in sharers.items():
+            if others:
+                print(f"Kept {decimal(entry.size)}, also used by {escaped(', '.join(others))}.")
+    if download := downloads.get(_repository(names[0])):
         print(
             f"Its download of {decimal(download.size_on_disk)} stays, since other programs may "
-            f"use it. To remove that too:\n  hf cache rm {shlex.quote(f'model/{name}')}"
+            f"use it. To remove that too:\n  hf cache rm {shlex.quote(f'model/{download.repo_id}')}"
         )
+
+
+def _meant_by(model: str, known: set[str]) -> list[str]:
+    """A hub model with no QUANT is all of them. Any part of a split file is the whole."""
+    from ...checkpoint.gguf.names import parts_of, split_quant
+
+    source, quant = split_quant(model)
+    on_hub = [
+        name
+        for name in sorted(known)
+        if _repository(name) == source and (not quant or name.lower().endswith(f":{quant.lower()}"))
+    ]
+    path = Path(os.path.expanduser(model))
+    paths = (
+        os.path.join(os.path.realpath(path.parent), parts_of(path.name)[0]),
+        os.path.realpath(path),
+    )
+    return on_hub or [name for name in paths if name in known][:1]
+
+
+def _repository(name: str) -> str:
+    return name if name.startswith("/") else name.partition(":")[0]
 
 
 def _downloads() -> Downloads:
@@ -112,15 +137,15 @@ def _by_model(downloads: Downloads) -> "dict[str, list[Entry]]":
 def _note(name: str, entries: "list[Entry]", downloads: Downloads) -> str:
     from rich.filesize import decimal
 
-    if download := downloads.get(name):
+    if download := downloads.get(_repository(name)):
         return f"from a download of {decimal(download.size_on_disk)} in {download.repo_path}"
     if not entries[0].is_weights:
         return "checksums and other short results, of all models"
     if not entries[0].models:
         return "packed by an earlier release, or unfinished"
     with suppress(OSError):
-        if name.startswith("/") and Path(name).is_dir():
-            return "from that folder"
+        if name.startswith("/") and Path(name).exists():
+            return "from that folder" if Path(name).is_dir() else "from that file"
     return "its source is gone"
 
 

@@ -156,7 +156,7 @@ def plan(
     given: PlanOptions,
     model: Annotated[
         str | None,
-        typer.Argument(help="A hub name, a folder, a config.json, or a preset: llama-3.1-70b."),
+        typer.Argument(help="A model as for serve, a config.json, or a preset: llama-3.1-70b."),
     ] = None,
     measure: Annotated[
         str | None, option("Take the times from this running deployment.", metavar="URL")

@@ -15,7 +15,8 @@ def rope_cache(config: ModelConfig, positions: int) -> NDArray[np.float32]:
     frequencies = 1 / (config.rope_theta**exponents).astype(np.float32)
     factor, length = config.rope_scaling.get("factor", 1), 1.0
     slowed = _slowed_share(config, frequencies)
-    frequencies = (frequencies * (1 - slowed + slowed / factor)).astype(np.float32)
+    divisors = np.array(config.rope_scaling.get("divisors", 1), np.float32)  # A GGUF may list them.
+    frequencies = (frequencies * (1 - slowed + slowed / factor)).astype(np.float32) / divisors
     if config.rope_scaling.get("kind") == "yarn":
         length = config.rope_scaling.get("attention_factor") or 1 + 0.1 * log(max(1, factor))
     angles = np.outer(np.arange(positions, dtype=np.float32), frequencies).astype(np.float64)

@@ -149,12 +149,15 @@ def machine_of(
     # Ours runs on the first rank alone, and that rank's memory sets the limit for all.
     drafter_chips = 1 if device.back_end else chips
     held = [(model, chips), *([(drafter, drafter_chips)] if drafter else [])]
-    size, spare = weight_bytes(precision), MEMORY_SHARE * device.memory  # Of one chip.
+    spare = MEMORY_SHARE * device.memory  # Of one chip.
     if holds == "ffn":
-        spare -= size * model.expert_parameters * model.config.experts / chips
+        experts = model.expert_parameters * model.config.experts
+        spare -= weight_bytes(model, device, precision) * experts / chips
         kv_tokens, fits = 0, spare > 0 and model.config.is_native
     else:
-        spare -= size * sum(each.parameters / among for each, among in held)
+        spare -= sum(
+            weight_bytes(each, device, precision) * each.parameters / n for each, n in held
+        )
         kv_tokens = int(spare / sum(_kv_bytes(each, device, n, precision) / n for each, n in held))
         fits = kv_tokens >= question.traffic.longest + 256  # And some blocks to spare.
     if not fits:
@@ -178,7 +181,7 @@ def _ring(question: Question, device: Device, chips: int) -> Machine | None:
     if device.back_end not in ("cpu", "cuda") or "bf16" not in device.flops or not 1 < chips <= 64:
         return None
     token_bytes = _kv_bytes(model, device, 1, precision)
-    spare = MEMORY_SHARE * device.memory - weight_bytes(precision) * model.parameters
+    spare = MEMORY_SHARE * device.memory - weight_bytes(model, device, precision) * model.parameters
     kv_tokens = int(chips * spare / token_bytes)
     if not model.config.is_native or kv_tokens < question.traffic.longest + 256:
         return None
@@ -199,8 +202,9 @@ def _chip_link(device: Device, question: Question) -> tuple[float, float]:
     return device.link_latency or usual.round_trip / 2, device.link_bandwidth or usual.bandwidth
 
 
-def weight_bytes(precision: str) -> float:
-    return _FORMATS[precision][0]
+def weight_bytes(model: PlannedModel, device: Device, precision: str) -> float:
+    own = model.packed_weight_bytes if device.back_end == "cpu" else {}
+    return own.get(precision, _FORMATS[precision][0])
 
 
 def precision_on(device: Device, chips: int, question: Question) -> str | None:
@@ -239,7 +243,8 @@ def _timing(
 ) -> Timing:
     """Our ranks all work on each layer. Other makers' software may also give layers to stages of
     fewer chips, which micro-batches keep busy. It is taken to do what is quickest for one row."""
-    config, active, (size, kinds) = model.config, model.active_parameters, _FORMATS[precision]
+    config, active = model.config, model.active_parameters
+    size, (_, kinds) = weight_bytes(model, device, precision), _FORMATS[precision]
     flops = next(device.flops[kind] for kind in kinds if kind in device.flops)
     bandwidth, row = BANDWIDTH_SHARE * device.bandwidth, 2 * active / (ARITHMETIC_SHARE * flops)
     attending = 2 * config.layers * config.heads * config.head_size

@@ -2,7 +2,8 @@
 
 python scripts/benchmarks/fidelity.py MODEL [--precision int4 ...] [--prefill-precision int8]
 
-The texts are prose, code and chats, or else the file that `--text` names.
+The texts are prose, code and chats, or else the file that `--text` names. A GGUF is compared with
+its own weights in float32, and its size with the memory that its weights take here.
 """
 
 import inspect
@@ -15,14 +16,22 @@ from typing import Annotated, Any, cast
 import torch
 import typer
 from harness import QUESTIONS
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 from twinpool.bridge.messages import KvPrecision, Precision
 from twinpool.checkpoint.config import read_text
-from twinpool.checkpoint.files import Checkpoint, find
+from twinpool.checkpoint.files import Checkpoint, GgufCheckpoint, find
 from twinpool.engine.backends.base import Backend, Capacity, Slice
 from twinpool.engine.loader import Processor, load_backend, storage_for
-from twinpool.engine.quantization.recipe import QUANTIZED
+from twinpool.engine.quantization.packed_file import packed_bytes
+from twinpool.engine.quantization.recipe import QUANTIZED, Recipe
+from twinpool.engine.quantization.tensors import as_floats
 from twinpool.kernels.native import best_isa
 from twinpool.kvcache.prefix import blocks_for
 from twinpool.worker.connector import Incoming, Outgoing
@@ -39,13 +48,36 @@ class Sample:
     expected: torch.Tensor  # [position][token]: log probabilities in float32.
 
 
+def from_folder(checkpoint: Checkpoint) -> tuple[Any, Any]:
+    checkpoint.weight_files()
+    model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
+    return AutoTokenizer.from_pretrained(checkpoint.folder), model
+
+
+def from_gguf(checkpoint: GgufCheckpoint) -> tuple[Any, Any]:
+    """transformers' model, with the file's values."""
+    fields, reader = dict(checkpoint.model.hf_fields), checkpoint.reader()
+    config = AutoConfig.for_model(fields.pop("model_type"), **fields)
+    config.eos_token_id = sorted(checkpoint.config.end_tokens)
+    names = checkpoint.model.weights.places
+    weights = {name: as_floats(reader.read(name, slice(None))).float() for name in names}
+    model = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        None, config=config, state_dict=weights, dtype=torch.float32
+    )
+    divisors = checkpoint.config.rope_scaling.get("divisors", 1)
+    model.model.rotary_emb.inv_freq /= torch.tensor(divisors)
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=checkpoint.tokenizer(),
+        chat_template=checkpoint.chat_templates().get("default"),
+        **checkpoint.named_tokens(),
+    )
+    return tokenizer, model
+
+
 class Reference:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        checkpoint.weight_files()
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder)
-        self._model: Any = AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder, dtype=torch.float32
-        )
+        is_gguf = isinstance(checkpoint, GgufCheckpoint)
+        self._tokenizer, self._model = from_gguf(checkpoint) if is_gguf else from_folder(checkpoint)
 
     def text(self, text: str) -> list[Sample]:
         tokens = self._tokenizer(text).input_ids[:TOKENS]
@@ -157,6 +189,11 @@ def main(
             f"{name} {mean_divergence(s, backend, prefiller):.4f}" for name, s in texts.items()
         )
         print(f"{each}: {', '.join(cells)}", flush=True)
+        if isinstance(checkpoint, GgufCheckpoint) and each in QUANTIZED:
+            recipe = Recipe(checkpoint.config, each)
+            ours = packed_bytes(recipe, recipe.model.weights())
+            size = sum(path.stat().st_size for path in checkpoint.weight_files())
+            print(f"  its weights take {ours / 1e6:,.0f} MB, {ours / size:.3f} times the file")
 
 
 if __name__ == "__main__":

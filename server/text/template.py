@@ -9,17 +9,15 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ...checkpoint.config import CheckpointError, read_json, read_text
-from ...checkpoint.files import NAMED_TEMPLATES, Checkpoint
-from ...checkpoint.tokens import named_tokens
+from ...checkpoint.config import CheckpointError, read_text
+from ...checkpoint.files import Checkpoint
+from ...checkpoint.tokens import USED_TEMPLATES, templates_by_name
 from ..errors import invalid_value
 from .answer import THINKING_MARKERS
 from .tools import format_of
 
 # transformers marks the assistant's text with these, for training.
 _TRAINING_TAG = re.compile(r"(\{%-?\s*)(?:end)?generation(\s*-?%\})")
-
-_USED = "default", "tool_use"  # Of a model's named templates. No request can choose another.
 
 
 class ChatTemplate:
@@ -51,28 +49,16 @@ class ChatTemplate:
 
 def load_templates(checkpoint: Checkpoint, file: str | None) -> dict[str, ChatTemplate]:
     """By name: `default`, and `tool_use` where a model has a second one for that."""
-    tokens = named_tokens(checkpoint.folder)
+    tokens = checkpoint.named_tokens()
     try:
-        sources = _given(Path(file).expanduser()) if file else _stored(checkpoint.folder)
-        return {name: ChatTemplate(sources[name], tokens) for name in _USED if name in sources}
+        sources = _given(Path(file).expanduser()) if file else checkpoint.chat_templates()
+        used = (name for name in USED_TEMPLATES if name in sources)
+        return {name: ChatTemplate(sources[name], tokens) for name in used}
     except (TemplateError, OSError, ValueError, TypeError, KeyError, AttributeError) as error:
         raise CheckpointError(
             f"the chat template {file or f'of {checkpoint.name}'} is not usable ({error}); "
             "give --chat-template a Jinja file"
         ) from None
-
-
-def _stored(folder: Path) -> dict[str, str]:
-    """Jinja files come first, as in transformers. A processor's JSON is the last resort."""
-    paths = [("default", folder / "chat_template.jinja")]
-    paths += [(name, folder / NAMED_TEMPLATES / f"{name}.jinja") for name in _USED]
-    in_files = {name: read_text(path) for name, path in paths if path.exists()}
-    if "default" in in_files:
-        return {name: source for name, source in in_files.items() if source}
-    for file in "tokenizer_config.json", "chat_template.json":
-        if in_json := _by_name(read_json(folder / file).get("chat_template")):
-            return in_json | in_files
-    return in_files
 
 
 def _given(path: Path) -> dict[str, str]:
@@ -81,16 +67,7 @@ def _given(path: Path) -> dict[str, str]:
     if "messages" not in str(source):
         raise ValueError("it never reads `messages`")
     # Blank lines that an editor left would end every prompt.
-    return _by_name(source.rstrip() if isinstance(source, str) else source)
-
-
-def _by_name(templates: Any) -> dict[str, str]:
-    """`chat_template` is one template, a list of named ones, or a map of them."""
-    if isinstance(templates, list):
-        return {entry["name"]: entry["template"] for entry in templates}
-    if isinstance(templates, dict):
-        return templates
-    return {"default": templates} if templates else {}
+    return templates_by_name(source.rstrip() if isinstance(source, str) else source)
 
 
 def _refuse(message: str) -> NoReturn:

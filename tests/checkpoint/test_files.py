@@ -97,14 +97,10 @@ def test_files_saved_on_windows_read_like_clean_ones(target, folder, encoding):
     assert ours == clean
 
 
-def test_gguf_and_pickle_are_refused_by_name(folder):
+def test_pickle_is_refused_by_name(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(CheckpointError, match="pickled"):
         find(str(folder)).weight_files()
-    (folder / "config.json").rename(folder / "model.gguf")
-    for name in folder, folder / "model.gguf":
-        with pytest.raises(CheckpointError, match=r"GGUF.*original checkpoint"):
-            find(str(name))
 
 
 def test_end_tokens_come_from_both_configurations(folder):

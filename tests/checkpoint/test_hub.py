@@ -1,15 +1,11 @@
 """What is downloaded from a hub. Its library reads its settings on import, so a process asks."""
 
-import json
-import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 
 import tiny
-from hub import serving_hub
+from hub import ask_in_process, serving_hub
 
 COMMIT = "a" * 40
 SHARDS = [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)]
@@ -49,8 +45,6 @@ def hub(target, tmp_path_factory):
     (shards / "additional_chat_templates/tool_use.jinja").write_text(tiny.TEMPLATE)
     (root / "lora").mkdir()
     (root / "lora/adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
-    (root / "quants-GGUF").mkdir()
-    shutil.copy(target.folder / "config.json", root / "quants-GGUF")
     with serving_hub("127.0.0.1", folders={f"org/{p.name}": p for p in root.iterdir()}) as server:
         server.home = root / "home"
         server.answers = ask(server, *server.models)
@@ -58,11 +52,7 @@ def hub(target, tmp_path_factory):
 
 
 def ask(hub, *names, **variables):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(hub.home), "NO_PROXY": "*"}
-    environment |= {"TWINPOOL_CACHE": str(hub.home / "twinpool")} | variables
-    command = [sys.executable, "-P", "-c", ASK, *names]
-    return json.loads(subprocess.check_output(command, env=environment, timeout=60))
+    return ask_in_process(hub, ASK, *names, **variables)
 
 
 def test_shards_with_no_index_and_named_templates_are_downloaded(hub):
@@ -81,10 +71,6 @@ def test_a_missing_shard_is_named_before_any_is_downloaded(hub):
 
 def test_an_adapter_is_told_to_be_merged(hub):
     assert "merge it into org/base" in hub.answers["org/lora"]
-
-
-def test_a_gguf_repository_with_a_config_is_refused_for_its_format(hub):
-    assert "is in GGUF format" in hub.answers["org/quants-GGUF"]
 
 
 def test_a_download_by_an_older_release_serves_offline(hub):

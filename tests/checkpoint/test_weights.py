@@ -145,7 +145,7 @@ def test_a_missing_shard_is_named(tmp_path, has_index, which):
         (["consolidated.safetensors"], "has consolidated.safetensors but no model.safetensors"),
         (["model-00002-of-00004.safetensors"], "00001-of-00004.safetensors and 2 more of its 4"),
         (["model-1-of-1.safetensors", "model-1-of-2.safetensors"], "shards of two sets"),
-        (["model.Q4_K_M.gguf"], "GGUF"),
+        (["model.Q4_K_M.gguf"], "does not begin as a GGUF file does"),
     ],
 )
 def test_a_folder_without_usable_weights_says_what_it_has(target, tmp_path, files, cause):

@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+import os
 import re
 import shutil
+import subprocess
+import sys
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 from types import SimpleNamespace
@@ -20,11 +23,25 @@ def _blob(path):
     return path.resolve().name if path.is_symlink() else hashlib.sha1(path.read_bytes()).hexdigest()
 
 
+def ask_in_process(hub, program, *arguments, **variables):
+    """The JSON that it prints. The hub's library reads its settings on import."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(hub.home), "NO_PROXY": "*"}
+    environment |= {"TWINPOOL_CACHE": str(hub.home / "twinpool")} | variables
+    command = [sys.executable, "-P", "-c", program, *arguments]
+    return json.loads(subprocess.check_output(command, env=environment, timeout=60))
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        if path := self.do_HEAD():
-            self.server.downloads[self._name, path.name] += 1
-            with path.open("rb") as file:
+        if not (path := self.do_HEAD()):
+            return
+        with path.open("rb") as file, suppress(ConnectionError):
+            if self._range:
+                file.seek(self._range.start)
+                self.wfile.write(file.read(len(self._range)))
+            else:
+                self.server.downloads[self._name, path.name] += 1
                 shutil.copyfileobj(file, self.wfile)
 
     def do_HEAD(self):
@@ -55,8 +72,16 @@ class _Handler(BaseHTTPRequestHandler):
                     for name, p in files.items()
                 ]
             )
-        path = files[wanted]
-        self._begin(path.stat().st_size, ETag=_blob(path), X_Repo_Commit=model.revision)
+        path, self._range = files[wanted], None
+        size, headers = path.stat().st_size, {"ETag": _blob(path), "X_Repo_Commit": model.revision}
+        asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if asked and self.server.has_ranges:
+            self._range = part = range(size)[int(asked[1]) : int(asked[2]) + 1]
+            self._begin(
+                len(part), 206, Content_Range=f"bytes {part[0]}-{part[-1]}/{size}", **headers
+            )
+        else:
+            self._begin(size, **headers)
         return path
 
     def log_message(self, *_):
@@ -66,8 +91,8 @@ class _Handler(BaseHTTPRequestHandler):
         self._begin(len(body := json.dumps(value).encode()))
         self.wfile.write(body)
 
-    def _begin(self, size, **headers):
-        self.send_response(200)
+    def _begin(self, size, status=200, **headers):
+        self.send_response(status)
         for name, value in {"Content_Length": size, **headers}.items():
             self.send_header(name.replace("_", "-"), value)
         self.end_headers()
@@ -78,7 +103,7 @@ def serving_hub(host, names=(), folders=None):
     """`names` are models of the real hub. `folders` gives a folder for each other name."""
     with ThreadingHTTPServer((host, 0), _Handler) as server:
         server.url, server.downloads = f"http://{host}:{server.server_port}", Counter()
-        server.is_down, server.refused = False, []
+        server.is_down, server.refused, server.has_ranges = False, [], True
         server.models = {name: find(name) for name in names}
         for model in server.models.values():
             model.weight_files()

@@ -1,0 +1,85 @@
+"""Which files a name means: all parts of a split file, or one quantisation in a repository."""
+
+import os
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from ..config import CheckpointError
+
+MAGIC = b"GGUF"
+
+_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+_QUANT = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32)|MXFP4)\w*", re.IGNORECASE)
+# Files that go with a model: for pictures, for quantising it, and llama.cpp's drafting heads.
+_COMPANION = re.compile(r"mmproj|imatrix\.gguf$|^(imatrix|mtp|eagle3|dflash)\b", re.IGNORECASE)
+_DEFAULTS = "Q4_K_M", "Q8_0"  # As in llama.cpp.
+_HUB = re.compile(r"^(hf|huggingface)\.co/")  # As Ollama names a model there.
+
+
+def is_gguf(path: Path) -> bool:
+    """Ollama's files have no suffix."""
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(len(MAGIC)) == MAGIC:
+            return True
+    return path.suffix.lower() == ".gguf"
+
+
+def split_quant(name: str) -> tuple[str, str | None]:
+    """`org/model-GGUF:Q4_K_M` is a repository, or a folder, and a quantisation in it."""
+    source, colon, quant = name.rpartition(":")
+    if not (source and colon) or os.path.exists(os.path.expanduser(name)):
+        source, quant = name, None
+    return source if os.path.exists(source) else _HUB.sub("", source), quant
+
+
+def parts_of(file: str) -> list[str]:
+    """All that its name implies: model-00002-of-00003.gguf is one of three."""
+    if not (part := _PART.fullmatch(file)) or not 0 < int(part[2]) <= int(part[3]):
+        return [file]
+    return [f"{part[1]}-{n:05}-of-{part[3]}{part[4]}" for n in range(1, int(part[3]) + 1)]
+
+
+def models_among(files: Collection[str]) -> list[str]:
+    """The first part of each."""
+    ggufs = (each for each in files if each.lower().endswith(".gguf"))
+    return sorted({parts_of(each)[0] for each in ggufs if not _COMPANION.search(Path(each).name)})
+
+
+def choose(source: str, models: list[str], quant: str | None) -> str:
+    if not models:
+        raise CheckpointError(f"{source} has no GGUF model; name it without :{quant}")
+    if quant and quant.lower() != "latest":
+        found, lack = _matching(models, quant), f"has no {quant}"
+    else:
+        usual = next(filter(None, (_matching(models, each) for each in _DEFAULTS)), [])
+        found, lack = models if len(models) == 1 else usual, f"has no {' or '.join(_DEFAULTS)}"
+    if len(found) == 1:
+        return found[0]
+    tags = [tag_of(each, models) for each in found or models]
+    raise CheckpointError(
+        f"{source} {'has several such files' if found else lack}; "
+        f"name one of {', '.join(tags)}, as in {source}:{tags[0]}"
+    )
+
+
+def tag_of(model: str, models: list[str]) -> str:
+    """What chooses it among `models`: its quantisation, or else its file's name."""
+    quant = _quant_of(model)
+    return quant if quant and _matching(models, quant) == [model] else model
+
+
+def _quant_of(model: str) -> str:
+    return ["", *_QUANT.findall(model)][-1].upper()
+
+
+def _matching(models: list[str], tag: str) -> list[str]:
+    """Q4_K_M means UD-Q4_K_M only if there is no plain one. F16 never means BF16."""
+    file = parts_of(tag)[0].lower()
+    word = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}[-./]", re.IGNORECASE)
+    return (
+        [each for each in models if file in (each.lower(), Path(each).name.lower())]
+        or [each for each in models if _quant_of(each) == tag.upper()]
+        or [each for each in models if word.search(each)]
+    )

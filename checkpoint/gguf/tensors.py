@@ -1,0 +1,94 @@
+"""A GGUF's tensors, by transformers' names and in its order of rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import prod
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from gguf import GGMLQuantizationType, dequantize
+from numpy.typing import NDArray
+
+from ..config import CheckpointError
+from ..quantization.format import Quantized, WeightFormat
+from .architecture import Place
+from .blocks import FLOAT_TYPES, format_of, quantized
+from .header import TensorInfo, damaged
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class GgufWeights:
+    """A `Quantization`, in which each tensor has a type of its own."""
+
+    name: str
+    places: Mapping[str, Place] = field(repr=False)
+    tensors: Mapping[str, TensorInfo] = field(repr=False)
+    parts: Mapping[str, int] = field(repr=False)  # Which part of a split file has each tensor.
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(each.type not in FLOAT_TYPES for each in self.tensors.values())
+
+    def format_of(self, tensor: str, columns: int) -> WeightFormat | None:
+        return format_of(self.tensors[self.places[tensor].tensor].type)
+
+    def reader(self, files: list[Path]) -> "GgufReader":
+        return GgufReader(self, files)
+
+
+@dataclass(frozen=True)
+class GgufReader:
+    """It reads the files and does not map them, so that what has been packed leaves memory."""
+
+    weights: GgufWeights
+    files: list[Path]
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return place.shape if (place := self.weights.places.get(name)) else None
+
+    def read(self, name: str, rows: slice) -> "torch.Tensor | Quantized":
+        import torch
+
+        place = self.weights.places[name]
+        kind, is_vector = self.weights.tensors[place.tensor].type, len(place.shape) == 1
+        stored = self._rows(place, slice(None) if is_vector else rows)
+        if format_of(kind) and not is_vector:
+            result = quantized(kind, stored)
+            is_finite = np.isfinite(result.scales).all()
+        else:
+            if kind in (GGMLQuantizationType.F16, GGMLQuantizationType.BF16):
+                half = torch.float16 if kind == GGMLQuantizationType.F16 else torch.bfloat16
+                result = torch.from_numpy(stored).view(half)
+            else:
+                with np.errstate(invalid="ignore"):
+                    result = torch.from_numpy(dequantize(stored, kind))
+            is_finite = all(each.isfinite() for each in result.aminmax())
+            result = result[0, rows] if is_vector else result
+        if not is_finite:
+            raise damaged(str(self._file(place)), f"{place.tensor} has values that are not finite")
+        return result
+
+    def _file(self, place: Place) -> Path:
+        return self.files[self.weights.parts[place.tensor]]
+
+    def _rows(self, place: Place, rows: slice) -> NDArray[np.uint8]:
+        """[row][byte]"""
+        tensor, count = self.weights.tensors[place.tensor], prod(place.shape[:-1])
+        wanted = np.arange(*rows.indices(count))
+        if size := place.interleaved:
+            half, pair = np.divmod(wanted % size, size // 2)
+            wanted += 2 * pair + half - wanted % size
+        first, path = int(wanted.min()), self._file(place)
+        stored = np.empty((wanted.max() + 1 - first, tensor.row_bytes), np.uint8)
+        try:
+            with path.open("rb") as file:
+                file.seek(tensor.start + ((place.expert or 0) * count + first) * tensor.row_bytes)
+                if file.readinto(stored.data) != stored.nbytes:
+                    raise damaged(str(path), f"it is cut short in {place.tensor}")
+        except OSError as error:
+            raise CheckpointError(f"cannot read {path} ({error.strerror})") from None
+        return stored[wanted - first] if size else stored
