@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from ..quantization.format import Quantized, WeightFormat
 
-Bytes = NDArray[np.uint8]  # [block][byte]
+Bytes = NDArray[Any]  # [block][byte], of uint8. numpy's stubs lose that in a shift.
 # Of each block: its codes, the bytes of its scale and any offset, and any multipliers.
 Unpacked = tuple[Bytes, Bytes, NDArray[np.int8] | None]
 

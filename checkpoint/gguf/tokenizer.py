@@ -66,6 +66,7 @@ _ENDS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
     *("<|im_end|>", "<|endoftext|>", "<|end|>", "</s>", "<EOT>"),
 }
+_OLLAMA_ENDS = "tokenizer.ggml.eos_token_ids"  # Its own converter keeps them all.
 _PADDING = re.compile(r"\[PAD\d+\]")  # The converter's name for a row that has no token.
 _SPECIAL = TokenType.CONTROL, TokenType.UNKNOWN
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
@@ -96,7 +97,9 @@ class GgufTokenizer:
         return {name: self._tokens[id] for name, id in ids.items() if id is not None}
 
     def end_tokens(self) -> frozenset[int]:
-        given = map(self._id, [_KEYS.EOS_ID, _KEYS.EOT_ID, _KEYS.EOM_ID])
+        given = [self._id(key) for key in (_KEYS.EOS_ID, _KEYS.EOT_ID, _KEYS.EOM_ID)]
+        if _OLLAMA_ENDS in self._metadata.values:
+            given += [id for id in self._metadata.array(_OLLAMA_ENDS, int) if id >= 0]
         known = (id for id in self._added() if self._tokens[id] in _ENDS)
         return frozenset(id for id in (*given, *known) if id is not None)
 

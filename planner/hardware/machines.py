@@ -204,7 +204,7 @@ def _chip_link(device: Device, question: Question) -> tuple[float, float]:
 
 def weight_bytes(model: PlannedModel, device: Device, precision: str) -> float:
     own = model.packed_weight_bytes if device.back_end == "cpu" else {}
-    return own.get(precision, _FORMATS[precision][0])
+    return own.get(precision) or _FORMATS[precision][0]
 
 
 def precision_on(device: Device, chips: int, question: Question) -> str | None:

@@ -8,8 +8,8 @@ from pydoc_data.topics import topics
 import pytest
 import sentencepiece
 from gguf import TokenType
-from served import Served
 from huggingface_hub import hf_hub_download
+from served import Served
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import Qwen2Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
@@ -155,15 +155,16 @@ def test_the_file_or_else_its_kind_says_what_surrounds_a_text(pre, settings, bef
 
 
 def test_end_tokens_are_those_that_the_file_gives_and_those_known_by_name():
-    original = tiny.byte_tokenizer(["<a>", "<b>", "<c>", "<|eot_id|>"], added=["<think>"])
+    original = tiny.byte_tokenizer(["<a>", "<b>", "<c>", "<|eot_id|>", "<d>"], added=["<think>"])
     given = {"eos": 258, "eot": 259, "eom": 260, "bos": 256}
     fields = {f"tokenizer.ggml.{name}_token_id": id for name, id in given.items()}
+    fields["tokenizer.ggml.eos_token_ids"] = [258, 262]
     tokenizer = ours(tokenizer_fields(original) | fields)
-    assert tokenizer.end_tokens() == {tiny.END, 258, 259, 260, 261}
+    assert tokenizer.end_tokens() == {tiny.END, 258, 259, 260, 261, 262}
     assert tokenizer.named_tokens() == {"bos_token": "<|start|>", "eos_token": "<a>"}
     added = tokenizer.build().get_added_tokens_decoder()
     assert {id: token.content for id, token in added.items() if not token.special} == {
-        262: "<think>"
+        263: "<think>"
     }
 
 
