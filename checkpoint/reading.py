@@ -13,11 +13,14 @@ from .config import CheckpointError, ModelConfig, read_json, refusal
 from .families import parse_native
 from .hf_config import HfConfig, NotNative
 from .progress import progress
+from .quantization.methods import method_of
 from .store import memo
 from .tokens import end_tokens
-from .weights import USE_THE_ORIGINAL, refuse_other_formats
+from .weights import refuse_other_formats
 
 Json = dict[str, Any]
+
+GPTQ_SETTINGS = "quantize_config.json"
 
 _SAMPLING_RANGES = {
     "temperature": (0, 2),
@@ -33,6 +36,9 @@ def read_config(name: str, folder: Path) -> ModelConfig:
     is_whole = raw and (folder / "tokenizer.json").exists()
     if not is_whole and not any(folder.glob("model*.safetensors")):
         refuse_other_formats(name, folder, [path.name for path in folder.glob("*")])
+    # AutoGPTQ once wrote its settings only to a file of its own.
+    if raw and not raw.get("quantization_config") and (gptq := read_json(folder / GPTQ_SETTINGS)):
+        raw["quantization_config"] = {"quant_method": "gptq"} | gptq
     config = config_of(name, raw)
     return replace(config, end_tokens=end_tokens(name, folder, config.vocab_size))
 
@@ -41,13 +47,16 @@ def config_of(name: str, raw: Json) -> ModelConfig:
     """From the fields of config.json alone, so without end tokens."""
     if not raw:
         raise CheckpointError(f"{name} has no config.json; name a Hugging Face checkpoint")
-    if quantised := raw.get("quantization_config") or raw.get("quantization"):
-        method = quantised.get("quant_method") if isinstance(quantised, dict) else None
-        how = method or "in an unknown way"
-        raise CheckpointError(f"{name} is quantised ({how}); {USE_THE_ORIGINAL}")
+    method = method_of(name, raw)
     try:
-        config = parse_native(HfConfig.of(name, raw))
+        config = replace(parse_native(HfConfig.of(name, raw)), quantization=method)
     except NotNative:
+        if method:
+            raise CheckpointError(
+                f"{name} has {method.name} weights, which only native families can use, and this "
+                f"{raw.get('model_type')!r} model runs through transformers; "
+                "serve the original checkpoint"
+            ) from None
         config = _ask_transformers(name, raw)
     if config.heads % config.kv_heads:
         raise CheckpointError(

@@ -31,21 +31,30 @@ class SafetensorsReader:
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths: dict[str, Path] = {}  # The file that holds each tensor.
+        self.dtypes: dict[str, str] = {}  # As safetensors names them, such as BF16.
         self._shapes: dict[str, tuple[int, ...]] = {}
+        self._headers: dict[Path, Any] = {}  # Opened for numpy, which has too few dtypes.
         self._opened: dict[Path, Any] = {}
         for path in paths:
             try:
                 file = safe_open(path, framework="np")
             except (SafetensorError, OSError) as error:
                 raise CheckpointError(f"{path} is damaged ({error}); fetch it again") from None
-            self.paths |= dict.fromkeys(names := file.keys(), path)
-            self._shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in names}
+            self._headers[path] = file
+            for name in file.keys():  # noqa: SIM118
+                header = file.get_slice(name)
+                self.paths[name], self.dtypes[name] = path, header.get_dtype()
+                self._shapes[name] = tuple(header.get_shape())
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         return self._shapes.get(name)
 
     def read(self, name: str, rows: slice) -> "torch.Tensor":
         return self.whole(name)[rows]
+
+    def listed(self, name: str) -> list[int]:
+        """A short vector of integers. It does not import torch."""
+        return self._headers[self.paths[name]].get_tensor(name).tolist()
 
     def whole(self, name: str) -> "torch.Tensor":
         if (path := self.paths[name]) not in self._opened:

@@ -7,7 +7,8 @@ import torch
 
 from ...checkpoint.config import CheckpointError
 from ...checkpoint.files import Checkpoint
-from ...checkpoint.quantization.format import Quantized
+from ...checkpoint.quantization.format import Quantized, WeightFormat
+from ..models import build_model
 from ..models.llama import EMBEDDINGS, HEAD
 from ..models.ops import Weight
 
@@ -18,10 +19,15 @@ class Tensors:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._name, self._reader = checkpoint.name, checkpoint.reader()
         self._is_tied = checkpoint.config.tied_head
+        self._quantization = checkpoint.config.quantization
+        if checkpoint.config.is_native:  # Now, and not after minutes of packing the others.
+            for weight in build_model(checkpoint.config).weights():
+                for name, rows in weight.parts:
+                    self._key(name, rows, weight.columns)
 
     def read(self, weight: Weight, dtype: torch.dtype | None) -> torch.Tensor:
         """Stored floats take no memory but the result's."""
-        parts = [self.part(name, rows, weight.columns) for name, rows in weight.parts]
+        parts = [self.part(name, rows, weight.columns, dtype) for name, rows in weight.parts]
         dtype = dtype or reduce(torch.promote_types, (part.dtype for part in parts))
         if len(parts) == 1:
             return parts[0].to(dtype)
@@ -31,16 +37,37 @@ class Tensors:
         return whole
 
     def slabs(self, weight: Weight) -> Iterator[torch.Tensor | Quantized]:
-        step = max(1, _SLAB_WEIGHTS // weight.columns)
         for name, rows in weight.parts:
-            key = self._key(name, rows, weight.columns)
-            for first in range(0, rows, step):
-                yield self._rows(key, slice(first, first + step))
+            yield from self._slabs(
+                self._key(name, rows, weight.columns), range(rows), weight.columns
+            )
 
-    def part(self, name: str, rows: int, width: int) -> torch.Tensor:
-        """In floats: a view of the mapped file, if that holds floats."""
-        stored = self._rows(self._key(name, rows, width), slice(None))
-        return as_floats(stored).view(rows, width)
+    def part(
+        self,
+        name: str,
+        rows: int,
+        width: int,
+        dtype: torch.dtype | None = None,
+        shard: tuple[slice, slice] = (slice(None), slice(None)),
+    ) -> torch.Tensor:
+        """In floats: a view of the mapped file if nothing is quantised, or else a copy in `dtype`."""
+        key = self._key(name, rows, width)
+        if not self._quantization or self._reader.shape(key) != (rows, width):
+            return as_floats(self._rows(key, slice(None))).view(rows, width)[shard]
+        own, whole, first = range(rows)[shard[0]], None, 0
+        for slab in self._slabs(key, own, width):
+            floats = as_floats(slab)[:, shard[1]]
+            if whole is None:
+                whole = torch.empty(len(own), floats.shape[1], dtype=dtype or floats.dtype)
+            whole[first : first + len(floats)] = floats
+            first += len(floats)
+        assert whole is not None
+        return whole
+
+    def _slabs(self, key: str, rows: range, width: int) -> Iterator[torch.Tensor | Quantized]:
+        step = max(1, _SLAB_WEIGHTS // width)
+        for first in rows[::step]:
+            yield self._rows(key, slice(first, min(first + step, rows.stop)))
 
     def _rows(self, key: str, rows: slice) -> torch.Tensor | Quantized:
         stored = self._reader.read(key, rows)
@@ -57,14 +84,19 @@ class Tensors:
         if self._is_tied and name == EMBEDDINGS:
             spellings.append(HEAD)
         for key in spellings:
-            if (shape := self._reader.shape(key)) in ((rows, width), (rows * width,)):
-                return key
-            if shape is not None:
+            if (shape := self._reader.shape(key)) is None:
+                continue
+            if shape not in ((rows, width), (rows * width,)):
                 raise CheckpointError(
                     f"{self._name}: {name} is {list(shape)}, and config.json implies "
                     f"{[rows, width]}; use the files of one checkpoint"
                 )
+            if key == name or self._format(key, width) == self._format(name, width):
+                return key
         raise CheckpointError(f"{self._name} lacks the tensor {name}; check its config.json")
+
+    def _format(self, name: str, width: int) -> WeightFormat | None:
+        return self._quantization and self._quantization.format_of(name, width)
 
 
 def as_floats(stored: torch.Tensor | Quantized) -> torch.Tensor:

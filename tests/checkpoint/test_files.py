@@ -39,7 +39,7 @@ def test_what_transformers_cannot_serve_is_named(folder, find_in_process, change
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, "awq.*original checkpoint"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised by 'hqq'"),
         ({"rope_scaling": {"rope_type": "new"}}, "rotary scaling 'new'"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "factor is None"),
         ({"attention_bias": True}, "lacks the tensor.*bias"),

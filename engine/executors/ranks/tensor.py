@@ -35,10 +35,11 @@ class ShardedSource:
     def read(self, weight: Weight, dtype: torch.dtype | None) -> Tensor:
         whole, group = self._whole[weight], self._group
         width = weight.columns // group.size if weight.is_vocabulary else weight.columns
+        columns = shard_of(whole.columns, width, group)
         parts = [
-            self._tensors.part(name, all_rows, whole.columns)[
-                shard_of(all_rows, rows, group), shard_of(whole.columns, width, group)
-            ].to(dtype=dtype)
+            self._tensors.part(
+                name, all_rows, whole.columns, dtype, (shard_of(all_rows, rows, group), columns)
+            ).to(dtype=dtype)
             for (name, rows), (_, all_rows) in zip(weight.parts, whole.parts, strict=True)
         ]
         return torch.cat(parts)  # Also a copy, so that the whole can leave memory.
