@@ -50,7 +50,7 @@ class Tensors:
         dtype: torch.dtype | None = None,
         shard: tuple[slice, slice] = (slice(None), slice(None)),
     ) -> torch.Tensor:
-        """In floats: a view of the mapped file if nothing is quantised, or else a copy in `dtype`."""
+        """In floats: a view of the mapped file, or from a quantised checkpoint a `dtype` copy."""
         key = self._key(name, rows, width)
         if not self._quantization or self._reader.shape(key) != (rows, width):
             return as_floats(self._rows(key, slice(None))).view(rows, width)[shard]

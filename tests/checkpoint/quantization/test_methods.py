@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from quantized import awq, compressed, edit_config, fp8, gptq, group, is_projection, save_quantized
 from safetensors.torch import load_file
 
 import tiny
-from quantized import awq, compressed, edit_config, fp8, gptq, group, is_projection, save_quantized
 from twinpool.checkpoint.files import find
 from twinpool.engine.executors.ranks.tensor import ShardedSource
 from twinpool.engine.models import build_model
