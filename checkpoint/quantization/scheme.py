@@ -122,9 +122,9 @@ def unpack(words: NDArray[np.integer], bits: int) -> NDArray[np.uint8]:
     octets = np.ascontiguousarray(words).view(np.uint8)
     if 8 % bits:
         stream = np.unpackbits(octets, axis=1, bitorder="little").reshape(len(words), -1, bits)
-        return stream @ (1 << np.arange(bits, dtype=np.uint8))
+        return np.einsum("rcb,b->rc", stream, 1 << np.arange(bits, dtype=np.uint8))
     codes = [octets >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
-    return np.stack(codes, axis=-1).reshape(len(words), -1)
+    return np.stack(codes, axis=-1, dtype=np.uint8).reshape(len(words), -1)
 
 
 def covering_words(codes: range, bits: int) -> tuple[slice, slice]:

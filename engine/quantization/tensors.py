@@ -96,7 +96,7 @@ class Tensors:
         raise CheckpointError(f"{self._name} lacks the tensor {name}; check its config.json")
 
     def _format(self, name: str, width: int) -> WeightFormat | None:
-        return self._quantization and self._quantization.format_of(name, width)
+        return self._quantization.format_of(name, width) if self._quantization else None
 
 
 def as_floats(stored: torch.Tensor | Quantized) -> torch.Tensor:
