@@ -10,7 +10,7 @@ import shutil
 import numpy as np
 import torch
 from compressed_tensors.compressors import BaseCompressor
-from compressed_tensors.quantization import QuantizationConfig
+from compressed_tensors.quantization import QuantizationConfig, dequantize
 from compressed_tensors.quantization.utils import calculate_qparams
 from compressed_tensors.utils.match import is_match, match_targets
 from safetensors.torch import load_file, save_file
@@ -156,7 +156,10 @@ def compressed(*groups, ignore=("lm_head", "re:.*\\.gate$"), dtype=torch.bfloat1
         scale, zero_point = calculate_qparams(*ranges(weight[:, order], scheme), scheme.weights)
         scale = scale.to(dtype)
         tensors = compress(weight[:, order], scale.float(), zero_point)
-        values = compressor.decompress(tensors, scheme)["weight"][:, order.argsort()]
+        if scheme.weights.strategy == "block":  # Older versions guess its size unless told it.
+            values = dequantize(tensors["weight"], scale.float(), args=scheme.weights)
+        else:
+            values = compressor.decompress(tensors, scheme)["weight"][:, order.argsort()]
         if actorder:  # The codes are stored in the model's order of inputs.
             groups = consecutive_groups(weight, scheme.weights.group_size)[order.argsort()]
             levels = (values / scale[:, groups].float()).round() + zero_point[:, groups]
