@@ -41,8 +41,9 @@ def is_head(module: str) -> bool:
 class Method:
     """A `Quantization` that config.json describes, so the router needs no weights to know it."""
 
-    def __init__(self, checkpoint: str, name: str, scheme_of: SchemeOf) -> None:
+    def __init__(self, checkpoint: str, name: str, scheme_of: SchemeOf, settings: str) -> None:
         self.checkpoint, self.name, self.scheme_of = checkpoint, name, cache(scheme_of)
+        self.settings = settings  # With others, the same files may stand for other weights.
 
     def format_of(self, tensor: str, columns: int) -> WeightFormat | None:
         # A config seldom says whether the gates of an MoE are quantised. We hold them in floats.

@@ -1,5 +1,6 @@
 """From the quantization_config in a config.json to a method that we read, or a refusal."""
 
+import json
 import re
 from typing import Any
 
@@ -30,7 +31,7 @@ def method_of(name: str, config: dict[str, Any]) -> Method | None:
         if method.lower() not in _METHODS:
             raise Unsupported(f"weights quantised by {method!r}")
         title, parse = _METHODS[method.lower()]
-        return Method(name, title, parse(raw))
+        return Method(name, title, parse(raw), json.dumps(raw))
     except Unsupported as feature:
         raise refusal(name, str(feature)) from None
     except (ValidationError, re.error) as error:

@@ -24,6 +24,7 @@ from rich.progress import track
 
 from ...checkpoint.files import Checkpoint
 from ...checkpoint.progress import progress
+from ...checkpoint.quantization.method import Method
 from ...checkpoint.store import label, stored
 from ...kernels.native import claim_pages, cpu
 from ..models.ops import Weight
@@ -53,7 +54,10 @@ def map_packed(
     identity, precision = checkpoint.identity, recipe.precision
     model = f"{identity['weights']} {identity['configuration']}"
     title = f"twinpool {precision} v{cpu.WEIGHT_FORMAT} {isa} {model}".encode()
-    header = (title + b" format %d" % FORMAT_VERSION).ljust(_HEADER_BYTES, b"\0")
+    header = title + b" format %d" % FORMAT_VERSION
+    if isinstance(method := checkpoint.config.quantization, Method):
+        header += b" " + xxhash.xxh3_64_hexdigest(method.settings.encode()).encode()
+    header = header.ljust(_HEADER_BYTES, b"\0")
     arrays, holders = None, set(recipe.holders(wanted))
 
     def is_sound(path: Path) -> bool:

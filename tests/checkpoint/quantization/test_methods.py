@@ -181,6 +181,17 @@ def test_gptq_settings_may_be_in_a_file_of_their_own(original, tmp_path):
     )
 
 
+def test_weights_are_packed_anew_once_their_config_is_corrected(original, tmp_path):
+    settings, _ = method = gptq(checkpoint_format="gptq_v2", sym=False)
+    folder, floats = save_quantized(original(), tmp_path, method)
+    expected = tiny.expected_logits(find(str(floats)), TOKENS)
+    for format in "gptq", "gptq_v2":
+        edit_config(folder, quantization_config=settings | {"checkpoint_format": format})
+        ours = tiny.logits_in_chunks(tiny.backend(find(str(folder))), TOKENS, 40)
+        is_right = np.linalg.norm(ours - expected) < 0.06 * np.linalg.norm(expected)
+        assert is_right == (format == "gptq_v2")
+
+
 def test_loading_unpacks_a_few_rows_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(tensors, "_SLAB_WEIGHTS", 1 << 14)
     sizes = {"hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 1}
