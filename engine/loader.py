@@ -22,10 +22,11 @@ from ..checkpoint.files import Checkpoint
 from ..checkpoint.store import stored
 from ..kernels.native import best_isa, cpu, zeros
 from ..kvcache.paged import PagedCache
-from .backends.base import CUDA_BITS, Backend, Capacity, FfnBackend
+from .backends.base import Backend, Capacity, FfnBackend
 from .backends.cpu import CpuBackend, CpuFfnBackend
 from .backends.head import with_stored_head
 from .backends.storage import Storage
+from .models import build_model
 from .quantization.packed_file import map_packed
 from .quantization.packing import pack
 from .quantization.recipe import QUANTIZED, Recipe
@@ -94,16 +95,13 @@ def storage_for(
             f"{checkpoint.name} cannot run in {precision}: {obstacle}; use --precision bfloat16"
         )
     if device != "cpu":
-        precision = precision or "bfloat16"
+        precision = precision or _gpu_default(config, device)
     precision = precision or ("float32" if obstacle else "int8")
     if not config.is_native:
         return storage_on("transformers", precision)
 
     tuned: list[Storage] = []
     if device.startswith("cuda"):
-        if precision in QUANTIZED and precision not in CUDA_BITS:
-            others = " or ".join(CUDA_BITS)
-            raise CheckpointError(f"{precision} runs only on a CPU; on {device}, use {others}")
         tuned = [storage_on("cuda", precision)]
     elif precision in QUANTIZED:
         if size != cpu.BLOCK:
@@ -117,6 +115,12 @@ def storage_for(
             return storage
         log.warning("The %s kernels are not used on %s: %s.", storage.kernels, device, fault)
     return storage_on("torch", "bfloat16" if precision in QUANTIZED else precision)
+
+
+def _gpu_default(config: ModelConfig, device: str) -> Precision:
+    """As the checkpoint has its weights: in `int8`, those of fewer bits keep their format."""
+    keeps_format = config.quantization and not quantization_obstacle(config, device)
+    return "int8" if keeps_format else "bfloat16"
 
 
 def _group_storage(
@@ -144,6 +148,13 @@ def _group_storage(
             f"{processor.parallel}-parallel; give this pool the precision float32 or bfloat16, "
             "or 1 rank"
         )
+    if is_tensor and not on_cpu:
+        precision = precision or _gpu_default(config, processor.device)
+        if precision in QUANTIZED and (obstacle := _division_obstacle(config, precision, ranks)):
+            raise CheckpointError(
+                f"{ranks} tensor-parallel ranks cannot divide {name}: {obstacle}; "
+                "give this pool the precision bfloat16, or fewer ranks"
+            )
     precision = precision or ("float32" if on_cpu else "bfloat16")
     if not is_tensor:
         if (size := lcm(size, ranks)) > _LARGEST_BLOCK:
@@ -152,6 +163,20 @@ def _group_storage(
     share = replace(checkpoint, config=config.per_rank(ranks))
     alone = replace(processor, group=None)
     return replace(storage_for(share, alone, precision, size, kv_precision), tensor_ranks=ranks)
+
+
+def _division_obstacle(config: ModelConfig, precision: Precision, ranks: int) -> str | None:
+    """A rank keeps a checkpoint's own values only if its inputs are whole blocks of them."""
+    recipe, own = Recipe(config, precision), build_model(config.per_rank(ranks))
+    for weight, share in zip(recipe.model.weights(), own.weights(), strict=True):
+        width = weight.columns // ranks if weight.is_vocabulary else share.columns
+        for segment in recipe.segments(weight) if width < weight.columns else ():
+            format, tensor = segment.format, segment.weight.parts[0][0]
+            if format.is_reordered:
+                return f"{tensor} has its inputs in an order of its own (act-order)"
+            if width % format.block and not format.is_rotated:
+                return f"a rank would have {width} inputs of {tensor}, in blocks of {format.block}"
+    return None
 
 
 def load_backend(
@@ -248,11 +273,14 @@ def _try(storage: Storage, config: ModelConfig, processor: Processor) -> None:
             source = Unpacked(source, recipe, weights, isa)
     else:
         from .backends.cuda.backend import CudaBackend
-        from .backends.cuda.ops import Rounded
+        from .backends.cuda.weights import try_formats
+        from .quantization.rounding import Rounded
 
         cache = DeviceCache(kv, blocks, storage.block_tokens, device, storage.dtype)
         backend = CudaBackend(small, source, cache, trial.CAPACITY, storage.precision)
-        source = Rounded(source, storage.precision)
+        source = Rounded(source, Recipe(small, storage.precision))
+        if storage.is_quantized:
+            try_formats(Recipe(config, storage.precision), cache.like)
     error = trial.disagreement(backend, small, source, device, storage.precision)
     if not error < trial.tolerance(storage.kv_precision or storage.precision):
         raise ArithmeticError(f"their logits differ from the torch back end's by {error:.0%}")

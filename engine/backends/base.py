@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from ...checkpoint.config import ModelConfig
 from ...kvcache.layout import Cache
-from ..models.ops import Weight
 
 Logits = NDArray[np.float32]
 Rows = NDArray[np.float32]  # [row][width]
@@ -20,7 +19,6 @@ Ranked = list[tuple[int, float]]  # The best tokens by logit plus noise, with th
 
 CHOICES = 8  # Runners-up kept beside a pick: enough to say how sure the model was.
 MOST_SCORES = 1 << 24  # Of attention in torch, which may hold them all, and in several copies.
-CUDA_BITS = {"int8": 8, "int4": 4}  # The precisions that the `cuda` back end quantises to.
 
 _KEY = struct.Struct("<QQQ")
 
@@ -93,13 +91,6 @@ class Slice:
         params = replace(params, position=params.position + 1)
         history = self.history and self.history + struct.pack("i", token)
         return Slice(self.end, [token], 1, self.blocks, (params,), self.owner, history)
-
-
-def weight_bits(precision: str, weight: Weight) -> int | None:
-    """With None, it is held in floats. The head keeps 8, since its errors are the logits'."""
-    if precision not in CUDA_BITS or weight.use != "matrix":
-        return None
-    return 8 if weight.is_vocabulary else CUDA_BITS[precision]
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,14 @@ from typing import Self
 
 from ...bridge.messages import KvPrecision, Precision
 from ...checkpoint.config import ModelConfig
+from ...kernels.gpu.layout import Layout
 from ...kernels.native import cpu
 from ...kvcache.layout import KvFormat
 from ..models import build_model
 from ..models.ops import Weight
 from ..quantization.packed_file import packed_bytes
 from ..quantization.recipe import QUANTIZED, Recipe
-from .base import CUDA_BITS, MOST_SCORES, Capacity, max_ffn_rows, weight_bits
+from .base import MOST_SCORES, Capacity, max_ffn_rows
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,7 @@ class Storage:
         """The same kernels in each precision that they quantise to, from the widest."""
         if self.kernels in ("torch", "transformers"):
             return []
-        precisions = QUANTIZED if self.is_packed else CUDA_BITS
-        return [replace(self, precision=precision) for precision in precisions]
+        return [replace(self, precision=precision) for precision in QUANTIZED]
 
     @property
     def dtype(self) -> str:
@@ -93,8 +93,10 @@ def footprint(config: ModelConfig, storage: Storage, capacity: Capacity) -> Foot
     floats = capacity.rows * row + capacity.outputs * (row + logits) + rope_cache
     if storage.kernels in ("torch", "transformers"):
         floats += 3 * min(MOST_SCORES, config.heads * capacity.rows * capacity.context)
-    elif storage.is_quantized and not storage.is_packed:  # A prompt unpacks one matrix at a time.
+    elif storage.is_quantized and not storage.is_packed:
+        # A prompt unpacks one matrix at a time, and has a rotated or reordered copy of its inputs.
         floats += config.hidden_size * config.intermediate_size
+        floats += capacity.rows * max(config.hidden_size * config.top_k, attention, ffn) // 2
     block = kv.token_bytes * storage.block_tokens // storage.context_ranks
     return Footprint(weights, 4 * floats + _ffn_workspace(config), block)
 
@@ -112,18 +114,13 @@ def _ffn_workspace(config: ModelConfig) -> int:
 def _bytes_of(config: ModelConfig, weights: list[Weight], storage: Storage) -> int:
     if storage.is_packed:
         return packed_bytes(Recipe(config, storage.precision), weights)
-    numbers = {
-        w: w.rows * w.columns // (storage.tensor_ranks if w.is_vocabulary else 1) for w in weights
-    }
-    if storage.is_quantized:
-        return sum(_quantized_bytes(w, n, storage.precision) for w, n in numbers.items())
-    once = {weight.parts: count for weight, count in numbers.items()}
-    return sum(once.values()) * storage.float_bytes
-
-
-def _quantized_bytes(weight: Weight, count: int, precision: str) -> int:
-    """A row is padded to whole runs of 128 bytes, and 64 weights have 4 more for their range."""
-    if not (bits := weight_bits(precision, weight)):
-        return 2 * count
-    runs = -(-count // weight.rows * bits // 1024)
-    return weight.rows * (4 + runs * (128 + 64 // bits))
+    widths = {w: w.columns // (storage.tensor_ranks if w.is_vocabulary else 1) for w in weights}
+    if not storage.is_quantized:
+        once = {weight.parts: weight.rows * width for weight, width in widths.items()}
+        return sum(once.values()) * storage.float_bytes
+    recipe = Recipe(config, storage.precision)
+    return sum(
+        sum(4 * Layout(s.format, s.weight.rows, widths[w]).words for s in recipe.segments(w))
+        or w.rows * widths[w] * storage.float_bytes
+        for w in recipe.holders(weights)
+    )

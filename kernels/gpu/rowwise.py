@@ -1,4 +1,4 @@
-"""The small kernels between a layer's products: norms, the activation, and RoPE."""
+"""The small kernels between a layer's products: norms, the activation, rotations, and RoPE."""
 
 # pyright: reportArgumentType=false, reportOperatorIssue=false, reportAttributeAccessIssue=false
 
@@ -7,39 +7,102 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import layout
 from .launch import await_inputs, launch, padded
+
+_ROTATED = tl.constexpr(layout.ROTATED)
+_SPAN = 2048  # Of a row, for one program.
 
 
 @triton.jit
-def _norm(x, weight, out, width, epsilon, WIDTH: tl.constexpr, PDL: tl.constexpr):
+def _rotated(values, DTYPE: tl.constexpr):
+    """Each group times the Hadamard matrix, whose sign at (i, j) is the parity of `i & j`."""
+    at = tl.arange(0, _ROTATED)
+    common = at[:, None] & at[None, :]
+    parity = 0x96 >> ((common ^ common >> 3) & 7) & 1  # Bit `n` of 0x96 is the parity of `n`.
+    signs = tl.where(parity == 1, -1.0, 1.0).to(DTYPE)
+    groups = values.to(DTYPE).reshape(values.shape[0] // _ROTATED, _ROTATED)
+    return tl.dot(groups, signs, input_precision="ieee").reshape(values.shape[0])
+
+
+@triton.jit
+def _rotate(x, out, width, out_width, SPAN: tl.constexpr, PDL: tl.constexpr):
+    await_inputs(PDL)
+    row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    values = tl.load(x + row * width + at, at < width, 0.0)
+    tl.store(out + row * out_width + at, _rotated(values, values.dtype), at < out_width)
+
+
+def rotate(x: Tensor) -> Tensor:
+    """The inputs of a rotated matrix. Rows are padded to whole groups."""
+    rows, width = x.shape
+    out = x.new_empty(rows, width + -width % layout.ROTATED)
+    launch(_rotate, (rows, triton.cdiv(width, _SPAN)), x, out, width, out.shape[1], _SPAN)
+    return out
+
+
+@triton.jit
+def _reorder(
+    x, order, edges, out, width, experts, stride,
+    EXPERTS: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    await_inputs(PDL)
+    row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    if edges is not None:
+        later = 1 + tl.arange(0, EXPERTS)
+        has_begun = (later < experts) & (tl.load(edges + later, later < experts, 0) <= row)
+        order += tl.sum(has_begun.to(tl.int64)) * stride
+    values = tl.load(x + row * width + tl.load(order + at, at < width, 0))
+    tl.store(out + row * width + at, values, at < width)
+
+
+def reorder(x: Tensor, order: Tensor, edges: Tensor | None = None) -> Tensor:
+    """`x[:, order]`. With `edges`, rows from `edges[e]` to `edges[e + 1]` take `order[e]`."""
+    out, (rows, width), orders = torch.empty_like(x), x.shape, torch.atleast_2d(order)
+    launch(
+        _reorder, (rows, triton.cdiv(width, 512)), x, orders, edges, out, width, len(orders),
+        orders.stride(0), padded(len(orders)), 512,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _norm(
+    x, weight, out, width, epsilon, WIDTH: tl.constexpr, ROTATES: tl.constexpr, PDL: tl.constexpr
+):
     at = tl.arange(0, WIDTH)
     live, row = at < width, tl.program_id(0).to(tl.int64) * width
     weights = tl.load(weight + at, live, 0.0).to(tl.float32)
     await_inputs(PDL)
     values = tl.load(x + row + at, live, 0.0).to(tl.float32)
-    scale = tl.rsqrt(tl.sum(values * values) / width + epsilon)
-    tl.store(out + row + at, values * scale * weights, live)
+    values *= tl.rsqrt(tl.sum(values * values) / width + epsilon) * weights
+    tl.store(out + row + at, _rotated(values, x.dtype.element_ty) if ROTATES else values, live)
 
 
-def norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+def norm(x: Tensor, weight: Tensor, epsilon: float, rotates: bool = False) -> Tensor:
+    """It can also `rotate` rows of whole groups, which saves a launch. So can `swiglu`."""
     out, (rows, width) = torch.empty_like(x), x.shape
-    launch(_norm, (rows,), x, weight, out, width, epsilon, padded(width), num_warps=8)
+    span = padded(triton.cdiv(width, layout.ROTATED)) * layout.ROTATED if rotates else padded(width)
+    launch(_norm, (rows,), x, weight, out, width, epsilon, span, rotates, num_warps=8)
     return out
 
 
 @triton.jit
-def _swiglu(gate_up, out, width, SPAN: tl.constexpr, PDL: tl.constexpr):
+def _swiglu(gate_up, out, width, SPAN: tl.constexpr, ROTATES: tl.constexpr, PDL: tl.constexpr):
     await_inputs(PDL)
     row, at = tl.program_id(0).to(tl.int64) * width, tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    gate = tl.load(gate_up + 2 * row + at, at < width).to(tl.float32)
-    up = tl.load(gate_up + 2 * row + width + at, at < width).to(tl.float32)
-    tl.store(out + row + at, gate * up / (1 + tl.exp(-gate)), at < width)
+    gate = tl.load(gate_up + 2 * row + at, at < width, 0.0).to(tl.float32)
+    up = tl.load(gate_up + 2 * row + width + at, at < width, 0.0).to(tl.float32)
+    values = gate * up / (1 + tl.exp(-gate))
+    if ROTATES:
+        values = _rotated(values, out.dtype.element_ty)
+    tl.store(out + row + at, values, at < width)
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
-    rows, width, span = len(gate_up), gate_up.shape[1] // 2, 2048
+def swiglu(gate_up: Tensor, rotates: bool = False) -> Tensor:
+    rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    launch(_swiglu, (rows, triton.cdiv(width, span)), gate_up, out, width, span)
+    launch(_swiglu, (rows, triton.cdiv(width, _SPAN)), gate_up, out, width, _SPAN, rotates)
     return out
 
 

@@ -19,6 +19,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from twinpool.checkpoint.config import ModelConfig
 from twinpool.engine.backends.base import Capacity
+from twinpool.engine.backends.cuda import weights
 from twinpool.engine.backends.cuda.inputs import Shape
 from twinpool.engine.backends.cuda.step import FixedStep
 from twinpool.engine.backends.storage import Storage
@@ -42,6 +43,9 @@ CARD = torch.device("meta")  # A CPU build of torch cannot slice a fake CUDA ten
 class Empty:
     def read(self, weight, dtype):
         return torch.empty(weight.rows, weight.columns, dtype=dtype)
+
+    def slabs(self, weight):
+        yield self.read(weight, None)
 
 
 def source_of(kernel, arguments):
@@ -73,6 +77,7 @@ def launches(capability, steps=STEPS):
     with (
         patch.object(launch, "_INTERPRETER", card),
         patch.object(JITFunction, "run", record),
+        patch.object(weights, "_fill", lambda *_: None),
     ):
         for config, storage, shapes in steps:
             with FakeTensorMode(allow_non_fake_inputs=True):
@@ -96,11 +101,15 @@ def usage(compiled):
 
 
 if __name__ == "__main__":
+    too_large = []
     for capability in map(int, sys.argv[1:]):
         for source, options in launches(capability):
             compiled = triton.compile(
                 ASTSource(*source), GPUTarget("cuda", capability, 32), options
             )
             (registers, spilled), shared = usage(compiled), compiled.metadata.shared
-            print(source[0].__name__, capability, registers, spilled, shared, *source[2].values())
-            assert not spilled and shared <= SHARED_BYTES[capability]
+            facts = source[0].__name__, capability, registers, spilled, shared, *source[2].values()
+            print(*facts, flush=True)
+            if spilled or shared > SHARED_BYTES[capability]:
+                too_large.append(facts)
+    assert not too_large, too_large

@@ -1,8 +1,7 @@
 """The operations that need no KV, with our kernels where torch has none or needs several."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,11 +9,14 @@ from torch import Tensor
 
 from ....checkpoint.config import ModelConfig
 from ....kernels.gpu import matmul, rowwise
-from ....kernels.gpu.quantized import Quantized, rounded
+from ....kernels.gpu.layout import ROTATED
+from ....kernels.gpu.packed import Packed
 from ...models.ops import Weight
+from ...quantization.recipe import QUANTIZED, Recipe, Segment
 from ...quantization.source import Source
-from ..base import Groups, Rows, max_ffn_rows, weight_bits
+from ..base import Groups, Rows, max_ffn_rows
 from ..eager import EagerOps
+from .weights import pack_stack
 
 
 class GpuOps(EagerOps):
@@ -26,8 +28,9 @@ class GpuOps(EagerOps):
         like: Tensor,
         precision: str,
     ) -> None:
-        self._precision = precision
-        self._quantized: dict[Weight, Quantized] = {}
+        self._recipe = Recipe(config, precision)
+        self._packed: dict[Weight, list[Packed]] = {}
+        self._plan_rotations()
         self._arrivals = matmul.arrival_counters(like.device)
         super().__init__(config, source, weights, like)
 
@@ -47,37 +50,42 @@ class GpuOps(EagerOps):
         return torch.cuda.device(self._like.device) if self._like.is_cuda else nullcontext()
 
     def norm(self, x: Tensor, weight: Weight) -> Tensor:
-        return rowwise.norm(x, self._floats[weight.parts], self._config.norm_epsilon)
+        rotates = weight in self._rotated_early
+        return rowwise.norm(x, self._floats[weight.parts], self._config.norm_epsilon, rotates)
 
     def linear(self, x: Tensor, matrix: Weight, add_to: Tensor | None = None) -> Tensor:
-        if quantized := self._quantized.get(matrix):
-            # The head, unpacked, would take a gigabyte.
-            return matmul.multiply(x, quantized, add_to, self._arrivals, not matrix.is_vocabulary)
+        if packed := self._packed.get(matrix):
+            may_unpack = not matrix.is_vocabulary  # The head, unpacked, would take a gigabyte.
+            is_rotated = matrix in self._rotated_early
+            return matmul.multiply(x, packed, add_to, self._arrivals, is_rotated, may_unpack)
         weights = self._floats[matrix.parts].T
         return x @ weights if add_to is None else add_to.addmm_(x, weights)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
-        return rowwise.swiglu(gate_up)
+        return rowwise.swiglu(gate_up, self._swiglu_rotates)
+
+    def _segments(self, weight: Weight) -> list[Segment]:
+        return self._recipe.segments(weight) if self._recipe.precision in QUANTIZED else []
+
+    def _plan_rotations(self) -> None:
+        """A norm or SwiGLU rotates its own result, where all that reads it wants it rotated."""
+
+        def is_rotated(matrix: Weight) -> bool:
+            rotations = {segment.format.is_rotated for segment in self._segments(matrix)}
+            return rotations == {True} and not matrix.columns % ROTATED
+
+        model = self._recipe.model
+        downs = [mlp.down for ffn in model.ffns for mlp in ffn.experts]
+        self._swiglu_rotates = all(map(is_rotated, downs))
+        pairs = [(attention.norm, attention.qkv) for attention in model.attentions]
+        pairs += [(ffn.norm, ffn.experts[0].gate_up) for ffn in model.ffns if not ffn.gate]
+        # The norms that rotate, and the matrices whose inputs come rotated.
+        self._rotated_early = {weight for pair in pairs if is_rotated(pair[1]) for weight in pair}
+        self._rotated_early.update(downs if self._swiglu_rotates else ())
 
     def _hold(self, weight: Weight, source: Source) -> None:
-        if bits := weight_bits(self._precision, weight):
-            plain = source.read(weight, None)
-            self._quantized[weight] = Quantized.of(plain, bits, self._like.device)
-        else:
+        if not self._segments(weight):
             super()._hold(weight, source)
-
-
-@dataclass(frozen=True)
-class Rounded:
-    """A source's weights as `GpuOps` holds them, so that a reference shows only kernels' errors."""
-
-    source: Source
-    precision: str
-
-    def read(self, weight: Weight, dtype: torch.dtype | None) -> Tensor:
-        if not (bits := weight_bits(self.precision, weight)):
-            return self.source.read(weight, dtype)
-        return rounded(self.source.read(weight, None), bits).to(dtype=dtype)
-
-    def slabs(self, weight: Weight) -> Iterator[Tensor]:
-        yield self.read(weight, None)
+        elif (holder := self._recipe.holder(weight)) not in self._packed:
+            (stacks,) = pack_stack(source, self._recipe, [holder], self._like.device)
+            self._packed[holder] = [stack[0] for stack in stacks]

@@ -13,7 +13,6 @@ from ....checkpoint.config import ModelConfig
 from ....kernels.gpu import matmul, rowwise, sampling
 from ....kernels.gpu.attention import Paged, paged_attention
 from ....kernels.gpu.launch import card_of
-from ....kernels.gpu.quantized import Quantized
 from ....kernels.gpu.tiling import Tiling
 from ....kvcache.device import DeviceCache
 from ...models.layers import FeedForward
@@ -24,6 +23,7 @@ from ..base import CHOICES, Capacity
 from ..eager import WrapOps
 from .inputs import Layout, Shape
 from .ops import GpuOps
+from .weights import pack_stack
 
 
 def tiling_for(config: ModelConfig, cache: DeviceCache) -> Tiling:
@@ -44,13 +44,12 @@ class FixedStep(GpuOps):
         super().__init__(config, source, (), cache.like, precision)
         self._cache, self.ops, device = cache, wrap(self), cache.kv.device
         # A layer's experts lie together, so that one launch serves whichever are picked.
-        self._stacks: list[list[Tensor | Quantized]] = []
+        self._stacks: list[list[matmul.Stack]] = []
         for ffn in self.model.ffns if config.experts > 1 else ():
             kinds = [mlp.gate_up for mlp in ffn.experts], [mlp.down for mlp in ffn.experts]
             self._stacks.append([self._stacked(matrices, source) for matrices in kinds])
         for weight in self.model.weights():
-            if weight not in self._quantized:
-                self._hold(weight, source)
+            self._hold(weight, source)
         self._rope_cache = torch.from_numpy(rope_cache(config, capacity.context)).to(device)
         self._tiling = tiling_for(config, cache)
         self.layout = Layout(capacity, cache.block_tokens, self._tiling)
@@ -85,9 +84,11 @@ class FixedStep(GpuOps):
     def embed(self, table: Weight) -> Tensor:
         tokens = self._input("tokens", self._shape.rows)
         picks = self.sampler.ranked[:, 0, 0].index_select(0, (-1 - tokens).clamp(min=0))
-        return functional.embedding(
-            tokens.where(tokens >= 0, picks.int()), self._floats[table.parts]
-        )
+        tokens = tokens.where(tokens >= 0, picks.int())
+        if self._segments(table):
+            (packed,) = self._packed[self._recipe.holder(table)]
+            return matmul.embed(tokens, packed, self._like.dtype)
+        return functional.embedding(tokens, self._floats[table.parts])
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
         cache, config, shape = self._cache, self._config, self._shape
@@ -120,19 +121,20 @@ class FixedStep(GpuOps):
         edges = torch.searchsorted(topk_ids, torch.arange(experts + 1, device=h.device)).int()
         self.mixed_rows += edges.diff()
         inner = matmul.multiply_groups(h[order // self._config.top_k], gate_up, edges)
-        output = matmul.multiply_groups(self.swiglu(inner), down, edges)
+        output = matmul.multiply_groups(self.swiglu(inner), down, edges, self._swiglu_rotates)
         output = torch.empty_like(output).index_copy_(0, order, output)
         output = output.unflatten(0, topk_weights.shape)
         return (output * topk_weights[..., None]).sum(1).to(h.dtype)
 
-    def _stacked(self, matrices: Sequence[Weight], source: Source) -> Tensor | Quantized:
+    def _stacked(self, matrices: Sequence[Weight], source: Source) -> matmul.Stack:
         """Each matrix is then held as a view of the stack."""
+        if self._segments(matrices[0]):
+            runs = pack_stack(source, self._recipe, matrices, self._like.device)
+            views = ([each[i] for each in run] for run in runs for i in range(len(run[0].words)))
+            self._packed |= zip(matrices, views, strict=True)
+            return runs
         for matrix in matrices:
             self._hold(matrix, source)
-        if matrices[0] in self._quantized:
-            quantized = Quantized.stack([self._quantized[matrix] for matrix in matrices])
-            self._quantized |= {matrix: quantized[i] for i, matrix in enumerate(matrices)}
-            return quantized
         stack = torch.stack([self._floats[matrix.parts] for matrix in matrices])
         self._floats |= zip((matrix.parts for matrix in matrices), stack, strict=True)
         return stack
