@@ -26,10 +26,10 @@ from .backends.base import Backend, Capacity, FfnBackend
 from .backends.cpu import CpuBackend, CpuFfnBackend
 from .backends.head import with_stored_head
 from .backends.storage import Storage
-from .models import build_model
 from .quantization.packed_file import map_packed
 from .quantization.packing import pack
 from .quantization.recipe import QUANTIZED, Recipe
+from .quantization.sharding import sharding_obstacle
 
 if TYPE_CHECKING:
     from .executors.ranks.group import Group
@@ -150,7 +150,8 @@ def _group_storage(
         )
     if is_tensor and not on_cpu:
         precision = precision or _gpu_default(config, processor.device)
-        if precision in QUANTIZED and (obstacle := _division_obstacle(config, precision, ranks)):
+        obstacle = precision in QUANTIZED and sharding_obstacle(Recipe(config, precision), ranks)
+        if obstacle:
             raise CheckpointError(
                 f"{ranks} tensor-parallel ranks cannot divide {name}: {obstacle}; "
                 "give this pool the precision bfloat16, or fewer ranks"
@@ -163,20 +164,6 @@ def _group_storage(
     share = replace(checkpoint, config=config.per_rank(ranks))
     alone = replace(processor, group=None)
     return replace(storage_for(share, alone, precision, size, kv_precision), tensor_ranks=ranks)
-
-
-def _division_obstacle(config: ModelConfig, precision: Precision, ranks: int) -> str | None:
-    """A rank keeps a checkpoint's own values only if its inputs are whole blocks of them."""
-    recipe, own = Recipe(config, precision), build_model(config.per_rank(ranks))
-    for weight, share in zip(recipe.model.weights(), own.weights(), strict=True):
-        width = weight.columns // ranks if weight.is_vocabulary else share.columns
-        for segment in recipe.segments(weight) if width < weight.columns else ():
-            format, tensor = segment.format, segment.weight.parts[0][0]
-            if format.is_reordered:
-                return f"{tensor} has its inputs in an order of its own (act-order)"
-            if width % format.block and not format.is_rotated:
-                return f"a rank would have {width} inputs of {tensor}, in blocks of {format.block}"
-    return None
 
 
 def load_backend(

@@ -12,6 +12,7 @@ from ..models import build_model
 from ..models.ops import Weight
 from ..quantization.packed_file import packed_bytes
 from ..quantization.recipe import QUANTIZED, Recipe
+from ..quantization.sharding import narrowed
 from .base import MOST_SCORES, Capacity, max_ffn_rows
 
 
@@ -119,8 +120,12 @@ def _bytes_of(config: ModelConfig, weights: list[Weight], storage: Storage) -> i
         once = {weight.parts: weight.rows * width for weight, width in widths.items()}
         return sum(once.values()) * storage.float_bytes
     recipe = Recipe(config, storage.precision)
-    return sum(
-        sum(4 * Layout(s.format, s.weight.rows, widths[w]).words for s in recipe.segments(w))
-        or w.rows * widths[w] * storage.float_bytes
-        for w in recipe.holders(weights)
-    )
+    return sum(_card_bytes(recipe, weight, widths[weight]) for weight in recipe.holders(weights))
+
+
+def _card_bytes(recipe: Recipe, weight: Weight, width: int) -> int:
+    layouts = [
+        Layout(narrowed(segment.format, width), segment.weight.rows, width)
+        for segment in recipe.segments(weight)
+    ]
+    return sum(4 * layout.words for layout in layouts) or 2 * weight.rows * width

@@ -162,6 +162,8 @@ def paged_attention(
         query.new_empty(step.tiling.most_parts, heads, dim),
     )
     weights = query.new_empty(len(parts), heads, dtype=torch.float32)
+    # With int8 KV, the assembler would spill a few registers to fit in one more program.
+    registers = 255 if keys.dtype == torch.int8 else None
     for kind in (PREFILL, DECODE) if step.prefills else (DECODE,):
         shape = step.tiling.shapes[kind]
         # About one program for each tile. Any more tiles take their turn.
@@ -171,7 +173,7 @@ def paged_attention(
             out, parts, weights, query.stride(0), window or None, sharpness * log2(e),
             cap / sharpness if cap else None, heads, kv_heads, dim, padded(dim), held,
             step.block_tokens, kind, shape.lanes, shape.keys,
-            num_warps=shape.warps, num_stages=shape.stages,
+            num_warps=shape.warps, num_stages=shape.stages, maxnreg=registers,
         )  # fmt: skip
     launch(
         _merge, (heads, min(rows, 32)), parts, weights, step.plan, out,

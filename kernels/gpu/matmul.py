@@ -22,6 +22,8 @@ from .packed import STEP, Packed, unpack
 FUSED_ROWS = 256
 _FP8_LARGEST = tl.constexpr(448.0)
 _FLOAT_STEP = tl.constexpr(64)
+# A thread's limit. With none, the assembler may spill a few to fit in one more program.
+_REGISTERS = 255
 
 
 @triton.jit
@@ -102,11 +104,6 @@ class Tile:
         return cls(height, width, splits, 4, 4)
 
 
-def _registers(height: int) -> int:
-    """For a thread. Left to itself, the assembler may spill a few to fit in one more program."""
-    return 128 if height == 16 else 255
-
-
 def arrival_counters(device: torch.device) -> Tensor:
     """For `multiply`, which leaves them at zero. It splits only while it has few tiles."""
     return torch.zeros(4 * card_of(device).processors, dtype=torch.int32, device=device)
@@ -159,7 +156,7 @@ def _multiply_fused(x: Tensor, matrix: Packed, out: Tensor, adds: bool, arrivals
         _multiply, (triton.cdiv(rows, tile.rows), tile.splits, triton.cdiv(columns, tile.columns)),
         x, matrix.words, out if adds else None, out, parts, arrivals, rows, columns, width,
         out.stride(0), matrix.layout.format, tile.rows, tile.columns, tile.splits, tile.stages,
-        num_warps=tile.warps, num_stages=tile.stages, maxnreg=_registers(tile.rows),
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=_REGISTERS,
     )  # fmt: skip
 
 
@@ -239,7 +236,10 @@ def _multiply_groups(
     expert = tl.program_id(1).to(tl.int64)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     words += expert * expert_stride
-    steps, end = tl.cdiv(width, _FLOAT_STEP if FORMAT is None else STEP), tl.load(edges + expert + 1)
+    steps, end = (
+        tl.cdiv(width, _FLOAT_STEP if FORMAT is None else STEP),
+        tl.load(edges + expert + 1),
+    )
     for first in range(tl.load(edges + expert), end, ROWS):
         row = (first + tl.arange(0, ROWS)).to(tl.int64)
         total = _product(x, words, row, end, column, columns, width, 0, steps, FORMAT)
@@ -260,7 +260,7 @@ def multiply_groups(x: Tensor, stack: Stack, edges: Tensor, is_rotated: bool = F
         launch(
             _multiply_groups, (triton.cdiv(out.shape[1], tile), len(words)), x, words, edges, out,
             out.shape[1], x.shape[1], out.stride(0), words.stride(0), format, height, tile,
-            num_warps=tile // 16, num_stages=3, maxnreg=_registers(height),
+            num_warps=tile // 16, num_stages=3, maxnreg=_REGISTERS,
         )  # fmt: skip
 
     if isinstance(stack, Tensor):

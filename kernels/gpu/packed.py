@@ -115,8 +115,7 @@ def _float(words, IS_BFLOAT: tl.constexpr):
     """Of their low halves."""
     if IS_BFLOAT:
         return (words << 16).to(tl.float32, bitcast=True)
-    else:
-        return words.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    return words.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
@@ -127,8 +126,7 @@ def _masked(words, MASK: tl.constexpr, others, HAS_PTX: tl.constexpr):
             "lop3.b32 $0, $1, $2, $3, 0x6A;", "=r,r,r,r", [words, MASK * _BOTH, others], tl.int32,
             True, 1,
         )  # fmt: skip
-    else:
-        return words & MASK * _BOTH ^ others
+    return words & MASK * _BOTH ^ others
 
 
 @triton.jit
@@ -140,9 +138,8 @@ def _bytes_at(places, FORMAT: tl.constexpr, FIRST: tl.constexpr, HAS_PTX: tl.con
         return tl.inline_asm_elementwise(
             "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, places], tl.int32, True, 1
         )
-    else:
-        first = tl.where(places & 4 > 0, high, low) >> (places & 3) * 8 & 0xFF
-        return first | (tl.where(places & 0x400 > 0, high, low) >> (places >> 8 & 3) * 8) << 16
+    first = tl.where(places & 4 > 0, high, low) >> (places & 3) * 8 & 0xFF
+    return first | (tl.where(places & 0x400 > 0, high, low) >> (places >> 8 & 3) * 8) << 16
 
 
 @triton.jit
@@ -217,7 +214,12 @@ def unpack(words, step, steps, column, columns, FORMAT: tl.constexpr, DTYPE: tl.
         scales = _repeated(_twice(scales), STEP // 2)
         offsets = _repeated(_twice(offsets), STEP // 2) if FORMAT.has_offsets else 0
         even, odd = tl.inline_asm_elementwise(
-            _SCALE_PAIR, "=h,=h,r,r,r,r", [pairs, bias, scales, offsets], (tl.bfloat16, tl.bfloat16), True, 1
+            _SCALE_PAIR,
+            "=h,=h,r,r,r,r",
+            [pairs, bias, scales, offsets],
+            (tl.bfloat16, tl.bfloat16),
+            True,
+            1,
         )
     else:
         scales = _repeated(scales, STEP // 2)

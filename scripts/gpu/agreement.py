@@ -1,4 +1,4 @@
-"""Whether the cuda back end agrees with the reference, for each family and precision."""
+"""Whether the cuda back end agrees with the reference, for each family, precision and format."""
 
 import argparse
 import multiprocessing
@@ -11,10 +11,12 @@ from itertools import product
 
 import torch
 
-from standalone import BLOCK_TOKENS, MODELS, backend_for, decode, parse
+from standalone import BLOCK_TOKENS, FORMATS, MODELS, backend_for, decode, dtype_on, parse
 from twinpool.engine.backends import trial
 from twinpool.engine.backends.cuda.backend import CudaBackend
-from twinpool.engine.backends.cuda.ops import Rounded
+from twinpool.engine.backends.cuda.weights import FORMAT_TOLERANCE, format_disagreement
+from twinpool.engine.quantization.recipe import Recipe
+from twinpool.engine.quantization.rounding import Rounded
 from twinpool.kvcache.layout import Region
 
 BUILDS = {
@@ -26,7 +28,8 @@ BUILDS = {
     "Mixtral": replace(MODELS["8b"], family="mixtral", experts=8, top_k=2),
     "odd sizes": replace(MODELS["small"], hidden_size=100, heads=2, head_size=48, windows=(1,)),
 }
-PRECISIONS = "float32", "bfloat16", "int8", "int4"
+PRECISIONS = "float32", "bfloat16", "int8", "int6", "int4"
+KV_PRECISION = "int8 KV"  # With weights in bfloat16.
 _PROCESS_BYTES = 2 << 30
 
 
@@ -40,29 +43,42 @@ def runs_ahead_and_moves_kv(backend: CudaBackend) -> bool:
     return same and in_step == first and backend.steps_ahead > 8
 
 
+def model_agrees(device: torch.device, name: str, precision: str) -> tuple[float, bool]:
+    source, blocks = trial.RandomWeights(), trial.blocks_needed(BLOCK_TOKENS)
+    small = trial.miniature(BUILDS[name], device.type == "cuda")
+    precision, kv = ("bfloat16", "int8") if precision == KV_PRECISION else (precision, None)
+    backend = backend_for(small, source, precision, device, trial.CAPACITY, blocks, kv)
+    rounded = Rounded(source, Recipe(small, precision))
+    error = trial.disagreement(backend, small, rounded, device, precision)
+    return error, error < trial.tolerance(precision) and runs_ahead_and_moves_kv(backend)
+
+
+def format_agrees(device: torch.device, name: str) -> tuple[float, bool]:
+    like = torch.empty(0, dtype=getattr(torch, dtype_on(device)), device=device)
+    with torch.cuda.device_of(like):
+        error = format_disagreement(FORMATS[name], like)
+    return error, error < FORMAT_TOLERANCE
+
+
 def agrees(device: torch.device, case: tuple[str, str]) -> bool:
-    (name, precision), source = case, trial.RandomWeights()
-    small, blocks = (
-        trial.miniature(BUILDS[name], device.type == "cuda"),
-        trial.blocks_needed(BLOCK_TOKENS),
-    )
+    name, kind = case
     torch.set_num_threads(1)
     try:
-        backend = backend_for(small, source, precision, device, trial.CAPACITY, blocks)
-        error = trial.disagreement(backend, small, Rounded(source, precision), device, precision)
-        is_right = error < trial.tolerance(precision) and runs_ahead_and_moves_kv(backend)
+        is_model = name in BUILDS
+        error, is_right = model_agrees(device, *case) if is_model else format_agrees(device, kind)
         verdict = f"error {error:.1e}  {'agrees' if is_right else 'DIFFERS'}"
     except Exception as raised:
         is_right, verdict = False, f"FAILS: {raised!r}"
-    print(f"{name:10} {precision:9} {verdict}", flush=True)
+    print(f"{name:10} {kind:9} {verdict}", flush=True)
     return is_right
 
 
 def main() -> None:
     device = parse(argparse.ArgumentParser(description=__doc__)).device
-    cases, check = list(product(BUILDS, PRECISIONS)), partial(agrees, device)
+    check = partial(agrees, device)
     if device.type != "cuda":
-        sys.exit(not check(cases[-1]))
+        sys.exit(not all(map(check, [("odd sizes", "int4"), ("products", "Q4_K")])))
+    cases = [*product(BUILDS, (*PRECISIONS, KV_PRECISION)), *product(["products"], FORMATS)]
     # Nearly all of the time goes to compiling.
     count = min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // _PROCESS_BYTES)
     with ProcessPoolExecutor(max(1, count), multiprocessing.get_context("spawn")) as processes:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from math import gcd
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +14,15 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from card import limits, seconds_of
-from standalone import BLOCK_TOKENS, MODELS, dtype_on, parse
+from standalone import BLOCK_TOKENS, FORMATS, MODELS, dtype_on, parse
 from twinpool.checkpoint.config import ModelConfig
 from twinpool.engine.backends.base import CHOICES, Capacity, Penalties, SamplingParams, Slice
 from twinpool.engine.backends.cuda.graphs import Graphs
 from twinpool.engine.backends.cuda.inputs import Layout, Shape
+from twinpool.engine.backends.cuda.weights import pack, random_rows
 from twinpool.kernels.gpu import attention, matmul, rowwise
 from twinpool.kernels.gpu.launch import card_of
-from twinpool.kernels.gpu.quantized import Quantized
+from twinpool.kernels.gpu.packed import Packed
 from twinpool.kernels.gpu.sampling import Sampler
 from twinpool.kernels.gpu.tiling import DECODE_QUERIES, Queries, Tiling
 from twinpool.kvcache.prefix import blocks_for
@@ -40,21 +42,31 @@ class Cases:
         head_bytes = config.head_size * self._random(1).element_size()
         self._tiling = Tiling.of(config.heads, config.kv_heads, head_bytes, card_of(device))
 
-    def products(self, bits: int | None, all_rows: Sequence[int]) -> Iterator[Case]:
+    def products(self, format: str | None, all_rows: Sequence[int]) -> Iterator[Case]:
         config, arrivals = self._config, matmul.arrival_counters(self._device)
         hidden, inner = config.hidden_size, config.intermediate_size
         qkv = (config.heads + 2 * config.kv_heads) * config.head_size
         shapes = (qkv, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner)
         layer, count = [self._random(shape) for shape in shapes], sum(a * b for a, b in shapes)
         multiply, size, name = functional.linear, 2 * count, "bfloat16 (torch)"
-        if bits:
-            layer = [Quantized.of(matrix, bits, self._device) for matrix in layer]
-            multiply = partial(matmul.multiply, added=None, arrivals=arrivals)
-            size, name = sum(each.words.nbytes + each.ranges.nbytes for each in layer), f"int{bits}"
+        if format:
+            layer = [[self._packed(format, *shape)] for shape in shapes]
+            # In a step, the kernel before most products rotates their inputs.
+            is_rotated = FORMATS[format].is_rotated
+            multiply = partial(
+                matmul.multiply, added=None, arrivals=arrivals, is_rotated=is_rotated
+            )
+            size, name = sum(each.words.nbytes for (each,) in layer), format
         for rows in all_rows:
             inputs = [self._random(rows, width) for _, width in shapes]
             launches = [lambda inputs=inputs: list(map(multiply, inputs, layer))] * self._copies
             yield Case(f"a layer's 4 products, {name}, {rows} rows", launches, size, rows * count)
+
+    def _packed(self, format: str, outputs: int, inputs: int) -> Packed:
+        """Its rows repeat, since a CPU draws them."""
+        rows = gcd(outputs, 512)
+        slabs = [random_rows(FORMATS[format], rows, inputs)] * (outputs // rows)
+        return pack([slabs], FORMATS[format], outputs, self._device)[0]
 
     def attention(self, sequences: int, rows: int, context: int) -> Iterator[Case]:
         config, blocks = self._config, blocks_for(context, BLOCK_TOKENS)
@@ -122,8 +134,10 @@ def all_cases(device: torch.device) -> Iterator[Case]:
         attentions = (1, 1, 1024), (1, 1, 32768), (32, 1, 4096), (1, 64, 32768), (1, 4096, 4096)
     else:
         cases, all_rows, attentions = Cases(MODELS["small"], device, 1), (1,), [(1, 1, 8)]
-    for bits in None, 8, 4:
-        yield from cases.products(bits, all_rows)
+    for format in None, "int8", "int6", "int4":
+        yield from cases.products(format, all_rows)
+    for format in ("Q4_K", "Q6_K", "IQ4_XS", "act-order") if device.type == "cuda" else ("Q4_0",):
+        yield from cases.products(format, all_rows[:2])
     for shape in attentions:
         yield from cases.attention(*shape)
     for rows in sorted({1, all_rows[-1]}):

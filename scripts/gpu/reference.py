@@ -29,6 +29,7 @@ MARGINS = {
     "float32": Margin(0.002, 0.01),
     "bfloat16": Margin(0.08, 0.5),
     "int8": Margin(0.15, 1.0),
+    "int6": Margin(0.4, 2.0),
     "int4": Margin(1.0, 4.0),
 }
 

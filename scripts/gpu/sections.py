@@ -54,7 +54,7 @@ class Plan:
     def sections(self) -> Iterator[Section]:
         """Of those that share the card, the slowest come first."""
         on_card = self.device.type == "cuda"
-        precisions = ["float32", "bfloat16", "int8", *["int4"] * on_card]
+        precisions = ["float32", "bfloat16", "int8", *["int6", "int4"] * on_card]
         extras = {"drafts": function.drafts, "longest-prompt": function.longest_prompt}
         extras |= function.REQUESTS | {"killed-worker": function.killed_worker}
         yield self._function("paths", "llama", extras=extras, has_drafter=True)

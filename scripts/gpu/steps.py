@@ -5,15 +5,17 @@ import gc
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import torch
 
 from card import limits, seconds_of
 from standalone import BLOCK_TOKENS, MODELS, backend_for, decode, parse
 from twinpool.checkpoint.config import ModelConfig
-from twinpool.engine.backends.base import Capacity, SamplingParams, Slice, weight_bits
+from twinpool.engine.backends.base import Capacity, SamplingParams, Slice
 from twinpool.engine.models import build_model
 from twinpool.engine.models.ops import Weight
+from twinpool.engine.quantization.recipe import QUANTIZED, Recipe
 from twinpool.kvcache.prefix import blocks_for
 
 
@@ -36,10 +38,12 @@ def measure(config: ModelConfig, precision: str, device: torch.device) -> None:
     chunk, context, steps, most = (4096, 512, 16, 32) if device.type == "cuda" else (8, 8, 1, 1)
     each, matrices = blocks_for(context + steps, BLOCK_TOKENS), build_model(config).weights()
     matrices = {w: w.rows * w.columns for w in matrices if w.use == "matrix"}
-    weight_bytes = sum(
-        count * ((bits + 0.5) / 8 if (bits := weight_bits(precision, weight)) else 2)
-        for weight, count in matrices.items()
-    )
+    weight_bytes = 2.0 * sum(matrices.values())
+    if precision in QUANTIZED:
+        segments = chain.from_iterable(map(Recipe(config, precision).segments, matrices))
+        weight_bytes = sum(
+            s.weight.rows * s.weight.columns * s.format.bits_per_weight / 8 for s in segments
+        )
     blocks = max(most * each, blocks_for(chunk, BLOCK_TOKENS))
     capacity = Capacity(chunk, 128, 2 * chunk)
     backend = backend_for(config, DrawnOn(device), precision, device, capacity, blocks)
@@ -65,7 +69,7 @@ def main() -> None:
     device, on_gpu = options.device, options.device.type == "cuda"
     bandwidth, arithmetic = limits(device)
     print(f"It reads {bandwidth / 1e9:.0f} GB/s, and does {2 * arithmetic / 1e12:.0f} TFLOP/s.")
-    for precision in ("bfloat16", "int8", "int4") if on_gpu else ("int4",):
+    for precision in ("bfloat16", *QUANTIZED) if on_gpu else ("int4",):
         measure(MODELS[options.model or ("1.7b" if on_gpu else "small")], precision, device)
         gc.collect()  # A back end refers to itself.
         torch.cuda.empty_cache()

@@ -1,5 +1,4 @@
 import tracemalloc
-from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -11,7 +10,7 @@ from twinpool.checkpoint.files import find
 from twinpool.engine.backends import cpu as cpu_backend
 from twinpool.engine.backends.base import Capacity, Slice
 from twinpool.engine.backends.storage import Storage, footprint
-from twinpool.engine.loader import load_ffn_backend, storage_for
+from twinpool.engine.loader import load_ffn_backend
 from twinpool.kernels.native import cpu, zeros
 from twinpool.kvcache.paged import BLOCK_TOKENS
 
@@ -125,11 +124,6 @@ def test_the_footprint_covers_what_is_allocated(target, monkeypatch):
 def test_a_head_size_that_int8_cannot_serve_is_named(tmp_path):
     with pytest.raises(CheckpointError, match="--precision bfloat16"):
         tiny.backend(find(str(tiny.save_model(tmp_path, head_dim=24))))
-
-
-def test_int6_is_refused_on_a_gpu(target):
-    with pytest.raises(CheckpointError, match="int6 runs only on a CPU"):
-        storage_for(target, replace(tiny.processor(), device="cuda:0"), "int6", None)
 
 
 @pytest.mark.parametrize("intermediate_size", [64, 128, 192])

@@ -149,7 +149,7 @@ def test_no_step_is_launched_ahead_of_a_draft_model(small, on_cuda):
 def test_no_tile_is_left_to_compile_on_the_attention_path(target, monkeypatch):
     tiles, config = set(), replace(target.config, hidden_size=4096, intermediate_size=256)
     monkeypatch.setattr(rowwise, "launch", lambda *_, **__: None)
-    monkeypatch.setattr(matmul, "launch", lambda *given, **_: tiles.add(given[-8:]))
+    monkeypatch.setattr(matmul, "launch", lambda *given, **_: tiles.add(given[-9:]))
     weights = build_model(config).shard_weights(range(1))
     ops = GpuOps(config, RandomWeights(), weights, torch.empty(0), "int8")
     ops.compile_ffn(0)
@@ -197,6 +197,7 @@ def test_kernels_that_differ_from_the_reference_are_not_used(target, monkeypatch
 
 def test_steps_stay_on_the_gpu_and_their_kernels_compile(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    environment["PYTHONPATH"] = str(ROOT / "tests/support")
     command = [
         sys.executable,
         "-P",

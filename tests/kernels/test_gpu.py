@@ -16,7 +16,6 @@ from twinpool.engine.backends.cuda.inputs import Layout, Shape
 from twinpool.engine.backends.cuda.paged import KernelAttention
 from twinpool.kernels.gpu import matmul, sampling, tiling
 from twinpool.kernels.gpu.launch import Card
-from twinpool.kernels.gpu.quantized import Quantized, rounded
 
 CPU, H100 = torch.device("cpu"), Card(90, 132, 227 << 10)
 TILING = tiling.Tiling.of(32, 8, 256, H100)
@@ -72,22 +71,9 @@ def test_top_k_and_top_p_search_only_a_part_of_the_vocabulary(monkeypatch, cuts)
     assert 0 < max(counts) <= 24  # Of 512 buckets.
 
 
-@pytest.mark.parametrize(("bits", "bar"), [(8, 0.007), (4, 0.09)])
-def test_quantised_products_are_those_of_the_rounded_weights(bits, bar):
-    seeded = torch.Generator().manual_seed(0)
-    matrix = torch.randn(70, 1100, generator=seeded)
-    weights, arrivals = rounded(matrix, bits), matmul.arrival_counters(CPU)
-    assert (weights - matrix).norm() / matrix.norm() < bar
-    for rows in 1, 40, matmul.FUSED_ROWS + 1:
-        x, added = (torch.randn(rows, width, generator=seeded) for width in (1100, 70))
-        ours = matmul.multiply(x, Quantized.of(matrix, bits, CPU), added.clone(), arrivals)
-        torch.testing.assert_close(ours, x @ weights.T + added, atol=1e-3, rtol=1e-4)
-    assert not arrivals.any()
-
-
 @pytest.mark.parametrize("columns", [1024, 4096, 28672])
 def test_a_decode_steps_product_has_a_program_for_nearly_every_processor(columns):
-    tile = matmul.Tile.of(1, columns, 16, H100)
+    tile = matmul.Tile.of(1, columns, 32, H100)
     assert columns // tile.columns * tile.splits >= 128
 
 

@@ -1,12 +1,16 @@
 """Runs steps on fake tensors, and compiles every kernel that they launch, as it is launched.
 
-python tests/support/ahead_of_time.py CAPABILITY ...
+python tests/support/ahead_of_time.py [--all] CAPABILITY ...
+
+Each card compiles a few of the pairs of a weight format and a kernel, or with --all, every pair.
 """
 
 import re
 import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from tempfile import NamedTemporaryFile
 from unittest.mock import patch
 
@@ -16,6 +20,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
+from weight_formats import OURS, STORED
 
 from twinpool.checkpoint.config import ModelConfig
 from twinpool.engine.backends.base import Capacity
@@ -23,7 +28,9 @@ from twinpool.engine.backends.cuda import weights
 from twinpool.engine.backends.cuda.inputs import Shape
 from twinpool.engine.backends.cuda.step import FixedStep
 from twinpool.engine.backends.storage import Storage
-from twinpool.kernels.gpu import launch
+from twinpool.kernels.gpu import launch, matmul
+from twinpool.kernels.gpu.layout import Layout
+from twinpool.kernels.gpu.packed import Packed
 from twinpool.kvcache.device import DeviceCache
 
 DENSE = ModelConfig(1, 4096, 14336, 32, 8, 128, 128256, 1024, 1e-6, 1e6, family="qwen2")
@@ -64,28 +71,53 @@ def source_of(kernel, arguments):
     return kernel, signature, constants, {(at,): [["tt.divisibility", 16]] for at in aligned}
 
 
-def launches(capability, steps=STEPS):
-    """A fake tensor raises if it is read back, or meets a tensor of another device."""
-    made = {}
-
+@contextmanager
+def recording(capability, made):
     def record(kernel, *arguments, grid, warmup, PDL, **options):
         source = source_of(kernel, [*arguments, PDL])
         made[repr(source)] = source, options
 
     launch.card_of.cache_clear()
     card = launch.Card(capability, 132, SHARED_BYTES[capability])
-    with (
-        patch.object(launch, "_INTERPRETER", card),
-        patch.object(JITFunction, "run", record),
-        patch.object(weights, "_fill", lambda *_: None),
-    ):
-        for config, storage, shapes in steps:
-            with FakeTensorMode(allow_non_fake_inputs=True):
-                cache = DeviceCache(storage.kv_format(config), 16, 64, CARD, storage.dtype)
-                step = FixedStep(config, Empty(), cache, Capacity(512, 64, 1024), storage.precision)
-                for shape in shapes:
-                    step.run(shape)
-                assert step.logprobs(range(1), 5).device == CARD
+    with patch.object(launch, "_INTERPRETER", card), patch.object(JITFunction, "run", record):
+        yield
+
+
+def run_steps():
+    """A fake tensor raises if it is read back, or meets a tensor of another device."""
+    for config, storage, shapes in STEPS:
+        with FakeTensorMode(allow_non_fake_inputs=True), patch.object(weights, "_fill"):
+            cache = DeviceCache(storage.kv_format(config), 16, 64, CARD, storage.dtype)
+            step = FixedStep(config, Empty(), cache, Capacity(512, 64, 1024), storage.precision)
+            for shape in shapes:
+                step.run(shape)
+            assert step.logprobs(range(1), 5).device == CARD
+
+
+def uses_of(format):
+    stack, arrivals = (
+        Packed.zeros(Layout(format, 4096, 4096), 2, CARD),
+        matmul.arrival_counters(CARD),
+    )
+    x, edges = torch.empty(512, 4096, dtype=torch.bfloat16, device=CARD), arrivals[:3]
+    return [
+        *(
+            partial(matmul.multiply, x[:rows], [stack[0]], None, arrivals)
+            for rows in (1, 32, 64, 512)
+        ),
+        *(partial(matmul.multiply_groups, x[:rows], [[stack]], edges) for rows in (2, 512)),
+        partial(matmul.embed, edges, stack[0], x.dtype),
+    ]
+
+
+def launches(capability, has_all):
+    made = {}
+    with recording(capability, made):
+        run_steps()
+        uses = [use for format in (STORED | OURS).values() for use in uses_of(format)]
+        first = 5 * list(SHARED_BYTES).index(capability)
+        for use in uses if has_all else uses[first::20]:
+            use()
     return made.values()
 
 
@@ -102,8 +134,8 @@ def usage(compiled):
 
 if __name__ == "__main__":
     too_large = []
-    for capability in map(int, sys.argv[1:]):
-        for source, options in launches(capability):
+    for capability in map(int, filter(str.isdigit, sys.argv[1:])):
+        for source, options in launches(capability, "--all" in sys.argv):
             compiled = triton.compile(
                 ASTSource(*source), GPUTarget("cuda", capability, 32), options
             )

@@ -38,7 +38,7 @@ def pack_stack(
 def pack(
     matrices: Sequence[Slabs], format: WeightFormat, rows: int, device: torch.device
 ) -> Packed:
-    """A stack. Slabs give its width, since a tensor-parallel rank has only some of the head's."""
+    """A stack. Slabs give its width and its blocks, which tensor parallelism can shorten."""
     stack: Packed | None = None
     for index, slabs in enumerate(matrices):
         first = 0

@@ -5,15 +5,18 @@ weight. Around its operations, the ranks' results are summed.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ....checkpoint.config import ModelConfig
+from ....checkpoint.quantization.format import Quantized
 from ...backends.eager import EagerOps
 from ...models import build_model
 from ...models.layers import FeedForward
 from ...models.ops import Ops, Weight
+from ...quantization.sharding import shard
 from ...quantization.tensors import Tensors
 from .group import Group
 
@@ -31,6 +34,7 @@ class ShardedSource:
         self._tensors, self._group = tensors, group
         own, whole = build_model(config.per_rank(group.size)), build_model(config)
         self._whole = dict(zip(own.weights(), whole.weights(), strict=True))
+        self._shapes = {name: (rows, w.columns) for w in whole.weights() for name, rows in w.parts}
 
     def read(self, weight: Weight, dtype: torch.dtype | None) -> Tensor:
         whole, group = self._whole[weight], self._group
@@ -44,8 +48,18 @@ class ShardedSource:
         ]
         return torch.cat(parts)  # Also a copy, so that the whole can leave memory.
 
-    def slabs(self, weight: Weight) -> Iterator[Tensor]:
-        yield self.read(weight, None)
+    def slabs(self, weight: Weight) -> Iterator[Tensor | Quantized]:
+        group = self._group
+        width = weight.columns // group.size if weight.is_vocabulary else weight.columns
+        for name, rows in weight.parts:
+            (all_rows, all_columns), first = self._shapes[name], 0
+            own, columns = shard_of(all_rows, rows, group), shard_of(all_columns, width, group)
+            whole = replace(weight, parts=((name, all_rows),), columns=all_columns)
+            for slab in self._tensors.slabs(whole):
+                count = len(slab.codes if isinstance(slab, Quantized) else slab)
+                if own.start < first + count and first < own.stop:
+                    yield shard(slab, slice(max(0, own.start - first), own.stop - first), columns)
+                first += count
 
 
 class TensorParallelOps:

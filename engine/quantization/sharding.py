@@ -1,0 +1,45 @@
+"""A tensor-parallel rank's part of a checkpoint's quantised rows, with the same values."""
+
+from dataclasses import replace
+from math import gcd
+from typing import TYPE_CHECKING
+
+from ...checkpoint.quantization.format import Quantized, WeightFormat
+from ..models import build_model
+from .recipe import Recipe
+
+if TYPE_CHECKING:
+    import torch
+
+
+def narrowed(format: WeightFormat, width: int) -> WeightFormat:
+    """For a rank with `width` of the inputs. Blocks that it would cut become shorter ones."""
+    return format if format.is_rotated else replace(format, block=gcd(format.block, width))
+
+
+def shard(
+    slab: "torch.Tensor | Quantized", rows: slice, columns: slice
+) -> "torch.Tensor | Quantized":
+    if not isinstance(slab, Quantized):
+        return slab[rows, columns]
+    format = narrowed(slab.format, columns.stop - columns.start)
+    blocks, groups = (
+        slice(columns.start // size, columns.stop // size) for size in (format.block, format.group)
+    )
+    scales = slab.scales[rows].repeat(slab.format.block // format.block, 1)[:, blocks]
+    multipliers = None if slab.multipliers is None else slab.multipliers[rows, groups]
+    return Quantized(format, slab.codes[rows, columns], scales, multipliers, slab.order)
+
+
+def sharding_obstacle(recipe: Recipe, ranks: int) -> str | None:
+    """Why some rank's inputs are not whole groups of the checkpoint's."""
+    own = build_model(recipe.config.per_rank(ranks))
+    for weight, share in zip(recipe.model.weights(), own.weights(), strict=True):
+        width = weight.columns // ranks if weight.is_vocabulary else share.columns
+        for segment in recipe.segments(weight) if width < weight.columns else ():
+            format, tensor = segment.format, segment.weight.parts[0][0]
+            if format.is_reordered:
+                return f"{tensor} has its inputs in an order of its own (act-order)"
+            if width % format.group and not format.is_rotated:
+                return f"a rank would have {width} inputs of {tensor}, in groups of {format.group}"
+    return None
