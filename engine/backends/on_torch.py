@@ -39,5 +39,5 @@ def tensor_ffn_backend(
 
     ops = GpuOps(config, source, weights, like, storage.precision)
     if like.is_cuda:
-        ops.compile_ffn(shards[0])
+        ops.compile_ffn(shards)
     return ops

@@ -40,7 +40,9 @@ class Storage:
         """Differs wherever the same tokens could give another block of KV."""
         ranks = f" {self.tensor_ranks} {self.context_ranks}" * (self.ranks > 1)
         kv = f" {self.kv_precision} KV" if self.kv_precision else ""
-        return f"{self.kernels} {self.precision} {self.block_tokens} {cpu.WEIGHT_FORMAT}{ranks}{kv}"
+        # Earlier releases rounded a card's weights another way, and their KV may be on disk.
+        kernels = self.kernels + " rotated" * (self.kernels == "cuda" and self.is_quantized)
+        return f"{kernels} {self.precision} {self.block_tokens} {cpu.WEIGHT_FORMAT}{ranks}{kv}"
 
     @property
     def is_quantized(self) -> bool:

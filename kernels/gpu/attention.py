@@ -162,18 +162,18 @@ def paged_attention(
         query.new_empty(step.tiling.most_parts, heads, dim),
     )
     weights = query.new_empty(len(parts), heads, dtype=torch.float32)
-    # With int8 KV, the assembler would spill a few registers to fit in one more program.
-    registers = 255 if keys.dtype == torch.int8 else None
     for kind in (PREFILL, DECODE) if step.prefills else (DECODE,):
         shape = step.tiling.shapes[kind]
         # About one program for each tile. Any more tiles take their turn.
         usual = triton.cdiv(rows, shape.queries) if kind == PREFILL else min(rows, 128) - 1
+        # int8 is read four bytes at a time, and the addresses of 64 keys would spill registers.
+        reads_fewer = keys.dtype == torch.int8 and kind == DECODE
         launch(
             _attend, (kv_heads, usual + shape.filling), query, keys, values, step.plan, step.tables,
             out, parts, weights, query.stride(0), window or None, sharpness * log2(e),
             cap / sharpness if cap else None, heads, kv_heads, dim, padded(dim), held,
-            step.block_tokens, kind, shape.lanes, shape.keys,
-            num_warps=shape.warps, num_stages=shape.stages, maxnreg=registers,
+            step.block_tokens, kind, shape.lanes, min(shape.keys, 32) if reads_fewer else shape.keys,
+            num_warps=shape.warps, num_stages=shape.stages,
         )  # fmt: skip
     launch(
         _merge, (heads, min(rows, 32)), parts, weights, step.plan, out,

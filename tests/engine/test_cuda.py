@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -147,15 +148,16 @@ def test_no_step_is_launched_ahead_of_a_draft_model(small, on_cuda):
 
 
 def test_no_tile_is_left_to_compile_on_the_attention_path(target, monkeypatch):
-    tiles, config = set(), replace(target.config, hidden_size=4096, intermediate_size=256)
+    """The middle layer of three has fewer bits."""
+    tiles, config = set(), replace(target.config, layers=3, hidden_size=2048, intermediate_size=128)
     monkeypatch.setattr(rowwise, "launch", lambda *_, **__: None)
-    monkeypatch.setattr(matmul, "launch", lambda *given, **_: tiles.add(given[-9:]))
-    weights = build_model(config).shard_weights(range(1))
-    ops = GpuOps(config, RandomWeights(), weights, torch.empty(0), "int8")
-    ops.compile_ffn(0)
+    monkeypatch.setattr(matmul, "launch", lambda *given, **_: tiles.add(given[-8:]))
+    weights = build_model(config).shard_weights(range(2))
+    ops = GpuOps(config, RandomWeights(), weights, torch.empty(0), "int4")
+    ops.compile_ffn(range(2))
     compiled = set(tiles)
-    for count in range(1, max_ffn_rows(config) + 1):
-        ops.run_ffn(0, [(0, count)], np.zeros((count, 4096), np.float32))
+    for layer, count in product(range(2), range(1, max_ffn_rows(config) + 1)):
+        ops.run_ffn(layer, [(0, count)], np.zeros((count, 2048), np.float32))
     assert tiles == compiled and len(tiles) > 4
 
 

@@ -219,5 +219,5 @@ class CudaBackend:
             self._graphs.run(shape, partial(self._step.run, shape))
             torch.cuda.synchronize()
         self._step.logprobs(range(1), 1)
-        self._step.compile_ffn(0)
+        self._step.compile_ffn(range(self._config.layers * self._config.experts))
         torch.cuda.empty_cache()

@@ -39,12 +39,19 @@ class GpuOps(EagerOps):
             self.progress += 1
             return super().run_ffn(layer, groups, rows)
 
-    def compile_ffn(self, shard: int) -> None:
-        """For every tile's height. A compilation while serving would look like a hung worker."""
-        expert, layer = divmod(shard, self._config.layers)
-        for count in range(1, max_ffn_rows(self._config) + 1, 16):
-            rows = np.zeros((count, self._config.hidden_size), np.float32)
-            self.run_ffn(layer, [(expert, count)], rows)
+    def compile_ffn(self, shards: range) -> None:
+        """For every format and tile. A compilation while serving would look like a hung worker."""
+
+        def formats(shard: int) -> tuple[object, ...]:
+            _, mlp = self.model.shard(shard)
+            matrices = self._packed.get(mlp.gate_up, ()), self._packed.get(mlp.down, ())
+            return tuple(segment.layout for matrix in matrices for segment in matrix)
+
+        for shard in {formats(shard): shard for shard in shards}.values():
+            expert, layer = divmod(shard, self._config.layers)
+            for count in range(1, max_ffn_rows(self._config) + 1, 16):
+                rows = np.zeros((count, self._config.hidden_size), np.float32)
+                self.run_ffn(layer, [(expert, count)], rows)
 
     def on_device(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self._like.device) if self._like.is_cuda else nullcontext()
