@@ -9,7 +9,7 @@ import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from .config import CheckpointError
@@ -32,11 +32,12 @@ def download_metadata(
     with _errors(name, "is not a folder, and the hub did not give it"), disable_progress_bars():
         try:
             if revision:  # Or the library misses the hub only in a download, which it retries.
-                _listing(name, revision)
+                list_files(name, revision)
             folder = Path(download(allow_patterns=files))
             folder.mkdir(parents=True, exist_ok=True)  # Offline, the library needs it, even empty.
             return folder
-        except Exception:
+        except Exception as error:  # As in `_errors`.
+            log.debug("Looking for an earlier download of %s: %s", name, error)
             with suppress(LocalEntryNotFoundError):
                 return Path(download(allow_patterns=files, local_files_only=True))
             with suppress(LocalEntryNotFoundError):
@@ -47,8 +48,9 @@ def download_metadata(
 
 
 def list_files(name: str, revision: str) -> list[str]:
-    with _errors(name, "has weights yet to download, and the hub did not list them"):
-        return _listing(name, revision)
+    if isinstance(listing := _listing(name, revision), CheckpointError):
+        raise listing
+    return listing
 
 
 def download_weights(name: str, revision: str, files: list[str]) -> None:
@@ -67,9 +69,9 @@ def read_range(name: str, revision: str, file: str, start: int, count: int) -> t
 
         wanted = {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
         url, headers = hf_hub_url(name, file, revision=revision), build_hf_headers() | wanted
-        with get_session().stream(
-            "GET", url, headers=headers, follow_redirects=True, timeout=_SECONDS
-        ) as reply:
+        get = partial(get_session().stream, "GET", follow_redirects=True, timeout=_SECONDS)
+        failure = f"has {file} yet to download, and the hub did not give it"
+        with _errors(name, failure), get(url, headers=headers) as reply:
             hf_raise_for_status(reply)
             # A mirror may send the whole file, whatever it is asked.
             _, is_part, size = reply.headers.get("Content-Range", "").rpartition("/")
@@ -82,22 +84,28 @@ def read_range(name: str, revision: str, file: str, start: int, count: int) -> t
             return b"%d %b" % (int(size or reply.headers["Content-Length"]), data[:count])
 
     key = hashlib.sha256(repr((name, revision, file, start, count)).encode()).hexdigest()[:32]
-    with _errors(name, f"has {file} yet to download, and the hub did not give it"):
-        size, _, data = memo_bytes(f"{key}.range-v1", ask).partition(b" ")
+    size, _, data = memo_bytes(f"{key}.range-v1", ask).partition(b" ")
     return data, int(size)
 
 
-def _listing(name: str, revision: str) -> list[str]:
-    """A commit never changes, so the hub is asked once."""
+@cache
+def _listing(name: str, revision: str) -> list[str] | CheckpointError:
+    """A commit never changes, so its list is stored. A failure stands for the life of the process,
+    which then waits for a dead hub once, and never sees two lists of one model's files."""
 
     def ask() -> str:
         from huggingface_hub import model_info  # `list_repo_files` retries for half a minute.
 
-        siblings = model_info(name, revision=revision, timeout=_SECONDS).siblings or []
-        return json.dumps([each.rfilename for each in siblings])
+        with _errors(name, "has files yet to download, and the hub did not list them"):
+            if not (files := model_info(name, revision=revision, timeout=_SECONDS).siblings):
+                raise ValueError("its list was empty")
+        return json.dumps([each.rfilename for each in files])
 
     key = hashlib.sha256(f"{name}@{revision}".encode()).hexdigest()[:32]
-    return json.loads(memo(f"{key}.files-v1", ask))
+    try:
+        return json.loads(memo(f"{key}.files-v1", ask))
+    except CheckpointError as error:
+        return error
 
 
 @contextmanager
@@ -106,6 +114,8 @@ def _errors(name: str, failure: str) -> Iterator[None]:
 
     try:
         yield
+    except CheckpointError:
+        raise
     except GatedRepoError:
         raise CheckpointError(
             f"{name} is gated; accept its terms on huggingface.co, "

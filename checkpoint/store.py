@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -80,7 +81,7 @@ def memo(name: str, compute: Callable[[], str]) -> str:
 
 
 def memo_bytes(name: str, compute: Callable[[], bytes]) -> bytes:
-    result = b""
+    result, compute = b"", cache(compute)
 
     def seal(result: bytes) -> bytes:
         return b"%b\n%016x" % (result, xxhash.xxh3_64_intdigest(result))

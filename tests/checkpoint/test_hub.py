@@ -87,7 +87,14 @@ def test_a_worker_with_an_older_download_does_not_wait_for_a_hub_that_is_down(hu
         down.is_down = True
         answer = ask(hub, name, HF_ENDPOINT=down.url, TWINPOOL_CACHE=str(tmp_path))[name]
     assert answer == [COMMIT, *SHARDS]
-    assert down.refused and not [path for path in down.refused if "/resolve/" in path]
+    assert len(down.refused) == 1
+
+
+def test_an_empty_list_of_files_is_not_remembered(hub, tmp_path):
+    name, cache = f"org/shards@{COMMIT}", str(tmp_path / "cache")
+    with serving_hub("127.0.0.1", folders={"org/shards": tmp_path / "nothing"}) as empty:
+        assert ask(hub, name, HF_ENDPOINT=empty.url, TWINPOOL_CACHE=cache)[name][1:] == SHARDS
+    assert not list(tmp_path.glob("cache/*.files-v1"))
 
 
 def test_shards_and_a_single_file_of_one_commit_are_not_taken_for_each_other(hub, tmp_path):
