@@ -139,31 +139,32 @@ def machine_of(
     """None if it cannot hold that, and one request."""
     model = question.drafter if holds == "drafter" else question.model
     precision = precision_on(device, chips, question)
+    drafters = "int8" if device.back_end and precision in QUANTIZED else precision
+    if holds == "drafter":
+        precision = drafters
     if holds == "drafter" and chips > 1 and device.back_end:
         return None
     if holds == "prompts":
         return _ring(question, device, chips)
-    if not (model and precision and _divides(model, device, chips)):
+    if not (model and precision and drafters and _divides(model, device, chips)):
         return None
     drafter = question.drafter if drafts else None
     # Ours runs on the first rank alone, and that rank's memory sets the limit for all.
     drafter_chips = 1 if device.back_end else chips
-    held = [(model, chips), *([(drafter, drafter_chips)] if drafter else [])]
+    held = [(model, chips, precision), *([(drafter, drafter_chips, drafters)] if drafter else [])]
     spare = MEMORY_SHARE * device.memory  # Of one chip.
     if holds == "ffn":
         experts = model.expert_parameters * model.config.experts
         spare -= weight_bytes(model, device, precision) * experts / chips
         kv_tokens, fits = 0, spare > 0 and model.config.is_native
     else:
-        spare -= sum(
-            weight_bytes(each, device, precision) * each.parameters / n for each, n in held
-        )
-        kv_tokens = int(spare / sum(_kv_bytes(each, device, n, precision) / n for each, n in held))
+        spare -= sum(weight_bytes(each, device, own) * each.parameters / n for each, n, own in held)
+        kv_tokens = int(spare / sum(_kv_bytes(each, device, n, own) / n for each, n, own in held))
         fits = kv_tokens >= question.traffic.longest + 256  # And some blocks to spare.
     if not fits:
         return None
     timing = _timing(model, device, chips, precision, question)
-    drafting = drafter and _timing(drafter, device, drafter_chips, precision, question)
+    drafting = drafter and _timing(drafter, device, drafter_chips, drafters, question)
     limits, chunk = limits_on(pool, on_gpu=device.back_end != "cpu")
     return Machine(device, chips, precision, holds, timing, drafting, kv_tokens, limits, chunk)
 
@@ -214,8 +215,6 @@ def precision_on(device: Device, chips: int, question: Question) -> str | None:
     needs_floats = not config.is_native or (on_cpu and (chips > 1 or config.head_size % 16))
     if device.back_end == "mps" or (device.back_end and precision in QUANTIZED and needs_floats):
         precision = "float32" if on_cpu else "bfloat16"
-    if device.back_end == "cuda" and precision == "int6":
-        precision = "int8"
     return precision if any(kind in device.flops for kind in _FORMATS[precision][1]) else None
 
 
