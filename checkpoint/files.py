@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 from . import hub
 from .config import CheckpointError, ModelConfig
 from .gguf import names as gguf_names
-from .reading import _SAMPLING_RANGES, read_config, sampling_defaults
+from .reading import GPTQ_SETTINGS, SAMPLING_RANGES, read_config, sampling_defaults
 from .store import memo
 from .tensors import SafetensorsReader, TensorReader
 from .tokens import (
@@ -50,6 +50,7 @@ _METADATA_FILES = [
     f"{NAMED_TEMPLATES}/default.jinja",
     f"{NAMED_TEMPLATES}/tool_use.jinja",
     ADAPTER,
+    GPTQ_SETTINGS,
 ]
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -171,7 +172,7 @@ class GgufCheckpoint(Checkpoint):
         given = self.model.sampling
         return {
             key: int(given[key]) if key == "top_k" else given[key]
-            for key, (low, high) in _SAMPLING_RANGES.items()
+            for key, (low, high) in SAMPLING_RANGES.items()
             if key in given and low <= given[key] <= high
         }
 

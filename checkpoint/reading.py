@@ -22,7 +22,7 @@ Json = dict[str, Any]
 
 GPTQ_SETTINGS = "quantize_config.json"
 
-_SAMPLING_RANGES = {
+SAMPLING_RANGES = {
     "temperature": (0, 2),
     "top_p": (0, 1),
     "top_k": (0, 2**31 - 1),
@@ -70,7 +70,7 @@ def sampling_defaults(folder: Path) -> Json:
     given = read_json(folder / "generation_config.json")
     return {
         key: int(value) if key == "top_k" else value
-        for key, (low, high) in _SAMPLING_RANGES.items()
+        for key, (low, high) in SAMPLING_RANGES.items()
         if type(value := given.get(key, "")) in (int, float) and low <= value <= high
     }
 

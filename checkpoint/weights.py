@@ -7,7 +7,6 @@ from pathlib import Path
 from .config import CheckpointError, read_json
 
 INDEX, ADAPTER = "model.safetensors.index.json", "adapter_config.json"
-USE_THE_ORIGINAL = "name the original checkpoint, which twinpool quantises itself"
 
 _SINGLE = "model.safetensors"
 _SHARD = re.compile(r"(model[^/]*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)")
