@@ -1,17 +1,19 @@
 """GBNF becomes Lark by llguidance's converter, which is given only what it reads rightly."""
 
-import random
 import re
+from collections.abc import Iterable
 
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
+
+from .sentences import Sentences
 
 _ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 _TOKEN = re.compile(r'#.*|"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|[\w-]+|\.')
 _LARK_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|//.*|/(?:\\.|[^/\\])*/|%.*|\b([A-Za-z_]\w*)')
 _CHARACTER = re.compile(r"\\(u[0-9a-fA-F]{4}|U00[01][0-9a-fA-F]{5})|\\([][])|\\.|(?!^)([&~[])")
 _RESPELLED = {".": r'([^\n] | "\n")', "start": "start--"}  # The converter's name for `root`.
-_SENTENCES, _LONGEST_SENTENCE = 64, 48  # On which two readings of a grammar are compared.
+_TRIAL_STEPS = 40_000  # Of deriving sentences: some hundreds of them, in a tenth of a second.
 
 
 def as_lark(text: str) -> str:
@@ -19,7 +21,7 @@ def as_lark(text: str) -> str:
     if is_lark_syntax(text) and not _ROOT.search(text):
         return text
     try:
-        lark = gbnf_to_lark(_TOKEN.sub(_respell, text))
+        lark = gbnf_to_lark(text := _TOKEN.sub(_respell, text))
     except Exception as error:  # The converter raises nothing narrower.
         raise ValueError(f"it is neither GBNF nor Lark ({error})") from None
     # Lark's terminals match greedily, so one can eat what should follow it, and GBNF has none. A
@@ -28,27 +30,19 @@ def as_lark(text: str) -> str:
     rules = [name for name in _LARK_TOKEN.findall(lark) if name and not name.isupper()]
     if rules == ["start"]:
         return lark.replace("\nstart:", "\nstart: ROOT\nROOT:", 1)
-    scannerless = _LARK_TOKEN.sub(_without_long_terminals, lark)
-    return lark if _agree(lark, scannerless, {*text.encode(), *b"\t\n\r"}) else scannerless
+    if _accepts_all(lark, Sentences(text).within(_TRIAL_STEPS)):
+        return lark
+    return _LARK_TOKEN.sub(_without_long_terminals, lark)
 
 
-def _agree(first: str, second: str, alphabet: set[int]) -> bool:
-    """Whether two grammars allow the same bytes all along some random sentences."""
-    tokenizer, chance = LLTokenizer("byte"), random.Random(0)
-    starts = [LLMatcher(tokenizer, each, log_level=0) for each in (first, second)]
-    for _ in range(_SENTENCES):
-        matchers = [each.deep_copy() for each in starts]
-        for _ in range(_LONGEST_SENTENCE):
-            mask, other = (each.compute_logit_bias() for each in matchers)
-            if mask != other and not matchers[1].is_error():
-                return False
-            allowed = [b for b in alphabet if other[b]] or [b for b in range(256) if other[b]]
-            if not allowed:
-                break
-            byte = chance.choice(allowed)
-            for each in matchers:
-                each.consume_token(byte)
-    return True
+def _accepts_all(lark: str, sentences: Iterable[str]) -> bool:
+    start = LLMatcher(LLTokenizer("byte"), lark, log_level=0)
+
+    def accepts(sentence: str) -> bool:
+        matcher = start.deep_copy()
+        return matcher.consume_tokens(list(sentence.encode())) and matcher.is_accepting()
+
+    return all(map(accepts, sentences))
 
 
 def _without_long_terminals(token: re.Match[str]) -> str:

@@ -69,3 +69,28 @@ def test_free_text_in_a_recursive_grammar_fits_the_parser_on_a_real_vocabulary(g
     matcher = LLMatcher(model.grammar_tokenizer(), as_lark(grammar), log_level=0)
     for token in model.tokenizer().encode(text * 3).ids:
         assert matcher.compute_logit_bias()[token] and matcher.consume_token(token)
+
+
+@pytest.mark.parametrize(
+    ("rules", "sentence"),
+    [
+        ('"<think>" text "</think>" sum\ntext ::= .*', "<think>hm</think>(1)"),
+        ('text "Answer:" sum\ntext ::= [a-zA-Z .]*', "So. Answer:(1)"),
+        ('"/*" text "*/" root | sum\ntext ::= .*', "/* a */1"),
+        (f'"{"long " * 20}" (sum | word "s")\nword ::= [a-z]+', f"{'long ' * 20}cats"),
+        ('word "\\u0436" sum\nword ::= [\\u0430-\\u044f]+', "\u043d\u043e\u04361"),
+    ],
+)
+def test_no_terminal_eats_the_delimiter_that_follows_it(rules, sentence):
+    lark = as_lark(f'root ::= {rules}\nsum ::= "(" sum ")" | [0-9]+')
+    matcher = LLMatcher(LLTokenizer("byte"), lark, log_level=0)
+    assert matcher.consume_tokens(list(sentence.encode())) and matcher.is_accepting()
+
+
+@pytest.mark.timeout(10)
+@pytest.mark.parametrize(
+    "rules",
+    ['"a" root', "root{99999}", "[z-a] root?", '"a"{999999999} root?', "[^\\x00-\\xff] root?"],
+)
+def test_a_grammar_with_no_short_sentence_is_still_converted(rules):
+    assert "start:" in as_lark(f"root ::= {rules}")

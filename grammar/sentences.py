@@ -1,0 +1,93 @@
+"""Random sentences of a GBNF grammar, from the syntax tree that llguidance's converter makes."""
+
+import random
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from math import inf
+
+from llguidance import gbnf_to_lark as tree
+
+_FREE_STEPS = 200  # Of one derivation. It then ends as soon as it can.
+_MOST_STEPS = 20_000
+_ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|.)")
+_NAMED = {"n": "\n", "r": "\r", "t": "\t"}
+
+
+class Sentences:
+    """Choices favour the alternatives that have been used least, so that all soon occur."""
+
+    def __init__(self, gbnf: str) -> None:
+        rules = tree.GrammarParser().parse(gbnf)
+        self._rules = {name: rule.alternatives for name, rule in rules.items()}
+        self._chance, self._uses = random.Random(0), Counter[int]()
+        alphabet = sorted({*_unescaped(gbnf), *"\t\n\r a0"})
+
+        @cache
+        def members(character_class: str) -> list[str]:
+            with suppress(re.error):  # llguidance will say what is wrong with it.
+                return re.findall(character_class, "".join(alphabet))
+            return []
+
+        self._members = members
+        self._depths = dict.fromkeys(rules, inf)  # Of each rule's shallowest derivation.
+        for _ in rules:
+            before = dict(self._depths)
+            for name, node in reversed(self._rules.items()):
+                self._depths[name] = 1 + self._depth(node)
+            if self._depths == before:
+                break
+
+    def within(self, steps: int) -> Iterator[str]:
+        while steps > 0:
+            text, pending, taken = "", [self._rules["root"]], 0
+            while pending and taken + len(pending) + len(text) < _MOST_STEPS:
+                taken += 1
+                match node := pending.pop():
+                    case tree.LiteralNode():
+                        text += _unescaped(node.value)
+                    case tree.RegexNode() if members := self._members(node.rx):
+                        text += self._chance.choice(members)
+                    case _:
+                        pending += reversed(self._expanded(node, taken < _FREE_STEPS))
+            steps -= taken + len(pending) + len(text)
+            if not pending:
+                yield text
+
+    def _expanded(self, node: tree.ASTNode, is_free: bool) -> list[tree.ASTNode]:
+        match node:
+            case tree.RuleRefNode():
+                return [self._rules[node.name]]
+            case tree.RepetitionNode():
+                times = node.min_times + is_free * self._chance.randrange(4)
+                most = _MOST_STEPS if node.max_times is None else min(node.max_times, _MOST_STEPS)
+                return [node.node] * min(times, most)
+            case tree.AlternativeNode() if is_free:
+                options = self._chance.choices(node.alternatives, k=2)
+                self._uses[id(chosen := min(options, key=lambda each: self._uses[id(each)]))] += 1
+                return [chosen]
+            case tree.AlternativeNode():
+                return [min(node.alternatives, key=self._depth)]
+            case tree.SequenceNode():
+                return node.nodes
+        return [node]  # A class with no known member, so this derivation never ends.
+
+    def _depth(self, node: tree.ASTNode) -> float:
+        match node:
+            case tree.RuleRefNode():
+                return self._depths[node.name]
+            case tree.AlternativeNode():
+                return min(map(self._depth, node.alternatives))
+            case tree.RepetitionNode(min_times=0):
+                return 0
+        return max(map(self._depth, node.children()), default=0)
+
+
+def _unescaped(text: str) -> str:
+    def character(escape: re.Match[str]) -> str:
+        code = escape[1]
+        return chr(int(code[1:], 16)) if code[1:] else _NAMED.get(code, code)
+
+    return _ESCAPE.sub(character, text)
