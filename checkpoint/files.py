@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 from . import hub
 from .config import CheckpointError, ModelConfig
 from .gguf import names as gguf_names
-from .reading import GPTQ_SETTINGS, SAMPLING_RANGES, read_config, sampling_defaults
+from .reading import SAMPLING_RANGES, read_config, sampling_defaults
 from .store import memo
 from .tensors import SafetensorsReader, TensorReader
 from .tokens import (
@@ -29,7 +29,7 @@ from .tokens import (
     read_tokenizer,
     stored_tokenizer,
 )
-from .weights import ADAPTER, INDEX, preferred_file, weight_names
+from .weights import ADAPTER, GPTQ_SETTINGS, INDEX, preferred_file, weight_names
 
 if TYPE_CHECKING:
     from .gguf.model import GgufModel
@@ -93,6 +93,10 @@ class Checkpoint:
     def chat_templates(self) -> dict[str, str]:
         """Their sources, by name."""
         return chat_templates(self.folder)
+
+    def chat_prefix(self) -> list[int]:
+        """Tokens that begin a chat, whether or not its template writes them."""
+        return []
 
     def sampling_defaults(self) -> dict[str, Any]:
         return sampling_defaults(self.folder)
@@ -167,6 +171,9 @@ class GgufCheckpoint(Checkpoint):
 
     def chat_templates(self) -> dict[str, str]:
         return self.model.tokenizer.chat_templates()
+
+    def chat_prefix(self) -> list[int]:
+        return self.model.tokenizer.leading_tokens()  # Exporters count on llama.cpp to add them.
 
     def sampling_defaults(self) -> dict[str, Any]:
         given = self.model.sampling

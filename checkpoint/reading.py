@@ -16,11 +16,9 @@ from .progress import progress
 from .quantization.methods import method_of
 from .store import memo
 from .tokens import end_tokens
-from .weights import refuse_other_formats
+from .weights import GPTQ_SETTINGS, refuse_other_formats
 
 Json = dict[str, Any]
-
-GPTQ_SETTINGS = "quantize_config.json"
 
 SAMPLING_RANGES = {
     "temperature": (0, 2),

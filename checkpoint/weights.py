@@ -7,6 +7,7 @@ from pathlib import Path
 from .config import CheckpointError, read_json
 
 INDEX, ADAPTER = "model.safetensors.index.json", "adapter_config.json"
+GPTQ_SETTINGS = "quantize_config.json"
 
 _SINGLE = "model.safetensors"
 _SHARD = re.compile(r"(model[^/]*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)")
@@ -48,6 +49,9 @@ def refuse_other_formats(name: str, folder: Path, files: Collection[str]) -> Non
 
 def _first_choice(folder: Path, files: Collection[str]) -> str:
     named = read_json(folder / "config.json").get("transformers_weights")
+    own = [each for each in files if each.endswith(".safetensors")]
+    if GPTQ_SETTINGS in files and len(own) == 1 and not _SHARD.fullmatch(own[0]):
+        named = named or own[0]  # AutoGPTQ names it after its bits and its groups.
     return Path(str(named)).name if named else _SINGLE if _SINGLE in files else INDEX
 
 

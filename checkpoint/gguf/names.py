@@ -13,7 +13,7 @@ MAGIC = b"GGUF"
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _QUANT = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32)|MXFP4)\w*", re.IGNORECASE)
 # Files that go with a model: for pictures, for quantising it, and llama.cpp's drafting heads.
-_COMPANION = re.compile(r"mmproj|imatrix\.gguf$|^(imatrix|mtp|eagle3|dflash)\b", re.IGNORECASE)
+_COMPANION = re.compile(r"mmproj|^(imatrix|mtp|eagle3|dflash)\b", re.IGNORECASE)
 _DEFAULTS = "Q4_K_M", "Q8_0"  # As in llama.cpp.
 _HUB = re.compile(r"^(hf|huggingface)\.co/")  # As Ollama names a model there.
 
@@ -42,9 +42,10 @@ def parts_of(file: str) -> list[str]:
 
 
 def models_among(files: Collection[str]) -> list[str]:
-    """The first part of each."""
-    ggufs = (each for each in files if each.lower().endswith(".gguf"))
-    return sorted({parts_of(each)[0] for each in ggufs if not _COMPANION.search(Path(each).name)})
+    """The first part of each. A model that is there both whole and split counts once."""
+    ggufs = {parts_of(each)[0] for each in files if each.lower().endswith(".gguf")}
+    twice = {each for each in ggufs if _PART.sub(r"\1\4", each) in ggufs - {each}}
+    return sorted(each for each in ggufs - twice if not _is_companion(Path(each).name))
 
 
 def choose(source: str, models: list[str], quant: str | None) -> str:
@@ -68,6 +69,11 @@ def tag_of(model: str, models: list[str]) -> str:
     """What chooses it among `models`: its quantisation, or else its file's name."""
     quant = _quant_of(model)
     return quant if quant and _matching(models, quant) == [model] else model
+
+
+def _is_companion(name: str) -> bool:
+    is_matrix = name.lower().endswith("imatrix.gguf") and not _quant_of(name)
+    return is_matrix or bool(_COMPANION.search(name))
 
 
 def _quant_of(model: str) -> str:

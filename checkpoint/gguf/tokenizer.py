@@ -103,6 +103,11 @@ class GgufTokenizer:
         known = (id for id in self._added() if self._tokens[id] in _ENDS)
         return frozenset(id for id in (*given, *known) if id is not None)
 
+    def leading_tokens(self) -> list[int]:
+        """BOS, if every text begins with it."""
+        kind = self._byte_level
+        return self._automatic(_KEYS.ADD_BOS, _KEYS.BOS_ID, kind.adds_bos if kind else True)
+
     def chat_templates(self) -> dict[str, str]:
         prefix = _KEYS.CHAT_TEMPLATE
         keys = (key for key in self._metadata.values if f"{key}.".startswith(f"{prefix}."))
@@ -118,8 +123,7 @@ class GgufTokenizer:
         tokenizer.add_tokens(
             [AddedToken(self._tokens[id], special=id in specials, normalized=False) for id in added]
         )
-        bos = self._automatic(_KEYS.ADD_BOS, _KEYS.BOS_ID, kind.adds_bos if kind else True)
-        eos = self._automatic(_KEYS.ADD_EOS, _KEYS.EOS_ID, False)
+        bos, eos = self.leading_tokens(), self._automatic(_KEYS.ADD_EOS, _KEYS.EOS_ID, False)
         # The names of tokens would be parsed, in a template, so it calls them by others.
         tokenizer.post_processor = processors.TemplateProcessing(
             single=["bos"] * len(bos) + ["$A"] + ["eos"] * len(eos),

@@ -69,6 +69,15 @@ class GptqScheme(Scheme):
         )
 
     def _zero_points(self, module: Module, rows: range) -> NDArray[np.uint8]:
+        stored, middle = self._stored_zero_points(module, rows), 1 << self.bits - 1
+        if self.has_zero_points:
+            return stored
+        # Some files name the wrong one of the two layouts, which puts every zero point off by one.
+        if np.ptp(stored) or abs(int(stored[0, 0]) - middle) > 1:
+            raise module.mismatch("qzeros", "has zero points", "symmetric codes")
+        return np.full_like(stored, middle)
+
+    def _stored_zero_points(self, module: Module, rows: range) -> NDArray[np.uint8]:
         words, place = covering_words(rows, self.bits)
         packed = module.integers("qzeros")[:, words]
         if not self.is_v1:

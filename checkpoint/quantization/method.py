@@ -127,10 +127,7 @@ class MethodReader:
         scales = self._halves(module, stored.scales).take(blocks[:, 0], axis=1)[..., None]
 
         if not format.has_offsets:
-            middle = 1 << scheme.bits - 1
-            if (stored.zero_points != middle).any():
-                raise module.mismatch("qzeros", "has zero points", "symmetric codes")
-            codes = codes + np.uint8((1 << format.bits - 1) - middle)
+            codes = codes + np.uint8((1 << format.bits - 1) - (1 << scheme.bits - 1))
             return Quantized(format, codes, scales, order=order)
         # An offset of `-zero point * scale` would be rounded in float16. As a multiple it is not.
         zero_points = stored.zero_points.take(groups[:: format.group], axis=1).astype(np.int8)

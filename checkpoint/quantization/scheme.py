@@ -53,8 +53,8 @@ class Module:
 
     def mismatch(self, tensor: str, found: str, implied: str) -> CheckpointError:
         return CheckpointError(
-            f"{self.checkpoint}: {self.name}.{tensor} {found}, and config.json implies {implied}; "
-            "use the files of one checkpoint"
+            f"{self.checkpoint}: {self.name}.{tensor} {found}, and its configuration implies "
+            f"{implied}; use the files of one checkpoint"
         )
 
     def integers(self, tensor: str) -> NDArray[np.integer]:

@@ -22,7 +22,7 @@ class PromptEncoder:
         self, checkpoint: Checkpoint, vocabulary: Vocabulary, template_file: str | None = None
     ) -> None:
         self._templates = load_templates(checkpoint, template_file)
-        self._tokenizer = vocabulary.tokenizer
+        self._tokenizer, self._prefix = vocabulary.tokenizer, checkpoint.chat_prefix()
         self._literal = checkpoint.tokenizer()  # Reads a special token's name as plain text.
         self._literal.encode_special_tokens = True
         self._special_ids = vocabulary.special_tokens
@@ -77,7 +77,8 @@ class PromptEncoder:
         thinking, is_thinking = _thinking_state(template.thinking, rendered, begun)
         calls = template.calls or DEFAULT
         answer_format = AnswerFormat(thinking, is_thinking, calls, continues=continues)
-        return self._encode(rendered), answer_format
+        tokens, prefix = self._encode(rendered), self._prefix
+        return tokens if tokens[: len(prefix)] == prefix else prefix + tokens, answer_format
 
     def _escape(self, value: Any) -> Any:
         """Replace the special tokens in a client's strings by marks that it cannot guess."""

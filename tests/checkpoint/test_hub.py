@@ -87,7 +87,7 @@ def test_a_worker_with_an_older_download_does_not_wait_for_a_hub_that_is_down(hu
         down.is_down = True
         answer = ask(hub, name, HF_ENDPOINT=down.url, TWINPOOL_CACHE=str(tmp_path))[name]
     assert answer == [COMMIT, *SHARDS]
-    assert len(down.refused) == 1
+    assert sum("org/shards" in path for path in down.refused) == 1
 
 
 def test_an_empty_list_of_files_is_not_remembered(hub, tmp_path):

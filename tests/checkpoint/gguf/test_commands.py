@@ -1,6 +1,7 @@
 """A GGUF, wherever a command takes a model."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from gguf import GGMLQuantizationType as Type
@@ -59,6 +60,9 @@ def test_a_plan_counts_the_bits_that_the_file_has(original, parts, tmp_path, mon
     model, cpu = model_named(parts[0].name), Device("cpu", 1, 1, {}, back_end="cpu")
     size = sum(part.stat().st_size for part in parts)
     assert weight_bytes(model, cpu, "int8") * model.parameters == pytest.approx(size, rel=0.05)
+    assert weight_bytes(model, replace(cpu, back_end="cuda"), "int8") == weight_bytes(
+        model, cpu, "int8"
+    )
     assert weight_bytes(model_named(original.name), cpu, "int8") > 1
 
     catalogue = tmp_path / "devices.csv"

@@ -21,6 +21,7 @@ from twinpool.checkpoint.config import CheckpointError
 from twinpool.checkpoint.files import check_drafter, find
 from twinpool.checkpoint.gguf.header import Metadata
 from twinpool.checkpoint.gguf.tokenizer import GgufTokenizer
+from twinpool.server.text.prompts import PromptEncoder
 from twinpool.server.text.vocabulary import Vocabulary
 
 TEXTS = [
@@ -184,6 +185,19 @@ def test_templates_and_sampling_defaults_come_from_the_file(target, tmp_path):
     assert served.prompt() == "<|start|>Hi"
     assert served.prompt(tools=tools).startswith("tools: ")
     assert model.sampling_defaults() == {"temperature": 0.6, "top_k": 20}
+
+
+@pytest.mark.parametrize("written", ["", "{{ bos_token }}"])
+def test_a_chat_begins_with_one_bos_whatever_its_template_writes(target, tmp_path, written):
+    fields = {
+        "tokenizer.chat_template": written + "{{ messages[0].content }}",
+        "tokenizer.ggml.add_bos_token": True,
+        "tokenizer.ggml.bos_token_id": 256,
+    }
+    model = find(str(convert(target, tmp_path / "a.gguf", fields=fields)))
+    prompts = PromptEncoder(model, Vocabulary(model))
+    tokens, _ = prompts.chat([{"role": "user", "content": "Hi"}], [], {})
+    assert tokens == [256, *prompts.text("Hi", with_specials=False)[0]]
 
 
 def test_a_gguf_and_a_folder_with_one_vocabulary_draft_for_each_other(target, tmp_path):

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from quantized import awq, compressed, edit_config, fp8, gptq, group, is_projection, save_quantized
 from safetensors.torch import load_file
 
 import tiny
+from quantized import awq, compressed, edit_config, fp8, gptq, group, is_projection, save_quantized
 from twinpool.checkpoint.files import find
 from twinpool.engine.executors.ranks.tensor import ShardedSource
 from twinpool.engine.models import build_model
@@ -41,6 +41,11 @@ def in_layers(module):
     return ".layers." in module
 
 
+def mislabelled(bits):
+    settings, quantize = gptq(bits=bits, checkpoint_format="gptq_v2")
+    return settings | {"checkpoint_format": "gptq"}, quantize
+
+
 # A method, a family, and the bits that the kernels hold the projections in. 8 is our own int8.
 KINDS = {
     "awq": (awq(), "llama", {4}),
@@ -61,6 +66,8 @@ KINDS = {
     "gptq, act-order, a short group": (gptq(group_size=64, sym=False, desc_act=True), "llama", {4}),
     "gptq, whole rows": (gptq(group_size=-1, desc_act=True), "llama", {4}),
     "gptq v2": (gptq(checkpoint_format="gptq_v2", sym=False), "llama", {4}),
+    "gptq v2 that is called v1": (mislabelled(4), "llama", {4}),
+    "gptq v2 that is called v1, 8 bits": (mislabelled(8), "llama", {8}),
     "gptq, groups of 16": (gptq(group_size=16), "llama", {6}),
     "gptq, experts": (gptq(desc_act=True), "qwen3 experts", {4}),
     "gptq, head": (gptq(lambda m: "embed" not in m, lm_head=True, desc_act=True), "llama", {4}),
@@ -136,6 +143,7 @@ def test_the_kernels_hold_those_values_even_in_a_narrower_precision(kind, monkey
     for weight in recipe.holders(recipe.model.weights()):
         held = matrices(recipe, weight, pack(source, recipe, weight, best_isa()))
         for segment, matrix in zip(recipe.segments(weight), held, strict=True):
+            assert segment.format.bits == 8 or not segment.format.is_rotated
             if not segment.format.is_rotated:
                 expected = torch.cat([kind.values[name] for name, _ in segment.weight.parts])
                 assert np.array_equal(matrix.floats(best_isa()), expected)
@@ -176,6 +184,7 @@ def test_gptq_settings_may_be_in_a_file_of_their_own(original, tmp_path):
     edit_config(folder, quantization_config=None)
     del settings["quant_method"]
     (folder / "quantize_config.json").write_text(json.dumps(settings))
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-32g.safetensors")
     assert (
         find(str(folder)).reader().read("model.layers.0.mlp.up_proj.weight", slice(1)).order.any()
     )

@@ -4,10 +4,10 @@ import json
 
 import pytest
 import torch
-from quantized import awq, compressed, edit_config, fp8, gptq, group, save_quantized
 from safetensors.torch import load_file, save_file
 
 import tiny
+from quantized import awq, compressed, edit_config, fp8, gptq, group, save_quantized
 from twinpool.checkpoint.config import CheckpointError
 from twinpool.checkpoint.files import find
 from twinpool.checkpoint.reading import config_of
