@@ -177,7 +177,9 @@ class RouterOptions:
         option("Web pages that may call the API, with commas between, or *.", metavar="ORIGINS"),
     ] = ""
     no_prefix_cache: Annotated[bool, option("Disable prefix caching.")] = False
-    precision: Annotated[o.PrecisionChoice, option("auto: int8 on CPUs, else bfloat16.")] = "auto"
+    precision: Annotated[
+        o.PrecisionChoice, option("auto: int8 on CPUs or for a quantised model, else bfloat16.")
+    ] = "auto"
     kv_precision: Annotated[
         o.KvPrecisionChoice, option("int8 halves the KV cache. auto keeps it in floats.")
     ] = "auto"

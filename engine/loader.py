@@ -86,6 +86,11 @@ def storage_for(
             f"{checkpoint.name} cannot have {kv_precision} KV: its heads have {config.head_size} "
             "numbers, and not a multiple of 4; give no --kv-precision"
         )
+    if config.quantization and precision in ("int6", "int4"):
+        log.warning(
+            "%s is quantised already, so it is not rounded to %s.", checkpoint.name, precision
+        )
+        precision = "int8"
     if group := processor.group:
         return _group_storage(checkpoint, processor, group.size, precision, size, kv_precision)
     storage_on = partial(Storage, block_tokens=size, kv_precision=kv_precision)
@@ -267,7 +272,9 @@ def _try(storage: Storage, config: ModelConfig, processor: Processor) -> None:
         backend = CudaBackend(small, source, cache, trial.CAPACITY, storage.precision)
         source = Rounded(source, Recipe(small, storage.precision))
         if storage.is_quantized:
-            try_formats(Recipe(config, storage.precision), cache.like)
+            try_formats(
+                Recipe(config.per_rank(storage.tensor_ranks), storage.precision), cache.like
+            )
     error = trial.disagreement(backend, small, source, device, storage.precision)
     if not error < trial.tolerance(storage.kv_precision or storage.precision):
         raise ArithmeticError(f"their logits differ from the torch back end's by {error:.0%}")

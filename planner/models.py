@@ -39,18 +39,11 @@ class PlannedModel:
 
     @cached_property
     def packed_weight_bytes(self) -> dict[str, float]:
-        """For each precision of a CPU's kernels, if the checkpoint has formats of its own."""
-
-        def mean(recipe: Recipe) -> float:
-            weights = recipe.holders(recipe.model.weights())
-            segments = [segment for weight in weights for segment in recipe.segments(weight)]
-            bits = sum(
-                s.weight.rows * s.weight.columns * s.format.bits_per_weight for s in segments
-            )
-            return bits / 8 / self.parameters
-
-        precisions = QUANTIZED if self.config.quantization else []
-        return {precision: mean(Recipe(self.config, precision)) for precision in precisions}
+        """For each integer precision, if the checkpoint has formats of its own."""
+        if not self.config.quantization:
+            return {}
+        recipe = Recipe(self.config, "int8")
+        return dict.fromkeys(QUANTIZED, recipe.bits(recipe.model.weights()) / 8 / self.parameters)
 
     @cached_property
     def token_bytes(self) -> int:

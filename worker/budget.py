@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 
 from ..checkpoint.config import ModelConfig
-from ..engine.backends.storage import Footprint, Storage, ffn_footprint, footprint
+from ..engine.backends.storage import Footprint, Storage, ffn_footprint, footprint, largest_shard
 from ..engine.loop import capacity_for
 from ..engine.quantization.packed_file import packing_bytes
 from ..engine.quantization.recipe import Recipe
@@ -171,7 +171,7 @@ def fit_ffn_shards(
     pool: Pool, config: ModelConfig, storage: Storage, budget: Budget
 ) -> tuple[int, int]:
     """How many shards of feed-forward weights fit with nothing else, and their bytes."""
-    one = ffn_footprint(config, storage, range(1))  # No later shard has more bits.
+    one = ffn_footprint(config, storage, largest_shard(config, storage))
     memory = _memory(pool, budget, False, 0, one.workspace + config.shards * one.weights)
     if (count := min(config.shards, (memory - one.workspace) // one.weights)) < 1:
         needed = one.workspace + one.weights

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
-from gguf.quants import IQ4_NL, Q4_K
+from gguf.quants import Q4_K
 from numpy.typing import NDArray
 
 from ..quantization.format import Quantized, WeightFormat
+from .formats import GGML_FORMATS
 
 Bytes = NDArray[Any]  # [block][byte], of uint8. numpy's stubs lose that in a shift.
 # Of each block: its codes, the bytes of its scale and any offset, and any multipliers.
@@ -79,30 +80,27 @@ def _iq4_xs(blocks: Bytes) -> Unpacked:
     return _fields(codes, 4, 16), scale, multipliers
 
 
-_QUANTIZED: dict[Type, tuple[WeightFormat, Callable[[Bytes], Unpacked]]] = {
-    Type.Q4_0: (WeightFormat(4, 32, 32), _q4),
-    Type.Q4_1: (WeightFormat(4, 32, 32, has_offsets=True), _q4),
-    Type.Q5_0: (WeightFormat(5, 32, 32), _q5),
-    Type.Q5_1: (WeightFormat(5, 32, 32, has_offsets=True), _q5),
-    Type.Q2_K: (WeightFormat(2, 16, 256, has_offsets=True, has_multipliers=True), _q2_k),
-    Type.Q3_K: (WeightFormat(3, 16, 256, has_multipliers=True), _q3_k),
-    Type.Q4_K: (WeightFormat(4, 32, 256, has_offsets=True, has_multipliers=True), _q4_k),
-    Type.Q5_K: (WeightFormat(5, 32, 256, has_offsets=True, has_multipliers=True), _q5_k),
-    Type.Q6_K: (WeightFormat(6, 16, 256, has_multipliers=True), _q6_k),
-    Type.IQ4_NL: (WeightFormat(4, 32, 32, table=IQ4_NL.kvalues), _q4),
-    Type.IQ4_XS: (WeightFormat(4, 32, 256, has_multipliers=True, table=IQ4_NL.kvalues), _iq4_xs),
+_UNPACKERS: dict[Type, Callable[[Bytes], Unpacked]] = {
+    **dict.fromkeys([Type.Q4_0, Type.Q4_1, Type.IQ4_NL], _q4),
+    **dict.fromkeys([Type.Q5_0, Type.Q5_1], _q5),
+    Type.Q2_K: _q2_k,
+    Type.Q3_K: _q3_k,
+    Type.Q4_K: _q4_k,
+    Type.Q5_K: _q5_k,
+    Type.Q6_K: _q6_k,
+    Type.IQ4_XS: _iq4_xs,
 }
 FLOAT_TYPES = {Type.F32, Type.F16, Type.BF16}
-TYPES = {*FLOAT_TYPES, Type.Q8_0, *_QUANTIZED}
+TYPES = {*FLOAT_TYPES, Type.Q8_0, *_UNPACKERS}
 
 
 def format_of(kind: Type) -> WeightFormat | None:
     """None for a type of 8 bits or more."""
-    return _QUANTIZED[kind][0] if kind in _QUANTIZED else None
+    return GGML_FORMATS.get(kind.name)
 
 
 def quantized(kind: Type, rows: NDArray[np.uint8]) -> Quantized:
-    format, unpack = _QUANTIZED[kind]
+    format, unpack = GGML_FORMATS[kind.name], _UNPACKERS[kind]
     codes, scales, multipliers = unpack(rows.reshape(-1, GGML_QUANT_SIZES[kind][1]))
     shape = len(rows), -1, 1 + format.has_offsets
     return Quantized(

@@ -110,6 +110,15 @@ def ffn_footprint(config: ModelConfig, storage: Storage, shards: range) -> Footp
     return Footprint(_bytes_of(config, weights, storage), _ffn_workspace(config), 0)
 
 
+def largest_shard(config: ModelConfig, storage: Storage) -> range:
+    """Layers differ in their bits."""
+    if not storage.is_quantized:
+        return range(1)
+    recipe = Recipe(config, storage.precision)
+    shards = (range(shard, shard + 1) for shard in range(config.shards))
+    return max(shards, key=lambda shard: recipe.bits(recipe.model.shard_weights(shard)))
+
+
 def _ffn_workspace(config: ModelConfig) -> int:
     return 4 * max_ffn_rows(config) * 4 * (config.hidden_size + config.intermediate_size)
 

@@ -23,7 +23,7 @@ class Segment:
 
 
 class Recipe:
-    """A tensor that the checkpoint has in fewer than 8 bits keeps its values, in any precision."""
+    """A quantised checkpoint keeps its values in any precision. Its other tensors get 8 bits."""
 
     def __init__(self, config: ModelConfig, precision: str) -> None:
         self.config, self.model, self.precision = config, build_model(config), precision
@@ -59,8 +59,13 @@ class Recipe:
     def holders(self, weights: Iterable[Weight]) -> list[Weight]:
         return list(dict.fromkeys(map(self.holder, weights)))
 
+    def bits(self, weights: Iterable[Weight]) -> float:
+        """Of those that are quantised."""
+        segments = [segment for each in self.holders(weights) for segment in self.segments(each)]
+        return sum(s.weight.rows * s.weight.columns * s.format.bits_per_weight for s in segments)
+
     def _format(self, part: tuple[str, int], columns: int) -> WeightFormat:
         if self._quantization and (stored := self._quantization.format_of(part[0], columns)):
             return stored
-        bits = QUANTIZED[self.precision][part in self._sensitive]
+        bits = QUANTIZED["int8" if self._quantization else self.precision][part in self._sensitive]
         return WeightFormat(bits, _GROUP, _GROUP, is_rotated=True)

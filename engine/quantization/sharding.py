@@ -17,18 +17,16 @@ def narrowed(format: WeightFormat, width: int) -> WeightFormat:
     return format if format.is_rotated else replace(format, block=gcd(format.block, width))
 
 
-def shard(
-    slab: "torch.Tensor | Quantized", rows: slice, columns: slice
-) -> "torch.Tensor | Quantized":
+def shard(slab: "torch.Tensor | Quantized", columns: slice) -> "torch.Tensor | Quantized":
     if not isinstance(slab, Quantized):
-        return slab[rows, columns]
+        return slab[:, columns]
     format = narrowed(slab.format, columns.stop - columns.start)
     blocks, groups = (
         slice(columns.start // size, columns.stop // size) for size in (format.block, format.group)
     )
-    scales = slab.scales[rows].repeat(slab.format.block // format.block, 1)[:, blocks]
-    multipliers = None if slab.multipliers is None else slab.multipliers[rows, groups]
-    return Quantized(format, slab.codes[rows, columns], scales, multipliers, slab.order)
+    scales = slab.scales.repeat(slab.format.block // format.block, 1)[:, blocks]
+    multipliers = None if slab.multipliers is None else slab.multipliers[:, groups]
+    return Quantized(format, slab.codes[:, columns], scales, multipliers, slab.order)
 
 
 def sharding_obstacle(recipe: Recipe, ranks: int) -> str | None:

@@ -38,9 +38,15 @@ class Tensors:
 
     def slabs(self, weight: Weight) -> Iterator[torch.Tensor | Quantized]:
         for name, rows in weight.parts:
-            yield from self._slabs(
-                self._key(name, rows, weight.columns), range(rows), weight.columns
-            )
+            yield from self.part_slabs(name, rows, weight.columns)
+
+    def part_slabs(
+        self, name: str, rows: int, width: int, wanted: slice = slice(None)
+    ) -> Iterator[torch.Tensor | Quantized]:
+        key, own = self._key(name, rows, width), range(rows)[wanted]
+        step = max(1, _SLAB_WEIGHTS // width)
+        for first in own[::step]:
+            yield self._rows(key, slice(first, min(first + step, own.stop)))
 
     def part(
         self,
@@ -55,7 +61,7 @@ class Tensors:
         if not self._quantization or self._reader.shape(key) != (rows, width):
             return as_floats(self._rows(key, slice(None))).view(rows, width)[shard]
         own, whole, first = range(rows)[shard[0]], None, 0
-        for slab in self._slabs(key, own, width):
+        for slab in self.part_slabs(name, rows, width, shard[0]):
             floats = as_floats(slab)[:, shard[1]]
             if whole is None:
                 whole = torch.empty(len(own), floats.shape[1], dtype=dtype or floats.dtype)
@@ -63,11 +69,6 @@ class Tensors:
             first += len(floats)
         assert whole is not None
         return whole
-
-    def _slabs(self, key: str, rows: range, width: int) -> Iterator[torch.Tensor | Quantized]:
-        step = max(1, _SLAB_WEIGHTS // width)
-        for first in rows[::step]:
-            yield self._rows(key, slice(first, min(first + step, rows.stop)))
 
     def _rows(self, key: str, rows: slice) -> torch.Tensor | Quantized:
         stored = self._reader.read(key, rows)

@@ -167,12 +167,12 @@ def paged_attention(
         # About one program for each tile. Any more tiles take their turn.
         usual = triton.cdiv(rows, shape.queries) if kind == PREFILL else min(rows, 128) - 1
         # int8 is read four bytes at a time, and the addresses of 64 keys would spill registers.
-        reads_fewer = keys.dtype == torch.int8 and kind == DECODE
+        at_once = min(shape.keys, 32) if keys.dtype == torch.int8 and kind == DECODE else shape.keys
         launch(
             _attend, (kv_heads, usual + shape.filling), query, keys, values, step.plan, step.tables,
             out, parts, weights, query.stride(0), window or None, sharpness * log2(e),
             cap / sharpness if cap else None, heads, kv_heads, dim, padded(dim), held,
-            step.block_tokens, kind, shape.lanes, min(shape.keys, 32) if reads_fewer else shape.keys,
+            step.block_tokens, kind, shape.lanes, at_once,
             num_warps=shape.warps, num_stages=shape.stages,
         )  # fmt: skip
     launch(

@@ -207,7 +207,7 @@ def unpack(words, step, steps, column, columns, FORMAT: tl.constexpr, DTYPE: tl.
         if FORMAT.has_offsets:
             own = _spread(_read(multipliers, steps + step, column, columns, GROUPS // 4), 8, 32)
             offsets = _repeated(offsets, GROUPS) * own.to(tl.int8).to(tl.float32)
-    if not len(FORMAT.table):
+    if FORMAT.has_offsets:
         offsets += MIDDLE * scales  # Levels about zero lose less to a scale in bfloat16.
 
     if HAS_PTX:

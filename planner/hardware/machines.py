@@ -204,7 +204,7 @@ def _chip_link(device: Device, question: Question) -> tuple[float, float]:
 
 
 def weight_bytes(model: PlannedModel, device: Device, precision: str) -> float:
-    own = model.packed_weight_bytes if device.back_end == "cpu" else {}
+    own = model.packed_weight_bytes if device.back_end in ("cpu", "cuda") else {}
     return own.get(precision) or _FORMATS[precision][0]
 
 

@@ -15,6 +15,7 @@ sys.modules["twinpool"] = ModuleType("twinpool")
 sys.modules["twinpool"].__path__ = [str(Path(__file__).parents[2])]
 
 from twinpool.checkpoint.config import ModelConfig
+from twinpool.checkpoint.gguf.formats import GGML_FORMATS
 from twinpool.checkpoint.quantization.format import WeightFormat
 from twinpool.engine.backends.base import Capacity, SamplingParams, Slice
 from twinpool.engine.backends.cuda.backend import CudaBackend
@@ -28,19 +29,9 @@ MODELS = {
     "8b": ModelConfig(32, 4096, 14336, 32, 8, 128, 128256, 32768, 1e-5, 5e5),
 }
 BLOCK_TOKENS = 64
-_IQ4_LEVELS = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
-FORMATS = {f"int{bits}": WeightFormat(bits, 64, 64, is_rotated=True) for bits in (8, 6, 4)} | {
-    "Q4_0": WeightFormat(4, 32, 32),
-    "Q4_1": WeightFormat(4, 32, 32, has_offsets=True),
-    "Q5_0": WeightFormat(5, 32, 32),
-    "Q5_1": WeightFormat(5, 32, 32, has_offsets=True),
-    "Q2_K": WeightFormat(2, 16, 256, has_offsets=True, has_multipliers=True),
-    "Q3_K": WeightFormat(3, 16, 256, has_multipliers=True),
-    "Q4_K": WeightFormat(4, 32, 256, has_offsets=True, has_multipliers=True),
-    "Q5_K": WeightFormat(5, 32, 256, has_offsets=True, has_multipliers=True),
-    "Q6_K": WeightFormat(6, 16, 256, has_multipliers=True),
-    "IQ4_NL": WeightFormat(4, 32, 32, table=_IQ4_LEVELS),
-    "IQ4_XS": WeightFormat(4, 32, 256, has_multipliers=True, table=_IQ4_LEVELS),
+FORMATS = {
+    **{f"int{bits}": WeightFormat(bits, 64, 64, is_rotated=True) for bits in (8, 6, 4)},
+    **GGML_FORMATS,
     "AWQ": WeightFormat(4, 32, 128, has_offsets=True, has_multipliers=True),
     "act-order": WeightFormat(4, 32, 128, is_reordered=True),
 }

@@ -24,12 +24,11 @@ from twinpool.kvcache.device import DeviceCache
 from twinpool.kvcache.layout import KvFormat
 
 pytest.importorskip("triton", reason="Triton runs only on Linux")
-from weight_formats import stored_as
-
 from twinpool.engine.backends.cuda import weights
 from twinpool.engine.backends.cuda.backend import CudaBackend
 from twinpool.engine.backends.cuda.ops import GpuOps
 from twinpool.kernels.gpu import matmul, rowwise
+from weight_formats import stored_as
 
 CAPACITY, CPU = Capacity(8, 8, 64), torch.device("cpu")
 ODD = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -125,9 +124,10 @@ def test_ranks_that_would_have_to_round_a_checkpoint_again_are_refused(target, f
 def test_a_quantised_checkpoint_stays_quantised_on_a_card_unless_told(target, monkeypatch):
     monkeypatch.setattr(loader, "_fault_of", lambda *_: None)
     card, stored = replace(tiny.processor(), device="cuda:0"), stored_as(target, MIXED)
-    cases = (target, None), (target, "int6"), (stored, None), (stored, "bfloat16")
+    cases = (target, None), (target, "int6"), (stored, "int4"), (stored, "bfloat16")
     chosen = [loader.storage_for(model, card, precision, None) for model, precision in cases]
     assert chosen == [Storage("cuda", p, 64) for p in ("bfloat16", "int6", "int8", "bfloat16")]
+    assert loader.storage_for(stored, card, None, None).precision == "int8"
 
 
 def test_a_checkpoints_formats_are_tried_before_they_are_used(target, monkeypatch):

@@ -9,11 +9,10 @@ from twinpool.engine.quantization.rounding import values_of
 from twinpool.kernels.native import best_isa, cpu, zeros
 
 pytest.importorskip("triton", reason="Triton runs only on Linux")
-from weight_formats import OURS, STORED
-
 from twinpool.engine.backends.cuda.weights import pack, random_rows
 from twinpool.kernels.gpu import matmul, rowwise
 from twinpool.kernels.gpu.layout import Layout
+from weight_formats import OURS, STORED
 
 CPU, FORMATS = torch.device("cpu"), OURS | STORED
 

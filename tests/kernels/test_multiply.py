@@ -2,26 +2,14 @@ import numpy as np
 import pytest
 from scipy.linalg import hadamard
 
+from twinpool.checkpoint.gguf.formats import GGML_FORMATS
 from twinpool.checkpoint.quantization.format import Quantized, WeightFormat
 from twinpool.engine.quantization.packing import PackedMatrix, layout_of, repack
 from twinpool.kernels.native import cpu, zeros
 
 pytestmark = pytest.mark.parametrize("isa", cpu.instruction_sets())
 
-TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-STORED = {
-    "Q4_0": WeightFormat(4, 32, 32),
-    "Q4_1": WeightFormat(4, 32, 32, has_offsets=True),
-    "Q5_0": WeightFormat(5, 32, 32),
-    "Q2_K": WeightFormat(2, 16, 256, has_offsets=True, has_multipliers=True),
-    "Q3_K": WeightFormat(3, 16, 256, has_multipliers=True),
-    "Q4_K": WeightFormat(4, 32, 256, has_offsets=True, has_multipliers=True),
-    "Q5_K": WeightFormat(5, 32, 256, has_offsets=True, has_multipliers=True),
-    "Q6_K": WeightFormat(6, 16, 256, has_multipliers=True),
-    "IQ4_NL": WeightFormat(4, 32, 32, table=TABLE),
-    "IQ4_XS": WeightFormat(4, 32, 256, has_multipliers=True, table=TABLE),
-    "act-order": WeightFormat(4, 32, 128, is_reordered=True),
-}
+STORED = GGML_FORMATS | {"act-order": WeightFormat(4, 32, 128, is_reordered=True)}
 # The error of the best uniform quantiser of a normal variable (Max, 1960).
 LEAST_UNIFORM_ERROR = {4: 0.01154**0.5, 6: 0.00104**0.5}
 OUR_BITS = 4, 6, 8

@@ -20,7 +20,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
-from weight_formats import OURS, STORED
 
 from twinpool.checkpoint.config import ModelConfig
 from twinpool.engine.backends.base import Capacity
@@ -32,6 +31,7 @@ from twinpool.kernels.gpu import launch, matmul
 from twinpool.kernels.gpu.layout import Layout
 from twinpool.kernels.gpu.packed import Packed
 from twinpool.kvcache.device import DeviceCache
+from weight_formats import OURS, STORED
 
 DENSE = ModelConfig(1, 4096, 14336, 32, 8, 128, 128256, 1024, 1e-6, 1e6, family="qwen2")
 EXPERTS = replace(DENSE, family="qwen3_moe", intermediate_size=768, experts=2, top_k=2)
@@ -115,8 +115,8 @@ def launches(capability, has_all):
     with recording(capability, made):
         run_steps()
         uses = [use for format in (STORED | OURS).values() for use in uses_of(format)]
-        first = 5 * list(SHARED_BYTES).index(capability)
-        for use in uses if has_all else uses[first::20]:
+        first = 7 * list(SHARED_BYTES).index(capability)
+        for use in uses if has_all else uses[first::30]:
             use()
     return made.values()
 

@@ -3,20 +3,18 @@
 import zlib
 from dataclasses import dataclass, replace
 
+from twinpool.checkpoint.gguf.formats import GGML_FORMATS
 from twinpool.checkpoint.quantization.format import Quantized, WeightFormat
 from twinpool.checkpoint.tensors import SafetensorsReader
 from twinpool.engine.backends.cuda.weights import random_rows
 
-TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 OURS = {f"int{bits}": WeightFormat(bits, 64, 64, is_rotated=True) for bits in (8, 6, 4)}
 STORED = {
-    "Q4_0": WeightFormat(4, 32, 32),
-    "Q5_1": WeightFormat(5, 32, 32, has_offsets=True),
-    "Q2_K": WeightFormat(2, 16, 256, has_offsets=True, has_multipliers=True),
-    "Q3_K": WeightFormat(3, 16, 256, has_multipliers=True),
-    "Q4_K": WeightFormat(4, 32, 256, has_offsets=True, has_multipliers=True),
-    "Q6_K": WeightFormat(6, 16, 256, has_multipliers=True),
-    "IQ4_XS": WeightFormat(4, 32, 256, has_multipliers=True, table=TABLE),
+    **GGML_FORMATS,
+    # As tensor parallelism cuts them.
+    "Q6_K in 64": replace(GGML_FORMATS["Q6_K"], block=64),
+    "Q3_K in 32": replace(GGML_FORMATS["Q3_K"], block=32),
+    "Q4_K in 32": replace(GGML_FORMATS["Q4_K"], block=32),
     "AWQ": WeightFormat(4, 32, 64, has_offsets=True, has_multipliers=True),
     "act-order": WeightFormat(4, 32, 128, is_reordered=True),
 }

@@ -1,5 +1,6 @@
 import re
 from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -8,7 +9,7 @@ from twinpool.checkpoint.config import ModelConfig
 from twinpool.cli.options import parse_size
 from twinpool.decode.role import DECODE
 from twinpool.engine.backends.base import Capacity
-from twinpool.engine.backends.storage import Storage, footprint
+from twinpool.engine.backends.storage import Storage, ffn_footprint, footprint
 from twinpool.prefill.role import PREFILL
 from twinpool.worker.budget import (
     Budget,
@@ -21,6 +22,7 @@ from twinpool.worker.budget import (
 )
 from twinpool.worker.machine.cgroups import MemoryLimit
 from twinpool.worker.machine.devices import Gpus, assign, check_group, for_ranks
+from weight_formats import RandomQuantization
 
 GIB = 2**30
 INT8 = Storage("avx2", "int8")
@@ -120,6 +122,13 @@ def test_each_rank_needs_room_for_torch():
         check_limit(PREFILL, MemoryLimit(GIB, 0), ranks=3)
 
 
+def test_feed_forward_layers_fit_their_budget_whichever_have_the_most_bits():
+    formats = RandomQuantization((("layers.0.", "Q2_K"), ("mlp", "Q6_K")))
+    config = replace(CONFIGS["target"], quantization=formats)
+    count, _ = fit_ffn_shards(DECODE, config, INT8, Budget(GIB // 2, 64 * GIB, 2, "--memory"))
+    assert 0.4 * GIB < ffn_footprint(config, INT8, range(1, 1 + count)).with_blocks(0) <= GIB / 2
+
+
 def test_a_worker_of_a_few_layers_needs_room_to_pack_them_all():
     with pytest.raises(BudgetError, match="for packing the model"):
         fit_ffn_shards(DECODE, CONFIGS["target"], INT8, under(892 << 20))
@@ -193,10 +202,10 @@ def test_a_model_that_does_not_fit_names_the_widest_precision_that_would(budget_
     assert advised == {"int6", "int4"}
 
 
-def test_a_gpu_is_not_told_to_use_a_precision_that_it_lacks():
+def test_a_gpu_is_told_the_widest_precision_that_fits():
     models = {"target": (CONFIGS["target"], Storage("cuda", "int8", 64))}
     budget = Budget(3 * GIB, 64 * GIB, 1, "--memory", on_gpu=True)
-    with pytest.raises(BudgetError, match=r"it would fit with --precision int4$"):
+    with pytest.raises(BudgetError, match=r"it would fit with --precision int6$"):
         fit(PREFILL, models, None, budget)
 
 

@@ -14,6 +14,7 @@ from ....kernels.gpu.packed import Packed
 from ...models.ops import Weight
 from ...quantization.recipe import Recipe
 from ...quantization.rounding import quantized, values_of
+from ...quantization.sharding import narrowed
 from ...quantization.source import Source
 
 FORMAT_TOLERANCE = 0.06  # Of a row's length. bfloat16 gives about 0.005, and FP8 0.04.
@@ -112,7 +113,8 @@ def format_disagreement(format: WeightFormat, like: Tensor) -> float:
 
 def try_formats(recipe: Recipe, like: Tensor) -> None:
     """The checkpoint's own, which the trial's small model does not have."""
-    formats = {s.format for weight in recipe.model.weights() for s in recipe.segments(weight)}
+    segments = [segment for weight in recipe.model.weights() for segment in recipe.segments(weight)]
+    formats = {narrowed(segment.format, segment.weight.columns) for segment in segments}
     for format in (format for format in formats if not format.is_rotated):
         with torch.cuda.device_of(like):
             error = format_disagreement(format, like)

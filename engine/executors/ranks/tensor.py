@@ -5,7 +5,6 @@ weight. Around its operations, the ranks' results are summed.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -52,14 +51,10 @@ class ShardedSource:
         group = self._group
         width = weight.columns // group.size if weight.is_vocabulary else weight.columns
         for name, rows in weight.parts:
-            (all_rows, all_columns), first = self._shapes[name], 0
+            all_rows, all_columns = self._shapes[name]
             own, columns = shard_of(all_rows, rows, group), shard_of(all_columns, width, group)
-            whole = replace(weight, parts=((name, all_rows),), columns=all_columns)
-            for slab in self._tensors.slabs(whole):
-                count = len(slab.codes if isinstance(slab, Quantized) else slab)
-                if own.start < first + count and first < own.stop:
-                    yield shard(slab, slice(max(0, own.start - first), own.stop - first), columns)
-                first += count
+            for slab in self._tensors.part_slabs(name, all_rows, all_columns, own):
+                yield shard(slab, columns)
 
 
 class TensorParallelOps:
