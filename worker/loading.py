@@ -37,6 +37,7 @@ from ..engine.loader import (
     storage_for,
 )
 from ..engine.loop import Engine, capacity_for
+from ..engine.quantization.recipe import DRAFTER_PRECISION
 from ..engine.slo import SloPolicy
 from ..grammar.sandbox import Sandbox
 from ..kvcache.disk import Disk
@@ -244,14 +245,15 @@ def _storages(
     settings: LoadSettings,
     deployment: Deployment,
 ) -> dict[ModelRole, Storage]:
-    """A drafter follows its target as far as it can, but a small model needs its 8 bits."""
+    """A drafter follows its target as far as it can, but has its own number of bits."""
     precision = settings.precision or deployment.precision
     kv = settings.kv_precision or deployment.kv_precision
     target = storage_for(checkpoints["target"], processor, precision, settings.block_tokens, kv)
     if not (drafter := checkpoints.get("drafter")):
         return {"target": target}
     unable = target.is_quantized and quantization_obstacle(drafter.config, processor.device)
-    precision = None if unable else "int8" if target.is_quantized else target.precision
+    integers = "int8" if drafter.config.quantization else DRAFTER_PRECISION
+    precision = None if unable else integers if target.is_quantized else target.precision
     alone = replace(processor, group=None)
     own = storage_for(drafter, alone, precision, target.block_tokens, kv)
     return {"target": target, "drafter": own}

@@ -11,6 +11,9 @@ from ..models.ops import Weight
 # For each precision, the bits of most matrices, and of those whose errors cost the most.
 QUANTIZED = {"int8": (8, 8), "int6": (6, 6), "int4": (4, 6)}
 
+# A draft model is right as often as in int8. In int4 it loses what it saves.
+DRAFTER_PRECISION = "int6"
+
 _GROUP = 64
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 from ...bridge.messages import PoolName, Tuning
 from ...costs.model import CostModel, Roofline, StepLoad
 from ...decode.role import DECODE
-from ...engine.quantization.recipe import QUANTIZED
+from ...engine.quantization.recipe import DRAFTER_PRECISION, QUANTIZED
 from ...engine.scheduler import Limits
 from ...engine.slo import SloPolicy
 from ...prefill.role import PREFILL
@@ -139,7 +139,7 @@ def machine_of(
     """None if it cannot hold that, and one request."""
     model = question.drafter if holds == "drafter" else question.model
     precision = precision_on(device, chips, question)
-    drafters = "int8" if device.back_end and precision in QUANTIZED else precision
+    drafters = DRAFTER_PRECISION if device.back_end and precision in QUANTIZED else precision
     if holds == "drafter":
         precision = drafters
     if holds == "drafter" and chips > 1 and device.back_end:
