@@ -31,9 +31,11 @@ endfunction()
 add_isa(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx2 -mavx2 -mfma -mf16c)
-  add_isa(avx512_vnni -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
   # GCC 12 takes the undefined vectors in its own AVX-512 header for a fault of ours.
-  target_compile_options(avx512_vnni PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  set(wide -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  add_isa(avx512 ${wide})
+  add_isa(avx512_vnni ${wide} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_isa(neon_dot -march=armv8.2-a+dotprod)
 endif()

@@ -15,6 +15,9 @@ BLOCK: int
 def instruction_sets() -> list[str]:
     """Those that this CPU can run, fastest first."""
 
+def has_planes(isa: str) -> bool:
+    """Which of two layouts its matrices have. With VNNI, that depends on the CPU's maker."""
+
 class Layout:
     """A matrix's shape and format. Groups of 64 are rotated."""
 

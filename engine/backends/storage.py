@@ -42,6 +42,7 @@ class Storage:
         kv = f" {self.kv_precision} KV" if self.kv_precision else ""
         # Earlier releases rounded a card's weights another way, and their KV may be on disk.
         kernels = self.kernels + " rotated" * (self.kernels == "cuda" and self.is_quantized)
+        kernels = "avx2" if kernels == "avx512" else kernels  # They give the same bits.
         return f"{kernels} {self.precision} {self.block_tokens} {cpu.WEIGHT_FORMAT}{ranks}{kv}"
 
     @property

@@ -54,7 +54,7 @@ def map_packed(
     identity, precision = checkpoint.identity, recipe.precision
     model = f"{identity['weights']} {identity['configuration']}"
     title = f"twinpool {precision} v{cpu.WEIGHT_FORMAT} {isa} {model}".encode()
-    header = title + b" format %d" % FORMAT_VERSION
+    header = title + b" format %d" % FORMAT_VERSION + b" planes" * cpu.has_planes(isa)
     if isinstance(method := checkpoint.config.quantization, Method):
         header += b" " + xxhash.xxh3_64_hexdigest(method.settings.encode()).encode()
     header = header.ljust(_HEADER_BYTES, b"\0")

@@ -12,14 +12,16 @@ namespace {
     ALWAYS_INLINE void dot(const auto& codes, int group, int column, const InputCell* in, \
                            Ints(&sums)[Rows][Vectors])
 
-// With few rows of 8 bits, the hardware alone is faster.
+// With few rows of 8 bits, AMD's hardware alone is faster.
 template <Codes C, int Rows, int Vectors>
 ALWAYS_INLINE void prefetch(const auto& codes, Quad quad, int column) {
-    if constexpr (Rows >= 3 || C.bits < 8) codes.template prefetch<Vectors * kLanes>(quad, column);
+    if (Rows >= 3 || C.bits < 8 || is_intel_with_avx512()) {
+        codes.template prefetch<Vectors * kLanes>(quad, column);
+    }
 }
 
 #if defined(ISA_AVX512_VNNI)
-constexpr int tile_rows(Codes) { return 8; }
+constexpr int tile_rows(Codes) { return 12; }
 constexpr int tile_vectors(Codes, int) { return 2; }
 
 DOT {
@@ -41,44 +43,66 @@ DOT {
     });
 }
 
-#elif defined(ISA_AVX2)
+#elif defined(ISA_AVX2) || defined(ISA_AVX512)
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+
+#if defined(ISA_AVX512)
+constexpr int tile_rows(Codes codes) { return codes.is_rotated() && codes.bits < 8 ? 8 : 6; }
+constexpr int tile_vectors(Codes, int) { return 2; }
+
+ALWAYS_INLINE Shorts pair_products(Words codes, Ints x) {
+    return Shorts(_mm512_maddubs_epi16(__m512i(codes), __m512i(x)));
+}
+ALWAYS_INLINE Ints pair_sums(Shorts lanes) {
+    return Ints(_mm512_madd_epi16(__m512i(lanes), _mm512_set1_epi16(1)));
+}
+#else
 constexpr int tile_rows(Codes codes) { return codes.is_rotated() && codes.bits < 8 ? 5 : 4; }
 constexpr int tile_vectors(Codes codes, int rows) {
     return rows < (codes.bits == 8 ? 3 : 2) ? 4 : 2;
 }
 
+ALWAYS_INLINE Shorts pair_products(Words codes, Ints x) {
+    return Shorts(_mm256_maddubs_epi16(__m256i(codes), __m256i(x)));
+}
+ALWAYS_INLINE Ints pair_sums(Shorts lanes) {
+    return Ints(_mm256_madd_epi16(__m256i(lanes), _mm256_set1_epi16(1)));
+}
+#endif
+
 // Stops the compiler from regrouping integer sums, which costs it more registers than there are.
-ALWAYS_INLINE void settle(auto& vector) { asm("" : "+x"(vector)); }
+ALWAYS_INLINE void settle([[maybe_unused]] auto& vector) {
+#if defined(__AVX__)  // Emulation has no such registers.
+    asm("" : "+v"(vector));
+#endif
+}
 
 DOT {
+    using Lanes = uint16_t __attribute__((vector_size(4 * kLanes)));  // Their sums may wrap.
     constexpr int kRuns = C.group / 4 / kRunQuads<C>;
     UNROLLED for (int r = 0; r < Rows; r++) {
         UNROLLED for (int v = 0; v < Vectors; v++) sums[r][v] = Ints{};
     }
     repeat<kRuns>(group * kRuns, [&](int run) INLINED {
-        __m256i lanes[Rows][Vectors];
+        Lanes lanes[Rows][Vectors];
         UNROLLED for (int r = 0; r < Rows; r++) {
-            __m256i bias = _mm256_set1_epi32(in[r].bias[run]);
+            const Lanes bias = Lanes(Ints{} + in[r].bias[run]);
             UNROLLED for (int v = 0; v < Vectors; v++) lanes[r][v] = bias;
         }
         for_each_quad<C.bits, kRunQuads<C>>(run, [&](Quad quad) INLINED {
             prefetch<C, Rows, Vectors>(codes, quad, column);
-            __m256i w[Vectors];
-            UNROLLED for (int v = 0; v < Vectors; v++) {
-                w[v] = __m256i(codes.at(quad, column + v * kLanes));
-            }
+            Words w[Vectors];
+            UNROLLED for (int v = 0; v < Vectors; v++) w[v] = codes.at(quad, column + v * kLanes);
             UNROLLED for (int r = 0; r < Rows; r++) {
-                __m256i x = _mm256_set1_epi32(load<int32_t>(in[r].values[quad.number]));
+                const Ints x = Ints{} + load<int32_t>(in[r].values[quad.number]);
                 UNROLLED for (int v = 0; v < Vectors; v++) {
-                    lanes[r][v] = _mm256_add_epi16(lanes[r][v], _mm256_maddubs_epi16(w[v], x));
+                    lanes[r][v] += Lanes(pair_products(w[v], x));
                     settle(lanes[r][v]);
                 }
             }
         });
         UNROLLED for (int r = 0; r < Rows; r++) {
-            UNROLLED for (int v = 0; v < Vectors; v++) {
-                sums[r][v] += Ints(_mm256_madd_epi16(lanes[r][v], _mm256_set1_epi16(1)));
-            }
+            UNROLLED for (int v = 0; v < Vectors; v++) sums[r][v] += pair_sums(Shorts(lanes[r][v]));
         }
     });
 }

@@ -62,6 +62,7 @@ constexpr int kScratchPadding = 16;
 
 struct Kernels {
     const char* name;
+    bool (*has_planes)();  // How this CPU wants a matrix laid out; see weights.h.
 
     // These two fill rows of a zeroed matrix, which suits only this table's other functions.
     void (*quantize_weights)(const float* weights, int first_row, int rows, const Layout&,

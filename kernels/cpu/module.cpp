@@ -277,6 +277,8 @@ NB_MODULE(_cpu, module) {
             names.push_back((*kernels)->name);
         return names;
     });
+    module.def("has_planes",
+               [](const std::string& isa) { return kernels_named(isa).has_planes(); });
 
     nb::class_<Layout>(module, "Layout")
         .def("__init__", make_layout, "outputs"_a, "inputs"_a, "bits"_a, "group"_a, "block"_a,

@@ -9,7 +9,11 @@
 
 #include "kernels.h"
 
-#if defined(ISA_AVX512_VNNI) || defined(ISA_AVX2)
+#if defined(ISA_AVX512) || defined(ISA_AVX512_VNNI)
+#define ANY_AVX512
+#endif
+
+#if defined(ANY_AVX512) || defined(ISA_AVX2)
 #include <immintrin.h>
 #elif defined(ISA_NEON_DOT)
 #include <arm_neon.h>
@@ -23,7 +27,7 @@
 namespace twinpool {
 namespace {
 
-#if defined(ISA_AVX512_VNNI)
+#if defined(ANY_AVX512)
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(ISA_AVX2)
 constexpr int kLanes = 8, kRegisters = 16;
@@ -80,7 +84,7 @@ ALWAYS_INLINE float peak(Floats values) {
     return best;
 }
 
-#if defined(ISA_AVX512_VNNI)
+#if defined(ANY_AVX512)
 ALWAYS_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 ALWAYS_INLINE Floats widen(Halves h) { return _mm512_cvtph_ps(__m256i(h)); }
 ALWAYS_INLINE Halves narrow(Floats f) { return Halves(_mm512_cvtps_ph(f, 0)); }
@@ -114,7 +118,7 @@ ALWAYS_INLINE Floats load_bfloat16(const void* from) {
 }
 
 ALWAYS_INLINE Floats load_int8(const void* from) {
-#if defined(ISA_AVX512_VNNI)
+#if defined(ANY_AVX512)
     const Ints values = Ints(_mm512_cvtepi8_epi32(load<__m128i>(from)));
 #elif defined(ISA_AVX2)
     const Ints values = Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
@@ -129,7 +133,7 @@ using Lookup = uint8_t[16];
 
 // Each byte of `indices` becomes its entry of the table.
 ALWAYS_INLINE Words look_up(const Lookup& table, Words indices) {
-#if defined(ISA_AVX512_VNNI)
+#if defined(ANY_AVX512)
     const __m512i entries = _mm512_broadcast_i32x4(load<__m128i>(table));
     return Words(_mm512_shuffle_epi8(entries, __m512i(indices)));
 #elif defined(ISA_AVX2)

@@ -46,13 +46,17 @@ constexpr int middle(Codes codes) {
     return codes.has_table && !kNarrowLanes ? 128 : 1 << (codes.bits - 1);
 }
 
-// A Zen 3 core reads four streams a third faster than one, so for AVX2 a cell is divided among
-// planes. Zen 4 reads one stream fastest.
-#if defined(ISA_AVX2)
-constexpr bool kPlanes = true;
+ALWAYS_INLINE bool is_intel_with_avx512() {
+#if defined(ISA_AVX512_VNNI)
+    return __builtin_cpu_is("intel");
 #else
-constexpr bool kPlanes = false;
+    return kLanes == 16;  // Only Intel has made it without VNNI.
 #endif
+}
+
+// A core of Zen 3 or Ice Lake reads four streams a third faster than one, so there a cell is
+// divided among planes. Zen 4 reads one stream fastest.
+ALWAYS_INLINE bool has_planes() { return kLanes == 8 || is_intel_with_avx512(); }
 
 constexpr uint32_t in_each_byte(uint32_t value) { return value * 0x01010101u; }
 
@@ -65,11 +69,11 @@ struct Quad {
     int part, place;  // The place is known at compile time.
 };
 
-// Calls `work(i)` for `Count` numbers from `first`. On AVX2 this stays a loop: unrolled, tiles took
-// up to a fifth longer on Zen 3, probably by overflowing its cache of decoded instructions.
+// Calls `work(i)` for `Count` numbers from `first`. Without VNNI this stays a loop: unrolled, tiles
+// took up to a fifth longer on Zen 3, probably by overflowing its cache of decoded instructions.
 template <int Count>
 ALWAYS_INLINE void repeat(int first, auto&& work) {
-#if defined(ISA_AVX2)
+#if defined(ISA_AVX2) || defined(ISA_AVX512)
     if constexpr (Count > 1) {
         int end = first + Count;
         asm("" : "+r"(end));  // GCC unrolls a loop of two in spite of any pragma.
@@ -139,19 +143,19 @@ template <int Bits, class Byte = const uint8_t>
 struct CellCodes {
     static constexpr int kParts = kQuads / kPartQuads<Bits>, kSlots = 2 * Bits / kParts;
     static constexpr int kSlotBytes = 4 * kPanel, kPartBytes = kSlots * kSlotBytes;
-    static constexpr int kStep = kPlanes ? kPartBytes : kParts * kPartBytes;
 
+    size_t step, plane;  // From a cell to the next, and from a part to the next.
     Byte* first;
-    size_t plane;
 
     CellCodes(const Layout& layout, Byte* matrix, int panel)
-        : first(matrix + size_t(panel) * layout.depth() * kStep),
-          plane(layout.cells() * kStep + Layout::kPlaneGap) {}
+        : step(has_planes() ? kPartBytes : kParts * kPartBytes),
+          plane(has_planes() ? layout.cells() * step + Layout::kPlaneGap : kPartBytes),
+          first(matrix + size_t(panel) * layout.depth() * step) {}
 
-    ALWAYS_INLINE void advance() { first += kStep; }
+    ALWAYS_INLINE void advance() { first += step; }
 
     ALWAYS_INLINE Byte* slot(int part, int number, int column) const {
-        return first + part * (kPlanes ? plane : kPartBytes) + number * kSlotBytes + 4 * column;
+        return first + part * plane + number * kSlotBytes + 4 * column;
     }
 
     // A code in each byte. `W` is a word, or a vector of those of consecutive outputs.
@@ -174,10 +178,10 @@ struct CellCodes {
     // Past the matrix's end this names the next matrix, or an address that a prefetch may name.
     template <int Columns>
     ALWAYS_INLINE void prefetch(Quad quad, int column) const {
-        constexpr int kAhead = 16 / Bits * kStep;
+        const size_t ahead = 16 / Bits * step;
         if (quad.place >= kSlots) return;
         UNROLLED for (int byte = 0; byte < 4 * Columns; byte += kLine) {
-            __builtin_prefetch(slot(quad.part, quad.place, column) + byte + kAhead);
+            __builtin_prefetch(slot(quad.part, quad.place, column) + byte + ahead);
         }
     }
 };
@@ -194,6 +198,8 @@ struct alignas(kLine) UnpackedCodes {
                 store(&words[quad.number][column], codes.at(quad, column));
             }
         });
+        // Or GCC holds all the codes in 32 registers, and spills the sums instead.
+        asm("" : : "r"(words) : "memory");
     }
 
     ALWAYS_INLINE Words at(Quad quad, int column) const {

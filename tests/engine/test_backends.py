@@ -67,6 +67,15 @@ def test_logits_are_the_same_bits_at_any_chunk_size_and_thread_count(target, pre
         assert np.array_equal(tiny.logits_in_chunks(backend, TOKENS, chunk), expected)
 
 
+@pytest.mark.skipif("avx512" not in cpu.instruction_sets(), reason="this CPU lacks AVX-512")
+@pytest.mark.parametrize("precision", ["int8", "int6", "int4"])
+def test_avx512_without_vnni_gives_the_bits_of_avx2_and_so_uses_its_kv(target, precision):
+    names = "avx2", "avx512"
+    backends = (tiny.backend(target, precision, isa=isa) for isa in names)
+    assert np.array_equal(*(tiny.logits_in_chunks(each, TOKENS, 33) for each in backends))
+    assert len({Storage(isa, precision).arithmetic for isa in names}) == 1
+
+
 def test_int8_logits_are_the_same_bits_in_any_batch_and_over_stale_blocks(target):
     backend = tiny.backend(target, threads=2)
     alone = backend.run([Slice(0, TOKENS[:40], 3, [0, 1])]).copy()

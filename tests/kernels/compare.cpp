@@ -49,7 +49,7 @@ std::vector<float> exercise(const Kernels& kernels) {
         for (int row = 0; row < columns; row++) {
             kernels.dequantize({layout, packed.data()}, row, &weights[row * width]);
         }
-        for (int rows = 1; rows <= 17; rows++) {
+        for (int rows = 1; rows <= 25; rows++) {
             std::vector<InputCell> inputs(rows * layout.depth());
             auto x = floats(rows * width), out = floats(rows * columns), exact = out;
             for (int row = 0; row < rows; row++) {

@@ -35,10 +35,11 @@ def test_neon_agrees_with_the_portable_kernels(tmp_path, need):
     compare(tmp_path, "aarch64-linux-gnu-g++", "neon_dot", flags, ["qemu-aarch64", "-cpu", "max"])
 
 
-def test_avx512_agrees_with_the_portable_kernels(tmp_path, need):
+@pytest.mark.parametrize("isa", ["avx512", "avx512_vnni"])
+def test_avx512_agrees_with_the_portable_kernels(tmp_path, need, isa):
     """QEMU has no AVX-512, so the same source is compiled against SIMDe's narrower intrinsics."""
     need(Path("/usr/include/simde").exists(), "libsimde-dev")
-    compare(tmp_path, "g++", "avx512_vnni", [f"-I{HERE / 'narrow'}", "-O0"])  # -O1 takes 20 s.
+    compare(tmp_path, "g++", isa, [f"-I{HERE / 'narrow'}", "-O0"])  # -O1 takes 20 s.
 
 
 @pytest.mark.parametrize(("model", "expected"), [("Nehalem", "portable"), ("Haswell", "avx2")])
