@@ -33,7 +33,8 @@ def download_metadata(
         try:
             if revision:  # Or the library misses the hub only in a download, which it retries.
                 list_files(name, revision)
-            folder = Path(download(allow_patterns=files))
+            commit = revision or _latest_commit(name)
+            folder = Path(download(revision=commit, allow_patterns=files))
             folder.mkdir(parents=True, exist_ok=True)  # Offline, the library needs it, even empty.
             return folder
         except Exception as error:  # As in `_errors`.
@@ -86,6 +87,21 @@ def read_range(name: str, revision: str, file: str, start: int, count: int) -> t
     key = hashlib.sha256(repr((name, revision, file, start, count)).encode()).hexdigest()[:32]
     size, _, data = memo_bytes(f"{key}.range-v1", ask).partition(b" ")
     return data, int(size)
+
+
+def _latest_commit(name: str) -> str | None:
+    """That of its config.json, if it has one, so that transformers uses the same download.
+
+    A mirror may list the branch at another commit, which it cannot serve.
+    """
+    from huggingface_hub import hf_hub_download, model_info
+    from huggingface_hub.errors import OfflineModeIsEnabled
+
+    with suppress(OfflineModeIsEnabled):  # A download then names what the cache lacks.
+        listed = model_info(name, revision="main", timeout=_SECONDS).siblings or []
+        if any(each.rfilename == "config.json" for each in listed):
+            return Path(hf_hub_download(name, "config.json")).parent.name
+    return None
 
 
 @cache

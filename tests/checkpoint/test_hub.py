@@ -90,6 +90,12 @@ def test_a_worker_with_an_older_download_does_not_wait_for_a_hub_that_is_down(hu
     assert sum("org/shards" in path for path in down.refused) == 1
 
 
+def test_a_mirror_may_list_its_branch_at_a_commit_that_it_cannot_serve(hub, tmp_path):
+    with serving_hub("127.0.0.1", folders={"org/x": hub.models["org/stale"].folder}) as mirror:
+        mirror.home, mirror.lost_commit = tmp_path, "b" * 40
+        assert ask(mirror, "org/x") == {"org/x": ["model.safetensors", "default"]}
+
+
 def test_an_empty_list_of_files_is_not_remembered(hub, tmp_path):
     name, cache = f"org/shards@{COMMIT}", str(tmp_path / "cache")
     with serving_hub("127.0.0.1", folders={"org/shards": tmp_path / "nothing"}) as empty:

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 from twinpool.checkpoint.files import find
 
-_ROUTE = re.compile(r"(?:/api/models)?/([^/]+/[^/]+)/(revision|tree|resolve)/[^/?]+/?([^?]*)")
+_ROUTE = re.compile(r"(?:/api/models)?/([^/]+/[^/]+)/(revision|tree|resolve)/([^/?]+)/?([^?]*)")
 
 
 def _blob(path):
@@ -50,16 +50,17 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.refused.append(self.path)
             return self.send_error(503)
         route = _ROUTE.match(self.path)
-        if not route or route[1] not in self.server.models:
+        if not route or route[1] not in self.server.models or route[3] == self.server.lost_commit:
             return self.send_error(404)
-        self._name, kind, wanted = route.groups()
+        self._name, kind, revision, wanted = route.groups()
         model = self.server.models[self._name]
         files = {
             str(p.relative_to(model.folder)): p for p in model.folder.rglob("*") if p.is_file()
         }
         if kind == "revision":
             siblings = [{"rfilename": name} for name in files]
-            return self._json({"id": self._name, "sha": model.revision, "siblings": siblings})
+            commit = (revision == "main" and self.server.lost_commit) or model.revision
+            return self._json({"id": self._name, "sha": commit, "siblings": siblings})
         if kind == "tree":
             return self._json(
                 [
@@ -104,6 +105,7 @@ def serving_hub(host, names=(), folders=None):
     with ThreadingHTTPServer((host, 0), _Handler) as server:
         server.url, server.downloads = f"http://{host}:{server.server_port}", Counter()
         server.is_down, server.refused, server.has_ranges = False, [], True
+        server.lost_commit = None  # What it lists `main` at, but does not serve.
         server.models = {name: find(name) for name in names}
         for model in server.models.values():
             model.weight_files()
