@@ -2,7 +2,6 @@
 
 import random
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -17,18 +16,23 @@ _NAMED = {"n": "\n", "r": "\r", "t": "\t"}
 
 
 class Sentences:
-    """Choices favour the alternatives that have been used least, so that all soon occur."""
+    """An alternative or a repetition that has never been taken goes first, so all soon occur."""
 
     def __init__(self, gbnf: str) -> None:
         rules = tree.GrammarParser().parse(gbnf)
         self._rules = {name: rule.alternatives for name, rule in rules.items()}
-        self._chance, self._uses = random.Random(0), Counter[int]()
-        alphabet = sorted({*_unescaped(gbnf), *"\t\n\r a0"})
+        self._chance = random.Random(0)
+        self._untried: dict[int, list[tree.ASTNode]] = {}  # Children, by their parent's id.
+        self._shallowest: dict[int, tree.ASTNode] = {}
+        alphabet = "".join(sorted({*_unescaped(gbnf), *"\t\n\r a0"}))
+        # A negated class may exclude them all, but then it has a character just after one of them.
+        following = "".join(chr(ord(each) + 1) for each in alphabet if each < "\ud7ff")
 
         @cache
         def members(character_class: str) -> list[str]:
             with suppress(re.error):  # llguidance will say what is wrong with it.
-                return re.findall(character_class, "".join(alphabet))
+                pattern = re.compile(character_class)
+                return pattern.findall(alphabet) or pattern.findall(following)
             return []
 
         self._members = members
@@ -57,19 +61,25 @@ class Sentences:
                 yield text
 
     def _expanded(self, node: tree.ASTNode, is_free: bool) -> list[tree.ASTNode]:
+        if id(node) not in self._untried:
+            self._untried[id(node)] = [*node.children()]
+        untried = self._untried[id(node)]
         match node:
             case tree.RuleRefNode():
                 return [self._rules[node.name]]
             case tree.RepetitionNode():
-                times = node.min_times + is_free * self._chance.randrange(4)
+                times = node.min_times + (3 if untried else is_free * self._chance.randrange(4))
+                untried.clear()
                 most = _MOST_STEPS if node.max_times is None else min(node.max_times, _MOST_STEPS)
                 return [node.node] * min(times, most)
+            case tree.AlternativeNode() if untried:
+                return [untried.pop()]
             case tree.AlternativeNode() if is_free:
-                options = self._chance.choices(node.alternatives, k=2)
-                self._uses[id(chosen := min(options, key=lambda each: self._uses[id(each)]))] += 1
-                return [chosen]
+                return [self._chance.choice(node.alternatives)]
             case tree.AlternativeNode():
-                return [min(node.alternatives, key=self._depth)]
+                if id(node) not in self._shallowest:
+                    self._shallowest[id(node)] = min(node.alternatives, key=self._depth)
+                return [self._shallowest[id(node)]]
             case tree.SequenceNode():
                 return node.nodes
         return [node]  # A class with no known member, so this derivation never ends.

@@ -79,7 +79,11 @@ def test_free_text_in_a_recursive_grammar_fits_the_parser_on_a_real_vocabulary(g
         ('"/*" text "*/" root | sum\ntext ::= .*', "/* a */1"),
         (f'"{"long " * 20}" (sum | word "s")\nword ::= [a-z]+', f"{'long ' * 20}cats"),
         ('word "\\u0436" sum\nword ::= [\\u0430-\\u044f]+', "\u043d\u043e\u04361"),
+        ('[^\\x00-\\x7f] word "s" sum\nword ::= [a-z]+', "\u00e9cats1"),
+        ('(sum ","){99} (sum | text "END" sum)\ntext ::= [a-zA-Z ]*', f"{'1,' * 99}aEND1"),
+        ('(sum ","){9000} word "s"\nword ::= [a-z]+', f"{'1,' * 9000}cats"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_no_terminal_eats_the_delimiter_that_follows_it(rules, sentence):
     lark = as_lark(f'root ::= {rules}\nsum ::= "(" sum ")" | [0-9]+')
