@@ -42,10 +42,9 @@ def parts_of(file: str) -> list[str]:
 
 
 def models_among(files: Collection[str]) -> list[str]:
-    """The first part of each. A model that is there both whole and split counts once."""
+    """The first part of each."""
     ggufs = {parts_of(each)[0] for each in files if each.lower().endswith(".gguf")}
-    twice = {each for each in ggufs if _PART.sub(r"\1\4", each) in ggufs - {each}}
-    return sorted(each for each in ggufs - twice if not _is_companion(Path(each).name))
+    return sorted(each for each in ggufs if not _is_companion(Path(each).name))
 
 
 def choose(source: str, models: list[str], quant: str | None) -> str:
@@ -55,10 +54,13 @@ def choose(source: str, models: list[str], quant: str | None) -> str:
         found, lack = _matching(models, quant), f"has no {quant}"
     else:
         usual = next(filter(None, (_matching(models, each) for each in _DEFAULTS)), [])
-        found, lack = models if len(models) == 1 else usual, f"has no {' or '.join(_DEFAULTS)}"
+        found, lack = (
+            once if len(once := _once(models)) == 1 else usual,
+            f"has no {' or '.join(_DEFAULTS)}",
+        )
     if len(found) == 1:
         return found[0]
-    tags = [tag_of(each, models) for each in found or models]
+    tags = [tag_of(each, models) for each in found or _once(models)]
     raise CheckpointError(
         f"{source} {'has several such files' if found else lack}; "
         f"name one of {', '.join(tags)}, as in {source}:{tags[0]}"
@@ -72,7 +74,8 @@ def tag_of(model: str, models: list[str]) -> str:
 
 
 def _is_companion(name: str) -> bool:
-    is_matrix = name.lower().endswith("imatrix.gguf") and not _quant_of(name)
+    """An importance matrix may be named after its source, and a model after its matrix."""
+    is_matrix = name.lower().endswith("imatrix.gguf") and "Q" not in _quant_of(name)
     return is_matrix or bool(_COMPANION.search(name))
 
 
@@ -86,6 +89,11 @@ def _matching(models: list[str], tag: str) -> list[str]:
     word = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}[-./]", re.IGNORECASE)
     return (
         [each for each in models if file in (each.lower(), Path(each).name.lower())]
-        or [each for each in models if _quant_of(each) == tag.upper()]
-        or [each for each in models if word.search(each)]
+        or [each for each in _once(models) if _quant_of(each) == tag.upper()]
+        or [each for each in _once(models) if word.search(each)]
     )
+
+
+def _once(models: list[str]) -> list[str]:
+    """A model that is there both whole and split counts as the whole one."""
+    return [each for each in models if _PART.sub(r"\1\4", each) not in {*models} - {each}]

@@ -13,7 +13,9 @@ from safetensors.torch import load_file
 
 import tiny
 from quantized import awq, compressed, edit_config, fp8, gptq, group, is_projection, save_quantized
+from twinpool.checkpoint.config import CheckpointError
 from twinpool.checkpoint.files import find
+from twinpool.checkpoint.weights import weight_names
 from twinpool.engine.executors.ranks.tensor import ShardedSource
 from twinpool.engine.models import build_model
 from twinpool.engine.quantization import tensors
@@ -188,6 +190,23 @@ def test_gptq_settings_may_be_in_a_file_of_their_own(original, tmp_path):
     assert (
         find(str(folder)).reader().read("model.layers.0.mlp.up_proj.weight", slice(1)).order.any()
     )
+
+
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        (["gptq_model-4bit-00001-of-00002.safetensors"], "has gptq_model-4bit-00001.* but no"),
+        (["adapter_model.safetensors", "adapter_config.json"], "is a LoRA adapter"),
+    ],
+)
+def test_a_lone_shard_or_adapter_beside_gptq_settings_is_no_model(tmp_path, files, said):
+    with pytest.raises(CheckpointError, match=said):
+        weight_names("x", tmp_path, ["quantize_config.json", *files])
+
+
+def test_autogptqs_file_is_found_beside_subfolders_with_other_weights(tmp_path):
+    files = ["gptq_model-4bit.safetensors", "quantize_config.json", "fp16/model.safetensors"]
+    assert weight_names("x", tmp_path, files) == files[:1]
 
 
 def test_weights_are_packed_anew_once_their_config_is_corrected(original, tmp_path):
