@@ -77,6 +77,7 @@ def storage_for(
     precision: Precision | None,
     block_tokens: int | None,
     kv_precision: KvPrecision | None = None,
+    tensor_ranks: int = 1,
 ) -> Storage:
     """Tuned kernels that have agreed with the reference on this device, or else the reference."""
     config, device = checkpoint.config, processor.device
@@ -93,7 +94,9 @@ def storage_for(
         precision = "int8"
     if group := processor.group:
         return _group_storage(checkpoint, processor, group.size, precision, size, kv_precision)
-    storage_on = partial(Storage, block_tokens=size, kv_precision=kv_precision)
+    storage_on = partial(
+        Storage, block_tokens=size, tensor_ranks=tensor_ranks, kv_precision=kv_precision
+    )
     obstacle = quantization_obstacle(config, device)
     if precision in QUANTIZED and obstacle:
         raise CheckpointError(
@@ -166,9 +169,8 @@ def _group_storage(
         if (size := lcm(size, ranks)) > _LARGEST_BLOCK:
             raise CheckpointError(f"{ranks} ranks cannot divide such blocks; give no block size")
         return Storage("torch", precision, size, context_ranks=ranks, kv_precision=kv_precision)
-    share = replace(checkpoint, config=config.per_rank(ranks))
     alone = replace(processor, group=None)
-    return replace(storage_for(share, alone, precision, size, kv_precision), tensor_ranks=ranks)
+    return storage_for(checkpoint, alone, precision, size, kv_precision, tensor_ranks=ranks)
 
 
 def load_backend(
@@ -252,6 +254,7 @@ def _try(storage: Storage, config: ModelConfig, processor: Processor) -> None:
     from .backends import trial
     from .quantization.unpacked import Unpacked
 
+    config = config.per_rank(storage.tensor_ranks)
     small, isa = trial.miniature(config, processor.device != "cpu"), storage.kernels
     source, device = trial.RandomWeights(), torch.device(processor.device)
     kv, blocks = storage.kv_format(small), trial.blocks_needed(storage.block_tokens)
@@ -272,9 +275,7 @@ def _try(storage: Storage, config: ModelConfig, processor: Processor) -> None:
         backend = CudaBackend(small, source, cache, trial.CAPACITY, storage.precision)
         source = Rounded(source, Recipe(small, storage.precision))
         if storage.is_quantized:
-            try_formats(
-                Recipe(config.per_rank(storage.tensor_ranks), storage.precision), cache.like
-            )
+            try_formats(Recipe(config, storage.precision), storage.tensor_ranks, cache.like)
     error = trial.disagreement(backend, small, source, device, storage.precision)
     if not error < trial.tolerance(storage.kv_precision or storage.precision):
         raise ArithmeticError(f"their logits differ from the torch back end's by {error:.0%}")

@@ -112,7 +112,7 @@ def ffn_footprint(config: ModelConfig, storage: Storage, shards: range) -> Footp
 
 
 def largest_shard(config: ModelConfig, storage: Storage) -> range:
-    """Layers differ in their bits."""
+    """The expert shard that takes the most memory. Layers differ in their bits."""
     if not storage.is_quantized:
         return range(1)
     recipe = Recipe(config, storage.precision)
@@ -127,7 +127,7 @@ def _ffn_workspace(config: ModelConfig) -> int:
 def _bytes_of(config: ModelConfig, weights: list[Weight], storage: Storage) -> int:
     if storage.is_packed:
         return packed_bytes(Recipe(config, storage.precision), weights)
-    widths = {w: w.columns // (storage.tensor_ranks if w.is_vocabulary else 1) for w in weights}
+    widths = {w: w.columns_per_rank(storage.tensor_ranks) for w in weights}
     if not storage.is_quantized:
         once = {weight.parts: weight.rows * width for weight, width in widths.items()}
         return sum(once.values()) * storage.float_bytes

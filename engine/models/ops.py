@@ -33,6 +33,10 @@ class Weight:
     def rows(self) -> int:
         return sum(rows for _, rows in self.parts)
 
+    def columns_per_rank(self, ranks: int) -> int:
+        """Of a weight of `ModelConfig.per_rank`, which leaves the hidden size undivided."""
+        return self.columns // ranks if self.is_vocabulary else self.columns
+
 
 @dataclass(frozen=True)
 class Attention:

@@ -33,7 +33,7 @@ def sharding_obstacle(recipe: Recipe, ranks: int) -> str | None:
     """Why some rank's inputs are not whole groups of the checkpoint's."""
     own = build_model(recipe.config.per_rank(ranks))
     for weight, share in zip(recipe.model.weights(), own.weights(), strict=True):
-        width = weight.columns // ranks if weight.is_vocabulary else share.columns
+        width = share.columns_per_rank(ranks)
         for segment in recipe.segments(weight) if width < weight.columns else ():
             format, tensor = segment.format, segment.weight.parts[0][0]
             if format.is_reordered:

@@ -21,6 +21,7 @@ const Kernels* const* usable_kernels() {
             __builtin_cpu_supports("avx512vl")) {
             if (__builtin_cpu_supports("avx512vnni")) *next++ = &isa::avx512_vnni;
             // Without VNNI only the product is wider. It gives AVX2's bits, so they share their KV.
+            // Both divide a cell among planes, so its product reads what AVX2 packs.
             static Kernels avx512 = isa::avx2;
             avx512.name = isa::avx512.name, avx512.multiply = isa::avx512.multiply;
             *next++ = &avx512;

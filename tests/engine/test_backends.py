@@ -13,6 +13,7 @@ from twinpool.engine.backends.storage import Storage, footprint
 from twinpool.engine.loader import load_ffn_backend
 from twinpool.kernels.native import cpu, zeros
 from twinpool.kvcache.paged import BLOCK_TOKENS
+from weight_formats import STORED, stored_as
 
 TOKENS = tiny.random_tokens(150)
 
@@ -68,9 +69,12 @@ def test_logits_are_the_same_bits_at_any_chunk_size_and_thread_count(target, pre
 
 
 @pytest.mark.skipif("avx512" not in cpu.instruction_sets(), reason="this CPU lacks AVX-512")
-@pytest.mark.parametrize("precision", ["int8", "int6", "int4"])
-def test_avx512_without_vnni_gives_the_bits_of_avx2_and_so_uses_its_kv(target, precision):
-    names = "avx2", "avx512"
+@pytest.mark.parametrize("kind", ["int8", "int6", "int4", "Q5_1", "IQ4_NL"])
+def test_avx512_without_vnni_gives_the_bits_of_avx2_and_so_uses_its_kv(target, tmp_path, kind):
+    names, precision = ("avx2", "avx512"), kind
+    if kind in STORED:
+        original = find(str(tiny.save_model(tmp_path, hidden_size=128, intermediate_size=256)))
+        target, precision = stored_as(original, {"_proj": kind}), "int8"
     backends = (tiny.backend(target, precision, isa=isa) for isa in names)
     assert np.array_equal(*(tiny.logits_in_chunks(each, TOKENS, 33) for each in backends))
     assert len({Storage(isa, precision).arithmetic for isa in names}) == 1

@@ -130,10 +130,18 @@ def test_a_quantised_checkpoint_stays_quantised_on_a_card_unless_told(target, mo
     assert loader.storage_for(stored, card, None, None).precision == "int8"
 
 
-def test_a_checkpoints_formats_are_tried_before_they_are_used(target, monkeypatch):
-    recipe = Recipe(stored_as(target, {"down_proj": "Q5_1"}).config, "int8")
+def test_a_checkpoints_formats_are_tried_before_they_are_used(tmp_path, monkeypatch):
+    recipe = Recipe(checkpoint_of(tmp_path, WHOLE, {"down_proj": "Q5_1"}).config, "int8")
     monkeypatch.setattr(matmul, "FUSED_ROWS", 40)
-    weights.try_formats(recipe, torch.empty(0))
+    weights.try_formats(recipe, 1, torch.empty(0))
     monkeypatch.setattr(matmul, "embed", lambda *_: torch.zeros(2, 512))
     with pytest.raises(ArithmeticError, match="5-bit"):
-        weights.try_formats(recipe, torch.empty(0))
+        weights.try_formats(recipe, 1, torch.empty(0))
+
+
+def test_a_head_is_tried_in_the_blocks_that_each_rank_holds(tmp_path, monkeypatch):
+    config, tried = checkpoint_of(tmp_path, WHOLE | TIED, {"embed_tokens": "Q6_K"}).config, []
+    monkeypatch.setattr(weights, "format_disagreement", lambda format, _: tried.append(format) or 0)
+    for ranks in 1, 2:
+        weights.try_formats(Recipe(config, "int8"), ranks, torch.empty(0))
+    assert [format.block for format in tried] == [256, 128]

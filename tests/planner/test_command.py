@@ -156,6 +156,15 @@ def test_it_takes_its_times_from_a_running_deployment(plan, target, drafter):
     assert split["tbt"]["p50"] > decode["step_seconds"] and split["draft_tokens"] == 2
 
 
+def test_a_draft_model_takes_the_memory_of_int6(plan):
+    offer = "--device", "big:2", "--draft-model", "llama-3.2-1b", "--precision", "int8", "--json"
+    plans = plan("llama-3.1-8b", *SHORT, *offer)["plans"]
+    both = next(each for each in plans if each["decode"] and each["path"] in ("auto", "split"))
+    # A token takes 128 KiB, and 32 more in the draft model, whose 1.24B weights have 6.25 bits.
+    taken = (both["prefill"]["kv_tokens"] * 128 - both["decode"]["kv_tokens"] * 160) * 1024
+    assert taken == pytest.approx(1.24e9 * 6.25 / 8, rel=0.02)
+
+
 def test_fewer_bits_of_weights_and_of_kv_leave_room_for_more_tokens(plan):
     def best(*words):
         offer = "--device", "big:1", "--draft-model", "none", "--json"

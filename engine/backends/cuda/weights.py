@@ -111,10 +111,13 @@ def format_disagreement(format: WeightFormat, like: Tensor) -> float:
     return float(errors.nan_to_num(torch.inf).max())
 
 
-def try_formats(recipe: Recipe, like: Tensor) -> None:
-    """The checkpoint's own, which the trial's small model does not have."""
-    segments = [segment for weight in recipe.model.weights() for segment in recipe.segments(weight)]
-    formats = {narrowed(segment.format, segment.weight.columns) for segment in segments}
+def try_formats(recipe: Recipe, ranks: int, like: Tensor) -> None:
+    """Try a rank's share of the checkpoint's own formats, which the trial's small model lacks."""
+    formats = {
+        narrowed(segment.format, weight.columns_per_rank(ranks))
+        for weight in recipe.model.weights()
+        for segment in recipe.segments(weight)
+    }
     for format in (format for format in formats if not format.is_rotated):
         with torch.cuda.device_of(like):
             error = format_disagreement(format, like)

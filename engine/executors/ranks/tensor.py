@@ -37,7 +37,7 @@ class ShardedSource:
 
     def read(self, weight: Weight, dtype: torch.dtype | None) -> Tensor:
         whole, group = self._whole[weight], self._group
-        width = weight.columns // group.size if weight.is_vocabulary else weight.columns
+        width = weight.columns_per_rank(group.size)
         columns = shard_of(whole.columns, width, group)
         parts = [
             self._tensors.part(
@@ -49,7 +49,7 @@ class ShardedSource:
 
     def slabs(self, weight: Weight) -> Iterator[Tensor | Quantized]:
         group = self._group
-        width = weight.columns // group.size if weight.is_vocabulary else weight.columns
+        width = weight.columns_per_rank(group.size)
         for name, rows in weight.parts:
             all_rows, all_columns = self._shapes[name]
             own, columns = shard_of(all_rows, rows, group), shard_of(all_columns, width, group)
