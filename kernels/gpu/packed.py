@@ -1,6 +1,7 @@
 """Quantised weights on a GPU: filling a matrix, and how a kernel turns it back into floats."""
 
 # pyright: reportArgumentType=false, reportOperatorIssue=false, reportAttributeAccessIssue=false
+# pyright: reportAssignmentType=false
 
 from dataclasses import dataclass
 from math import prod
@@ -95,7 +96,7 @@ def _spread(words, BITS: tl.constexpr, SPAN: tl.constexpr):
     Joins only rename registers. Shifts by a tensor would be shorter to write, but Triton would
     then pass the unpacked weights through shared memory.
     """
-    for doubling in tl.static_range(4):
+    for doubling in tl.static_range(4):  # pyright: ignore[reportGeneralTypeIssues]
         if BITS << doubling < SPAN:
             halves = tl.join(words, words >> (BITS << doubling)).permute(0, 2, 1)
             words = halves.reshape(words.shape[0], 2 * words.shape[1])
