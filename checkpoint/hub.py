@@ -18,13 +18,14 @@ from .store import memo, memo_bytes
 log = logging.getLogger(__name__)
 
 _SECONDS = 10  # For the hub to answer, as its library allows for a file's header.
+_SMALL_FILES = "config.json", ".gitattributes"  # A repository of GGUFs may have only the second.
 
 
 def download_metadata(
     name: str, revision: str | None, files: list[str], essential: list[str]
 ) -> Path:
     """The commit's folder. With no hub, an earlier download of the `essential` files will do."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -33,8 +34,10 @@ def download_metadata(
         try:
             if revision:  # Or the library misses the hub only in a download, which it retries.
                 list_files(name, revision)
-            commit = revision or _latest_commit(name)
+            file, commit = (None, revision) if revision else _latest_commit(name)
             folder = Path(download(revision=commit, allow_patterns=files))
+            if file:  # Only now is the cache's `main` moved, which offline starts follow.
+                hf_hub_download(name, file)
             folder.mkdir(parents=True, exist_ok=True)  # Offline, the library needs it, even empty.
             return folder
         except Exception as error:  # As in `_errors`.
@@ -89,19 +92,22 @@ def read_range(name: str, revision: str, file: str, start: int, count: int) -> t
     return data, int(size)
 
 
-def _latest_commit(name: str) -> str | None:
-    """That of its config.json, if it has one, so that transformers uses the same download.
+def _latest_commit(name: str) -> tuple[str | None, str | None]:
+    """A small file of the model, if it has one, and the commit that the hub serves that from.
 
-    A mirror may list the branch at another commit, which it cannot serve.
+    transformers finds the commit in this way, so both use one download. A mirror may list the
+    branch at another commit, which it cannot serve.
     """
-    from huggingface_hub import hf_hub_download, model_info
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url, model_info
     from huggingface_hub.errors import OfflineModeIsEnabled
 
     with suppress(OfflineModeIsEnabled):  # A download then names what the cache lacks.
         listed = model_info(name, revision="main", timeout=_SECONDS).siblings or []
-        if any(each.rfilename == "config.json" for each in listed):
-            return Path(hf_hub_download(name, "config.json")).parent.name
-    return None
+        for file in _SMALL_FILES:
+            if any(each.rfilename == file for each in listed):
+                found = get_hf_file_metadata(hf_hub_url(name, file), timeout=_SECONDS)
+                return file, found.commit_hash
+    return None, None
 
 
 @cache

@@ -50,7 +50,7 @@ def refuse_other_formats(name: str, folder: Path, files: Collection[str]) -> Non
 def _first_choice(folder: Path, files: Collection[str]) -> str:
     named = read_json(folder / "config.json").get("transformers_weights")
     own = [each for each in files if re.fullmatch(r"[^/]*\.safetensors", each)]
-    is_whole = len(own) == 1 and "-of-" not in own[0] and not {INDEX, ADAPTER} & {*files}
+    is_whole = len(own) == 1 and not (re.search(r"\d-of-\d", own[0]) or ADAPTER in files)
     if GPTQ_SETTINGS in files and is_whole:
         named = named or own[0]  # AutoGPTQ names it after its bits and its groups.
     return Path(str(named)).name if named else _SINGLE if _SINGLE in files else INDEX

@@ -12,6 +12,7 @@ MAGIC = b"GGUF"
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _QUANT = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32)|MXFP4)\w*", re.IGNORECASE)
+_UNQUANTIZED = re.compile(r"(B?FP?(16|32))?")
 # Files that go with a model: for pictures, for quantising it, and llama.cpp's drafting heads.
 _COMPANION = re.compile(r"mmproj|^(imatrix|mtp|eagle3|dflash)\b", re.IGNORECASE)
 _DEFAULTS = "Q4_K_M", "Q8_0"  # As in llama.cpp.
@@ -75,8 +76,8 @@ def tag_of(model: str, models: list[str]) -> str:
 
 def _is_companion(name: str) -> bool:
     """An importance matrix may be named after its source, and a model after its matrix."""
-    is_matrix = name.lower().endswith("imatrix.gguf") and "Q" not in _quant_of(name)
-    return is_matrix or bool(_COMPANION.search(name))
+    is_matrix = name.lower().endswith("imatrix.gguf") and _UNQUANTIZED.fullmatch(_quant_of(name))
+    return bool(is_matrix or _COMPANION.search(name))
 
 
 def _quant_of(model: str) -> str:

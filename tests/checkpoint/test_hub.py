@@ -96,6 +96,14 @@ def test_a_mirror_may_list_its_branch_at_a_commit_that_it_cannot_serve(hub, tmp_
         assert ask(mirror, "org/x") == {"org/x": ["model.safetensors", "default"]}
 
 
+def test_an_update_that_fails_leaves_the_earlier_commit_in_use(hub, tmp_path):
+    with serving_hub("127.0.0.1", folders={"org/x": hub.models["org/stale"].folder}) as failing:
+        failing.home = tmp_path
+        assert ask(failing, "org/x") == (served := {"org/x": ["model.safetensors", "default"]})
+        failing.models["org/x"].revision, failing.has_trees = "b" * 40, False
+        assert ask(failing, "org/x") == ask(failing, "org/x", HF_HUB_OFFLINE="1") == served
+
+
 def test_an_empty_list_of_files_is_not_remembered(hub, tmp_path):
     name, cache = f"org/shards@{COMMIT}", str(tmp_path / "cache")
     with serving_hub("127.0.0.1", folders={"org/shards": tmp_path / "nothing"}) as empty:

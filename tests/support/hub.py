@@ -61,6 +61,8 @@ class _Handler(BaseHTTPRequestHandler):
             siblings = [{"rfilename": name} for name in files]
             commit = (revision == "main" and self.server.lost_commit) or model.revision
             return self._json({"id": self._name, "sha": commit, "siblings": siblings})
+        if kind == "tree" and not self.server.has_trees:
+            return self.send_error(404)
         if kind == "tree":
             return self._json(
                 [
@@ -105,6 +107,7 @@ def serving_hub(host, names=(), folders=None):
     with ThreadingHTTPServer((host, 0), _Handler) as server:
         server.url, server.downloads = f"http://{host}:{server.server_port}", Counter()
         server.is_down, server.refused, server.has_ranges = False, [], True
+        server.has_trees = True
         server.lost_commit = None  # What it lists `main` at, but does not serve.
         server.models = {name: find(name) for name in names}
         for model in server.models.values():
