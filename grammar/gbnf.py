@@ -30,8 +30,9 @@ def as_lark(text: str) -> str:
     rules = [name for name in _LARK_TOKEN.findall(lark) if name and not name.isupper()]
     if rules == ["start"]:
         return lark.replace("\nstart:", "\nstart: ROOT\nROOT:", 1)
-    sentences = list(Sentences(text).within(_TRIAL_STEPS))
-    if sentences and _accepts_all(lark, sentences):
+    derived = Sentences(text)
+    sentences = list(derived.within(_TRIAL_STEPS))
+    if sentences and derived.are_varied and _accepts_all(lark, sentences):
         return lark
     return _LARK_TOKEN.sub(_without_long_terminals, lark)
 

@@ -44,6 +44,12 @@ class Sentences:
             if self._depths == before:
                 break
 
+    @property
+    def are_varied(self) -> bool:
+        """Whether every branch that was reached has been taken, apart from plain literals."""
+        untried = (node for nodes in self._untried.values() for node in nodes)
+        return all(map(_is_literal, untried))
+
     def within(self, steps: int) -> Iterator[str]:
         while steps > 0:
             text, pending, taken = "", [self._rules["root"]], 0
@@ -62,7 +68,10 @@ class Sentences:
 
     def _expanded(self, node: tree.ASTNode, is_free: bool) -> list[tree.ASTNode]:
         if id(node) not in self._untried:
-            self._untried[id(node)] = [*node.children()]
+            has_choice = isinstance(node, tree.AlternativeNode | tree.RepetitionNode)
+            # A long list of words may never be finished, so literals go last.
+            options = node.children() if has_choice else []
+            self._untried[id(node)] = sorted(options, key=lambda each: not _is_literal(each))
         untried = self._untried[id(node)]
         match node:
             case tree.RuleRefNode():
@@ -93,6 +102,11 @@ class Sentences:
             case tree.RepetitionNode(min_times=0):
                 return 0
         return max(map(self._depth, node.children()), default=0)
+
+
+def _is_literal(node: tree.ASTNode) -> bool:
+    is_leaf = isinstance(node, tree.LiteralNode)
+    return is_leaf or (isinstance(node, tree.SequenceNode) and all(map(_is_literal, node.nodes)))
 
 
 def _unescaped(text: str) -> str:

@@ -22,6 +22,7 @@ ITEMS = {
     '("a" | "ab")': {"a", "ab"},
     "[b]{1,2}": {"b", "bb"},
 }
+WORDS = " | ".join(f'"w{number}x"' for number in range(600))
 NAMES = "root", "left-part", "Other"
 
 
@@ -79,8 +80,10 @@ def test_free_text_in_a_recursive_grammar_fits_the_parser_on_a_real_vocabulary(g
         ('"/*" text "*/" root | sum\ntext ::= .*', "/* a */1"),
         (f'"{"long " * 20}" (sum | word "s")\nword ::= [a-z]+', f"{'long ' * 20}cats"),
         ('word "\\u0436" sum\nword ::= [\\u0430-\\u044f]+', "\u043d\u043e\u04361"),
-        ('[^\\x00-\\x7f] word "s" sum\nword ::= [a-z]+', "\u00e9cats1"),
+        ('sum | [^\\x00-\\x7f] word "s" sum\nword ::= [a-z]+', "\u00e9cats1"),
         ('(sum ","){99} (sum | text "END" sum)\ntext ::= [a-zA-Z ]*', f"{'1,' * 99}aEND1"),
+        ('(sum ","){99} (text "END" sum | sum)?\ntext ::= [a-zA-Z ]*', f"{'1,' * 99}aEND1"),
+        (f'(sum ","){{9}} (word "s" | {WORDS})\nword ::= [a-z]+', f"{'1,' * 9}cats"),
         ('(sum ","){9000} word "s"\nword ::= [a-z]+', f"{'1,' * 9000}cats"),
     ],
     ids=lambda text: text[:30],
@@ -89,6 +92,11 @@ def test_no_terminal_eats_the_delimiter_that_follows_it(rules, sentence):
     lark = as_lark(f'root ::= {rules}\nsum ::= "(" sum ")" | [0-9]+')
     matcher = LLMatcher(LLTokenizer("byte"), lark, log_level=0)
     assert matcher.consume_tokens(list(sentence.encode())) and matcher.is_accepting()
+
+
+def test_a_long_list_of_words_keeps_its_terminals():
+    rules = f'root ::= item ("," item){{49}}\nitem ::= "(" item ")" | word\nword ::= {WORDS}'
+    assert '"w599x"' in as_lark(rules)
 
 
 @pytest.mark.timeout(10)
