@@ -2,6 +2,8 @@
 
 from collections import Counter, deque
 
+from msgspec.structs import replace
+
 from ...bridge.messages import Attempt, Draft
 from ..executors.base import Task
 from ..loop import Engine
@@ -64,12 +66,11 @@ class Speculator:
         if not isinstance(message, Draft):
             if self._drafter:
                 self._drafter.side.hear(peer, message)
-        elif (
-            message.id in self._proposers
-            and self._target
-            and self._target.in_vocabulary(message.tokens)
-        ):
-            self._proposers[message.id][1].hear(message, now)
+        elif message.id in self._proposers and self._target:
+            # A token that the target lacks becomes a wrong draft. Dropped, it would be waited for.
+            last = self._target.config.vocab_size - 1
+            tokens = [min(token, last) for token in message.tokens]
+            self._proposers[message.id][1].hear(replace(message, tokens=tokens), now)
 
     def lose(self, peer: str) -> None:
         """Sequences that it drafted for go on with n-grams."""
