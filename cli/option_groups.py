@@ -153,7 +153,8 @@ class RouterOptions:
         typer.Argument(
             envvar="TWINPOOL_MODEL",
             show_envvar=False,
-            help=f"A hub name, a folder, a GGUF file or REPO:QUANT. Default: {o.DEFAULT_MODEL}.",
+            help=f"A hub name, a folder, a GGUF file, or a hub's GGUF as REPO:QUANT. "
+            f"Default: {o.DEFAULT_MODEL}.",
         ),
     ] = None
     draft_model: Annotated[

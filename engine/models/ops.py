@@ -34,7 +34,7 @@ class Weight:
         return sum(rows for _, rows in self.parts)
 
     def columns_per_rank(self, ranks: int) -> int:
-        """Of a weight of `ModelConfig.per_rank`, which leaves the hidden size undivided."""
+        """The columns that a rank holds. `ModelConfig.per_rank` divides all but a vocabulary's."""
         return self.columns // ranks if self.is_vocabulary else self.columns
 
 

@@ -63,7 +63,7 @@ class Recipe:
         return list(dict.fromkeys(map(self.holder, weights)))
 
     def bits(self, weights: Iterable[Weight]) -> float:
-        """The size of those weights that are quantised."""
+        """The size in bits of those weights that are quantised."""
         segments = [segment for each in self.holders(weights) for segment in self.segments(each)]
         return sum(s.weight.rows * s.weight.columns * s.format.bits_per_weight for s in segments)
 

@@ -166,8 +166,8 @@ def paged_attention(
         shape = step.tiling.shapes[kind]
         # About one program for each tile. Any more tiles take their turn.
         usual = triton.cdiv(rows, shape.queries) if kind == PREFILL else min(rows, 128) - 1
-        # int8 is read four bytes at a time, and the addresses of 64 keys would spill registers.
-        at_once = min(shape.keys, 32) if keys.dtype == torch.int8 and kind == DECODE else shape.keys
+        # int8 is read four bytes at a time, and the addresses of more keys would spill registers.
+        at_once = 16 if keys.dtype == torch.int8 and kind == DECODE else shape.keys
         launch(
             _attend, (kv_heads, usual + shape.filling), query, keys, values, step.plan, step.tables,
             out, parts, weights, query.stride(0), window or None, sharpness * log2(e),

@@ -116,8 +116,8 @@ def test_help_names_each_variable_that_breaks_the_rule():
 
 def test_all_that_the_migration_page_names_of_ours_exists():
     page = (ROOT / "docs/migrating.md").read_text().partition("## What has no equivalent")[0]
-    # Theirs are the first column, and the example's first line.
-    ours = re.sub(r"^(\|[^|]*|vllm .*)", "", page, flags=re.M)
+    # Theirs are the first column, the example's first line, and Ollama's own commands.
+    ours = re.sub(r"^(\|[^|]*|vllm .*)|`ollama [^`]*`", "", page, flags=re.M)
     flags, variables = set(re.findall(r"--\w[\w-]+", ours)), re.findall(r"TWINPOOL_\w+", ours)
     assert len(flags) > 20
     assert flags - {flag for each in COMMANDS["serve"].params for flag in each.opts} == set()

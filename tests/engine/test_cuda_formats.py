@@ -11,12 +11,14 @@ import tiny
 from twinpool.checkpoint.config import CheckpointError
 from twinpool.checkpoint.files import find
 from twinpool.engine import loader
+from twinpool.engine.backends import trial
 from twinpool.engine.backends.base import Capacity, Slice
 from twinpool.engine.backends.reference import TorchBackend
 from twinpool.engine.backends.storage import Storage, footprint
 from twinpool.engine.executors.ranks.tensor import ShardedSource
 from twinpool.engine.quantization.packing import pack
 from twinpool.engine.quantization.recipe import Recipe
+from twinpool.engine.quantization.rounding import Rounded
 from twinpool.engine.quantization.tensors import Tensors
 from twinpool.engine.quantization.unpacked import Unpacked
 from twinpool.kernels.native import best_isa
@@ -69,12 +71,15 @@ def test_logits_are_those_of_the_cpus_weights_in_the_memory_that_is_planned(
     config, source, isa = checkpoint.config, Tensors(checkpoint), best_isa()
     recipe = Recipe(config, precision)
     packed = {weight: pack(source, recipe, weight, isa) for weight in recipe.model.weights()}
-    unpacked = Unpacked(source, recipe, packed, isa)
-    reference = TorchBackend(config, unpacked, cache_for(config), CAPACITY, 1)
+    unpacked, rounded = Unpacked(source, recipe, packed, isa), Rounded(source, recipe)
+    for weight in packed:  # A few groups have two scales that are equally good.
+        on_cpu, on_card = (each.read(weight, torch.float32) for each in (unpacked, rounded))
+        assert ((on_cpu - on_card).abs() > 1e-4).float().mean() < 0.02
+    reference = TorchBackend(config, rounded, cache_for(config), CAPACITY, 1)
     backend = CudaBackend(config, source, cache_for(config), CAPACITY, precision)
     for step in Slice(0, [3, 250, 7], 3, [0]), Slice(3, [9], 1, [0]):
         ours, expected = np.array(backend.run([step])), np.array(reference.run([step]))
-        assert np.linalg.norm(ours - expected) < 0.005 * np.linalg.norm(expected)
+        assert np.linalg.norm(ours - expected) < 0.001 * np.linalg.norm(expected)
 
     step = backend._step
     held = sum(segment.words.nbytes for matrix in step._packed.values() for segment in matrix)
@@ -139,9 +144,20 @@ def test_a_checkpoints_formats_are_tried_before_they_are_used(tmp_path, monkeypa
         weights.try_formats(recipe, 1, torch.empty(0))
 
 
+def test_a_groups_trial_knows_its_ranks(target, monkeypatch):
+    tried = []
+    monkeypatch.setattr(loader, "_fault_of", lambda storage, *_: tried.append(storage))
+    leader = replace(tiny.processor(), device="cuda:0", group=SimpleNamespace(size=2))
+    assert [loader.storage_for(target, leader, None, None)] == tried
+    assert tried[0].tensor_ranks == 2
+
+
 def test_a_head_is_tried_in_the_blocks_that_each_rank_holds(tmp_path, monkeypatch):
-    config, tried = checkpoint_of(tmp_path, WHOLE | TIED, {"embed_tokens": "Q6_K"}).config, []
+    formats, tried = {"embed_tokens": "Q6_K"}, []
+    checkpoint = checkpoint_of(tmp_path, WHOLE | TIED, formats)
     monkeypatch.setattr(weights, "format_disagreement", lambda format, _: tried.append(format) or 0)
+    monkeypatch.setattr(trial, "disagreement", lambda *_: 0)
     for ranks in 1, 2:
-        weights.try_formats(Recipe(config, "int8"), ranks, torch.empty(0))
+        storage = Storage("cuda", "int8", 64, tensor_ranks=ranks)
+        assert loader._fault_of(storage, checkpoint.config, tiny.processor()) is None
     assert [format.block for format in tried] == [256, 128]
