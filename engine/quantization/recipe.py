@@ -2,14 +2,21 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ...checkpoint.config import ModelConfig
 from ...checkpoint.quantization.format import WeightFormat
 from ..models import build_model
 from ..models.ops import Weight
 
-# For each precision, the bits of most matrices, and of those whose errors cost the most.
-QUANTIZED = {"int8": (8, 8), "int6": (6, 6), "int4": (4, 6)}
+
+class Bits(NamedTuple):
+    most: int
+    sensitive: int  # Of the matrices whose errors cost the most.
+    head: int
+
+
+QUANTIZED = {"int8": Bits(8, 8, 8), "int6": Bits(6, 8, 6), "int4": Bits(4, 6, 6)}
 
 # A draft model is right as often as in int8. In int4 it loses what it saves.
 DRAFTER_PRECISION = "int6"
@@ -35,7 +42,7 @@ class Recipe:
         third = config.layers // 3
         outer = [*self.model.ffns[:third], *self.model.ffns[config.layers - third :]]
         downs = [mlp.down.parts[0] for ffn in outer for mlp in ffn.experts]
-        self._sensitive = {*kv, *downs, *self.model.head.parts}
+        self._sensitive = {*kv, *downs}
 
     @property
     def name(self) -> str:
@@ -70,5 +77,7 @@ class Recipe:
     def _format(self, part: tuple[str, int], columns: int) -> WeightFormat:
         if self._quantization and (stored := self._quantization.format_of(part[0], columns)):
             return stored
-        bits = QUANTIZED["int8" if self._quantization else self.precision][part in self._sensitive]
+        most, sensitive, head = QUANTIZED["int8" if self._quantization else self.precision]
+        bits = sensitive if part in self._sensitive else most
+        bits = head if part in self.model.head.parts else bits
         return WeightFormat(bits, _GROUP, _GROUP, is_rotated=True)

@@ -27,7 +27,7 @@ _FORMATS = {
     "float32": (4.0, ("bf16",)),
     "bfloat16": (2.0, ("bf16",)),
     "int8": (66 / 64, ("int8", "bf16", "fp8")),
-    "int6": (50 / 64, ("int8", "bf16", "fp8")),
+    "int6": (53 / 64, ("int8", "bf16", "fp8")),  # About a fifth of the weights keep 8 bits.
     "int4": (0.62, ("int8", "bf16", "fp8")),  # About a third of the weights keep 6 bits.
     "fp8": (1.0, ("fp8", "bf16")),
     "fp4": (0.5625, ("fp4", "fp8", "bf16")),  # With a scale of one byte for every 16.

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from processes import serving
 from twinpool.cli.main import app
 from twinpool.engine.models import build_model
+from twinpool.engine.quantization.recipe import Recipe
 from twinpool.planner.models import PRESETS
 
 CATALOGUE = """device,memory_gb,bandwidth_tb_s,bf16_pflops,watts,price_per_hour
@@ -160,9 +161,10 @@ def test_a_draft_model_takes_the_memory_of_int6(plan):
     offer = "--device", "big:2", "--draft-model", "llama-3.2-1b", "--precision", "int8", "--json"
     plans = plan("llama-3.1-8b", *SHORT, *offer)["plans"]
     both = next(each for each in plans if each["decode"] and each["path"] in ("auto", "split"))
-    # A token takes 128 KiB, and 32 more in the draft model, whose 1.24B weights have 6.25 bits.
+    # A token takes 128 KiB, and 32 more in the draft model, which the engine packs as int6.
     taken = (both["prefill"]["kv_tokens"] * 128 - both["decode"]["kv_tokens"] * 160) * 1024
-    assert taken == pytest.approx(1.24e9 * 6.25 / 8, rel=0.02)
+    recipe = Recipe(PRESETS["llama-3.2-1b"].config, "int6")
+    assert taken == pytest.approx(recipe.bits(recipe.model.weights()) / 8, rel=0.02)
 
 
 def test_fewer_bits_of_weights_and_of_kv_leave_room_for_more_tokens(plan):

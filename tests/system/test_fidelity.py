@@ -23,11 +23,12 @@ def test_float32_gives_the_greedy_text_of_transformers_on_every_path():
             assert reply.choices[0].text == expected
 
 
-def test_int8_keeps_to_the_divergence_bar():
+def test_int8_and_int6_keep_to_their_divergence_bars():
     checkpoint = find(SMALL)
     prose = Reference(checkpoint).prose()
     plain, int8_kv = (mean_divergence(prose, load(checkpoint, "int8", kv)) for kv in (None, "int8"))
     assert 0 < plain <= 0.006 and int8_kv <= plain + 0.003
+    assert plain < mean_divergence(prose, load(checkpoint, "int6")) <= 0.02
 
 
 def test_int4_with_int8_kv_gives_the_same_text_on_every_path():
