@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import pairwise
 from math import inf
 
 from llguidance import gbnf_to_lark as tree
@@ -23,6 +24,8 @@ class Sentences:
         self._rules = {name: rule.alternatives for name, rule in rules.items()}
         self._chance = random.Random(0)
         self._untried: dict[int, list[tree.ASTNode]] = {}  # Children, by their parent's id.
+        self._optional: set[int] = set()  # The ids of those that need no trial.
+        self._has_given_up = False
         self._shallowest: dict[int, tree.ASTNode] = {}
         alphabet = "".join(sorted({*_unescaped(gbnf), *"\t\n\r a0"}))
         # A negated class may exclude them all, but then it has a character just after one of them.
@@ -46,9 +49,9 @@ class Sentences:
 
     @property
     def are_varied(self) -> bool:
-        """Whether every branch that was reached has been taken, apart from plain literals."""
-        untried = (node for nodes in self._untried.values() for node in nodes)
-        return all(map(_is_literal, untried))
+        """Whether every branch that was reached is in a sentence, apart from plain literals."""
+        untried = {id(node) for nodes in self._untried.values() for node in nodes}
+        return untried <= self._optional and not self._has_given_up
 
     def within(self, steps: int) -> Iterator[str]:
         while steps > 0:
@@ -63,15 +66,17 @@ class Sentences:
                     case _:
                         pending += reversed(self._expanded(node, taken < _FREE_STEPS))
             steps -= taken + len(pending) + len(text)
+            self._has_given_up |= bool(pending)
             if not pending:
                 yield text
 
     def _expanded(self, node: tree.ASTNode, is_free: bool) -> list[tree.ASTNode]:
         if id(node) not in self._untried:
             has_choice = isinstance(node, tree.AlternativeNode | tree.RepetitionNode)
-            # A long list of words may never be finished, so literals go last.
+            # A long list of words may never be finished, so plain literals go last.
             options = node.children() if has_choice else []
-            self._untried[id(node)] = sorted(options, key=lambda each: not _is_literal(each))
+            self._optional.update(map(id, _plain_literals(options)))
+            self._untried[id(node)] = sorted(options, key=lambda one: id(one) not in self._optional)
         untried = self._untried[id(node)]
         match node:
             case tree.RuleRefNode():
@@ -104,9 +109,19 @@ class Sentences:
         return max(map(self._depth, node.children()), default=0)
 
 
-def _is_literal(node: tree.ASTNode) -> bool:
-    is_leaf = isinstance(node, tree.LiteralNode)
-    return is_leaf or (isinstance(node, tree.SequenceNode) and all(map(_is_literal, node.nodes)))
+def _plain_literals(options: list[tree.ASTNode]) -> list[tree.ASTNode]:
+    """Those that begin no other, which a greedy terminal would take in their place."""
+    literals = [(text, node) for node in options if (text := _literal(node)) is not None]
+    texts = sorted({text for text, _ in literals})
+    prefixes = {text for text, following in pairwise(texts) if following.startswith(text)}
+    return [node for text, node in literals if text not in prefixes]
+
+
+def _literal(node: tree.ASTNode) -> str | None:
+    if isinstance(node, tree.SequenceNode):
+        texts = [text for text in map(_literal, node.nodes) if text is not None]
+        return "".join(texts) if len(texts) == len(node.nodes) else None
+    return _unescaped(node.value) if isinstance(node, tree.LiteralNode) else None
 
 
 def _unescaped(text: str) -> str:

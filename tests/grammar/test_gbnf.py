@@ -85,6 +85,8 @@ def test_free_text_in_a_recursive_grammar_fits_the_parser_on_a_real_vocabulary(g
         ('(sum ","){99} (text "END" sum | sum)?\ntext ::= [a-zA-Z ]*', f"{'1,' * 99}aEND1"),
         (f'(sum ","){{9}} (word "s" | {WORDS})\nword ::= [a-z]+', f"{'1,' * 9}cats"),
         ('(sum ","){9000} word "s"\nword ::= [a-z]+', f"{'1,' * 9000}cats"),
+        ('sum | (sum ","){9000} word "s"\nword ::= [a-z]+', f"{'1,' * 9000}cats"),
+        (f'(sum ","){{9}} pick "s" sum\npick ::= "cat" | "cats" | {WORDS}', f"{'1,' * 9}cats1"),
     ],
     ids=lambda text: text[:30],
 )
