@@ -10,7 +10,6 @@ from ..bridge.messages import KvPrecision
 from ..checkpoint.config import ModelConfig, read_json
 from ..checkpoint.files import find
 from ..checkpoint.reading import config_of
-from ..engine.quantization.recipe import QUANTIZED, Recipe
 from ..kvcache.layout import KvFormat
 from .errors import PlanError
 
@@ -36,14 +35,6 @@ class PlannedModel:
         table = config.hidden_size * config.vocab_size * (config.is_native and not config.tied_head)
         idle_experts = (config.experts - config.top_k) * self.expert_parameters
         return self.active_parameters + idle_experts + table
-
-    @cached_property
-    def packed_weight_bytes(self) -> dict[str, float]:
-        """For each integer precision, if the checkpoint has formats of its own."""
-        if not self.config.quantization:
-            return {}
-        recipe = Recipe(self.config, "int8")
-        return dict.fromkeys(QUANTIZED, recipe.bits(recipe.model.weights()) / 8 / self.parameters)
 
     @cached_property
     def token_bytes(self) -> int:

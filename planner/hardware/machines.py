@@ -1,14 +1,14 @@
 """A worker's step times and capacity, from a catalogue's figures."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from math import ceil, log2
 from typing import Literal
 
 from ...bridge.messages import PoolName, Tuning
 from ...costs.model import CostModel, Roofline, StepLoad
 from ...decode.role import DECODE
-from ...engine.quantization.recipe import DRAFTER_PRECISION, QUANTIZED
+from ...engine.quantization.recipe import DRAFTER_PRECISION, QUANTIZED, Recipe
 from ...engine.scheduler import Limits
 from ...engine.slo import SloPolicy
 from ...prefill.role import PREFILL
@@ -204,8 +204,17 @@ def _chip_link(device: Device, question: Question) -> tuple[float, float]:
 
 
 def weight_bytes(model: PlannedModel, device: Device, precision: str) -> float:
-    own = model.packed_weight_bytes if device.back_end in ("cpu", "cuda") else {}
-    return own.get(precision) or _FORMATS[precision][0]
+    config, is_ours = model.config, device.back_end in ("cpu", "cuda")
+    mixes_formats = config.quantization or precision != "int8"
+    if is_ours and config.is_native and precision in QUANTIZED and mixes_formats:
+        return _packed_bytes(model, precision) / model.parameters
+    return _FORMATS[precision][0]
+
+
+@cache
+def _packed_bytes(model: PlannedModel, precision: str) -> float:
+    recipe = Recipe(model.config, precision)
+    return recipe.bits(recipe.model.weights()) / 8
 
 
 def precision_on(device: Device, chips: int, question: Question) -> str | None:

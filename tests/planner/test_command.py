@@ -164,7 +164,7 @@ def test_a_draft_model_takes_the_memory_of_int6(plan):
     # A token takes 128 KiB, and 32 more in the draft model, which the engine packs as int6.
     taken = (both["prefill"]["kv_tokens"] * 128 - both["decode"]["kv_tokens"] * 160) * 1024
     recipe = Recipe(PRESETS["llama-3.2-1b"].config, "int6")
-    assert taken == pytest.approx(recipe.bits(recipe.model.weights()) / 8, rel=0.02)
+    assert taken == pytest.approx(recipe.bits(recipe.model.weights()) / 8, rel=0.005)
 
 
 def test_fewer_bits_of_weights_and_of_kv_leave_room_for_more_tokens(plan):
@@ -174,8 +174,8 @@ def test_fewer_bits_of_weights_and_of_kv_leave_room_for_more_tokens(plan):
 
     wide, int4, int8_kv = best(), best("--precision", "int4"), best("--kv-precision", "int8")
     room = wide["prefill"]["kv_tokens"]
-    # A token takes 128 KiB, and Llama 3.1 8B is 8.3 GB in int8 and about 5 in int4.
-    assert (int4["prefill"]["kv_tokens"] - room) * 2**17 == pytest.approx(3.3e9, rel=0.05)
+    # A token takes 128 KiB, and Llama 3.1 8B is 8.28 GB in int8 and 4.76 in int4.
+    assert (int4["prefill"]["kv_tokens"] - room) * 2**17 == pytest.approx(3.52e9, rel=0.01)
     assert int8_kv["prefill"]["kv_tokens"] / room == pytest.approx(256 / 132, rel=0.001)
     assert "--prefill-precision int4" in int4["commands"][0]
     assert "--kv-precision int8" in int8_kv["commands"][0]
