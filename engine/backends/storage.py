@@ -43,7 +43,9 @@ class Storage:
         # Earlier releases rounded a card's weights another way, and their KV may be on disk.
         kernels = self.kernels + " rotated" * (self.kernels == "cuda" and self.is_quantized)
         kernels = "avx2" if kernels == "avx512" else kernels  # They give the same bits.
-        return f"{kernels} {self.precision} {self.block_tokens} {cpu.WEIGHT_FORMAT}{ranks}{kv}"
+        bits = QUANTIZED.get(self.precision, ())
+        precision = f"{self.precision} {bits}" if len(set(bits)) > 1 else self.precision
+        return f"{kernels} {precision} {self.block_tokens} {cpu.WEIGHT_FORMAT}{ranks}{kv}"
 
     @property
     def is_quantized(self) -> bool:

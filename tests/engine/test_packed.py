@@ -5,7 +5,9 @@ import tiny
 from surface import PROMISES
 from twinpool.checkpoint.config import CheckpointError
 from twinpool.checkpoint.files import find
+from twinpool.engine.backends.storage import Storage
 from twinpool.engine.loader import storage_for
+from twinpool.engine.quantization.recipe import QUANTIZED, Bits
 from twinpool.kernels.native import best_isa, cpu
 
 
@@ -48,6 +50,17 @@ def test_a_damaged_file_is_packed_again(target, cache, damage):
     file.write_bytes(damage(sound := file.read_bytes()))
     assert np.array_equal(logits(target), first)
     assert file.read_bytes() == sound
+
+
+def test_weights_and_kv_of_another_recipe_are_not_used(target, cache, monkeypatch):
+    def made_with(bits):
+        monkeypatch.setitem(QUANTIZED, "int6", bits)
+        tiny.backend(target, "int6")
+        (path,) = cache.rglob("*.int6-v?")
+        return path.read_bytes()[:4096], Storage(best_isa(), "int6").arithmetic
+
+    (header, kv), (other_header, other_kv) = made_with(Bits(6, 8, 6)), made_with(Bits(6, 6, 8))
+    assert header != other_header and kv != other_kv
 
 
 def test_the_first_releases_file_is_replaced(cache):
