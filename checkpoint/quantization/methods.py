@@ -37,7 +37,8 @@ def method_of(name: str, config: dict[str, Any]) -> Method | None:
     except (ValidationError, re.error) as error:
         fault = f"the pattern {error.pattern!r}: {error}" if isinstance(error, re.error) else error
         raise CheckpointError(
-            f"{name} has a malformed quantization_config ({fault}); mend config.json"
+            f"{name} has a malformed quantization_config ({fault}); "
+            "mend config.json, or quantize_config.json if the settings are there"
         ) from None
 
 
