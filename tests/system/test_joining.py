@@ -42,7 +42,13 @@ def test_the_printed_command_adds_workers_that_then_share_the_load(server, tmp_p
             for path in ("split", "local")
         ]
         assert texts[0] == texts[1]
-        wait_for(lambda: all(w["tokens_in_cache"] for w in server.http.get("/workers").json()))
+
+        def all_have_worked():
+            # A worker that measured itself in a slow moment is chosen only once the other is busy.
+            server.complete(prompts * 3, "split", temperature=0, max_tokens=120)
+            return all(w["tokens_in_cache"] for w in server.http.get("/workers").json())
+
+        wait_for(all_have_worked)
 
 
 def test_a_worker_with_the_wrong_secret_or_none_is_turned_away_and_says_why(server):
