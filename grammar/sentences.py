@@ -24,7 +24,7 @@ class Sentences:
         self._rules = {name: rule.alternatives for name, rule in rules.items()}
         self._chance = random.Random(0)
         self._untried: dict[int, list[tree.ASTNode]] = {}  # Children, by their parent's id.
-        self._optional: set[int] = set()  # The ids of those that need no trial.
+        self._plain_ids: set[int] = set()  # Of plain literals, which need no trial.
         self._has_given_up = False
         self._shallowest: dict[int, tree.ASTNode] = {}
         alphabet = "".join(sorted({*_unescaped(gbnf), *"\t\n\r a0"}))
@@ -51,7 +51,7 @@ class Sentences:
     def are_varied(self) -> bool:
         """Whether every branch that was reached is in a sentence, apart from plain literals."""
         untried = {id(node) for nodes in self._untried.values() for node in nodes}
-        return untried <= self._optional and not self._has_given_up
+        return untried <= self._plain_ids and not self._has_given_up
 
     def within(self, steps: int) -> Iterator[str]:
         while steps > 0:
@@ -75,8 +75,8 @@ class Sentences:
             has_choice = isinstance(node, tree.AlternativeNode | tree.RepetitionNode)
             # A long list of words may never be finished, so plain literals go last.
             options = node.children() if has_choice else []
-            self._optional.update(map(id, _plain_literals(options)))
-            self._untried[id(node)] = sorted(options, key=lambda one: id(one) not in self._optional)
+            self._plain_ids.update(map(id, _plain_literals(options)))
+            self._untried[id(node)] = sorted(options, key=lambda n: id(n) not in self._plain_ids)
         untried = self._untried[id(node)]
         match node:
             case tree.RuleRefNode():
@@ -110,7 +110,7 @@ class Sentences:
 
 
 def _plain_literals(options: list[tree.ASTNode]) -> list[tree.ASTNode]:
-    """Those that begin no other, which a greedy terminal would take in their place."""
+    """Literals that are no prefix of another. For "cat", a greedy terminal may take "cats"."""
     literals = [(text, node) for node in options if (text := _literal(node)) is not None]
     texts = sorted({text for text, _ in literals})
     prefixes = {text for text, following in pairwise(texts) if following.startswith(text)}
