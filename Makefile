@@ -65,16 +65,16 @@ simulate: .venv/installed-dev
 	$(BIN)/python -P tests/support/simulation.py $(or $(ARGS),0 5000)
 
 soak: .venv/installed
-	$(BIN)/python scripts/benchmarks/soak.py $(ARGS)
+	$(BIN)/python scripts/stress/soak.py $(ARGS)
 
 fuzz-schemas: .venv/installed
-	$(BIN)/python scripts/benchmarks/fuzz.py $(ARGS)
+	$(BIN)/python scripts/stress/fuzz.py $(ARGS)
 
 bench-isolation: .venv/installed
-	$(BIN)/python scripts/benchmarks/isolation.py $(ARGS)
+	PYTHONPATH=scripts/benchmarks $(BIN)/python scripts/stress/isolation.py $(ARGS)
 
 bench-overload: .venv/installed
-	$(BIN)/python scripts/benchmarks/overload.py $(ARGS)
+	$(BIN)/python scripts/stress/overload.py $(ARGS)
 
 bench-elastic: .venv/installed
 	$(BIN)/python scripts/benchmarks/elastic.py $(ARGS)

@@ -23,11 +23,11 @@ from tempfile import TemporaryDirectory
 import torch
 
 from card import limits
-from checkpoints import Checkpoints
-from report import Report, require
-from scales import REAL, TINY, Scale
-from sections import Check, Plan, Section
-from servers import Server
+from checks.checkpoints import Checkpoints
+from checks.report import Report, require
+from checks.scales import REAL, TINY, Scale
+from checks.sections import Check, Plan, Section
+from checks.servers import Server
 from twinpool.worker.machine.cgroups import cpu_quota
 from twinpool.worker.machine.host import usable_cores
 

@@ -35,10 +35,10 @@ def test_it_goes_on_after_a_failure_and_reports_every_check(tmp_path):
 
 def test_its_judge_refuses_a_wrong_token_or_logprob_or_a_missed_penalty(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, str(SCRIPTS)])  # Last, since it has a kernels.py.
-    from checkpoints import Checkpoints
-    from reference import MARGINS, Answer, Reference
-    from report import Failed
-    from scales import TINY
+    from checks.checkpoints import Checkpoints
+    from checks.reference import MARGINS, Answer, Reference
+    from checks.report import Failed
+    from checks.scales import TINY
 
     checkpoints = Checkpoints(tmp_path, TINY, torch.device("cpu"))
     prompt, model = checkpoints.vocabulary.prompt(600, seed=0), checkpoints.load("llama").float()

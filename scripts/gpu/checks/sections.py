@@ -15,18 +15,18 @@ from pathlib import Path
 
 import torch
 
-import function
-import speed
 from card import limits
-from checkpoints import NOT_NATIVE, Checkpoints
-from reference import MARGINS, Reference
-from report import Failed, Report, Skipped, require
-from scales import Scale
-from servers import Server
 from twinpool.bench.launch import TWINPOOL
 from twinpool.checkpoint.families import FAMILIES
 from twinpool.kernels.native import best_isa
 from twinpool.server.routing.placement import PATHS
+
+from . import function, speed
+from .checkpoints import NOT_NATIVE, Checkpoints
+from .reference import MARGINS, Reference
+from .report import Failed, Report, Skipped, require
+from .scales import Scale
+from .servers import Server
 
 _KERNELS_SECONDS = 180
 
@@ -161,7 +161,7 @@ class Plan:
     def _kernels(self) -> str:
         command = [
             sys.executable,
-            Path(__file__).with_name("each_kernel.py"),
+            Path(__file__).parents[1] / "each_kernel.py",
             "--device",
             str(self.device),
         ]

@@ -14,11 +14,12 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from report import require
-from scales import Json, Scale
-from servers import Server, require_path, stream
 from twinpool.bench.stream import TimedAnswer
-from vocabulary import Vocabulary
+
+from .report import require
+from .scales import Json, Scale
+from .servers import Server, require_path, stream
+from .vocabulary import Vocabulary
 
 QWEN_SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
 

@@ -1,6 +1,6 @@
 """Three times the load that a server can finish, with `--max-queue-time 10s`.
 
-python scripts/benchmarks/overload.py [--seconds 300] [--model MODEL]
+python scripts/stress/overload.py [--seconds 300] [--model MODEL]
     [--characters 400] [--tokens 128] [--rounds N]
 
 The peak is the best rate of a few fixed numbers of clients, measured before and after.

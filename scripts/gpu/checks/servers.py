@@ -12,11 +12,12 @@ from threading import Timer
 import httpx
 import psutil
 
-from report import Failed, require
-from scales import Json
 from twinpool.bench import client, endpoint
 from twinpool.bench.launch import free_port
 from twinpool.bench.stream import StreamReader, TimedAnswer, error_message
+
+from .report import Failed, require
+from .scales import Json
 
 _MODEL = "random"
 _PATH_HEADER = "X-Twinpool-Path"

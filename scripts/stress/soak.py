@@ -1,6 +1,6 @@
 """Mixed requests and clients that leave, while a worker is killed every few seconds.
 
-python scripts/benchmarks/soak.py [--requests 2000]
+python scripts/stress/soak.py [--requests 2000]
 
 Fails unless each request that was read to its end was answered once, with the text that it has on
 an undisturbed server, and no block is left in use.

@@ -1,6 +1,6 @@
 """How much a demanding client slows a plain chat, compared with an ordinary neighbour.
 
-python scripts/benchmarks/isolation.py [NAME ...] [--rounds 7] [--model MODEL]
+make bench-isolation ARGS="[NAME ...] [--rounds 7] [--model MODEL]"
 
 The neighbour sends its request again as soon as that ends, with a schema that the server has not
 seen. Each ratio is the median of the rounds'.

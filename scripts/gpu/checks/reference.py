@@ -13,9 +13,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from checkpoints import Checkpoints
-from report import require
-from scales import Json
+from .checkpoints import Checkpoints
+from .report import require
+from .scales import Json
 
 
 class Margin(NamedTuple):

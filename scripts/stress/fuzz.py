@@ -1,6 +1,6 @@
 """Hostile schemas against a real server, as a response format and as a strict tool.
 
-python scripts/benchmarks/fuzz.py [--count 2000] [--first-seed 0]
+python scripts/stress/fuzz.py [--count 2000] [--first-seed 0]
 
 Fails on a 5xx, a lost worker, an answer later than 5 s, or memory past a cap. Linux only.
 """

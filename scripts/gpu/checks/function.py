@@ -6,12 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from uuid import uuid4
 
-from reference import Answer, Reference
-from report import require
-from scales import Json, Scale
-from servers import Server, stream
 from twinpool.bench.stream import TimedAnswer
-from vocabulary import Vocabulary
+
+from .reference import Answer, Reference
+from .report import require
+from .scales import Json, Scale
+from .servers import Server, stream
+from .vocabulary import Vocabulary
 
 _TRAFFIC = {"split": "kv", "draft": "draft", "attention": "activations"}
 _SAMPLED = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "seed": 1}

@@ -15,10 +15,11 @@ import transformers
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from scales import Json, Scale
 from twinpool.checkpoint.files import find
 from twinpool.checkpoint.weights import INDEX
-from vocabulary import Vocabulary
+
+from .scales import Json, Scale
+from .vocabulary import Vocabulary
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()

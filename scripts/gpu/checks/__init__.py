@@ -1,0 +1,1 @@
+"""The parts of check.py: its servers, its checks and its report."""
