@@ -51,19 +51,17 @@ def models_among(files: Collection[str]) -> list[str]:
 def choose(source: str, models: list[str], quant: str | None) -> str:
     if not models:
         raise CheckpointError(f"{source} has no GGUF model; name it without :{quant}")
+    distinct = _distinct(models)
     if quant and quant.lower() != "latest":
-        found, lack = _matching(models, quant), f"has no {quant}"
+        wanted, found = quant, _named(models, quant) or _matching(distinct, quant)
     else:
-        usual = next(filter(None, (_matching(models, each) for each in _DEFAULTS)), [])
-        found, lack = (
-            once if len(once := _once(models)) == 1 else usual,
-            f"has no {' or '.join(_DEFAULTS)}",
-        )
+        usual = next(filter(None, (_matching(distinct, each) for each in _DEFAULTS)), [])
+        wanted, found = " or ".join(_DEFAULTS), distinct if len(distinct) == 1 else usual
     if len(found) == 1:
         return found[0]
-    tags = [tag_of(each, models) for each in found or _once(models)]
+    tags = [tag_of(each, models) for each in found or distinct]
     raise CheckpointError(
-        f"{source} {'has several such files' if found else lack}; "
+        f"{source} {'has several such files' if found else f'has no {wanted}'}; "
         f"name one of {', '.join(tags)}, as in {source}:{tags[0]}"
     )
 
@@ -71,7 +69,7 @@ def choose(source: str, models: list[str], quant: str | None) -> str:
 def tag_of(model: str, models: list[str]) -> str:
     """What chooses it among `models`: its quantisation, or else its file's name."""
     quant = _quant_of(model)
-    return quant if quant and _matching(models, quant) == [model] else model
+    return quant if quant and _matching(_distinct(models), quant) == [model] else model
 
 
 def _is_companion(name: str) -> bool:
@@ -84,17 +82,18 @@ def _quant_of(model: str) -> str:
     return ["", *_QUANT.findall(model)][-1].upper()
 
 
-def _matching(models: list[str], tag: str) -> list[str]:
+def _named(models: list[str], file: str) -> list[str]:
+    first = parts_of(file)[0].lower()
+    return [each for each in models if first in (each.lower(), Path(each).name.lower())]
+
+
+def _matching(models: list[str], quant: str) -> list[str]:
     """Q4_K_M means UD-Q4_K_M only if there is no plain one. F16 never means BF16."""
-    file = parts_of(tag)[0].lower()
-    word = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}[-./]", re.IGNORECASE)
-    return (
-        [each for each in models if file in (each.lower(), Path(each).name.lower())]
-        or [each for each in _once(models) if _quant_of(each) == tag.upper()]
-        or [each for each in _once(models) if word.search(each)]
-    )
+    word = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}[-./]", re.IGNORECASE)
+    exact = [each for each in models if _quant_of(each) == quant.upper()]
+    return exact or [each for each in models if word.search(each)]
 
 
-def _once(models: list[str]) -> list[str]:
+def _distinct(models: list[str]) -> list[str]:
     """A model that is there both whole and split counts as the whole one."""
     return [each for each in models if _PART.sub(r"\1\4", each) not in {*models} - {each}]
