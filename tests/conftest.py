@@ -48,6 +48,12 @@ def find_in_process():
     return patch("twinpool.checkpoint.reading.subprocess", Mock(run=run_here))(find)
 
 
+@pytest.fixture
+def wide_recipe(monkeypatch):
+    """Gives a tiny model the formats of a large one."""
+    monkeypatch.setattr("twinpool.engine.quantization.recipe.NARROW_HIDDEN_SIZE", 0)
+
+
 @pytest.fixture(scope="session")
 def target(tmp_path_factory):
     return find(str(tiny.save_model(tmp_path_factory.mktemp("target"))))

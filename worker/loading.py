@@ -125,7 +125,8 @@ def load(
         log.info("Holding only %s: %s.", ROLE_NAMES[holding.roles[0]], holding.shortfall)
     loaded, storage = loader.engines(holding, deployment), storages["target"]
     if (target := loaded.models.target) and deployment.prefix_cache:
-        maker = repr((loaded.info.target, storage.arithmetic, processor.device[:3]))
+        arithmetic = storage.arithmetic(checkpoints["target"].config)
+        maker = repr((loaded.info.target, arithmetic, processor.device[:3]))
         tiers = settings.tiers
         if own.on_gpu:  # Its budget is of the GPU's memory.
             host_bytes = host_cache(tiers.host_bytes, 0, replace(budget, chosen=None), True)

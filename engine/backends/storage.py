@@ -35,16 +35,16 @@ class Storage:
     def is_packed(self) -> bool:
         return self.kernels not in ("cuda", "torch", "transformers")
 
-    @property
-    def arithmetic(self) -> str:
+    def arithmetic(self, config: ModelConfig) -> str:
         """Differs wherever the same tokens could give another block of KV."""
         ranks = f" {self.tensor_ranks} {self.context_ranks}" * (self.ranks > 1)
         kv = f" {self.kv_precision} KV" if self.kv_precision else ""
         # Earlier releases rounded a card's weights another way, and their KV may be on disk.
         kernels = self.kernels + " rotated" * (self.kernels == "cuda" and self.is_quantized)
         kernels = "avx2" if kernels == "avx512" else kernels  # They give the same bits.
-        bits = QUANTIZED.get(self.precision, ())
-        precision = f"{self.precision} {bits}" if len(set(bits)) > 1 else self.precision
+        precision: str = self.precision
+        if self.is_quantized and precision != "int8":  # That of int8 is released, and stays.
+            precision += f" {Recipe(config, precision).digest}"
         return f"{kernels} {precision} {self.block_tokens} {cpu.WEIGHT_FORMAT}{ranks}{kv}"
 
     @property

@@ -12,6 +12,7 @@ from ...kvcache.device import DeviceCache
 from ...kvcache.layout import KvFormat
 from ...kvcache.prefix import blocks_for
 from ..models.ops import Weight
+from ..quantization.recipe import NARROW_HIDDEN_SIZE
 from ..quantization.source import Source
 from .base import Backend, Capacity, Sampled, SamplingParams, Slice
 from .reference import TorchBackend
@@ -38,7 +39,10 @@ class RandomWeights:
 
 
 def miniature(config: ModelConfig, on_gpu: bool = False) -> ModelConfig:
-    """Kernels are specialised for a model's heads, and for which of its sizes 16 divides."""
+    """Kernels are specialised for a model's heads, and for which of its sizes 16 divides.
+
+    A GPU's are also specialised for each matrix's format, so there the model keeps its recipe.
+    """
 
     def like(size: int, usual: int) -> int:
         return min(size, usual + size % 16)
@@ -46,7 +50,7 @@ def miniature(config: ModelConfig, on_gpu: bool = False) -> ModelConfig:
     return replace(
         config,
         layers=2,
-        hidden_size=like(config.hidden_size, 256),
+        hidden_size=like(config.hidden_size, NARROW_HIDDEN_SIZE if on_gpu else 256),
         intermediate_size=like(config.intermediate_size, 192),
         vocab_size=like(config.vocab_size, 9216 if on_gpu else 288),
         context=CAPACITY.context,

@@ -55,8 +55,7 @@ def map_packed(
     model = f"{identity['weights']} {identity['configuration']}"
     title = f"twinpool {precision} v{cpu.WEIGHT_FORMAT} {isa} {model}".encode()
     header = title + b" format %d" % FORMAT_VERSION + b" planes" * cpu.has_planes(isa)
-    formats = [each.format for weight in recipe.model.weights() for each in recipe.segments(weight)]
-    header += b" " + xxhash.xxh3_64_hexdigest(repr(formats).encode()).encode()
+    header += b" " + recipe.digest.encode()
     if isinstance(method := checkpoint.config.quantization, Method):
         header += b" " + xxhash.xxh3_64_hexdigest(method.settings.encode()).encode()
     header = header.ljust(_HEADER_BYTES, b"\0")

@@ -1,7 +1,9 @@
 """Which format each matrix has, for a precision and a checkpoint."""
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from ...checkpoint.config import ModelConfig
@@ -14,9 +16,14 @@ class Bits(NamedTuple):
     most: int
     sensitive: int  # Of the matrices whose errors cost the most.
     head: int
+    gate: int  # Of `gate_proj`.
 
 
-QUANTIZED = {"int8": Bits(8, 8, 8), "int6": Bits(6, 8, 6), "int4": Bits(4, 6, 6)}
+QUANTIZED = {"int8": Bits(8, 8, 8, 8), "int6": Bits(6, 8, 6, 6), "int4": Bits(4, 6, 6, 4)}
+
+# A narrow model loses much more from each bit, and saves only tens of megabytes.
+NARROW_HIDDEN_SIZE = 1024  # Exclusive.
+_NARROW = {"int4": Bits(6, 6, 6, 4)}
 
 # A draft model is right as often as in int8. In int4 it loses what it saves.
 DRAFTER_PRECISION = "int6"
@@ -31,6 +38,10 @@ class Segment:
     weight: Weight
     format: WeightFormat
 
+    @property
+    def size(self) -> int:
+        return self.weight.rows * self.weight.columns
+
 
 class Recipe:
     """A quantised checkpoint keeps its values in any precision. Its other tensors get 8 bits."""
@@ -38,15 +49,22 @@ class Recipe:
     def __init__(self, config: ModelConfig, precision: str) -> None:
         self.config, self.model, self.precision = config, build_model(config), precision
         self._quantization = config.quantization
-        kv = [part for attention in self.model.attentions for part in attention.qkv.parts[1:]]
-        third = config.layers // 3
-        outer = [*self.model.ffns[:third], *self.model.ffns[config.layers - third :]]
-        downs = [mlp.down.parts[0] for ffn in outer for mlp in ffn.experts]
-        self._sensitive = {*kv, *downs}
 
     @property
     def name(self) -> str:
         return self._quantization.name if self._quantization else self.precision
+
+    @property
+    def digest(self) -> str:
+        """Of all the formats, so that nothing stored under one recipe is used with another."""
+        formats = [each.format for each in self._segments_of(self.model.weights())]
+        return hashlib.sha256(repr(formats).encode()).hexdigest()[:16]
+
+    @property
+    def bits_per_weight(self) -> float:
+        """The mean over those that are quantised, with their scales."""
+        weights = self.model.weights()
+        return self.bits(weights) / sum(each.size for each in self._segments_of(weights))
 
     def segments(self, weight: Weight) -> list[Segment]:
         """Empty for a weight that is held in floats."""
@@ -71,13 +89,32 @@ class Recipe:
 
     def bits(self, weights: Iterable[Weight]) -> float:
         """The size in bits of those weights that are quantised."""
-        segments = [segment for each in self.holders(weights) for segment in self.segments(each)]
-        return sum(s.weight.rows * s.weight.columns * s.format.bits_per_weight for s in segments)
+        return sum(each.size * each.format.bits_per_weight for each in self._segments_of(weights))
+
+    def _segments_of(self, weights: Iterable[Weight]) -> list[Segment]:
+        return [segment for each in self.holders(weights) for segment in self.segments(each)]
+
+    @cached_property
+    def _bits(self) -> Bits:
+        table = QUANTIZED | (_NARROW if self.config.hidden_size < NARROW_HIDDEN_SIZE else {})
+        return table["int8" if self._quantization else self.precision]
+
+    @cached_property
+    def _other_bits(self) -> dict[tuple[str, int], int]:
+        """Of each part that is not among `Bits.most`."""
+        model, third = self.model, self.config.layers // 3
+        kv = [part for attention in model.attentions for part in attention.qkv.parts[1:]]
+        outer = [*model.ffns[:third], *model.ffns[self.config.layers - third :]]
+        downs = [mlp.down.parts[0] for ffn in outer for mlp in ffn.experts]
+        gates = [mlp.gate_up.parts[0] for ffn in model.ffns for mlp in ffn.experts]
+        return {
+            **dict.fromkeys([*kv, *downs], self._bits.sensitive),
+            **dict.fromkeys(model.head.parts, self._bits.head),
+            **dict.fromkeys(gates, self._bits.gate),
+        }
 
     def _format(self, part: tuple[str, int], columns: int) -> WeightFormat:
         if self._quantization and (stored := self._quantization.format_of(part[0], columns)):
             return stored
-        most, sensitive, head = QUANTIZED["int8" if self._quantization else self.precision]
-        bits = sensitive if part in self._sensitive else most
-        bits = head if part in self.model.head.parts else bits
+        bits = self._other_bits.get(part, self._bits.most)
         return WeightFormat(bits, _GROUP, _GROUP, is_rotated=True)

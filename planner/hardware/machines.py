@@ -21,14 +21,14 @@ BANDWIDTH_SHARE, ARITHMETIC_SHARE, MEMORY_SHARE = 0.8, 0.5, 0.9
 
 Holds = Literal["target", "drafter", "ffn", "prompts"]  # The last is context-parallel.
 
-# Bytes for a weight, and the columns that may give its arithmetic, best first. Our integer
-# weights multiply in bfloat16 on a GPU.
+# Bytes for a weight where no recipe of ours applies, and the columns that may give its arithmetic,
+# best first. Our integer weights multiply in bfloat16 on a GPU.
 _FORMATS = {
     "float32": (4.0, ("bf16",)),
     "bfloat16": (2.0, ("bf16",)),
     "int8": (66 / 64, ("int8", "bf16", "fp8")),
-    "int6": (53 / 64, ("int8", "bf16", "fp8")),  # About a fifth of the weights keep 8 bits.
-    "int4": (0.62, ("int8", "bf16", "fp8")),  # About a third of the weights keep 6 bits.
+    "int6": (50 / 64, ("int8", "bf16", "fp8")),
+    "int4": (34 / 64, ("int8", "bf16", "fp8")),
     "fp8": (1.0, ("fp8", "bf16")),
     "fp4": (0.5625, ("fp4", "fp8", "bf16")),  # With a scale of one byte for every 16.
 }
@@ -204,17 +204,15 @@ def _chip_link(device: Device, question: Question) -> tuple[float, float]:
 
 
 def weight_bytes(model: PlannedModel, device: Device, precision: str) -> float:
-    config, is_ours = model.config, device.back_end in ("cpu", "cuda")
-    mixes_formats = config.quantization or precision != "int8"
-    if is_ours and config.is_native and precision in QUANTIZED and mixes_formats:
-        return _packed_bytes(model, precision) / model.parameters
+    is_ours = device.back_end in ("cpu", "cuda") and model.config.is_native
+    if is_ours and precision in QUANTIZED:
+        return _recipe_bytes(model, precision)
     return _FORMATS[precision][0]
 
 
 @cache
-def _packed_bytes(model: PlannedModel, precision: str) -> float:
-    recipe = Recipe(model.config, precision)
-    return recipe.bits(recipe.model.weights()) / 8
+def _recipe_bytes(model: PlannedModel, precision: str) -> float:
+    return Recipe(model.config, precision).bits_per_weight / 8
 
 
 def precision_on(device: Device, chips: int, question: Question) -> str | None:

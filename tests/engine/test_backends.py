@@ -47,6 +47,7 @@ def test_narrow_precisions_are_close_to_transformers(target, precision, isa):
 
 
 @pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.usefixtures("wide_recipe")
 def test_fewer_bits_take_less_memory_and_stray_further_from_transformers(tmp_path, tied):
     checkpoint = find(str(tiny.save_model(tmp_path, tie_word_embeddings=tied)))
     expected, errors, sizes = tiny.expected_logits(checkpoint, TOKENS), [], []
@@ -61,6 +62,7 @@ def test_fewer_bits_take_less_memory_and_stray_further_from_transformers(tmp_pat
 
 @pytest.mark.parametrize("isa", cpu.instruction_sets())
 @pytest.mark.parametrize("precision", ["int8", "int6", "int4"])
+@pytest.mark.usefixtures("wide_recipe")
 def test_logits_are_the_same_bits_at_any_chunk_size_and_thread_count(target, precision, isa):
     expected = tiny.logits_in_chunks(tiny.backend(target, precision, isa=isa), TOKENS, 1)
     for threads, chunk in (1, 150), (2, 2), (3, 5), (4, 33), (7, 100):
@@ -77,7 +79,7 @@ def test_avx512_without_vnni_gives_the_bits_of_avx2_and_so_uses_its_kv(target, t
         target, precision = stored_as(original, {"_proj": kind}), "int8"
     backends = (tiny.backend(target, precision, isa=isa) for isa in names)
     assert np.array_equal(*(tiny.logits_in_chunks(each, TOKENS, 33) for each in backends))
-    assert len({Storage(isa, precision).arithmetic for isa in names}) == 1
+    assert len({Storage(isa, precision).arithmetic(target.config) for isa in names}) == 1
 
 
 def test_int8_logits_are_the_same_bits_in_any_batch_and_over_stale_blocks(target):
@@ -140,6 +142,7 @@ def test_a_head_size_that_int8_cannot_serve_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("intermediate_size", [64, 128, 192])
+@pytest.mark.usefixtures("wide_recipe")
 def test_a_layer_gives_the_same_rows_whichever_others_are_held(tmp_path, intermediate_size):
     shape = {"hidden_size": 128, "intermediate_size": intermediate_size, "num_hidden_layers": 3}
     checkpoint, processor = find(str(tiny.save_model(tmp_path, **shape))), tiny.processor()

@@ -64,6 +64,7 @@ def cache_for(config):
         (WHOLE | EXPERTS, "int8", UNLIKE_EXPERTS),
     ],
 )
+@pytest.mark.usefixtures("wide_recipe")
 def test_logits_are_those_of_the_cpus_weights_in_the_memory_that_is_planned(
     tmp_path, settings, precision, formats
 ):

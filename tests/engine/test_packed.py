@@ -57,9 +57,12 @@ def test_weights_and_kv_of_another_recipe_are_not_used(target, cache, monkeypatc
         monkeypatch.setitem(QUANTIZED, "int6", bits)
         tiny.backend(target, "int6")
         (path,) = cache.rglob("*.int6-v?")
-        return path.read_bytes()[:4096], Storage(best_isa(), "int6").arithmetic
+        return path.read_bytes()[:4096], Storage(best_isa(), "int6").arithmetic(target.config)
 
-    (header, kv), (other_header, other_kv) = made_with(Bits(6, 8, 6)), made_with(Bits(6, 6, 8))
+    (header, kv), (other_header, other_kv) = (
+        made_with(Bits(6, 8, 6, 6)),
+        made_with(Bits(6, 8, 6, 4)),
+    )
     assert header != other_header and kv != other_kv
 
 
