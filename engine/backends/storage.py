@@ -43,7 +43,7 @@ class Storage:
         kernels = self.kernels + " rotated" * (self.kernels == "cuda" and self.is_quantized)
         kernels = "avx2" if kernels == "avx512" else kernels  # They give the same bits.
         precision: str = self.precision
-        if self.is_quantized and precision != "int8":  # That of int8 is released, and stays.
+        if self.is_quantized and precision != "int8":  # int8's KV was released without it.
             precision += f" {Recipe(config, precision).digest}"
         return f"{kernels} {precision} {self.block_tokens} {cpu.WEIGHT_FORMAT}{ranks}{kv}"
 

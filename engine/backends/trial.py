@@ -41,7 +41,7 @@ class RandomWeights:
 def miniature(config: ModelConfig, on_gpu: bool = False) -> ModelConfig:
     """Kernels are specialised for a model's heads, and for which of its sizes 16 divides.
 
-    A GPU's are also specialised for each matrix's format, so there the model keeps its recipe.
+    A GPU's are also specialised for each matrix's format, so there a wide model stays wide.
     """
 
     def like(size: int, usual: int) -> int:

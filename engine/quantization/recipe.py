@@ -21,8 +21,8 @@ class Bits(NamedTuple):
 
 QUANTIZED = {"int8": Bits(8, 8, 8, 8), "int6": Bits(6, 8, 6, 6), "int4": Bits(4, 6, 6, 4)}
 
-# A narrow model loses much more from each bit, and saves only tens of megabytes.
-NARROW_HIDDEN_SIZE = 1024  # Exclusive.
+# Below this hidden size, 4 bits cost much more accuracy, and save only tens of megabytes.
+NARROW_HIDDEN_SIZE = 1024
 _NARROW = {"int4": Bits(6, 6, 6, 4)}
 
 # A draft model is right as often as in int8. In int4 it loses what it saves.
@@ -56,13 +56,13 @@ class Recipe:
 
     @property
     def digest(self) -> str:
-        """Of all the formats, so that nothing stored under one recipe is used with another."""
-        formats = [each.format for each in self._segments_of(self.model.weights())]
-        return hashlib.sha256(repr(formats).encode()).hexdigest()[:16]
+        """Names each matrix's format, so that nothing stored is used under another recipe."""
+        segments = self._segments_of(self.model.weights())
+        return hashlib.sha256(repr(segments).encode()).hexdigest()[:16]
 
     @property
     def bits_per_weight(self) -> float:
-        """The mean over those that are quantised, with their scales."""
+        """The mean size of a quantised weight, with its share of the scales."""
         weights = self.model.weights()
         return self.bits(weights) / sum(each.size for each in self._segments_of(weights))
 
@@ -100,8 +100,8 @@ class Recipe:
         return table["int8" if self._quantization else self.precision]
 
     @cached_property
-    def _other_bits(self) -> dict[tuple[str, int], int]:
-        """Of each part that is not among `Bits.most`."""
+    def _bits_by_part(self) -> dict[tuple[str, int], int]:
+        """Parts that are not listed have `Bits.most`."""
         model, third = self.model, self.config.layers // 3
         kv = [part for attention in model.attentions for part in attention.qkv.parts[1:]]
         outer = [*model.ffns[:third], *model.ffns[self.config.layers - third :]]
@@ -116,5 +116,5 @@ class Recipe:
     def _format(self, part: tuple[str, int], columns: int) -> WeightFormat:
         if self._quantization and (stored := self._quantization.format_of(part[0], columns)):
             return stored
-        bits = self._other_bits.get(part, self._bits.most)
+        bits = self._bits_by_part.get(part, self._bits.most)
         return WeightFormat(bits, _GROUP, _GROUP, is_rotated=True)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -36,7 +37,8 @@ def query(stack, expression):
 
 def test_a_first_start_downloads_and_packs_once(stack, hub):
     assert hub.downloads[SMALL, "model.safetensors"] == 1
-    assert stack.log().count(" to int8.") == 1  # A slow packing also logs "(10 s so far)".
+    packed = re.findall(r"Packing \S+ to (\w+)\.", stack.log())
+    assert "int8" in packed and len(packed) == len(set(packed))
     assert [inspect(each)["RestartCount"] for each in stack.containers()] == [0] * 5
 
 

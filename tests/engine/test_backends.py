@@ -72,6 +72,7 @@ def test_logits_are_the_same_bits_at_any_chunk_size_and_thread_count(target, pre
 
 @pytest.mark.skipif("avx512" not in cpu.instruction_sets(), reason="this CPU lacks AVX-512")
 @pytest.mark.parametrize("kind", ["int8", "int6", "int4", "Q5_1", "IQ4_NL"])
+@pytest.mark.usefixtures("wide_recipe")
 def test_avx512_without_vnni_gives_the_bits_of_avx2_and_so_uses_its_kv(target, tmp_path, kind):
     names, precision = ("avx2", "avx512"), kind
     if kind in STORED:

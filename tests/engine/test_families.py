@@ -54,6 +54,7 @@ def model(request, tmp_path_factory, find_in_process):
     return found, tiny.expected_logits(found, TOKENS)
 
 
+@pytest.mark.usefixtures("wide_recipe")
 def test_every_back_end_that_claims_it_gives_its_logits(model):
     checkpoint, expected = model
     ours = tiny.logits_in_chunks(

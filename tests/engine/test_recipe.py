@@ -29,3 +29,9 @@ def test_smollm2_in_int4_is_a_little_smaller_than_llama_cpps_file(config, q4_k_m
 def test_a_rank_and_a_gpus_trial_have_the_formats_of_the_whole_model(config, bits):
     for each in config, config.per_rank(5), trial.miniature(config, on_gpu=True):
         assert first_layers_bits(each) == bits
+
+
+def test_the_digest_tells_which_parts_of_a_fused_matrix_have_which_format():
+    usual, other = Recipe(WIDE, "int4"), Recipe(WIDE, "int4")
+    del other._bits_by_part[other.model.attentions[0].qkv.parts[1]]
+    assert usual.digest != other.digest
