@@ -66,6 +66,10 @@ class ModelConfig:
     family: str = "llama"  # transformers' `model_type`.
     rope_scaling: dict[str, Any] = field(default_factory=dict)  # Its `kind`, and its numbers.
     windows: tuple[int, ...] = ()  # Each layer's sliding window. Zero or none is full attention.
+    nope_layers: tuple[int, ...] = ()  # Those without RoPE.
+    embedding_multiplier: float = 1.0  # For Granite, this and `norm_epsilon` are not the file's.
+    attention_scale: float | None = None  # Of its scores. None is 1 / sqrt(head_size).
+    logits_multiplier: float = 1.0
     parameters: int = 0  # Counted only for a model that runs through transformers.
     experts: int = 1  # In each layer, each `intermediate_size` wide. A dense layer is one expert.
     top_k: int = 1  # Experts that a token uses.

@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 
 from . import hub
 from .config import CheckpointError, ModelConfig
+from .families import views_of
 from .gguf import names as gguf_names
 from .reading import SAMPLING_RANGES, read_config, sampling_defaults
 from .store import memo
@@ -29,6 +30,7 @@ from .tokens import (
     read_tokenizer,
     stored_tokenizer,
 )
+from .views import ViewReader
 from .weights import ADAPTER, GPTQ_SETTINGS, INDEX, preferred_file, weight_names
 
 if TYPE_CHECKING:
@@ -80,7 +82,9 @@ class Checkpoint:
 
     def reader(self) -> TensorReader:
         files, quantization = self.weight_files(), self.config.quantization
-        return quantization.reader(files) if quantization else SafetensorsReader(files)
+        if quantization:
+            return quantization.reader(files)
+        return ViewReader(self.name, SafetensorsReader(files), views_of(self.config))
 
     def tokenizer(self) -> Tokenizer:
         """A new instance, since callers change its settings."""
@@ -303,6 +307,7 @@ def _is_damaged_download(path: Path) -> bool:
 def _identifying(config: ModelConfig) -> dict[str, object]:
     """A stored format: KV on disk is filed under its digest, so no key may change or go."""
     family = config.family if config.is_native else ""
+    added = "nope_layers", "embedding_multiplier", "attention_scale", "logits_multiplier"
     return {
         "layers": config.layers,
         "width": config.hidden_size,
@@ -325,6 +330,8 @@ def _identifying(config: ModelConfig) -> dict[str, object]:
         "experts": config.experts,
         "picked": config.top_k,
         "shares_sum_to_one": config.norm_topk_prob,
+        # A field that was added since counts only where it is set.
+        **{key: own for key in added if (own := getattr(config, key)) != getattr(ModelConfig, key)},
     }
 
 

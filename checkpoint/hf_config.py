@@ -1,5 +1,6 @@
 """The fields of a config.json, checked as they are read. Every family parses with this."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -74,15 +75,17 @@ class HfConfig:
             rope_scaling=rope and {"kind": self.rope_type} | rope,
         )
 
-    def with_windows(self, config: ModelConfig, first_layer: int = 0) -> ModelConfig:
-        """Layers from `first_layer` on see a sliding window, unless `layer_types` names others."""
+    def with_windows(
+        self, config: ModelConfig, layers: Container[int] | None = None
+    ) -> ModelConfig:
+        """These layers, or else all, see a sliding window, unless `layer_types` names others."""
         if not self.fields.get("sliding_window"):
             return config
         kinds, window = self.fields.get("layer_types"), self.positive("sliding_window")
         if isinstance(kinds, list) and len(kinds) == config.layers:
             slides = [kind == "sliding_attention" for kind in kinds]
         else:
-            slides = [layer >= first_layer for layer in range(config.layers)]
+            slides = [layers is None or layer in layers for layer in range(config.layers)]
         return replace(config, windows=tuple(window * each for each in slides))
 
     def with_experts(self, config: ModelConfig) -> ModelConfig:

@@ -96,16 +96,18 @@ class Program:
         order: NDArray[np.int32] | None = None,
     ) -> None: ...
     def add(self, x: _Floats, bias: _Floats) -> None: ...
+    def scale(self, x: _Floats, factor: float) -> None: ...
     def norm_heads(
         self, qkv: _Floats, heads: int, kv_heads: int, qk_norm: _Floats, epsilon: float
     ) -> None: ...
     def attend(
         self,
         qkv: _Floats,
-        rope_cache: _Floats,
+        rope_cache: _Floats | None,
         keys: NDArray[np.unsignedinteger],
         values: NDArray[np.unsignedinteger],
         window: int,
+        scale: float,
         out: _Floats,
     ) -> None: ...
     def keep_outputs(self, x: _Floats) -> None: ...

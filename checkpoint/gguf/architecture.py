@@ -12,7 +12,14 @@ from .header import Metadata, TensorInfo, damaged
 
 ROPE_DIVISORS = "rope_freqs.weight"  # Llama 3's scaling, worked out for each frequency.
 
-_FAMILIES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe"}
+_FAMILIES = {name: name for name in ("granite", "granitemoe", "llama", "qwen2", "qwen3", "smollm3")}
+_FAMILIES |= {"qwen3moe": "qwen3_moe"}
+_GRANITE = {
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
 _EMBEDDINGS, _HEAD = "token_embd.weight", "output.weight"
 _YARN = {
     "yarn_attn_factor": "attention_factor",
@@ -101,6 +108,12 @@ def hf_fields(metadata: Metadata, tensors: Mapping[str, TensorInfo]) -> dict[str
             fields |= {"model_type": "mistral", "sliding_window": window or None}
         if experts:
             fields |= {"model_type": "mixtral", "num_local_experts": size("expert_count")}
+    if arch.startswith("granite"):
+        if metadata.values.get(f"{arch}.rope.scaling.finetuned") is False:  # Here it means NoPE.
+            raise refusal(metadata.name, "Granite's layers without RoPE")
+        fields |= {field: _real(metadata, f"{arch}.{key}") for key, field in _GRANITE.items()}
+    if arch == "granitemoe":
+        fields |= {"num_local_experts": size("expert_count")}
     return fields | ({"num_experts_per_tok": size("expert_used_count")} if experts else {})
 
 
@@ -173,13 +186,13 @@ def _attention(config: ModelConfig, at: str) -> Iterator[tuple[str, Place]]:
 
 def _feed_forward(config: ModelConfig, at: str) -> Iterator[tuple[str, Place]]:
     hidden, intermediate = config.hidden_size, config.intermediate_size
-    is_mixtral = config.family == "mixtral"
-    module = "block_sparse_moe" if is_mixtral else "mlp"
+    has_mixtral_names = config.family in ("mixtral", "granitemoe")
+    module = "block_sparse_moe" if has_mixtral_names else "mlp"
     yield "post_attention_layernorm.weight", Place(f"{at}.ffn_norm.weight", (hidden,))
     if config.experts > 1:
         yield f"{module}.gate.weight", Place(f"{at}.ffn_gate_inp.weight", (config.experts, hidden))
     for matrix, in_mixtral in ("gate", "w1"), ("down", "w2"), ("up", "w3"):
-        own = f"{in_mixtral}.weight" if is_mixtral else f"{matrix}_proj.weight"
+        own = f"{in_mixtral}.weight" if has_mixtral_names else f"{matrix}_proj.weight"
         shape = (hidden, intermediate) if matrix == "down" else (intermediate, hidden)
         if config.experts == 1:
             yield f"mlp.{own}", Place(f"{at}.ffn_{matrix}.weight", shape)

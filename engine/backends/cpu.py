@@ -180,6 +180,10 @@ class _Recorder(_RowRecorder):
             self._program.embed(self._weights[table], self.ffn_input.rows)
         return self.ffn_input.rows
 
+    def scale(self, x: Rows, factor: float) -> Rows:
+        self._program.scale(x, factor)
+        return x
+
     def attend(self, qkv: Rows, attention: Attention) -> Rows:
         config, layer = self._config, attention.layer
         if attention.bias:
@@ -191,7 +195,10 @@ class _Recorder(_RowRecorder):
             )
         out = self.floats(config.heads * config.head_size)
         keys, values = self._cache.keys[layer], self._cache.values[layer]
-        self._program.attend(qkv, self._rope_cache, keys, values, attention.window, out)
+        rope_cache = self._rope_cache if attention.has_rope else None
+        self._program.attend(
+            qkv, rope_cache, keys, values, attention.window, attention.scale or 0, out
+        )
         self.used_up(qkv)
         return out
 

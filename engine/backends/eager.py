@@ -66,6 +66,9 @@ class EagerOps:
         gate, up = gate_up.chunk(2, dim=-1)
         return (functional.silu(gate) * up).contiguous()
 
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
     def feed_forward(self, x: Tensor, ffn: FeedForward) -> Tensor:
         return x + self.ffn_output(x, ffn)
 

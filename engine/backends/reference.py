@@ -39,7 +39,7 @@ class TorchBackend(EagerOps):
 
     def attend_layer(self, slices: Sequence[Slice], layer: int, rows: Rows | None) -> FfnInput:
         self._begin(slices)
-        x = self._ops.embed(self.model.embeddings) if rows is None else self.to_device(rows)
+        x = self.model.embed(self._ops) if rows is None else self.to_device(rows)
         return self.ffn_input(self.model.attend(self._ops, layer, x), layer)
 
     def finish(self, rows: Rows) -> Logits:
@@ -57,17 +57,18 @@ class TorchBackend(EagerOps):
         if attention.qk_norm:
             qk_norm = self._floats[attention.qk_norm.parts]
             query, key = self._normed(query) * qk_norm[0], self._normed(key) * qk_norm[1]
-        cosine, sine = self._rope_cache[self._step.positions, None].chunk(2, dim=-1)
-
-        def rotated(x: Tensor) -> Tensor:
-            a, b = x.chunk(2, dim=-1)
-            return torch.cat([a * cosine - b * sine, b * cosine + a * sine], dim=-1)
-
+        if attention.has_rope:
+            query, key = self._rotated(query), self._rotated(key)
         layer, window = attention.layer, attention.window
-        return self._step(layer, rotated(query), rotated(key), value, window).flatten(1)
+        return self._step(layer, query, key, value, window, attention.scale).flatten(1)
 
     def keep_outputs(self, x: Tensor) -> Tensor:
         return x[self._step.outputs]
+
+    def _rotated(self, heads: Tensor) -> Tensor:
+        cosine, sine = self._rope_cache[self._step.positions, None].chunk(2, dim=-1)
+        a, b = heads.chunk(2, dim=-1)
+        return torch.cat([a * cosine - b * sine, b * cosine + a * sine], dim=-1)
 
     def _begin(self, slices: Sequence[Slice]) -> None:
         torch.set_num_threads(self.cores)

@@ -55,6 +55,9 @@ def miniature(config: ModelConfig, on_gpu: bool = False) -> ModelConfig:
         vocab_size=like(config.vocab_size, 9216 if on_gpu else 288),
         context=CAPACITY.context,
         windows=(_WINDOW, 0) if any(config.windows) else (),
+        nope_layers=(1,) if config.nope_layers else (),
+        # Beside large embeddings, a layer's fault would hardly show.
+        embedding_multiplier=min(2, config.embedding_multiplier),
         tied_head=False,
         quantization=None,
         # All are picked, or rounding would choose between two that are almost tied.

@@ -45,13 +45,18 @@ class Model:
     ffns: list[FeedForward]
     norm: Weight
     head: Weight
+    embedding_multiplier: float = 1.0
+    logits_multiplier: float = 1.0
 
     def forward(self, ops: Ops[T]) -> T:
         """The logits of a step. The `attention` path makes these same calls, in two pools."""
-        x = ops.embed(self.embeddings)
+        x = self.embed(ops)
         for layer, ffn in enumerate(self.ffns):
             x = ops.feed_forward(self.attend(ops, layer, x), ffn)
         return self.logits(ops, x)
+
+    def embed(self, ops: Ops[T]) -> T:
+        return _scaled(ops, ops.embed(self.embeddings), self.embedding_multiplier)
 
     def attend(self, ops: Ops[T], layer: int, x: T) -> T:
         x = self.attentions[layer].forward(ops, x)
@@ -59,7 +64,7 @@ class Model:
         return ops.keep_outputs(x) if layer == len(self.attentions) - 1 else x
 
     def logits(self, ops: Ops[T], x: T) -> T:
-        return ops.linear(ops.norm(x, self.norm), self.head)
+        return ops.linear(_scaled(ops, ops.norm(x, self.norm), self.logits_multiplier), self.head)
 
     def weights(self) -> list[Weight]:
         """All of them, in the order in which a step reads them."""
@@ -74,6 +79,10 @@ class Model:
     def shard_weights(self, shards: range) -> list[Weight]:
         weights = ((ffn.norm, mlp.gate_up, mlp.down) for ffn, mlp in map(self.shard, shards))
         return list(dict.fromkeys(weight for each in weights for weight in each))
+
+
+def _scaled(ops: Ops[T], x: T, factor: float) -> T:
+    return x if factor == 1 else ops.scale(x, factor)
 
 
 def _weights_in(part: object) -> Iterator[Weight]:

@@ -18,7 +18,9 @@ def self_attention(
     return SelfAttention(
         norm=Weight.vector(hidden, f"{at}.input_layernorm.weight"),
         qkv=Weight.matrix(f"{at}.self_attn", hidden, q_proj=queries, k_proj=keys, v_proj=keys),
-        attention=Attention(layer, kv.window, bias, qk_norm),
+        attention=Attention(
+            layer, kv.window, bias, qk_norm, layer not in config.nope_layers, config.attention_scale
+        ),
         output=Weight.matrix(f"{at}.self_attn", queries, o_proj=hidden),
     )
 
@@ -50,4 +52,6 @@ def build(
         ffns=[ffn(config, layer) for layer in range(config.layers)],
         norm=Weight.vector(config.hidden_size, "model.norm.weight"),
         head=embeddings if config.tied_head else vocabulary(HEAD),
+        embedding_multiplier=config.embedding_multiplier,
+        logits_multiplier=config.logits_multiplier,
     )

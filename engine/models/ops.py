@@ -44,6 +44,8 @@ class Attention:
     window: int  # Tokens that a query sees, its own included. Zero is all.
     bias: Weight | None = None  # A row for each head.
     qk_norm: Weight | None = None  # Of a norm within each head: a row for queries, one for keys.
+    has_rope: bool = True
+    scale: float | None = None  # Of its scores. None is 1 / sqrt(head_size).
 
 
 class RowOps(Protocol[T]):
@@ -60,6 +62,7 @@ class RowOps(Protocol[T]):
 
 class Ops(RowOps[T], Protocol[T]):
     def embed(self, table: Weight) -> T: ...
+    def scale(self, x: T, factor: float) -> T: ...
 
     def attend(self, qkv: T, attention: Attention) -> T:
         """Apply the bias, the norm and RoPE; store the keys and values; attend to them."""

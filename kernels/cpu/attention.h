@@ -9,7 +9,7 @@ namespace {
 void store_kv(float* qkv, const float* rope, Heads heads, const LayerCache& cache, int block,
               int slot) {
     const int dim = cache.dim, half = dim / 2;
-    for (int head = 0; head < heads.queries + heads.kv; head++) {
+    for (int head = 0; rope && head < heads.queries + heads.kv; head++) {
         float* x = qkv + head * dim;
         for (int i = 0; i < half; i++) {
             float a = x[i], b = x[half + i], cosine = rope[i], sine = rope[half + i];
@@ -142,11 +142,11 @@ void attend_to(const Queries& queries, const LayerCache& cache, float* scores, i
         }
     }
 
+    const float scale = queries.scale ? queries.scale : 1 / sqrtf(dim);
     float sums[Count];
     for (int q = 0; q < Count; q++) {
-        sums[q] =
-            soften(scores + q * stride + skipped, oldest(q) - skipped,
-                   queries.position[q] + 1 - skipped, blocks * kBlock - skipped, 1 / sqrtf(dim));
+        sums[q] = soften(scores + q * stride + skipped, oldest(q) - skipped,
+                         queries.position[q] + 1 - skipped, blocks * kBlock - skipped, scale);
     }
 
     m.columns = dim;

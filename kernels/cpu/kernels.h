@@ -38,6 +38,7 @@ struct Queries {
     int count, head;
     const int32_t* blocks;
     int window = 0;  // Tokens that a query sees, its own included. Zero is all.
+    float scale = 0;  // Of the scores. Zero is 1 / sqrt(dim).
 };
 
 struct Heads {
@@ -79,7 +80,7 @@ struct Kernels {
     void (*multiply)(const Product&, int first_panel, int end_panel);
 
     // Rotates a row's queries in place, and caches its rotated keys and its values.
-    // `rope` holds the position's cosines, then its sines.
+    // `rope` holds the position's cosines, then its sines. With none, nothing is rotated.
     void (*store_kv)(float* qkv, const float* rope, Heads, const LayerCache&, int block, int slot);
 
     // `scores` has kMaxQueries rows of `stride` floats, a whole number of blocks.

@@ -199,6 +199,9 @@ void bind_program(nb::module_& module) {
             },
             exact("x"), exact("bias"))
         .def(
+            "scale", [](Recording& r, Rows x, float factor) { r.program.scale(r.floats(x), factor); },
+            exact("x"), "factor"_a)
+        .def(
             "norm_heads",
             [](Recording& r, Rows qkv, int heads, int kv_heads, Array<const float, 2> weights,
                float epsilon) {
@@ -208,21 +211,22 @@ void bind_program(nb::module_& module) {
             exact("qkv"), "heads"_a, "kv_heads"_a, exact("qk_norm"), "epsilon"_a)
         .def(
             "attend",
-            [](Recording& r, Rows qkv, Array<const float, 2> rope_cache, Cached keys, Cached values,
-               int window, Rows out) {
-                const int dim = int(rope_cache.shape(1));
+            [](Recording& r, Rows qkv, std::optional<Array<const float, 2>> rope_cache, Cached keys,
+               Cached values, int window, float scale, Rows out) {
+                const bool is_int8 = values.itemsize() == 4;
+                const int items = int(values.shape(3)), dim = is_int8 ? 4 * (items - 1) : items;
                 LayerCache cache{static_cast<uint8_t*>(r.hold(keys).data()),
                                  static_cast<uint8_t*>(r.hold(values).data()), int(values.shape(1)),
-                                 dim, values.itemsize() == 4};
+                                 dim, is_int8};
                 require(dim > 0 && keys.nbytes() == values.nbytes() && values.shape(2) == kBlock &&
                             values.shape(3) * values.itemsize() == size_t(cache.head_bytes()),
                         "wrong cache shape");
                 Heads heads{int(out.shape(1)) / dim, int(values.shape(0))};
-                r.program.attend(r.floats(qkv), matrix(r.hold(rope_cache)), heads, cache, window,
-                                 r.floats(out));
+                const auto rope = rope_cache ? matrix(r.hold(*rope_cache)) : Matrix<const float>{};
+                r.program.attend(r.floats(qkv), rope, heads, cache, window, scale, r.floats(out));
             },
-            exact("qkv"), exact("rope_cache"), exact("keys"), exact("values"), "window"_a,
-            exact("out"))
+            exact("qkv"), exact("rope_cache").none(), exact("keys"), exact("values"), "window"_a,
+            "scale"_a, exact("out"))
         .def(
             "keep_outputs", [](Recording& r, Rows x) { r.program.keep_outputs(r.floats(x)); },
             exact("x"))

@@ -98,6 +98,13 @@ void Program::add(Matrix<float> x, std::span<const float> bias) {
     });
 }
 
+void Program::scale(Matrix<float> x, float factor) {
+    check(x);
+    record_for_each_row([=](int row) {
+        for (int i = 0; i < x.width; i++) x[row][i] *= factor;
+    });
+}
+
 void Program::norm_heads(Matrix<float> qkv, Heads heads, Matrix<const float> weights,
                          float epsilon) {
     check(qkv);
@@ -117,27 +124,28 @@ void Program::norm_heads(Matrix<float> qkv, Heads heads, Matrix<const float> wei
 }
 
 void Program::attend(Matrix<float> qkv, Matrix<const float> rope_cache, Heads heads,
-                     LayerCache cache, int window, Matrix<float> out) {
+                     LayerCache cache, int window, float scale, Matrix<float> out) {
     check(qkv), check(out);
     require(cache.dim % kScratchPadding == 0, "the head size must be a multiple of 16");
     require(window >= 0 && heads.kv > 0 && heads.queries % heads.kv == 0 &&
                 cache.blocks == shape_.blocks &&
                 qkv.width == (heads.queries + 2 * heads.kv) * cache.dim &&
-                out.width == heads.queries * cache.dim && rope_cache.rows >= shape_.context &&
-                rope_cache.width == cache.dim,
+                out.width == heads.queries * cache.dim && scale >= 0 &&
+                (!rope_cache.data ||
+                 (rope_cache.rows >= shape_.context && rope_cache.width == cache.dim)),
             "wrong attention shape");
     segments_.back().reads_step = true;
     record_for_each_row([=, this](int row) {
         auto [token, position, blocks, output] = rows_[row];
-        kernels_.store_kv(qkv[row], rope_cache[position], heads, cache, blocks[position / kBlock],
-                          position % kBlock);
+        kernels_.store_kv(qkv[row], rope_cache.data ? rope_cache[position] : nullptr, heads, cache,
+                          blocks[position / kBlock], position % kBlock);
     });
-    operations_.push_back([=, this] { attend_tiles(qkv, heads, cache, window, out); });
+    operations_.push_back([=, this] { attend_tiles(qkv, heads, cache, window, scale, out); });
 }
 
 // A tile is one KV head of one slice, so a thread fetches that head's KV from memory once.
 void Program::attend_tiles(Matrix<float> qkv, Heads heads, const LayerCache& cache, int window,
-                           Matrix<float> out) {
+                           float scale, Matrix<float> out) {
     const int sharing = heads.queries / heads.kv, stride = padded_context(shape_);
     // With few heads and many threads, a head's queries are divided as well.
     const int parts = pieces(4 * team_.size(), heads.kv * int(slices_.size()));
@@ -147,7 +155,7 @@ void Program::attend_tiles(Matrix<float> qkv, Heads heads, const LayerCache& cac
         for (int batch = part; batch < batches; batch += parts) {
             Queries queries;
             queries.count = 0, queries.head = head, queries.blocks = &tables_[slice.table];
-            queries.window = window;
+            queries.window = window, queries.scale = scale;
             for (int i = count * batch / batches; i < count * (batch + 1) / batches; i++) {
                 int row = first_row + i / sharing;
                 int column = (head * sharing + i % sharing) * cache.dim;

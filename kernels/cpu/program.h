@@ -49,10 +49,12 @@ class Program {
     void multiply(Matrix<float> x, Weights weights, std::span<const int32_t> order,
                   Matrix<float> out, int first_column, bool add);
     void add(Matrix<float> x, std::span<const float> bias);
+    void scale(Matrix<float> x, float factor);
     // In place. `weights` has a row for the query heads, and one for the key heads.
     void norm_heads(Matrix<float> qkv, Heads heads, Matrix<const float> weights, float epsilon);
+    // A layer without RoPE has an empty `rope_cache`. `Queries` says what the next two mean.
     void attend(Matrix<float> qkv, Matrix<const float> rope_cache, Heads heads, LayerCache cache,
-                int window, Matrix<float> out);
+                int window, float scale, Matrix<float> out);
     // From here on, only the rows that want logits.
     void keep_outputs(Matrix<float> x);
 
@@ -94,7 +96,7 @@ class Program {
               std::span<const int32_t> tables);
     void play(int first, int end);
     void attend_tiles(Matrix<float> qkv, Heads heads, const LayerCache& cache, int window,
-                      Matrix<float> out);
+                      float scale, Matrix<float> out);
     void check(Matrix<float> buffer) const;
     template <class Work>
     void record_for_each_row(Work work) {

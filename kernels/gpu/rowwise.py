@@ -131,8 +131,10 @@ def _store_kv(
     is_query, is_key, is_value = lane < GROUP, lane == GROUP, lane == GROUP + 1
     head = tl.where(is_query, kv_head * GROUP + lane, HEADS + (lane - GROUP) * KV_HEADS + kv_head)
     slot = tl.load(slots + row).to(tl.int64)
-    rope = rope_cache + tl.load(positions + row).to(tl.int64) * DIM + at
-    cosine, sine = tl.load(rope, at < DIM // 2, 0.0), tl.load(rope + DIM // 2, at < DIM // 2, 0.0)
+    if rope_cache is not None:
+        rope = rope_cache + tl.load(positions + row).to(tl.int64) * DIM + at
+        cosine = tl.load(rope, at < DIM // 2, 0.0)
+        sine = tl.load(rope + DIM // 2, at < DIM // 2, 0.0)
     live = (lane < GROUP + 2) & (at < DIM // 2) & (slot >= 0)  # Padding has no slot.
 
     await_inputs(PDL)
@@ -149,7 +151,8 @@ def _store_kv(
         weight = qk_norm + tl.where(is_query, 0, DIM) + at
         a *= scale * tl.load(weight, live, 0.0).to(tl.float32)
         b *= scale * tl.load(weight + DIM // 2, live, 0.0).to(tl.float32)
-    a, b = a * cosine - b * sine, b * cosine + a * sine
+    if rope_cache is not None:
+        a, b = a * cosine - b * sine, b * cosine + a * sine
     tl.store(own, a, live & is_query)
     tl.store(own + DIM // 2, b, live & is_query)
     _cache_heads(keys, place, a, b, at, is_key & (slot >= 0), DIM)
@@ -157,17 +160,18 @@ def _store_kv(
 
 def store_kv(
     qkv: Tensor,
+    dim: int,
     bias: Tensor | None,
     qk_norm: Tensor | None,
     epsilon: float,
-    rope_cache: Tensor,
+    rope_cache: Tensor | None,
     positions: Tensor,
     slots: Tensor,
     keys: Tensor,
     values: Tensor,
 ) -> None:
     """Bias, norm and rotate each head. Queries stay in place; keys and values go to the cache."""
-    (_, kv_heads, held), dim = keys.shape, rope_cache.shape[1]
+    _, kv_heads, held = keys.shape
     heads = qkv.shape[1] // dim - 2 * kv_heads
     lanes = triton.next_power_of_2(heads // kv_heads + 2)
     launch(

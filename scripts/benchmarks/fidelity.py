@@ -26,6 +26,7 @@ from transformers import (
 
 from twinpool.bridge.messages import KvPrecision, Precision
 from twinpool.checkpoint.config import read_text
+from twinpool.checkpoint.families import views_of
 from twinpool.checkpoint.files import Checkpoint, GgufCheckpoint, find
 from twinpool.engine.backends.base import Backend, Capacity, Slice
 from twinpool.engine.loader import Processor, load_backend, storage_for
@@ -57,10 +58,13 @@ def from_folder(checkpoint: Checkpoint) -> tuple[Any, Any]:
 def from_gguf(checkpoint: GgufCheckpoint) -> tuple[Any, Any]:
     """transformers' model, with the file's values."""
     fields, reader = dict(checkpoint.model.hf_fields), checkpoint.reader()
-    config = AutoConfig.for_model(fields.pop("model_type"), **fields)
+    config = AutoConfig.for_model(fields.pop("model_type"), pad_token_id=None, **fields)
     config.eos_token_id = sorted(checkpoint.config.end_tokens)
     names = checkpoint.model.weights.places
     weights = {name: as_floats(reader.read(name, slice(None))).float() for name in names}
+    for name, view in views_of(checkpoint.config).items():
+        whole = weights.setdefault(view.names[0], torch.empty(view.shape))
+        whole.flatten(0, -2)[view.first_row :][: view.rows] = weights.pop(name)
     model = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
         None, config=config, state_dict=weights, dtype=torch.float32
     )

@@ -1,11 +1,15 @@
 """Tiny random checkpoints of each family, saved by transformers, give its logits."""
 
+import json
+
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import tiny
 from cluster import Cluster
 from twinpool.bridge.messages import Sampling
+from twinpool.checkpoint.config import CheckpointError
 from twinpool.checkpoint.families import FAMILIES
 from twinpool.checkpoint.files import find
 from twinpool.engine.backends import attention
@@ -31,6 +35,9 @@ NATIVE = {
     "mixtral": {"family": "mixtral", "num_local_experts": 4, "sliding_window": 37},
     "qwen3 experts": {"family": "qwen3_moe", "moe_intermediate_size": 70, "num_experts": 5}
     | {"num_experts_per_tok": 3},
+    "smollm3": {"family": "smollm3", "no_rope_layer_interval": 2} | WINDOWED,
+    "granite": tiny.GRANITE | {"tie_word_embeddings": True},
+    "granite experts": tiny.GRANITE | {"family": "granitemoe", "num_local_experts": 5},
 }
 PLAIN_HEADS = {"head_dim": None, "hidden_size": 96}
 LONG = {"short_factor": [1.5] * 12, "long_factor": [4.0] * 12}
@@ -117,3 +124,39 @@ def test_a_drafter_may_have_a_longer_vocabulary(target, tmp_path, path):
     assert (
         answer.drafted and answer.tokens == Cluster(target).generate(*request[:2], "local").tokens
     )
+
+
+@pytest.mark.parametrize(
+    "renamed",
+    [
+        {"input_linear.weight": "experts.gate_up_proj", "output_linear.weight": "experts.down_proj"}
+        | {"router.layer": "router"},
+        {"model.": ""},
+    ],
+)
+def test_stacked_experts_are_found_by_any_name_that_transformers_gives(tmp_path, renamed):
+    folder = tiny.save_model(tmp_path, **NATIVE["granite experts"], tie_word_embeddings=True)
+    expected, weights = (
+        tiny.expected_logits(find(str(folder)), TOKENS),
+        load_file(folder / "model.safetensors"),
+    )
+    for old, new in renamed.items():
+        weights = {name.replace(old, new): each for name, each in weights.items()}
+    save_file(weights, folder / "model.safetensors")
+    ours = tiny.logits_in_chunks(tiny.backend(find(str(folder)), "float32"), TOKENS, 60)
+    np.testing.assert_allclose(ours, expected, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "cause"),
+    [
+        ("granite experts", {"num_local_experts": 4}, r"is \[5, .*implies \[4, "),
+        ("granite experts", {"quantization_config": {"quant_method": "fp8"}}, "stacked experts"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers must list every layer"),
+    ],
+)
+def test_a_config_that_cannot_be_followed_is_named(tmp_path, family, fields, cause):
+    path = tiny.save_model(tmp_path, **NATIVE[family]) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    with pytest.raises(CheckpointError, match=cause):
+        tiny.backend(find(str(tmp_path)), "float32")

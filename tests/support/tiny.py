@@ -19,6 +19,8 @@ TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+GRANITE = {"family": "granite", "attention_multiplier": 0.09, "embedding_multiplier": 3.0}
+GRANITE |= {"residual_multiplier": 0.4, "logits_scaling": 1.7, "rms_norm_eps": 0.01}
 
 
 def byte_tokenizer(controls=(), added=()):

@@ -28,6 +28,10 @@ _KEYS = {
     "num_experts_per_tok": "expert_used_count",
     "sliding_window": "attention.sliding_window",
     "rope_theta": "rope.freq_base",
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
 }
 _SCALING_KEYS = {
     "rope_type": "rope.scaling.type",
@@ -83,13 +87,20 @@ def convert(checkpoint, path, kind=Type.F32, fields=None, tensors=None, parts=1,
     names = gguf.get_tensor_name_map(number, config["num_hidden_layers"])
     weights, stored = load_file(checkpoint.folder / "model.safetensors"), {}
     for name in sorted(weights, key=lambda name: (len(name), name)):  # Experts are then in order.
+        if layer := re.fullmatch(r"model\.layers\.(\d+).*input_linear\.weight", name):
+            for matrix, half in zip(("gate", "up"), np.split(weights[name], 2, 1), strict=True):
+                target = f"blk.{layer[1]}.ffn_{matrix}_exps.weight"
+                own_kind = kind(target) if callable(kind) else kind
+                stored[target] = encoded(half, own_kind), own_kind
+                half[:] = gguf.dequantize(*stored[target])
+            continue
         stacked = re.sub(r"experts\.\d+", "experts", name)
         stacked = re.sub(
             r"model\.(.*)block_sparse_moe\.experts", r"\1feed_forward.experts", stacked
         )
         target, weight = names.get_name(stacked, try_suffixes=(".weight", ".bias")), weights[name]
         order = np.arange(len(weight))
-        if arch == "llama" and re.search("[qk]_proj", name):
+        if not arch.startswith("qwen") and re.search("[qk]_proj", name):
             order = order.reshape(-1, 2, config["head_dim"] // 2).swapaxes(1, 2).ravel()
         is_plain = weight.ndim == 1 or "gate_inp" in target
         own_kind = Type.F32 if is_plain else kind(target) if callable(kind) else kind
@@ -128,7 +139,7 @@ def encoded(weight, kind):
         return gguf.quantize(weight, kind)
     blocks, count = _random_blocks(kind), weight.size // gguf.GGML_QUANT_SIZES[kind][0]
     seeded = np.random.default_rng(weight.view(np.uint32).sum())
-    return seeded.choice(blocks, count).reshape(len(weight), -1)
+    return seeded.choice(blocks, count).reshape(*weight.shape[:-1], -1)
 
 
 @cache

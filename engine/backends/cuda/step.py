@@ -67,7 +67,7 @@ class FixedStep(GpuOps):
     def attend_layer(self, shape: Shape, layer: int) -> None:
         """From `hidden` to `hidden`."""
         self._shape = shape
-        x = self.hidden[: shape.rows] if layer else self.ops.embed(self.model.embeddings)
+        x = self.hidden[: shape.rows] if layer else self.model.embed(self.ops)
         x = self.model.attend(self.ops, layer, x)
         self.hidden[: len(x)] = x
 
@@ -97,13 +97,24 @@ class FixedStep(GpuOps):
             self._floats[w.parts] if w else None for w in (attention.bias, attention.qk_norm)
         )
         places = self._input("positions", shape.rows), self._input("slots", shape.rows)
+        rope_cache = self._rope_cache if attention.has_rope else None
         rowwise.store_kv(
-            qkv, bias, qk_norm, config.norm_epsilon, self._rope_cache, *places, keys, values
+            qkv,
+            config.head_size,
+            bias,
+            qk_norm,
+            config.norm_epsilon,
+            rope_cache,
+            *places,
+            keys,
+            values,
         )
         query = qkv.unflatten(1, (-1, config.head_size))[:, : config.heads]
         plan = self.inputs[self.layout.starts["plan"] :]
         paged = Paged(self._tiling, plan, self.inputs, cache.block_tokens, shape.prefills)
-        return paged_attention(query, keys, values, paged, attention.window).flatten(1)
+        return paged_attention(
+            query, keys, values, paged, attention.window, attention.scale
+        ).flatten(1)
 
     def keep_outputs(self, x: Tensor) -> Tensor:
         self._live = self._input("outputs", self._shape.outputs)

@@ -116,8 +116,16 @@ class RingAttention:
         )
 
     def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int,
+        scale: float | None,
     ) -> Tensor:
+        if scale:  # `attend` divides the scores by the square root of the head size.
+            query = query * (scale * query.shape[-1] ** 0.5)
         kv = self._cache.kv[:, layer]
         kv[0, self._written], kv[1, self._written] = map(self._cache.encoded, (key, value))
         mixed = torch.zeros(query.shape, device=query.device)

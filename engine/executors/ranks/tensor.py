@@ -63,7 +63,7 @@ class TensorParallelOps:
     def __init__(self, own: Ops[Tensor], group: Group) -> None:
         self._own, self._group = own, group
         # These need nothing from other ranks.
-        self.norm, self.swiglu = own.norm, own.swiglu
+        self.norm, self.swiglu, self.scale = own.norm, own.swiglu, own.scale
         self.attend, self.keep_outputs = own.attend, own.keep_outputs
 
     def embed(self, table: Weight) -> Tensor:

@@ -38,13 +38,22 @@ _LLAMA_3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+_GRANITE = {
+    "attention_multiplier": 0.06,
+    "embedding_multiplier": 1.5,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 1.2,
+}
 # What sets a family apart. One that is not listed has transformers' defaults.
 _FAMILIES: dict[str, Json] = {
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE,
     "llama": {"rope_parameters": _LLAMA_3_ROPE},
     "mistral": {"sliding_window": 100},
     "mixtral": {"num_local_experts": 8},
     "qwen2": {"num_attention_heads": 14},  # Seven to a KV head, as in Qwen2.5 7B.
     "qwen3_moe": {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256},
+    "smollm3": {"no_rope_layer_interval": 2},
     NOT_NATIVE: {"head_dim": 256, "sliding_window": 100, "attn_logit_softcapping": 2.0},
 }
 

@@ -43,6 +43,9 @@ MODELS = {
     "qwen3": {"family": "qwen3", "vocab_size": 301} | rotary("yarn", **TRAINED),
     "qwen3 experts": {"family": "qwen3_moe", "moe_intermediate_size": 64, "num_experts": 11}
     | {"num_experts_per_tok": 3, "norm_topk_prob": True},
+    "smollm3": {"family": "smollm3", "num_hidden_layers": 5},
+    "granite": tiny.GRANITE,
+    "granite experts": tiny.GRANITE | {"family": "granitemoe", "num_local_experts": 4},
 }
 
 

@@ -1,0 +1,34 @@
+"""Granite with experts. Its files stack each layer's experts in two tensors."""
+
+from collections.abc import Iterator
+
+from ..config import ModelConfig, refusal
+from ..hf_config import HfConfig, NotNative
+from ..views import View
+from . import granite
+
+
+def parse(hf: HfConfig) -> ModelConfig:
+    if hf.fields.get("quantization_config"):
+        raise refusal(hf.name, "stacked experts in a quantised checkpoint other than a GGUF")
+    hf = hf.with_defaults(num_local_experts=8, num_experts_per_tok=2)
+    if hf.fields["num_local_experts"] == 1:
+        raise NotNative
+    return hf.with_experts(granite.parse(hf))
+
+
+def views(config: ModelConfig) -> Iterator[tuple[str, View]]:
+    """They have Mixtral's names. A stored tensor has IBM's name, or the one in transformers 5."""
+    experts, hidden, size = config.experts, config.hidden_size, config.intermediate_size
+    for layer in range(config.layers):
+        at = f"model.layers.{layer}.block_sparse_moe"
+        router = f"{at}.router.layer.weight", f"{at}.router.weight"
+        inputs = f"{at}.input_linear.weight", f"{at}.experts.gate_up_proj"
+        outputs = f"{at}.output_linear.weight", f"{at}.experts.down_proj"
+        gate_up, down = (inputs, (experts, 2 * size, hidden)), (outputs, (experts, hidden, size))
+        yield f"{at}.gate.weight", View(router, (experts, hidden), 0, experts)
+        for expert in range(experts):
+            own = f"{at}.experts.{expert}"
+            yield f"{own}.w1.weight", View(*gate_up, 2 * expert * size, size)
+            yield f"{own}.w3.weight", View(*gate_up, (2 * expert + 1) * size, size)
+            yield f"{own}.w2.weight", View(*down, expert * hidden, hidden)
