@@ -32,7 +32,7 @@ test-floors: | $(BIN)/pip
 	$(PYTHON) -m venv build/floors
 	$(BIN)/python scripts/requirements.py floors >build/floors/requirements.txt
 	build/floors/bin/pip install -r build/floors/requirements.txt -C build-dir=build/floors/kernels . \
-		hypothesis openai pytest pytest-timeout scipy sentencepiece
+		hypothesis jsonschema openai pytest pytest-timeout scipy sentencepiece
 	build/floors/bin/pytest $(or $(ARGS),$(FLOOR_TESTS))
 
 # All that the Dockerfile installs, for its Python and this machine's architecture.

@@ -6,7 +6,14 @@ from typing import Any
 _PROCESS = "log-format", "quiet", "trace", "drain-time", "health-file"
 _CACHES = "kv-precision", "no-prefix-cache", "host-cache", "disk-cache*"
 _SERVER = {
-    "Model": ("draft-model", "served-model-name", "chat-template", "precision", "max-context"),
+    "Model": (
+        "draft-model",
+        "served-model-name",
+        "chat-template",
+        "tool-call-parser",
+        "precision",
+        "max-context",
+    ),
     "HTTP": ("host", "port", "api-key", "cors-origins", "clamp-max-tokens"),
     "Routing and latency": ("path", "max-queue-time", "tbt-*", "ttft-*"),
     "Prefill pool": ("prefill-*",),

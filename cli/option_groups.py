@@ -173,6 +173,10 @@ class RouterOptions:
         str | None, option("What clients call the model. Default: MODEL.", metavar="NAME")
     ] = None
     chat_template: Annotated[str | None, file("A Jinja template, in place of the model's.")] = None
+    tool_call_parser: Annotated[
+        o.ToolCallParserChoice,
+        option("The model's format of tool calls. auto: what its template shows.", metavar="NAME"),
+    ] = "auto"
     cors_origins: Annotated[
         str,
         option("Web pages that may call the API, with commas between, or *.", metavar="ORIGINS"),
@@ -230,6 +234,7 @@ class RouterOptions:
             api_key=self.api_key,
             served_name=self.served_model_name or model,
             chat_template=self.chat_template,
+            tool_call_parser=None if self.tool_call_parser == "auto" else self.tool_call_parser,
             cors_origins=[each.rstrip("/") for each in self.cors_origins.replace(",", " ").split()],
             prefix_cache=not self.no_prefix_cache,
             tuning=Tuning(

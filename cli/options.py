@@ -19,6 +19,11 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 PathChoice = Literal["auto", "split", "draft", "attention", "local"]
 PrecisionChoice = Literal["auto", "int4", "int6", "int8", "bfloat16", "float32"]
+ToolCallParserChoice = Literal[
+    "auto", "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "default", "gemma4",
+    "glm45", "glm47", "granite", "hermes", "llama3_json", "mistral", "openai", "phi4_mini_json",
+    "qwen3_coder",
+]  # fmt: skip
 KvPrecisionChoice = Literal["auto", "int8"]
 
 

@@ -10,6 +10,7 @@ import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from msgspec.structs import replace
 
+from .arguments import in_syntax
 from .lark import relaxed_rule, to_rule
 from .messages import CHECK_SECONDS, Check, Compile, Constraint, Follow, GrammarJob, JobResult
 
@@ -74,6 +75,8 @@ def _check(constraint: Constraint, tokenizer: LLTokenizer) -> JobResult:
         if not (relaxed := is_lenient and relaxed_rule(constraint.text, lambda r: not fault_of(r))):
             return JobResult(_cause(fault))
         rule, dropped = relaxed
+    if (own := in_syntax(constraint, rule)) and not fault_of(own):
+        rule = own
     _matcher(f"start: {rule}", tokenizer).compute_bitmask()  # Most of the time that a worker needs.
     return JobResult(rule=rule, dropped=dropped)
 

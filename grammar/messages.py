@@ -21,12 +21,40 @@ class TokenizerSpec(Struct, frozen=True):
     ends: list[int]  # End tokens.
 
 
+class Tags(Struct, frozen=True, tag=True):
+    """Arguments as XML, an element for each. A string is bare there, and any other value JSON."""
+
+    before: str  # With %s for the key.
+    after: str
+    before_json: str = ""  # If a value that is no string has another tag.
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return self.before, self.after, self.before_json
+
+
+class Quotes(Struct, frozen=True, tag=True):
+    """Arguments as JSON with bare keys, and strings unescaped between two of these quotes."""
+
+    quote: str
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return (self.quote,)
+
+
+Syntax = Tags | Quotes
+SpecialTokens = tuple[tuple[str, int], ...]  # Each one's name and id.
+
+
 class Constraint(Struct, frozen=True):
     """What a client wants an answer, or a call's arguments, to match."""
 
     kind: Literal["json", "regex", "grammar"]  # A JSON schema, a pattern, or GBNF or Lark.
     text: str
     strict: bool = True  # If not, a schema's keywords that cannot be enforced are dropped.
+    syntax: Syntax | None = None  # In which a schema's object is written, if not in JSON.
+    tokens: SpecialTokens = ()  # That the syntax names.
 
 
 class Check(Struct, frozen=True, tag=True):

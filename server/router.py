@@ -57,6 +57,7 @@ class RouterSettings:
     api_key: str | None
     served_name: str
     chat_template: str | None  # A file.
+    tool_call_parser: str | None
     cors_origins: list[str]
     prefix_cache: bool
     tuning: Tuning
@@ -76,7 +77,9 @@ class Router:
         self.target = find(settings.model)
         self.deployment, drafter = _deploy(settings, self.target)
         vocabulary = Vocabulary(self.target)
-        prompts = PromptEncoder(self.target, vocabulary, settings.chat_template)
+        prompts = PromptEncoder(
+            self.target, vocabulary, settings.chat_template, settings.tool_call_parser
+        )
         grammars, defaults = GrammarBuilder(vocabulary), self.target.sampling_defaults()
         self._preprocessor = Preprocessor(
             vocabulary,

@@ -8,7 +8,7 @@ from pydantic import Field
 from ...bridge.messages import MAX_LOGPROBS
 from ..errors import invalid_value
 from ..generation import Usage
-from ..text.tools import new_call_id
+from ..text.tools.history import new_call_id
 from ..text.vocabulary import Vocabulary
 from .choice import Delta, TokenScore
 from .conversation import ConversationBody

@@ -58,9 +58,12 @@ class TemplateFields(ToolFields):
         effort = self.reasoning_effort or self.reasoning.effort or self.think.effort
         switches = self.enable_thinking, self.reasoning.enabled, self.think.enabled
         by_effort = None if effort is None else effort != "none"
+        thinks = next((each for each in switches if each is not None), by_effort)
         options = {
             "reasoning_effort": effort,
-            "enable_thinking": next((each for each in switches if each is not None), by_effort),
+            "enable_thinking": thinks,
+            # DeepSeek's and Granite's name.
+            "thinking": self.chat_template_kwargs.get("enable_thinking", thinks),
             "add_generation_prompt": self.add_generation_prompt,
             "continue_final_message": self.continue_final_message,
         }
@@ -88,7 +91,8 @@ class ConversationBody(GenerationBody, TemplateFields, FormatFields):
         reader = preprocessor.for_long_text() if keep else preprocessor
         tokens, answer_format = self.render(reader, messages, param)
         prompt = preprocessor.fit(tokens, max_tokens, keep)
-        answer_format = answer_format.with_functions(calls.arguments if calls else ())
+        allowed = (each for each in self.functions if calls and each.name in calls.arguments)
+        answer_format = answer_format.with_functions({f.name: f.parameters for f in allowed})
         asked = "parallel_tool_calls" in self.model_fields_set
         if calls and not (calls.are_unconstrained or answer_format.calls.is_known or asked):
             # Held to a format that it never learned, a model repeats its call instead of ending.

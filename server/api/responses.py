@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from ..errors import ApiError
 from ..generation import Usage
 from ..text.answer import Part
-from ..text.tools import new_call_id
+from ..text.tools.history import new_call_id
 from .choice import Delta
 from .conversation import ConversationBody
 from .fields import Json, Nested, TokenCount

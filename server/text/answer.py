@@ -1,23 +1,19 @@
 """The streaming parser of reasoning and tool calls. How the text is chunked changes nothing."""
 
-import json
-import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Self
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal, NamedTuple, Self
+
+import regex
 
 from ..api.body import load_json
-from .stream import possible_start
-from .tools import DEFAULT, CallFormat
+from .scanner import Reading, Scanner, after_blanks, any_of
+from .tools.arguments import dumps, read_arguments, read_object
+from .tools.formats import DEFAULT, HARMONY, CallFormat, ThinkingFormat
 
-THINKING_MARKERS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
+Json = dict[str, Any]
 
-# All that comes before a call's arguments, in any format.
-_HEAD = re.compile(
-    r'[\s\[]*\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*'
-    r"|\s*([\w.:-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*"
-)
-_LONGEST_HEAD = 256
 _CALL_FIELDS = {"name", "arguments", "parameters", "id", "type"}
 _SEPARATORS = ",;] \t\r\n"
 
@@ -33,168 +29,142 @@ class Part(NamedTuple):
 class AnswerFormat:
     """What an answer may hold beside content."""
 
-    thinking: tuple[str, str] | None = None  # The markers that open and close reasoning.
+    thinking: ThinkingFormat | None = None
     is_thinking: bool = False  # The prompt ends with the opening marker.
     calls: CallFormat = DEFAULT
-    functions: frozenset[str] = frozenset()
+    functions: Mapping[str, Json] = field(default_factory=dict)  # Each one's parameters.
     continues: bool = False  # The prompt ends within the last message.
 
     @property
     def markers(self) -> list[str]:
-        calls = (self.calls.trigger, *self.calls.markers) if self.functions else ()
-        return [*(self.thinking or ()), *calls]
+        """The fixed texts that the parser looks for."""
+        has_calls = self.functions or self.calls.before_content
+        return [*(self.thinking or ()), *(self.calls.texts if has_calls else ())]
 
-    def with_functions(self, functions: Iterable[str]) -> Self:
-        return replace(self, functions=frozenset(functions))
-
-
-class _Call:
-    """The text after a trigger, up to the brace that ends it."""
-
-    def __init__(self, before: str) -> None:
-        self.before = before  # What goes back to the content if this is no call after all.
-        self.text = ""
-        self.depth = 0
-        self.arguments_at: int | None = None  # The depth outside them, once they have begun.
-        self.in_arguments = False
-        self.in_string = False
-        self._escaped = False
-
-    def read(self, character: str) -> None:
-        self.text += character
-        if self._escaped:
-            self._escaped = False
-        elif self.in_string:
-            self._escaped, self.in_string = character == "\\", character != '"'
-        else:
-            self.in_string = character == '"' and self.depth > 0
-            self.depth += (character == "{") - (character == "}")
+    def with_functions(self, functions: Mapping[str, Json]) -> Self:
+        return replace(self, functions=functions)
 
 
 class AnswerParser:
-    """Each state is a method. It consumes held text and returns the next state, or None to wait."""
-
     def __init__(self, answer_format: AnswerFormat) -> None:
-        self._format = answer_format
-        self._held = ""
+        self.is_thinking = answer_format.is_thinking
+        self.is_in_arguments = False
+        self._format, self._scanner = answer_format, Scanner()
         self._parts: list[Part] = []
-        self._call: _Call | None = None
-        self._thought = self._called = False
-        self._state: _State = self._opening if answer_format.thinking else self._start
-        if answer_format.is_thinking:
-            self._state = self._thinking
-
-    @property
-    def is_thinking(self) -> bool:
-        return self._state == self._thinking
-
-    @property
-    def is_in_arguments(self) -> bool:
-        return bool(self._call and self._call.in_arguments)
+        self._triggers = any_of(answer_format.calls.triggers if answer_format.functions else ())
+        self._reading = self._harmony() if answer_format.calls == HARMONY else self._answer()
 
     def push(self, text: str) -> list[Part]:
-        self._held += text
-        while state := self._state():
-            self._state = state
+        self._scanner.held += text
+        next(self._reading, None)
         parts, self._parts = self._parts, []
         return parts
 
     def flush(self) -> list[Part]:
-        if self._call is None:
-            text = self._held.rstrip() if self.is_thinking else self._held
-            self._emit("reasoning" if self.is_thinking else "content", text)
-        elif self._call.arguments_at is None:
-            self._emit("content", self._call.before + self._call.text)
-        return self._parts
+        self._scanner.ended = True
+        return self.push("")
 
-    def _opening(self) -> "_State | None":
-        assert self._format.thinking
-        text, marker = self._held.lstrip(), self._format.thinking[0]
-        if text.startswith(marker):
-            self._held = text.removeprefix(marker)
-            return self._thinking
-        return None if marker.startswith(text) else self._start
+    def _answer(self) -> Reading[None]:
+        scanner, thinking, end = self._scanner, self._format.thinking, []
+        if thinking and (
+            self.is_thinking or (yield from scanner.take(after_blanks(any_of([thinking.opening]))))
+        ):
+            yield from self._reasoning(thinking.closing)
+            yield from scanner.skip()
+        if (
+            thinking
+            and thinking.then
+            and (yield from scanner.take(after_blanks(any_of([thinking.then]))))
+        ):
+            end = [thinking.end]
+            yield from scanner.skip()
+        may_be_bare = self._format.functions and self._format.calls.bare
+        if may_be_bare and (yield from scanner.peek(self._format.calls.bare_pattern)):
+            yield from self._calls("")
+        stop = after_blanks(f"(?:(?P<trigger>{self._triggers})|{any_of(end)})")
+        if not (self._format.functions or end):
+            stop = any_of([])  # So that no whitespace is held back.
+        while found := (yield from scanner.until(stop, partial(self._emit, "content"))):
+            if found["trigger"]:
+                yield from self._calls(found[0])
 
-    def _thinking(self) -> "_State | None":
-        assert self._format.thinking
-        if not self._thought:
-            self._held = self._held.lstrip()
-        text, found = self._take_until(self._format.thinking[1])
-        self._thought |= bool(text)
-        self._emit("reasoning", text)
-        return self._gap if found else None
+    def _harmony(self) -> Reading[None]:
+        """gpt-oss writes messages. A header names a channel, and may name a function."""
+        scanner, end = self._scanner, "<|end|>"
+        if self._format.continues:
+            yield from scanner.until(any_of([end]), partial(self._emit, "content"))
+        while (yield from scanner.until(any_of(["<|message|>"]), (pieces := []).append)):
+            header = "".join(pieces)
+            recipient = regex.search(r"to=(?:functions\.)?([\w.:-]+)", header)
+            if recipient and recipient[1] in self._format.functions:
+                yield from scanner.skip()
+                yield from self._arguments(recipient[1], any_of([end]))
+                yield from scanner.until(any_of([end]), lambda _: None)
+            elif "<|channel|>analysis" in header:
+                yield from self._reasoning(end)
+            else:
+                yield from scanner.until(any_of([end]), partial(self._emit, "content"))
+        if "<|" not in (rest := "".join(pieces)):  # So it is no header that was cut short.
+            self._emit("content", rest)
 
-    def _gap(self) -> "_State | None":
-        self._held = self._held.lstrip()
-        return self._start if self._held else None
+    def _reasoning(self, closing: str) -> Reading[None]:
+        self.is_thinking = True
+        yield from self._scanner.skip()
 
-    def _start(self) -> "_State | None":
-        if not (self._format.functions and self._format.calls.bare):
-            return self._content
-        if not (text := self._held.lstrip()):
-            return None
-        return self._begin_call("") if text[0] == "{" else self._content
+        def emit(text: str) -> None:
+            self._emit("reasoning", text.rstrip() if self._scanner.ended else text)
 
-    def _content(self) -> "_State | None":
-        if not self._format.functions:
-            self._emit("content", self._held)
-            self._held = ""
-            return None
-        text, found = self._take_until(self._format.calls.trigger)
-        self._emit("content", text)
-        return self._begin_call(found) if found else None
+        found = yield from self._scanner.until(after_blanks(any_of([closing])), emit)
+        self.is_thinking = not found
 
-    def _in_call(self) -> "_State | None":
-        call, held, self._held = self._call, self._held, ""
-        trigger = self._format.calls.trigger
-        assert call
-        for at, character in enumerate(held):
-            if character == "{" and call.arguments_at is None and not call.in_string:
-                self._look_for_head(call)
-            call.read(character)
-            if call.in_arguments:
-                self._emit("arguments", character)
-                call.in_arguments = call.depth != call.arguments_at
-            if call.text.endswith(trigger) and not call.in_string:  # The one before was not closed.
-                if call.arguments_at is None:
-                    self._emit("content", call.before + call.text.removesuffix(trigger))
-                self._held = held[at + 1 :]
-                return self._begin_call(trigger)
-            closed = character == "}" and not call.in_string
-            if call.depth <= 0 and (closed or len(call.text) > _LONGEST_HEAD):
-                self._held, self._call = held[at + 1 :], None
-                if call.arguments_at is not None or self._take_whole(call.text):
-                    return self._after_call
-                self._emit("content", call.before + call.text)
-                return self._after_call if self._called else self._content
-        return None
+    def _calls(self, trigger: str) -> Reading[None]:
+        """Read the call after `trigger`, and any further calls."""
+        scanner, calls = self._scanner, self._format.calls
+        if not (yield from self._call(trigger)):
+            return
+        while True:
+            yield from scanner.skip(_SEPARATORS)
+            if found := (yield from scanner.take(self._triggers)):
+                yield from self._call(found[0])
+            elif (yield from scanner.peek(calls.next_call_pattern)):
+                yield from self._call("")
+            elif not (yield from scanner.take(calls.closing_pattern)):
+                break
+        if regex.fullmatch(calls.closing_pattern, scanner.held, partial=True):
+            scanner.held = ""  # The answer was cut within a closing tag.
 
-    def _after_call(self) -> "_State | None":
-        calls = self._format.calls
-        self._held = self._held.lstrip(_SEPARATORS)
-        if self._held.startswith("{"):
-            return self._begin_call("")
-        for marker in calls.trigger, *calls.markers:
-            if self._held.startswith(marker):
-                self._held = self._held.removeprefix(marker)
-                return self._begin_call(marker) if marker == calls.trigger else self._after_call
-        unsure = any(marker.startswith(self._held) for marker in (calls.trigger, *calls.markers))
-        return None if unsure else self._content
+    def _call(self, trigger: str) -> Reading[bool]:
+        """If it is no call after all, what was read becomes content."""
+        scanner, calls = self._scanner, self._format.calls
+        stop = f"{self._triggers}|{calls.closing_pattern}"
+        head = yield from scanner.take(calls.head_pattern)
+        if head and head["name"] in self._format.functions:
+            yield from self._arguments(head["name"], stop)
+            if "{" in head[0]:
+                yield from read_object(scanner, stop, lambda _: None, depth=1)
+            return True
+        pieces = [head[0] if head else ""]
+        if not calls.syntax:
+            scanner.put_back(pieces.pop())
+            if opening := (yield from scanner.take(r"[\s\[]*+(?=\{)")):
+                pieces.append(opening[0])
+                yield from read_object(scanner, stop, pieces.append)
+                if self._take_whole("".join(pieces[1:])):
+                    return True
+        self._emit("content", trigger + "".join(pieces))
+        return False
 
-    def _begin_call(self, before: str) -> "_State":
-        self._call = _Call(before)
-        return self._in_call
-
-    def _look_for_head(self, call: _Call) -> None:
-        head = len(call.text) <= _LONGEST_HEAD and _HEAD.fullmatch(call.text)
-        if head and (name := head[1] or head[2]) in self._format.functions:
-            self._name_call(name)
-            call.arguments_at, call.in_arguments = call.depth, True
+    def _arguments(self, name: str, stop: str) -> Reading[None]:
+        self._parts.append(Part("call", name))
+        self.is_in_arguments, syntax = True, self._format.calls.syntax
+        schema, emit = self._format.functions[name], partial(self._emit, "arguments")
+        is_whole = yield from read_arguments(self._scanner, syntax, schema, stop, emit)
+        self.is_in_arguments = not is_whole
 
     def _take_whole(self, text: str) -> bool:
         """A call that could not stream: its fields are in another order, or it has no arguments."""
         try:
-            fields = load_json(text.lstrip("[ \t\r\n"))
+            fields = load_json(text)
             name, given = fields["name"], fields.get("arguments", fields.get("parameters")) or {}
             arguments = load_json(given) if isinstance(given, str) else given
             is_call = fields.keys() <= _CALL_FIELDS and isinstance(arguments, dict)
@@ -202,28 +172,12 @@ class AnswerParser:
                 return False
         except (ValueError, KeyError, TypeError):
             return False
-        self._name_call(name)
-        self._emit("arguments", json.dumps(arguments, ensure_ascii=False))
+        self._parts += Part("call", name), Part("arguments", dumps(arguments))
+        self.is_in_arguments = False
         return True
-
-    def _name_call(self, name: str) -> None:
-        self._called = True
-        self._parts.append(Part("call", name))
-
-    def _take_until(self, marker: str) -> tuple[str, str]:
-        """Take the text that is surely before the marker. Returns that, and the marker with the
-        whitespace before it, or "" if the marker has not come."""
-        at = self._held.find(marker)
-        text = self._held[: possible_start(self._held, marker) if at < 0 else at].rstrip()
-        end = len(text) if at < 0 else at + len(marker)
-        found, self._held = self._held[len(text) : end], self._held[end:]
-        return text, found
 
     def _emit(self, kind: Literal["content", "reasoning", "arguments"], text: str) -> None:
         if self._parts and self._parts[-1].kind == kind:
             self._parts[-1] = Part(kind, self._parts[-1].text + text)
         elif text:
             self._parts.append(Part(kind, text))
-
-
-_State = Callable[[], "_State | None"]

@@ -1,10 +1,12 @@
 """A request's constraints become a grammar, in llguidance's dialect of Lark. Workers follow it."""
 
 import json
-import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
+
+from msgspec import structs
 
 from ...grammar.messages import (
     CHECK_SECONDS,
@@ -14,10 +16,13 @@ from ...grammar.messages import (
     Check,
     Constraint,
     JobResult,
+    SpecialTokens,
 )
+from ...grammar.rules import Rules
 from ...grammar.sandbox import GrammarDied, Sandbox
 from ..errors import ApiError
 from .answer import AnswerFormat
+from .tools.formats import CallFormat
 from .vocabulary import Vocabulary
 
 MAX_GRAMMAR_BYTES = 512 << 10
@@ -48,11 +53,16 @@ class AllowedCalls:
 
 class GrammarBuilder:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._token_to_id = vocabulary.tokenizer.token_to_id
         self._tokenizer = tokenizer = vocabulary.grammar_tokenizer
         self._sandbox = tokenizer and Sandbox(
             vocabulary.tokenizer.to_str(), vocabulary.size, tokenizer.eos_tokens
         )
+        added = vocabulary.tokenizer.get_added_tokens_decoder()
+        self._special_tokens = [
+            (token.content, id)
+            for id, token in added.items()
+            if tokenizer and id < vocabulary.size and tokenizer.is_special_token(id)
+        ]
         self._results = lru_cache(64)(self._check)  # Agents send the same tools every turn.
 
     def build(
@@ -61,19 +71,26 @@ class GrammarBuilder:
         """The grammar, or None if the output is unconstrained, and warnings for the client."""
         if not (wanted or (calls and not calls.are_unconstrained)):
             return None, []
+        if calls and (syntax := answer_format.calls.syntax):
+            own = {"syntax": syntax, "tokens": self._tokens_in(syntax.texts)}
+            arguments = {name: structs.replace(a, **own) for name, a in calls.arguments.items()}
+            calls = replace(calls, arguments=arguments)
         results = self._check_all(wanted, calls)
-        rules = {"TEXT": "/(?s:.*)/"}
+        rules = Rules(self._tokens_in(answer_format.markers))
+        opening = rules.literal(
+            "" if answer_format.continues else answer_format.calls.before_content
+        )
         answers: list[str] = []
         if wanted and not (calls and calls.required):
             subject = "The schema" if wanted.kind == "json" else f"The {wanted.kind}"
-            rules["answer"] = _rule(results[wanted], subject, "response_format")
-            answers.append("answer")
+            answer = rules.named(_rule(results[wanted], subject, "response_format"))
+            answers.append(f"{opening} {answer}")
         if calls:
-            free_text = not (wanted or calls.required)
-            answers += self._add_calls(rules, answer_format, calls, results, free_text)
-        rules["start"] = f"{self._add_thinking(rules, answer_format)} ({' | '.join(answers)})"
-        grammar = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
-        return grammar, _warnings(list(results.values()))
+            allows_text = not (wanted or calls.required)
+            after_trigger = self._calls(rules, answer_format, calls, results)
+            answers += _with_calls(rules, answer_format.calls, after_trigger, opening, allows_text)
+        start = f"{_thinking(rules, answer_format)} ({' | '.join(answers)})"
+        return rules.grammar(start), _warnings(list(results.values()))
 
     def _check_all(
         self, wanted: Constraint | None, calls: AllowedCalls | None
@@ -92,58 +109,30 @@ class GrammarBuilder:
         except GrammarDied as death:
             raise _bad_schema(param, f"The schema cannot be enforced: {death}.") from None
 
-    def _add_thinking(self, rules: dict[str, str], answer_format: AnswerFormat) -> str:
-        if not answer_format.thinking:
-            return ""
-        opening, closing = answer_format.thinking
-        thought = f"{self._add_text_until(rules, 'thought', closing)} /\\n{{1,2}}/?"
-        return thought if answer_format.is_thinking else f"({self._marker(opening)} {thought})?"
-
-    def _add_calls(
+    def _calls(
         self,
-        rules: dict[str, str],
+        rules: Rules,
         answer_format: AnswerFormat,
         calls: AllowedCalls,
         results: dict[Constraint, JobResult],
-        free_text: bool,
-    ) -> list[str]:
-        """Returns the alternatives for a whole answer."""
-        style = answer_format.calls
-
-        def literal(text: str) -> str:
-            pieces = re.split(f"({'|'.join(map(re.escape, answer_format.markers))})", text)
-            return " ".join(self._marker(piece) for piece in pieces if piece)
-
+    ) -> str:
+        """All that follows the trigger."""
+        style, literal = answer_format.calls, rules.literal
         alternatives: list[str] = []
-        for index, (name, schema) in enumerate(calls.arguments.items()):
+        for name, schema in calls.arguments.items():
             result = results[schema]
             if result.fault and not schema.strict:
                 result = self._results((ANY_OBJECT,))[ANY_OBJECT]
-            owner = f"The schema of the function {name!r}"
-            rules[f"arguments_{index}"] = _rule(result, owner, "tools")
-            alternatives.append(f"{literal(style.head % name)} arguments_{index}")
-        rules["call"] = f"({' | '.join(alternatives)}) {literal(style.tail)}"
-        more = f"({literal(style.between)} call)*" if style.between and calls.parallel else ""
-        rules["calls"] = f"{literal(style.opening)} call {more} {literal(style.end)}"
+            arguments = rules.named(_rule(result, f"The schema of the function {name!r}", "tools"))
+            alternatives.append(f"{literal(style.head, name)} {arguments}")
+        call = rules.named(f"({' | '.join(alternatives)}) {literal(style.tail)}")
+        between = style.between if calls.parallel else None
+        more = "" if between is None else f"({literal(between)} {call})*"
+        return rules.named(f"{literal(style.opening)} {call} {more} {literal(style.end)}")
 
-        trigger = self._marker(style.trigger)
-        if style.bare:
-            return [f"{trigger}? calls", *([r"/\s*[^{\s](?s:.*)/"] if free_text else [])]
-        if free_text:
-            return [f"{self._add_text_until(rules, 'preamble', style.trigger)} calls", "TEXT"]
-        return [f"{trigger} calls"]
-
-    def _add_text_until(self, rules: dict[str, str], name: str, marker: str) -> str:
-        terminal = self._marker(marker)
-        rules[name if terminal[0] == "<" else f"{name}[lazy]"] = f"TEXT {terminal}"
-        return name
-
-    def _marker(self, text: str) -> str:
-        """No string matches a special token, so one is named by its id."""
-        token = self._token_to_id(text)
-        if self._tokenizer and token is not None and self._tokenizer.is_special_token(token):
-            return f"<[{token}]>"
-        return json.dumps(text)
+    def _tokens_in(self, texts: Iterable[str]) -> SpecialTokens:
+        joined = "\0".join(texts)
+        return tuple((name, id) for name, id in self._special_tokens if name in joined)
 
     def _check(self, constraints: tuple[Constraint, ...]) -> dict[Constraint, JobResult]:
         """Each one's rule, or its fault. Each may take half of the time that is left."""
@@ -162,6 +151,34 @@ class GrammarBuilder:
                     raise  # Not the schema's own fault, so not one to remember.
                 results[constraint], left, process = JobResult(str(death)), left - seconds, None
         return results
+
+
+def _thinking(rules: Rules, answer_format: AnswerFormat) -> str:
+    if not (thinking := answer_format.thinking):
+        return ""
+    then = rules.literal(thinking.then) or r"/\n{1,2}/?"
+    thought = f"{rules.text_until(thinking.closing)} {then}"
+    return (
+        thought if answer_format.is_thinking else f"({rules.literal(thinking.opening)} {thought})?"
+    )
+
+
+def _with_calls(
+    rules: Rules, style: CallFormat, calls: str, opening: str, allows_text: bool
+) -> list[str]:
+    """The alternatives for a whole answer. `opening` begins one that is text."""
+    trigger = rules.literal(style.trigger)
+    if style.bare:
+        # The parser would take an object at the start for a call, or one after another trigger.
+        others = "".join(f" & ~(TEXT {json.dumps(each)} TEXT)" for each in style.other_triggers)
+        text = rules.lexeme(rf"/\s*\S(?s:.*)/ & ~(/{style.bare_pattern}/ TEXT){others}")
+        triggers = f"({' | '.join(map(rules.literal, style.triggers))})"
+        return [f"{triggers}{'' if style.opening else '?'} {calls}", *[text] * allows_text]
+    if not allows_text:
+        return [f"{trigger} {calls}"]
+    if opening:
+        return [f"{trigger} {calls}", f"{opening} TEXT"]
+    return [*(f"{rules.text_until(each)} {calls}" for each in style.triggers), "TEXT"]
 
 
 def _rule(result: JobResult, subject: str, param: str) -> str:

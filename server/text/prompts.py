@@ -3,7 +3,6 @@
 import re
 import secrets
 from collections.abc import Callable
-from itertools import groupby
 from typing import Any
 
 from ...checkpoint.files import Checkpoint
@@ -11,17 +10,23 @@ from ..errors import ApiError, invalid_value
 from .answer import AnswerFormat
 from .encoding import encode
 from .template import load_templates
-from .tools import DEFAULT, Json, with_short_ids, with_tools_as_text
+from .tools.formats import ThinkingFormat
 from .vocabulary import Vocabulary
+
+Json = dict[str, Any]
 
 
 class PromptEncoder:
     """Its methods are slow for long texts; call them off the event loop."""
 
     def __init__(
-        self, checkpoint: Checkpoint, vocabulary: Vocabulary, template_file: str | None = None
+        self,
+        checkpoint: Checkpoint,
+        vocabulary: Vocabulary,
+        template_file: str | None = None,
+        format_name: str | None = None,
     ) -> None:
-        self._templates = load_templates(checkpoint, template_file)
+        self._templates = load_templates(checkpoint, template_file, format_name)
         self._tokenizer, self._prefix = vocabulary.tokenizer, checkpoint.chat_prefix()
         self._literal = checkpoint.tokenizer()  # Reads a special token's name as plain text.
         self._literal.encode_special_tokens = True
@@ -45,7 +50,9 @@ class PromptEncoder:
         check_length: Callable[[int], None] = lambda _: None,
     ) -> tuple[list[int], AnswerFormat]:
         """Only the template can write special tokens: in a request, their names stay text."""
-        template = self._templates.get("tool_use" if tools else "", self._templates.get("default"))
+        template, for_tools = map(self._templates.get, ("default", "tool_use"))
+        if tools and for_tools and (for_tools.calls.is_known or not template):
+            template = for_tools
         if not template:
             message = "This model has no chat template. Use /v1/completions, or --chat-template."
             raise ApiError(400, message, code="unsupported_parameter", param="messages")
@@ -55,14 +62,7 @@ class PromptEncoder:
         if continues:  # The blank shows whether the template trims a message.
             messages[-1]["content"] += f"{end} "
             options["add_generation_prompt"] = False
-        if template.calls:
-            messages = with_short_ids(messages)
-        else:
-            messages, tools = with_tools_as_text(messages, tools), []
-        try:
-            rendered = template.render(_joined(messages, "system"), tools, options)
-        except ApiError:
-            rendered = template.render(_alternating(messages), tools, options)
+        rendered = template.render(messages, tools, options)
 
         begun = ""
         if continues:
@@ -75,8 +75,7 @@ class PromptEncoder:
             rendered = rendered if rest.startswith(" ") else rendered.rstrip()
             begun = messages[-1]["content"].rpartition(end)[0].strip()
         thinking, is_thinking = _thinking_state(template.thinking, rendered, begun)
-        calls = template.calls or DEFAULT
-        answer_format = AnswerFormat(thinking, is_thinking, calls, continues=continues)
+        answer_format = AnswerFormat(thinking, is_thinking, template.calls, continues=continues)
         tokens, prefix = self._encode(rendered), self._prefix
         return tokens if tokens[: len(prefix)] == prefix else prefix + tokens, answer_format
 
@@ -105,15 +104,15 @@ class PromptEncoder:
 
 
 def _thinking_state(
-    markers: tuple[str, str] | None, prompt: str, begun: str
-) -> tuple[tuple[str, str] | None, bool]:
+    markers: ThinkingFormat | None, prompt: str, begun: str
+) -> tuple[ThinkingFormat | None, bool]:
     """The markers if the answer may hold reasoning, and whether it begins within that.
 
     `begun` is the part of the answer that the client wrote.
     """
     if not markers:
         return None, False
-    opening, closing = markers
+    opening, closing = markers.opening, markers.closing
     if begun:
         is_thinking = begun.rfind(opening) > begun.rfind(closing)
         return markers if is_thinking else None, is_thinking
@@ -128,23 +127,3 @@ def _characters(value: Any) -> int:
     if isinstance(value, list):
         return sum(map(_characters, value))
     return len(value) if isinstance(value, str) else 0
-
-
-def _joined(messages: list[Json], role: str) -> list[Json]:
-    """Merge consecutive messages of this role."""
-    joined: list[Json] = []
-    for is_it, run in groupby(messages, lambda message: message["role"] == role):
-        run = list(run)
-        joined += [run[0] | {"content": "\n\n".join(m["content"] for m in run)}] if is_it else run
-    return joined
-
-
-def _alternating(messages: list[Json]) -> list[Json]:
-    """For a template that wants the system only first, no user twice, and no stray tool result."""
-    mended: list[Json] = []
-    for message in _joined(messages, "system"):
-        role, before = message["role"], mended[-1] if mended else {}
-        follows_call = "tool_calls" in before or before.get("role") == "tool"
-        is_misplaced = (role == "system" and mended) or (role == "tool" and not follows_call)
-        mended.append(message | {"role": "user"} if is_misplaced else message)
-    return _joined(mended, "user")

@@ -13,18 +13,20 @@ from ...checkpoint.config import CheckpointError, read_text
 from ...checkpoint.files import Checkpoint
 from ...checkpoint.tokens import USED_TEMPLATES, templates_by_name
 from ..errors import invalid_value
-from .answer import THINKING_MARKERS
-from .tools import format_of
+from .adapter import Adapter
+from .tools.formats import call_format_of, thinking_format_of
 
 # transformers marks the assistant's text with these, for training.
 _TRAINING_TAG = re.compile(r"(\{%-?\s*)(?:end)?generation(\s*-?%\})")
+_DEFAULT_OPTIONS = {"add_generation_prompt": True, "documents": None}
 
 
 class ChatTemplate:
-    def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
-        self.calls = format_of(source)
-        used = (pair for pair in THINKING_MARKERS if pair[0] in source or pair[1] in source)
-        self.thinking = next(used, None)
+    def __init__(
+        self, source: str, named_tokens: dict[str, str], format_name: str | None = None
+    ) -> None:
+        self.calls = call_format_of(source, format_name)
+        self.thinking = thinking_format_of(source, self.calls)
         self._named_tokens = named_tokens
 
         # What templates written for transformers expect to find.
@@ -37,23 +39,28 @@ class ChatTemplate:
             "strftime_now": lambda form: f"{datetime.now():{form}}",
         }
         self._template = jinja.from_string(_TRAINING_TAG.sub(r"\1set _ = 0\2", source), functions)
+        self.render = Adapter(self._render_as_given, self.calls).render
 
-    def render(self, messages: list[Any], tools: list[Any], options: dict[str, Any]) -> str:
+    def _render_as_given(
+        self, messages: list[Any], tools: list[Any], options: dict[str, Any]
+    ) -> str:
         ours = self._named_tokens | {"messages": messages, "tools": tools or None}
         try:
-            return self._template.render({"add_generation_prompt": True} | options | ours)
+            return self._template.render(_DEFAULT_OPTIONS | options | ours)
         except Exception as error:  # A template is a program, and these are its inputs.
             message = f"The model's chat template refuses these messages: {str(error)[:300]}"
             raise invalid_value("messages", message) from None
 
 
-def load_templates(checkpoint: Checkpoint, file: str | None) -> dict[str, ChatTemplate]:
+def load_templates(
+    checkpoint: Checkpoint, file: str | None, format_name: str | None
+) -> dict[str, ChatTemplate]:
     """By name: `default`, and `tool_use` where a model has a second one for that."""
     tokens = checkpoint.named_tokens()
     try:
         sources = _given(Path(file).expanduser()) if file else checkpoint.chat_templates()
         used = (name for name in USED_TEMPLATES if name in sources)
-        return {name: ChatTemplate(sources[name], tokens) for name in used}
+        return {name: ChatTemplate(sources[name], tokens, format_name) for name in used}
     except (TemplateError, OSError, ValueError, TypeError, KeyError, AttributeError) as error:
         raise CheckpointError(
             f"the chat template {file or f'of {checkpoint.name}'} is not usable ({error}); "

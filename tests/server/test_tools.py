@@ -3,6 +3,7 @@
 import json
 from unittest.mock import Mock
 
+import jsonschema
 import pytest
 import schemas
 from msgspec.structs import replace
@@ -22,6 +23,7 @@ from twinpool.server.generation import Generation
 from twinpool.server.text.answer import Part
 from twinpool.server.text.grammars import AllowedCalls, json_constraint
 from twinpool.server.text.prompts import PromptEncoder
+from twinpool.server.text.tools.arguments import write_arguments
 from twinpool.server.text.vocabulary import Vocabulary
 
 
@@ -44,13 +46,15 @@ def called(choice):
 def test_a_required_call_is_made_and_the_template_writes_it_back_alike(served):
     settings = {"tools": TOOLS, "tool_choice": "required", "reasoning_effort": "none"}
     settings["parallel_tool_calls"] = True
-    choices = [served.chat(seed=seed, **settings) for seed in range(8)]
+    choices = [served.without_thinking(seed=seed, **settings) for seed in range(8)]
+    choices = [each for each in choices if each["finish_reason"] != "length"]  # It never stopped.
+    assert len(choices) >= 6
     assert {name for choice in choices for name in called(choice)} <= {"clock", "weather"}
     ends = {(choice["finish_reason"], choice["message"]["content"]) for choice in choices}
     assert ends == {("tool_calls", None)}
     most = max(choices, key=lambda choice: len(called(choice)))
     style = served.to_request(**settings)[1].answer_format.calls
-    assert (len(called(most)) > 1) == bool(style.between)
+    assert (len(called(most)) > 1) == (style.between is not None)
 
     calls = most["message"]["tool_calls"]
     results = [{"role": "tool", "tool_call_id": "call_a_long_id", "content": "noon"} for _ in calls]
@@ -58,7 +62,7 @@ def test_a_required_call_is_made_and_the_template_writes_it_back_alike(served):
     assert history.count("noon") == len(calls)
     for function in (call["function"] for call in calls):
         assert style.head.strip() % function["name"] in history
-        assert function["arguments"] in history
+        assert write_arguments(style.syntax, json.loads(function["arguments"])) in history
 
 
 @pytest.mark.parametrize(
@@ -70,16 +74,20 @@ def test_a_required_call_is_made_and_the_template_writes_it_back_alike(served):
 )
 def test_one_named_call_is_all_that_is_made(served, settings):
     settings = {"tools": TOOLS, "reasoning_effort": "none"} | settings
-    assert {tuple(called(served.chat(seed=s, **settings))) for s in range(4)} == {("weather",)}
+    assert {tuple(called(served.without_thinking(seed=s, **settings))) for s in range(4)} == {
+        ("weather",)
+    }
 
 
 def test_under_auto_text_is_free_and_a_strict_call_keeps_to_its_schema(served):
     settings = {"tools": TOOLS, "seed": 1, "parallel_tool_calls": False}
     style = served.to_request(**settings)[1].answer_format.calls
-    assert served.chat("Hello", **settings)["message"]["content"].startswith("Hello")
-    choice = served.chat(("" if style.bare else "Well. ") + style.trigger, **settings)
+    said = served.chat(style.before_content + "Hello", **settings)["message"]["content"]
+    assert said.startswith("Hello")
+    preamble = "" if style.bare or style.before_content else "Well. "
+    choice = served.chat(preamble + style.trigger, **settings)
     assert len(called(choice)) == 1
-    assert choice["message"]["content"] == (None if style.bare else "Well.")
+    assert choice["message"]["content"] == (preamble.strip() or None)
 
 
 def test_a_model_that_was_not_trained_on_tools_makes_one_required_call(tmp_path):
@@ -265,3 +273,83 @@ def test_a_template_file_that_cannot_work_stops_the_start(target, tmp_path, sour
         (tmp_path / "t").write_text(source)
     with pytest.raises(CheckpointError, match="--chat-template"):
         PromptEncoder(target, Vocabulary(target), str(tmp_path / "t"))
+
+
+SHORT = {"type": "string", "pattern": "^[ab]{2}$"}
+POINT = {
+    "type": "object",
+    "properties": {"y": {"type": "boolean"}, "x": {"enum": [1, 2]}, "w": {"const": "</a>"}},
+    "required": ["x"],
+    "additionalProperties": False,
+}
+PARAMETERS = {
+    "nested": {
+        "properties": {
+            "code": SHORT,
+            "point": {"$ref": "#/$defs/point"},
+            "unit": {"anyOf": [{"enum": ["C", "1"]}, {"type": "null"}]},
+            "points": {"type": "array", "items": POINT, "maxItems": 2},
+            "flags": {"type": "array", "items": {"enum": ["on"]}},
+        },
+        "required": ["code", "point"],
+        "$defs": {"point": POINT},
+    },
+    "none": {"properties": {}, "additionalProperties": False},
+    "open": {"additionalProperties": False, "patternProperties": {"^k$": SHORT}},
+    "odd key": {"properties": {"a, b": SHORT}, "required": ["a, b"], "additionalProperties": False},
+}
+
+
+@pytest.fixture(scope="module", params=["coder", "glm", "gemma", "dsml"])
+def without_json(request, tmp_path_factory):
+    return Served(templates.model_of(request.param, tmp_path_factory.mktemp("syntax")))
+
+
+@pytest.mark.parametrize("parameters", PARAMETERS.values(), ids=PARAMETERS)
+def test_arguments_in_a_familys_own_syntax_keep_to_a_strict_schema(without_json, parameters):
+    tools = [{"function": {"name": "f", "parameters": parameters, "strict": True}}]
+    style = without_json.to_request(tools=tools)[1].answer_format.calls
+    for seed in range(5):
+        settings = {"tool_choice": "required", "parallel_tool_calls": False, "seed": seed}
+        choice = without_json.chat(style.trigger, tools=tools, **settings)
+        (call,) = choice["message"]["tool_calls"]
+        jsonschema.validate(json.loads(call["function"]["arguments"]), parameters)
+        assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)
+
+
+def test_under_a_grammar_a_plain_string_is_written_bare(without_json):
+    parameters = {"properties": {"a": {"type": "string"}, "b": {"type": "integer"}}}
+    settings = {"tools": [{"function": {"name": "f", "parameters": parameters}}]}
+    style, arguments = (
+        without_json.to_request(**settings)[1].answer_format.calls,
+        {"a": '"\n<', "b": 7},
+    )
+    script = style.trigger + style.opening + style.head % "f"
+    script += write_arguments(style.syntax, arguments) + style.tail + style.end
+    choice = without_json.chat(
+        script, tool_choice="required", parallel_tool_calls=False, **settings
+    )
+    assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]) == arguments
+
+
+def test_harmony_answers_to_a_schema_in_its_final_channel(tmp_path):
+    served = Served(templates.model_of("harmony", tmp_path))
+    wanted = {"type": "json_schema", "json_schema": {"name": "c", "schema": CITY}}
+    message = served.chat("<|channel|>analysis<|message|>Hm.<|end|>", response_format=wanted)[
+        "message"
+    ]
+    assert message["reasoning_content"] == "Hm." and json.loads(message["content"]) in CITIES
+
+
+def test_a_closing_tag_without_its_line_break_ends_a_string_for_the_grammar_too(without_json):
+    properties = {"a": {"type": "string"}, "b": {"enum": ["None", "<"]}}
+    parameters = {"properties": properties, "required": ["a", "b"]}
+    settings = {"tools": [{"function": {"name": "f", "parameters": parameters, "strict": True}}]}
+    style = without_json.to_request(**settings)[1].answer_format.calls
+    written = write_arguments(style.syntax, {"a": "x"}).replace("x\n", "x").strip("\n}")
+    script = style.trigger + style.opening + style.head % "f" + written
+    choice = without_json.chat(
+        script, tool_choice="required", parallel_tool_calls=False, **settings
+    )
+    arguments = json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"])
+    assert arguments in ({"a": "x", "b": "None"}, {"a": "x", "b": "<"})

@@ -44,11 +44,16 @@ class Served:
         (prompt,) = self.to_request(**fields)[1].prompts
         return self.vocabulary.decode_with_offsets(prompt.tokens)[0]
 
+    def without_thinking(self, **fields):
+        """The choice, once any reasoning that cannot be turned off has ended."""
+        thinking = self.to_request(**fields)[1].answer_format.thinking
+        return self.chat(thinking.opening + thinking.closing if thinking else "", **fields)
+
     def chat(self, script="", **fields):
         """The choice, of a model that has begun by writing `script`."""
         body, request = self.to_request(**fields)
         (prompt,), begun = request.prompts, self.vocabulary.tokenizer.encode(script).ids
-        answer = self.cluster.submit(prompt.tokens, len(begun) + 400, "split", request.sampling)
+        answer = self.cluster.submit(prompt.tokens, len(begun) + 1200, "split", request.sampling)
         if begun:  # As after a preemption.
             answer.sample.output += begun
             self.cluster.router._retry(answer.sample, self.cluster.now)

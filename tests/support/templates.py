@@ -37,6 +37,65 @@ MISTRAL_NAMED = _MISTRAL.replace(
     "{{ c.function.arguments | tojson }}{% endfor %}",
 )
 
+
+def chat(call="", tools=True, between="", around=("", "")):
+    """`call` writes the function `f`. With none, the template drops calls."""
+    listed = "{% if tools %}<|start|>{{ tools | tojson }}<|end|>{% endif %}" * tools
+    calls = (
+        f"{{% if m.tool_calls %}}{around[0]}"
+        f"{{% for f in m.tool_calls | map(attribute='function') %}}"
+        f"{call}{{{{ '' if loop.last else {between!r} }}}}{{% endfor %}}{around[1]}{{% endif %}}"
+    )
+    return (
+        f"{listed}{{% for m in messages %}}<|start|>{{{{ m.role }}}}\n{{{{ m.content }}}}"
+        f"{calls if call else ''}<|end|>{{% endfor %}}<|start|>assistant"
+    )
+
+
+def each_argument(text):
+    return f"{{% for k, v in f.arguments | items %}}{text}{{% endfor %}}"
+
+
+NAME, ARGUMENTS = "{{ f.name }}", "{{ f.arguments | tojson }}"
+VALUE = "{{ v if v is string else v | tojson }}"
+CODER = chat(
+    f"<tool_call>\n<function={NAME}>\n"
+    + each_argument("<parameter={{ k }}>\n" + VALUE + "\n</parameter>\n")
+    + "</function>\n</tool_call>",
+    between="\n",
+)
+GLM = chat(
+    f"<tool_call>{NAME}"
+    + each_argument("<arg_key>{{ k }}</arg_key><arg_value>" + VALUE + "</arg_value>")
+    + "</tool_call>"
+)
+GEMMA = "{# <channel|> #}" + chat(
+    f"<|tool_call>call:{NAME}{{{{ '{{' }}}}"
+    + each_argument('{{ k }}:<|"|>{{ v }}<|"|>')
+    + "}<tool_call|>"
+)
+DEEPSEEK_TOKENS = [f"<｜tool▁{each}｜>" for each in ("calls▁begin", "calls▁end", "sep")]
+DEEPSEEK_TOKENS += "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"
+DEEPSEEK = chat(
+    f"<｜tool▁call▁begin｜>{NAME}<｜tool▁sep｜>{ARGUMENTS}<｜tool▁call▁end｜>",
+    tools=False,
+    around=DEEPSEEK_TOKENS[:2],
+)
+DSML = chat(
+    f'<｜DSML｜invoke name="{NAME}">\n'
+    + each_argument('<｜DSML｜parameter name="{{ k }}" string="true">{{ v }}</｜DSML｜parameter>\n')
+    + "</｜DSML｜invoke>\n",
+    around=("<｜DSML｜function_calls>\n", "</｜DSML｜function_calls>"),
+)
+GRANITE = "{# <|start_of_role|> <|tool_call|> #}" + chat()
+PHI = chat(tools=False).replace(
+    "{{ m.content }}", "{{ m.content }}{% if m.tools %}<|tool|>{{ m.tools }}<|/tool|>{% endif %}"
+)
+HARMONY = chat(
+    f"{{% if loop.first %}}<|channel|>commentary to=functions.{NAME} <|constrain|>json<|message|>"
+    f"{ARGUMENTS}{{% endif %}}"
+)
+
 # The template, its control tokens, and its other tokens.
 FAMILIES = {
     "plain": (tiny.TEMPLATE, [], []),
@@ -45,11 +104,24 @@ FAMILIES = {
     "llama": (LLAMA, ["<|python_tag|>"], []),
     "mistral": (MISTRAL, ["[TOOL_CALLS]"], []),
     "mistral, named": (MISTRAL_NAMED, ["[TOOL_CALLS]", "[ARGS]"], []),
+    "coder": (CODER, [], ["<tool_call>", "</tool_call>"]),
+    "glm": (
+        GLM,
+        [],
+        [f"<{s}{tag}>" for tag in ("tool_call", "arg_key", "arg_value") for s in ("", "/")],
+    ),
+    "gemma": (GEMMA, ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"], []),
+    "deepseek": (DEEPSEEK, [], DEEPSEEK_TOKENS),
+    "dsml": (DSML, ["｜DSML｜"], []),
+    "granite": (GRANITE, ["<|tool_call|>"], []),
+    "phi": (PHI, ["<|tool|>", "<|/tool|>", "<|tool_call|>", "<|/tool_call|>"], []),
+    "harmony": (HARMONY, ["<|channel|>", "<|constrain|>", "<|message|>", "<|call|>"], []),
 }
 
 
 def model_of(family, folder):
     template, controls, added = FAMILIES[family]
     tokenizer = tiny.byte_tokenizer(controls, added)
-    settings = {"eos_token_id": tiny.END, "max_position_embeddings": 2048}
+    end = tokenizer.token_to_id("<|call|>") or tiny.END  # In harmony, <|end|> ends only a message.
+    settings = {"eos_token_id": end, "max_position_embeddings": 2048}
     return find(str(tiny.save_model(folder, tokenizer=tokenizer, template=template, **settings)))

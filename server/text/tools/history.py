@@ -1,76 +1,21 @@
-"""Tool call formats, and a tool prompt of our own for chat templates that have none."""
+"""Tools, calls and results in a conversation, for templates that would drop or refuse them."""
 
 import hashlib
-import json
 import secrets
-from dataclasses import dataclass, replace
-from itertools import groupby
+from collections import defaultdict, deque
+from itertools import chain, groupby
 from typing import Any
+
+from .arguments import dumps, write_arguments
+from .formats import CallFormat
 
 Json = dict[str, Any]
 
 # Mistral's templates refuse an id that is not nine letters and digits.
 _ID_LENGTH = 9
 
-
-@dataclass(frozen=True)
-class CallFormat:
-    """Calls are `trigger opening (head arguments tail) between (head arguments tail) end`."""
-
-    trigger: str
-    head: str  # With %s for the name.
-    tail: str
-    opening: str = ""
-    between: str | None = None  # None if the model makes one call at a time.
-    end: str = ""
-    markers: tuple[str, ...] = ()  # Beside the trigger, what may be a token of its own.
-    bare: bool = False  # A call that begins the answer needs no trigger.
-    is_known: bool = True  # The model was trained on it.
-
-
-_JSON_HEAD = '{"name": "%s", "arguments": '
-TAGGED = CallFormat(
-    "<tool_call>",
-    f"\n{_JSON_HEAD}",
-    "}\n</tool_call>",
-    between="\n<tool_call>",
-    markers=("</tool_call>",),
-)
-DEFAULT = replace(TAGGED, is_known=False)
-LLAMA = CallFormat("<|python_tag|>", '{"name": "%s", "parameters": ', "}", bare=True)
-MISTRAL_SPACED = CallFormat("[TOOL_CALLS]", _JSON_HEAD, "}", " [", ", ", "]")
-MISTRAL_LIST = CallFormat("[TOOL_CALLS]", _JSON_HEAD, "}", "[", ", ", "]")
-MISTRAL_NAMED = CallFormat(
-    "[TOOL_CALLS]", "%s[ARGS]", "", between="[TOOL_CALLS]", markers=("[ARGS]", "[CALL_ID]")
-)
-
-# The first of these that a template contains tells its format. None is a format that is not JSON.
-_SIGNATURES = (
-    ("[ARGS]", MISTRAL_NAMED),
-    ("[TOOL_CALLS] [", MISTRAL_SPACED),
-    ("[TOOL_CALLS]", MISTRAL_LIST),
-    ("<parameter=", None),
-    ("<arg_key>", None),
-    ("<tool_call>", TAGGED),
-    ("ipython", LLAMA),
-)
-
-_TOOL_PROMPT = """You can call these functions:
-<tools>
-%s
-</tools>
-To call one, write:
-<tool_call>
-{"name": <its name>, "arguments": <a JSON object>}
-</tool_call>
-Its result will come back between <tool_response> and </tool_response>."""
-
-
-def format_of(template: str) -> CallFormat | None:
-    """None if the template does not know tools, or has them called in a way that we cannot read."""
-    if "tools" not in template:
-        return None
-    return next((found for signature, found in _SIGNATURES if signature in template), None)
+_TOOL_PROMPT = "You can call these functions:\n<tools>\n%s\n</tools>\nTo call one, write:\n%s"
+_RESULT_PROMPT = "\nIts result will come back between <tool_response> and </tool_response>."
 
 
 def new_call_id() -> str:
@@ -92,31 +37,85 @@ def with_short_ids(messages: list[Json]) -> list[Json]:
     return [change(message) for message in messages]
 
 
-def with_tools_as_text(messages: list[Json], tools: list[Json]) -> list[Json]:
-    """Tools, calls and results as plain text, in the DEFAULT format, for any template."""
+def with_single_calls(messages: list[Json]) -> list[Json]:
+    """A message for each call, followed by that call's result."""
+    turns: list[tuple[Json, list[Json]]] = []  # Each message, and the results that follow it.
+    for message in messages:
+        if message["role"] == "tool" and turns:
+            turns[-1][1].append(message)
+        else:
+            turns.append((message, []))
+    single: list[Json] = []
+    for message, results in turns:
+        calls = message.get("tool_calls", [])
+        ids = {call["id"] for call in calls}
+        # A client may send results in any order, for only some calls, or with ids of its own.
+        by_id: defaultdict[str | None, deque[Json]] = defaultdict(deque)
+        for result in results:
+            by_id[id if (id := result.get("tool_call_id")) in ids else None].append(result)
+        single += [] if calls else [message]
+        for at, call in enumerate(calls):
+            base = {"role": "assistant", "content": ""} if at else message
+            single.append(base | {"tool_calls": [call]})
+            if own := by_id.get(call["id"]) or by_id.get(None):
+                single.append(own.popleft())
+        single += chain.from_iterable(by_id.values())
+    return single
+
+
+def with_calls_as_text(messages: list[Json], calls: CallFormat) -> list[Json]:
+    def change(message: Json) -> Json:
+        message = dict(message)
+        if not (made := message.pop("tool_calls", None)):
+            return message
+        functions = (call["function"] for call in made)
+        texts = [
+            calls.head % each["name"] + write_arguments(calls.syntax, each["arguments"])
+            for each in functions
+        ]
+        return message | {
+            "content": "\n".join(filter(None, [message["content"], _whole(calls, texts)]))
+        }
+
+    return [change(message) for message in messages]
+
+
+def with_results_as_text(messages: list[Json]) -> list[Json]:
     plain: list[Json] = []
     for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
             results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in run)
-            plain.append({"role": "user", "content": "\n".join(results)})
-        else:
-            plain += map(_with_calls_as_text, run)
-    if tools:
-        prompt = _TOOL_PROMPT % "\n".join(_dumps(tool["function"]) for tool in tools)
-        first = plain[0]  # Not a new system message, which some templates refuse.
-        before, after = prompt, first["content"]
-        if first["role"] == "system":
-            before, after = after, before
-        plain[0] = first | {"content": f"{before}\n\n{after}"}
+            run = [{"role": "user", "content": "\n".join(results)}]
+        plain += run
     return plain
 
 
-def _with_calls_as_text(message: Json) -> Json:
-    message = dict(message)
-    calls = message.pop("tool_calls", [])
-    texts = [f"<tool_call>\n{_dumps(call['function'])}\n</tool_call>" for call in calls]
-    return message | {"content": "\n".join(filter(None, [message["content"], *texts]))}
+def with_tools_as_text(
+    messages: list[Json], tools: list[Json], calls: CallFormat, has_text_results: bool
+) -> list[Json]:
+    first, *rest = messages
+    functions = [tool["function"] for tool in tools]
+    if calls.tools_field:
+        system = first if first["role"] == "system" else {"role": "system", "content": ""}
+        others = rest if system is first else messages
+        return [system | {calls.tools_field: dumps(functions)}, *others]
+    arguments = "<a JSON object>"
+    if calls.syntax:
+        arguments = write_arguments(calls.syntax, {"PARAMETER": "VALUE"})
+    name = "NAME" if calls.syntax else "<its name>"
+    head = calls.head.replace('"%s"', "%s") if calls.is_json else calls.head
+    prompt = _TOOL_PROMPT % (
+        "\n".join(map(dumps, functions)),
+        _whole(calls, [head % name + arguments]),
+    )
+    prompt += _RESULT_PROMPT * has_text_results
+    # Not in a new system message, which some templates refuse.
+    texts = (first["content"], prompt) if first["role"] == "system" else (prompt, first["content"])
+    return [first | {"content": "\n\n".join(texts)}, *rest]
 
 
-def _dumps(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _whole(calls: CallFormat, texts: list[str]) -> str:
+    """Join calls as the model writes them. Each text is a call's head and arguments."""
+    between = f"\n{calls.trigger}" if calls.between is None else calls.between
+    joined = between.join(text + calls.tail for text in texts)
+    return calls.trigger + calls.opening + joined + calls.end

@@ -1,0 +1,162 @@
+"""A call's arguments, between JSON and a family's own syntax. Readers give JSON as they go."""
+
+import json
+from typing import Any
+
+import msgspec
+import regex
+
+from ....grammar.arguments import alternatives, is_text, type_of
+from ....grammar.messages import Quotes, Syntax, Tags
+from ..scanner import Reading, Scanner, Sink, loosely
+
+Json = dict[str, Any]
+
+_FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}  # As Jinja prints them.
+_OPEN_STRING = r'"(?:[^"\\\n]|\\.)*+'
+_ENDS_IN_JSON_STRING = regex.compile(
+    rf'(?:[\s\d{{}}\[\],:.+\-eE]|true|false|null|{_OPEN_STRING}")*+{_OPEN_STRING}'
+)
+
+
+def dumps(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def write_arguments(syntax: Syntax | None, arguments: object) -> str:
+    match syntax, arguments:
+        case Tags() as tags, dict(members):
+            return "".join(_as_element(tags, key, value) for key, value in members.items())
+        case Quotes(quote), dict():
+            return _with_quotes(quote, arguments)
+    return dumps(arguments)
+
+
+def read_arguments(
+    scanner: Scanner, syntax: Syntax | None, schema: Json, stop: str, sink: Sink
+) -> Reading[bool]:
+    """False if the text ends first, or `stop` matches outside a string."""
+    if isinstance(syntax, Quotes):
+        return (yield from _read_quoted(scanner, syntax.quote, stop, sink))
+    if isinstance(syntax, Tags) and not (yield from scanner.take(r"\s*+(?=\{)")):
+        return (yield from _read_tags(scanner, syntax, schema, sink))
+    return (yield from read_object(scanner, stop, sink))
+
+
+def read_object(scanner: Scanner, stop: str, sink: Sink, depth: int = 0) -> Reading[bool]:
+    """JSON, up to the brace that closes it. `depth` braces are open already."""
+    while found := (yield from scanner.until(f'[{{}}"]|(?P<stop>{stop})', sink)):
+        if found["stop"]:
+            scanner.put_back(found[0])
+            break
+        sink(found[0])
+        if found[0] == '"':
+            yield from _read_json_string(scanner, sink)
+        elif not (depth := depth + (1 if found[0] == "{" else -1)):
+            return True
+    return False
+
+
+def _read_json_string(scanner: Scanner, sink: Sink) -> Reading[None]:
+    while found := (yield from scanner.until(r'(?s)\\.|"', sink)):
+        sink(found[0])
+        if found[0] == '"':
+            return
+
+
+def _read_bare_string(scanner: Scanner, closing: str, sink: Sink) -> Reading[None]:
+    sink('"')
+    if (yield from scanner.until(closing, lambda text: sink(dumps(text)[1:-1]))):
+        sink('"')
+
+
+def _read_tags(scanner: Scanner, tags: Tags, schema: Json, sink: Sink) -> Reading[bool]:
+    key, properties = r"(?P<key>[^<>\n\"]{1,256}+)", schema.get("properties")
+    opening = loosely(tags.before, s=key)
+    if tags.before_json:
+        opening = f"(?P<string>{opening})|{loosely(tags.before_json, s=key)}"
+    # A line break beside a tag is the format's, and any other whitespace the value's.
+    closing = r"\n?" * tags.after.startswith("\n") + loosely(tags.after)
+    separator = ""
+    sink("{")
+    while found := (yield from scanner.take(rf"\s*+(?:{opening})")):
+        sink(f"{separator}{dumps(found['key'])}: ")
+        separator = ", "
+        if tags.before.endswith("\n"):
+            yield from scanner.take(r"\n")
+        own = properties.get(found["key"]) if isinstance(properties, dict) else None
+        allowed = [{}] if tags.before_json else alternatives(own, schema)
+        is_string = is_text(allowed) and all(type_of(each) == "string" for each in allowed)
+        if is_string or found.groupdict().get("string"):
+            yield from _read_bare_string(scanner, closing, sink)
+        else:
+            yield from _read_typed(scanner, closing, allowed, sink)
+    if scanner.ended:
+        scanner.held = ""  # Part of a tag.
+        return False
+    sink("}")
+    return True
+
+
+def _read_typed(scanner: Scanner, closing: str, allowed: list[Json], sink: Sink) -> Reading[None]:
+    pieces: list[str] = []
+    while found := (yield from scanner.until(closing, pieces.append)):
+        if is_text(allowed) or not _ENDS_IN_JSON_STRING.fullmatch("".join(pieces)):
+            sink(_typed("".join(pieces), allowed))
+            return
+        pieces.append(found[0])
+
+
+def _read_quoted(scanner: Scanner, quote: str, stop: str, sink: Sink) -> Reading[bool]:
+    depth, closing = 0, regex.escape(quote)
+    marks = rf"{closing}|[{{}}\[\],:]|(?P<stop>{stop})"
+    while found := (yield from scanner.until(marks, (pieces := []).append)):
+        mark, word = found[0], "".join(pieces).strip()
+        if found["stop"]:
+            scanner.put_back(mark)
+            break
+        if word:
+            sink(dumps(word) if mark == ":" else _typed(word, [{}]))
+        if mark == quote:
+            yield from _read_bare_string(scanner, closing, sink)
+            continue
+        sink(f"{mark} " if mark in ",:" else mark)
+        if not (depth := depth + (mark in "{[") - (mark in "}]")):
+            return True
+        if (yield from scanner.take(r'\s*+"')):
+            sink('"')
+            yield from _read_json_string(scanner, sink)
+    return False
+
+
+def _typed(text: str, allowed: list[Json]) -> str:
+    """As JSON. `42` is a string where the schema allows one, and no number."""
+    literal = _FROM_PYTHON.get(text.strip(), text.strip())
+    try:
+        kind = type_of({"const": msgspec.json.decode(literal)})
+    except (msgspec.DecodeError, RecursionError):
+        return dumps(text)
+    types = set(map(type_of, allowed))
+    if is_text(allowed):
+        types.remove("string")  # Its quotes would be part of it.
+    elif "string" not in types or None in types:
+        return literal
+    return literal if kind in types or (kind == "integer" and "number" in types) else dumps(text)
+
+
+def _as_element(tags: Tags, key: str, value: object) -> str:
+    if isinstance(value, str):
+        return tags.before % key + value + tags.after
+    return (tags.before_json or tags.before) % key + dumps(value) + tags.after
+
+
+def _with_quotes(quote: str, value: object) -> str:
+    match value:
+        case str():
+            return quote + value + quote
+        case list():
+            return f"[{','.join(_with_quotes(quote, each) for each in value)}]"
+        case dict():
+            members = (f"{key}:{_with_quotes(quote, value[key])}" for key in sorted(value))
+            return f"{{{','.join(members)}}}"
+    return dumps(value)
