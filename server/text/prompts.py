@@ -50,9 +50,7 @@ class PromptEncoder:
         check_length: Callable[[int], None] = lambda _: None,
     ) -> tuple[list[int], AnswerFormat]:
         """Only the template can write special tokens: in a request, their names stay text."""
-        template, for_tools = map(self._templates.get, ("default", "tool_use"))
-        if tools and for_tools and (for_tools.calls.is_known or not template):
-            template = for_tools
+        template = self._templates.get("tool_use" if tools else "", self._templates.get("default"))
         if not template:
             message = "This model has no chat template. Use /v1/completions, or --chat-template."
             raise ApiError(400, message, code="unsupported_parameter", param="messages")

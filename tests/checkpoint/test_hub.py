@@ -22,7 +22,7 @@ def answer(name):
         model = find(name, commit or find(name).revision)  # As the router does, and then a worker.
         weights = model.identity["weights"]
         names = [path.name for path in model.weight_files()]
-        return [weights, *names] if commit else names + list(load_templates(model, None))
+        return [weights, *names] if commit else names + list(load_templates(model, None, None))
     except CheckpointError as error:
         return str(error)
 

@@ -19,7 +19,7 @@ TOOL_USE = "additional_chat_templates/tool_use.jinja"
 
 
 def template(name):
-    calls = "{# tools <tool_call> #}"  # So that the tools are left to the template.
+    calls = "{# <tool_call> #}{{ tools or '' }}"  # So that the tools are left to the template.
     return name + calls + "{{ bos_token }}{{ messages[0].content }}{{ eos_token }}{{ own_token }}"
 
 

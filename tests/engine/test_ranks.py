@@ -31,9 +31,8 @@ MODELS = {
         "num_experts": 3,
         "num_experts_per_tok": 2,
     },
-    "stacked experts": tiny.GRANITE
-    | {"family": "granitemoe", "intermediate_size": 72, "num_local_experts": 3},
     "one KV head": {"num_key_value_heads": 1, "tie_word_embeddings": True, "num_hidden_layers": 1},
+    "stacked experts": tiny.GRANITE | {"family": "granitemoe", "num_local_experts": 3},
 }
 
 

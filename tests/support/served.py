@@ -32,7 +32,8 @@ class Served:
         prompts = PromptEncoder(model, self.vocabulary, template)
         grammars = GrammarBuilder(self.vocabulary)
         self.preprocessor = Preprocessor(self.vocabulary, prompts, grammars, 2048)
-        self.cluster = Cluster(model, context=model.config.context)
+        self._context = model.config.context
+        self.cluster = Cluster(model, context=self._context)
 
     def to_request(self, kind=ChatBody, **fields):
         body = kind.parse(
@@ -53,7 +54,8 @@ class Served:
         """The choice, of a model that has begun by writing `script`."""
         body, request = self.to_request(**fields)
         (prompt,), begun = request.prompts, self.vocabulary.tokenizer.encode(script).ids
-        answer = self.cluster.submit(prompt.tokens, len(begun) + 1200, "split", request.sampling)
+        limit = min(len(begun) + 1200, self._context - len(prompt.tokens))
+        answer = self.cluster.submit(prompt.tokens, limit, "split", request.sampling)
         if begun:  # As after a preemption.
             answer.sample.output += begun
             self.cluster.router._retry(answer.sample, self.cluster.now)

@@ -76,7 +76,8 @@ def test_a_request_has_an_id_and_one_line_in_the_log_without_its_text(server):
     reply = server.http.post(f"{CHAT}?private", json=ASKED, headers={"X-Request-Id": "mine-1"})
     assert reply.headers["X-Request-Id"] == "mine-1"
     odd = server.http.get("/private%0Aline", headers={"X-Request-Id": "private words"})
-    wait_for(lambda: odd.headers["X-Request-Id"] in server.process.output())
+    ids = "mine-1", odd.headers["X-Request-Id"]  # A line is logged after its reply has left.
+    wait_for(lambda: all(each in server.process.output() for each in ids))
     (line,) = [line for line in server.process.output().splitlines() if "mine-1" in line]
     assert all(word in line for word in (CHAT, "200", "path=split", "queue=", "transfer="))
     assert "private" not in server.process.output()
