@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from twinpool.server.text.answer import AnswerFormat, AnswerParser
 from twinpool.server.text.tools import formats as tools
+from twinpool.server.text.tools.arguments import write_arguments
 
 THINK = tools.ThinkingFormat("<think>", "</think>")
 ARGUMENTS = '{"a": "}\\"</tool_call>", "b": {"c": [{}]}}'
@@ -115,7 +116,7 @@ def form(calls=tools.HERMES, **settings):
             '<｜DSML｜invoke name="g">\n</｜DSML｜invoke>\n</｜DSML｜function_calls>',
             [G[0], ("arguments", '{"a": "1", "b": 1}'), *G],
         ),
-        (form(tools.GRANITE), '<tool_call>[{"arguments": {}, "name": "g"}]', G),
+        (form(tools.GRANITE), '<tool_call>[{"arguments": {}, "name": "g"}]</tool_call>', G),
         (form(tools.GRANITE), '[{"name": "f", "arguments": @}]', F),
         (form(tools.GRANITE), '[{"name": "h"}]', [("content", '[{"name": "h"}]')]),
         (form(tools.GRANITE), '{"name": "f", "arguments": @}', F),
@@ -200,6 +201,19 @@ def test_a_bare_value_has_the_type_that_its_schema_gives(schema, text, value):
         shape, f"<tool_call>f<arg_key>a</arg_key><arg_value>{text}</arg_value></tool_call>"
     )
     assert json.loads(arguments) == {"a": value}
+
+
+@pytest.mark.parametrize("calls", [tools.QWEN3_CODER, tools.GLM45, tools.GLM47])
+@pytest.mark.parametrize("value", ['27"', '"hi', '["a'])
+@pytest.mark.parametrize("other", ["z", 'y"z'])
+def test_an_unmatched_quote_does_not_swallow_the_next_argument(calls, value, other):
+    arguments = {"a": value, "b": other}
+    text = calls.trigger + calls.head % "g" + write_arguments(calls.syntax, arguments) + calls.tail
+    assert (
+        read(form(calls), text)
+        == read(form(calls), [text])
+        == [G[0], ("arguments", json.dumps(arguments))]
+    )
 
 
 def test_a_bare_string_streams_before_it_is_closed():

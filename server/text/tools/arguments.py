@@ -15,7 +15,7 @@ Json = dict[str, Any]
 _FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}  # As Jinja prints them.
 _OPEN_STRING = r'"(?:[^"\\\n]|\\.)*+'
 _ENDS_IN_JSON_STRING = regex.compile(
-    rf'(?:[\s\d{{}}\[\],:.+\-eE]|true|false|null|{_OPEN_STRING}")*+{_OPEN_STRING}'
+    rf'(?=\s*["\[{{])(?:[\s\d{{}}\[\],:.+\-eE]|true|false|null|{_OPEN_STRING}")*+{_OPEN_STRING}'
 )
 
 
@@ -91,20 +91,28 @@ def _read_tags(scanner: Scanner, tags: Tags, schema: Json, sink: Sink) -> Readin
             yield from _read_bare_string(scanner, closing, sink)
         else:
             yield from _read_typed(scanner, closing, allowed, sink)
-    if scanner.ended:
-        scanner.held = ""  # Part of a tag.
+    if scanner.ended and regex.fullmatch(opening, scanner.held.lstrip(), partial=True):
+        scanner.held = ""  # At most a part of a tag.
         return False
     sink("}")
     return True
 
 
 def _read_typed(scanner: Scanner, closing: str, allowed: list[Json], sink: Sink) -> Reading[None]:
-    pieces: list[str] = []
-    while found := (yield from scanner.until(closing, pieces.append)):
-        if is_text(allowed) or not _ENDS_IN_JSON_STRING.fullmatch("".join(pieces)):
-            sink(_typed("".join(pieces), allowed))
-            return
-        pieces.append(found[0])
+    """The first closing tag ends the value, unless that lies in a string of well-formed JSON."""
+    if not (found := (yield from scanner.until(closing, (pieces := []).append))):
+        return
+    value, first_tag = "".join(pieces), found[0]
+    longer = [value]
+    while found and not is_text(allowed) and _ENDS_IN_JSON_STRING.fullmatch("".join(longer)):
+        longer.append(found[0])
+        found = yield from scanner.until(closing, longer.append)
+    if found and _kind_of("".join(longer)):
+        value = "".join(longer)
+    else:
+        rest = "".join(longer[1:]) + (found[0] if found else "")
+        scanner.put_back(rest.removeprefix(first_tag))
+    sink(_typed(value, allowed))
 
 
 def _read_quoted(scanner: Scanner, quote: str, stop: str, sink: Sink) -> Reading[bool]:
@@ -132,9 +140,7 @@ def _read_quoted(scanner: Scanner, quote: str, stop: str, sink: Sink) -> Reading
 def _typed(text: str, allowed: list[Json]) -> str:
     """As JSON. `42` is a string where the schema allows one, and no number."""
     literal = _FROM_PYTHON.get(text.strip(), text.strip())
-    try:
-        kind = type_of({"const": msgspec.json.decode(literal)})
-    except (msgspec.DecodeError, RecursionError):
+    if not (kind := _kind_of(literal)):
         return dumps(text)
     types = set(map(type_of, allowed))
     if is_text(allowed):
@@ -142,6 +148,14 @@ def _typed(text: str, allowed: list[Json]) -> str:
     elif "string" not in types or None in types:
         return literal
     return literal if kind in types or (kind == "integer" and "number" in types) else dumps(text)
+
+
+def _kind_of(text: str) -> str | None:
+    """Its JSON type, or None if it is not JSON."""
+    try:
+        return type_of({"const": msgspec.json.decode(text)})
+    except (msgspec.DecodeError, RecursionError):
+        return None
 
 
 def _as_element(tags: Tags, key: str, value: object) -> str:

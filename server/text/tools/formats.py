@@ -78,7 +78,8 @@ class CallFormat:
     @cached_property
     def closing_pattern(self) -> str:
         """Any of the tags that follow a call."""
-        return any_of(re.findall(r"<[^<>]+>|```", self.tail + self.end))
+        others = (trigger.replace("<", "</", 1) for trigger in self.other_triggers)
+        return any_of([*re.findall(r"<[^<>]+>|```", self.tail + self.end), *others])
 
 
 class ThinkingFormat(NamedTuple):
