@@ -58,18 +58,19 @@ class TorchBackend(EagerOps):
             qk_norm = self._floats[attention.qk_norm.parts]
             query, key = self._normed(query) * qk_norm[0], self._normed(key) * qk_norm[1]
         if attention.has_rope:
-            query, key = self._rotated(query), self._rotated(key)
+            cosine, sine = self._rope_cache[self._step.positions, None].chunk(2, dim=-1)
+            query, key = _rotated(query, cosine, sine), _rotated(key, cosine, sine)
         layer, window = attention.layer, attention.window
         return self._step(layer, query, key, value, window, attention.scale).flatten(1)
 
     def keep_outputs(self, x: Tensor) -> Tensor:
         return x[self._step.outputs]
 
-    def _rotated(self, heads: Tensor) -> Tensor:
-        cosine, sine = self._rope_cache[self._step.positions, None].chunk(2, dim=-1)
-        a, b = heads.chunk(2, dim=-1)
-        return torch.cat([a * cosine - b * sine, b * cosine + a * sine], dim=-1)
-
     def _begin(self, slices: Sequence[Slice]) -> None:
         torch.set_num_threads(self.cores)
         self._step: Any = PagedAttention(self.cache, slices)
+
+
+def _rotated(heads: Tensor, cosine: Tensor, sine: Tensor) -> Tensor:
+    a, b = heads.chunk(2, dim=-1)
+    return torch.cat([a * cosine - b * sine, b * cosine + a * sine], dim=-1)
