@@ -1,5 +1,6 @@
 """The worker processes that `serve` starts and keeps alive, and their shares of the machine."""
 
+import asyncio
 import dataclasses
 import logging
 import os
@@ -7,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate, cycle, islice, pairwise
@@ -35,6 +36,7 @@ _FIRST_DELAY, _LONGEST_DELAY = 0.25, 30.0  # Seconds before a restart; each is t
 _SETTLED_SECONDS = 2.0  # A worker that has served this long is not failing at start-up.
 _FROZEN_SECONDS = 10.0  # A worker that the router dropped has this long to rejoin, or is killed.
 _STOP_SECONDS = 7.0  # How long a stopping worker may go on writing to the disk cache.
+_STRAGGLER_SECONDS = 5.0  # Workers that fail to start for one cause do so within this time.
 # These variables are meant for workers that are started by hand.
 _NOT_INHERITED = {f"TWINPOOL_{field.name.upper()}" for field in dataclasses.fields(WorkerOptions)}
 
@@ -133,6 +135,27 @@ class WorkerProcess:
         if self._share.busy_file:
             with suppress(OSError), open(self._share.busy_file, "r+b") as flags:
                 os.pwrite(flags.fileno(), b"\0", self._share.index)
+
+
+async def start_failure(
+    children: list[WorkerProcess], joined: Callable[[], Collection[int]]
+) -> str | None:
+    """If any has exited, the reason of the first in the list that does, and not of the quickest.
+
+    That is a prefill worker's, if it has one. Its steps are the largest, so the memory limit that
+    it names is enough for the others too.
+    """
+
+    def exited() -> list[WorkerProcess]:
+        return [child for child in children if child.process.poll() is not None]
+
+    deadline = time.monotonic() + _STRAGGLER_SECONDS
+    while failed := exited():
+        earlier = children[: children.index(failed[0])]
+        if all(child.process.pid in joined() for child in earlier) or time.monotonic() > deadline:
+            return failed[0].exit_reason()
+        await asyncio.sleep(0.05)
+    return None
 
 
 def divide(cores: list[int], pools: list[PoolName], memory: int, busy_file: str) -> list[Share]:

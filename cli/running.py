@@ -28,7 +28,7 @@ from ..server.routing.placement import NEEDS, PATHS, serves, usual_placement
 from ..server.routing.shards import held_share
 from ..worker.budget import size_text
 from ..worker.machine.addresses import dialled
-from .children import LocalWorkers, WorkerProcess, start_workers
+from .children import LocalWorkers, WorkerProcess, start_failure, start_workers
 from .failure import StartError
 from .logs import announce
 from .systemd import notify_ready
@@ -135,9 +135,8 @@ async def _watch(
         return {worker.info.pid for worker in router.registry.workers.values()}
 
     while not (router.started and all(child.process.pid in joined() for child in children)):
-        for child in children:
-            if child.process.poll() is not None:
-                raise StartError(child.exit_reason())
+        if reason := await start_failure(children, joined):
+            raise StartError(reason)
         await asyncio.sleep(_WATCH_SECONDS)
     if accepts_others:
         announce("Waiting for workers. " * (not children) + _how_to_join(router))

@@ -26,7 +26,8 @@ PROCESS_BYTES = 448 << 20  # Python 45 MB, torch's CUDA build 225; the rest is c
 _TRANSFORMERS_BYTES = 192 << 20
 _TOKENIZER_BYTES = 2048  # For each token of the vocabulary.
 _SCORES_BYTES = 48  # For each thread and token of context: attention's, for two models.
-_LIMIT_MARGIN = 16 << 20  # On a limit that we name: what others take varies from start to start.
+# On a limit that we name. What the router takes varies by 15 MB, and a health check adds 10.
+_LIMIT_MARGIN = 48 << 20
 
 ROLE_NAMES = {"target": "the model", "drafter": "the draft model"}
 

@@ -82,7 +82,7 @@ def test_the_limit_that_a_refusal_names_is_enough_from_an_empty_volume(
     stack.compose("up", "-d", "--no-deps", "router")
     enough = wanted_limit(last_words(stack, "prefill"))
 
-    stack.settings["PREFILL_MEMORY_LIMIT"] = enough - 17 * MIB  # Just past its margin.
+    stack.settings["PREFILL_MEMORY_LIMIT"] = enough - 49 * MIB  # Just past its margin.
     assert wanted_limit(last_words(stack, "prefill")) == enough
 
     stack.settings |= {"PREFILL_MEMORY_LIMIT": enough, "DECODE_MEMORY_LIMIT": enough}
@@ -127,6 +127,7 @@ def test_serve_divides_one_limit_among_its_processes(stack):
     stack.compose("run", "--rm", "secret")
     refused = serve("1g")
     assert docker("wait", refused, timeout=200) == "1"
+    assert "the prefill pool needs" in docker("logs", refused)  # It needs more than decode.
     enough = wanted_limit(docker("logs", refused))
     docker("rm", refused)
     container = serve(enough)

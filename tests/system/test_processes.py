@@ -149,7 +149,7 @@ def test_it_serves_without_the_calls_that_only_linux_has(target, tmp_path):
         (["not a name"], "check the name"),
         (["{target}", "--draft-model", SMALL], "another vocabulary"),
         (["{target}", "--port", "{busy}"], "choose another --port"),
-        (["{target}", "--prefill-memory", "1KiB", "--decode-memory", "1KiB"], "raise --"),
+        (["{target}", "--prefill-memory", "1KiB", "--decode-memory", "1KiB"], "raise --prefill"),
         (["{target}", "--max-context", "999"], "lower --max-context"),
         (["{target}", "--decode-memory", "100TiB"], "lower --decode-memory"),
         (["{target}", "--trace", "/nowhere/trace.json"], "give --trace another file"),

@@ -79,7 +79,7 @@ def test_a_limit_that_is_too_small_names_one_that_works(chosen, neighbours):
     enough = parse_size(re.search(r"needs one of (\S+)", str(error.value))[1])
     assert fit(PREFILL, models, None, under(enough, chosen, neighbours)).context >= 1024
     with pytest.raises(BudgetError):
-        fit(PREFILL, models, None, under(enough - GIB // 50, chosen, neighbours))
+        fit(PREFILL, models, None, under(enough - GIB // 20, chosen, neighbours))
 
 
 @pytest.mark.parametrize("prefill", [INT8, Storage("torch", "bfloat16")])
