@@ -9,7 +9,7 @@ namespace {
 void norm(const float* row, const float* weight, float epsilon, int width, float* out) {
     Floats squares{};
     for (int first = 0; first < width; first += kDepth) {
-        Span x = span_of(row, first, width);
+        const Span x(row, first, width);
         for (int i = 0; i < kDepth; i += kLanes) squares += load(x.at + i) * load(x.at + i);
     }
     float inverse = 1 / sqrtf(total(squares) / width + epsilon);
@@ -18,12 +18,12 @@ void norm(const float* row, const float* weight, float epsilon, int width, float
 
 void swiglu(const float* gate_up, int width, float* out) {
     for (int first = 0; first < width; first += kDepth) {
-        Span gates = span_of(gate_up, first, width), x = span_of(gate_up + width, first, width);
+        Span gates(gate_up, first, width), x(gate_up + width, first, width);
         for (int i = 0; i < kDepth; i += kLanes) {
             Floats gate = load(gates.at + i);
             store(x.at + i, gate / (1 + exponential(-gate)) * load(x.at + i));
         }
-        store_span(x, out, first, width);
+        x.write(out, first, width);
     }
 }
 
@@ -65,11 +65,12 @@ void quantize_inputs(const float* row, const int32_t* order, const Layout& layou
                      int stride) {
     with_codes(layout.format.codes, [&]<Codes C>() {
         for (int first = 0; first < layout.inputs; first += kDepth, out += stride) {
-            Span span = span_of(row, first, layout.inputs);
+            Span span(row, first, layout.inputs);
             for (int i = 0; order && i < least(kDepth, layout.inputs - first); i++) {
                 span.at[i] = row[order[first + i]];
             }
-            quantize_span<C>(C.is_rotated() ? rotated(span) : span, *out);
+            if (C.is_rotated()) rotate(span);
+            quantize_span<C>(span, *out);
         }
     });
 }

@@ -65,7 +65,8 @@ void quantize_weights(const float* weights, int first_row, int rows, const Layou
                 uint8_t* scales = PanelScales(layout, matrix, panel).scales + 2 * column;
                 for (int i = 0; i < layout.depth(); i++, cell.advance()) {
                     uint8_t codes[kDepth];
-                    const Span span = rotated(span_of(weights, i * kDepth, layout.inputs));
+                    Span span(weights, i * kDepth, layout.inputs);
+                    rotate(span);
                     const float scale = round_to_codes<C.bits>(span, codes) / kDepth;
                     cell.put(codes, column);
                     store(scales + i * layout.block_scales(),
@@ -125,7 +126,8 @@ void dequantize(const Weights& weights, int row, float* out) {
                     span.at[i] += scales.offsets[i / C.group][column];
                 }
             }
-            store_span(C.is_rotated() ? rotated(span) : span, out, depth * kDepth, layout.inputs);
+            if (C.is_rotated()) rotate(span);
+            span.write(out, depth * kDepth, layout.inputs);
         }
     });
 }

@@ -10,35 +10,55 @@
 namespace twinpool {
 namespace {
 
-// The part of a row that meets one cell.
+// The part of a row that meets one cell. It is never copied as a whole: a compiler does that in
+// pieces of 16 bytes, and a wider load then stalls until those have reached the cache.
 struct alignas(kLine) Span {
     float at[kDepth];
+
+    Span() = default;
+    Span(const Span&) = delete;
+
+    // From `first` on, padded with zeros past the row's end.
+    ALWAYS_INLINE Span(const float* row, int first, int width) {
+        if (width - first >= kDepth) {
+            UNROLLED for (int i = 0; i < kDepth; i += kLanes) store(at + i, load(row + first + i));
+        } else {
+            memset(at, 0, sizeof at);
+            memcpy(at, row + first, (width - first) * sizeof(float));
+        }
+    }
+
+    ALWAYS_INLINE void write(float* row, int first, int width) const {
+        if (width - first >= kDepth) {
+            UNROLLED for (int i = 0; i < kDepth; i += kLanes) store(row + first + i, load(at + i));
+        } else {
+            memcpy(row + first, at, (width - first) * sizeof(float));
+        }
+    }
 };
 
-// The span that begins at `first`, padded with zeros past the row's end.
-ALWAYS_INLINE Span span_of(const float* row, int first, int width) {
-    if (width - first >= kDepth) return load<Span>(row + first);
-    Span span{};
-    memcpy(span.at, row + first, (width - first) * sizeof(float));
-    return span;
-}
-
-ALWAYS_INLINE void store_span(const Span& span, float* row, int first, int width) {
-    if (width - first >= kDepth) return store(row + first, span);
-    memcpy(row + first, span.at, (width - first) * sizeof(float));
+// The steps of the Hadamard transform whose pairs lie within one vector.
+template <int Apart = 1>
+ALWAYS_INLINE Floats butterflies(Floats values) {
+    const Words signs = Words(lane_numbers()) / Apart << 31;
+    values = swapped<Apart>(values) + Floats(Words(values) ^ signs);
+    if constexpr (2 * Apart < kLanes) values = butterflies<2 * Apart>(values);
+    return values;
 }
 
 // Lengthens the span by sqrt(kDepth); the weights' scales take that back for both sides.
-ALWAYS_INLINE Span rotated(Span span) {
-    UNROLLED for (int size = 1; size < kDepth; size *= 2) {
-        Span next;
-        for (int i = 0; i < kDepth / 2; i++) {
-            next.at[i] = span.at[2 * i] + span.at[2 * i + 1];
-            next.at[i + kDepth / 2] = span.at[2 * i] - span.at[2 * i + 1];
+ALWAYS_INLINE void rotate(Span& span) {
+    constexpr int kVectors = kDepth / kLanes;
+    Floats x[kVectors];
+    UNROLLED for (int v = 0; v < kVectors; v++) x[v] = butterflies(load(span.at + v * kLanes));
+    UNROLLED for (int apart = 1; apart < kVectors; apart *= 2) {
+        UNROLLED for (int v = 0; v < kVectors; v++) {
+            if (v & apart) continue;
+            const Floats a = x[v], b = x[v + apart];
+            x[v] = a + b, x[v + apart] = a - b;
         }
-        span = next;
     }
-    return span;
+    UNROLLED for (int v = 0; v < kVectors; v++) store(span.at + v * kLanes, x[v]);
 }
 
 // Never zero: we divide by the scales that come of it.

@@ -78,10 +78,19 @@ ALWAYS_INLINE float total(Floats values) {
     return sum;
 }
 
+// Each lane takes the value of the one whose number differs in this bit.
+template <int Bit>
+ALWAYS_INLINE Floats swapped(Floats values) {
+    Floats result{};
+    UNROLLED for (int lane = 0; lane < kLanes; lane++) result[lane] = values[lane ^ Bit];
+    return result;
+}
+
+template <int Bit = kLanes / 2>
 ALWAYS_INLINE float peak(Floats values) {
-    float best = values[0];
-    for (int lane = 1; lane < kLanes; lane++) best = most(best, float(values[lane]));
-    return best;
+    values = most(values, swapped<Bit>(values));
+    if constexpr (Bit > 1) return peak<Bit / 2>(values);
+    return values[0];
 }
 
 #if defined(ANY_AVX512)
