@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 # Raise when a message is added or changed. Peers of different versions refuse each other.
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 MAX_LOGPROBS = 20
 HEARTBEAT_SECONDS = 0.25
 
@@ -35,6 +35,7 @@ class Message(Struct, frozen=True, tag=True, array_like=True):
 class ModelName(Struct, frozen=True):
     name: str
     revision: str | None
+    in_transformers: bool = False  # Even if its family is native.
 
 
 class Tuning(Struct, frozen=True):
@@ -117,7 +118,7 @@ class WorkerInfo(Struct, frozen=True):
     target: dict[str, str] | None
     drafter: dict[str, str] | None
     kv_tokens: Annotated[int, Meta(ge=1, lt=2**40)] = 1  # That each model has room for.
-    token_bytes: Count = 0  # Of the target's KV.
+    token_bytes: Count = 0  # Of the target's KV, over all layers.
     speed: Speed = Speed()
     block_tokens: Annotated[int, Meta(ge=32, le=4096)] = 32
     ffn_shards: FfnShards | None = None
@@ -126,6 +127,9 @@ class WorkerInfo(Struct, frozen=True):
     prefill_only: bool = False  # It prefills for `split`, and decodes nothing.
     kv_dtype: Id = "float16"
     quantization: Id | None = None  # The checkpoint's own, such as Q4_K_M.
+    window: Count = 0  # Some of the target's layers keep only so many tokens.
+    window_token_bytes: Count = 0  # Their part of `token_bytes`.
+    short_context: Count = 0  # As the target's config has it.
 
 
 class Hello(Message, frozen=True):
@@ -179,6 +183,7 @@ class Heartbeat(Message, frozen=True):
     max_running: Positive | None = None  # Sequences that it has the time to decode at once.
     queued: list[Id] = []  # The attempts that wait to be admitted.
     pending_tokens: dict[Id, Count] = {}  # Of each prompt that it is prefilling.
+    windows_are_full: bool = False  # It has no room for another sequence's sliding windows.
 
 
 class Draining(Message, frozen=True):
@@ -334,7 +339,7 @@ class Reserved(Message, frozen=True):
 class Fetch(Message, frozen=True):
     id: Id
     tokens: TokenIds
-    salt: str
+    root_hash: bytes
     cached: Count
 
 
@@ -353,6 +358,7 @@ class KvChunk(Message, frozen=True):
     tokens: tuple[Count, Count]
     checksum: int
     data: memoryview
+    group: Count = 0  # Of the model's KV groups.
 
 
 class Handover(Message, frozen=True):

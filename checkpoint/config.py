@@ -2,9 +2,10 @@
 
 import json
 from dataclasses import dataclass, field, replace
-from math import gcd
+from functools import cached_property
+from math import gcd, inf
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from .quantization.format import WeightFormat
 
@@ -50,6 +51,41 @@ class KvSpec:
 
 
 @dataclass(frozen=True)
+class KvGroup:
+    """The layers that cache alike. They share a pool of blocks, and a sequence's block table."""
+
+    spec: KvSpec
+    layers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Glu:
+    """`gate * sigmoid(slope * gate + cubic * gate ** 3) * (up + shift)`. The default is SwiGLU."""
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = inf  # First, `gate` is clamped to it from above, and `up` from both sides.
+    shift: float = 0.0
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What differs among the models of one family, and means nothing to any other."""
+
+    has_qkv_bias: bool = False  # These three are GLM's.
+    has_qk_norm: bool = False
+    routed_scale: float = 1.0
+    keys_are_values: bool = False  # In Gemma 4's layers with no window, before their norms.
+
+
+class ListedTensor(NamedTuple):
+    name: str  # In transformers' modules.
+    use: Literal["table", "vector", "matrix"]
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     layers: int
     hidden_size: int
@@ -63,17 +99,30 @@ class ModelConfig:
     rope_theta: float = 0.0
     tied_head: bool = False
     end_tokens: frozenset[int] = frozenset()
-    family: str = "llama"  # transformers' `model_type`.
+    family: str = "llama"  # transformers' `model_type`, of the text model.
     rope_scaling: dict[str, Any] = field(default_factory=dict)  # Its `kind`, and its numbers.
+    rotary_share: float = 1.0  # Of each head, from its start.
+    local_rope_theta: float = 0.0  # If set, layers with a window have this one, and no scaling.
     windows: tuple[int, ...] = ()  # Each layer's sliding window. Zero or none is full attention.
+    global_kv: KvSpec | None = None  # Of the layers with no window, if their heads differ.
+    shared_kv_layers: int = 0  # So many last layers read the KV of the last one before, like them.
     nope_layers: tuple[int, ...] = ()  # Those without RoPE.
     embedding_multiplier: float = 1.0  # For Granite, this and `norm_epsilon` are not the file's.
     attention_scale: float | None = None  # Of its scores. None is 1 / sqrt(head_size).
+    attention_softcap: float = 0.0
     logits_multiplier: float = 1.0
+    logits_softcap: float = 0.0
+    glu: Glu = Glu()
     parameters: int = 0  # Counted only for a model that runs through transformers.
+    tensors: tuple[ListedTensor, ...] = field(default=(), repr=False)  # Likewise, listed.
     experts: int = 1  # In each layer, each `intermediate_size` wide. A dense layer is one expert.
     top_k: int = 1  # Experts that a token uses.
     norm_topk_prob: bool = True  # Whether the routing weights of a token's experts sum to one.
+    shared_sizes: tuple[int, ...] = ()  # In an MoE: the width of each layer's shared expert.
+    dense_layers: tuple[int, ...] = ()  # In an MoE: those that have only a shared expert.
+    wide_layers: int = 0  # In a dense model, so many last layers have twice `intermediate_size`.
+    per_layer_size: int = 0  # Of the embedding that each layer has for a token.
+    variant: Variant = Variant()
     quantization: Quantization | None = None
 
     @property
@@ -81,16 +130,27 @@ class ModelConfig:
         return not self.parameters
 
     @property
+    def short_context(self) -> int:
+        """With LongRoPE, a longer sequence has other angles from its first token on. Else zero."""
+        is_long = self.rope_scaling.get("kind") == "longrope"
+        return self.rope_scaling["original_max_position_embeddings"] if is_long else 0
+
+    @cached_property
+    def expert_layers(self) -> list[int]:
+        return [layer for layer in range(self.layers) if layer not in self.dense_layers]
+
+    @property
     def expert_parameters(self) -> int:
         """Of one expert, over all layers."""
-        return self.layers * 3 * self.hidden_size * self.intermediate_size
+        return 3 * self.hidden_size * sum(map(self.expert_size, self.expert_layers))
 
     @property
     def active_parameters(self) -> int:
         """The parameters that one token is multiplied by."""
-        attention = self.layers * 2 * (self.heads + self.kv_heads) * self.head_size
-        dense = (attention + self.vocab_size) * self.hidden_size
-        return dense + self.top_k * self.expert_parameters
+        queries = sum(self.heads * self.kv_spec(layer).head_size for layer in range(self.layers))
+        rows = 2 * queries + self.token_kv_numbers + 3 * sum(self.shared_sizes) + self.vocab_size
+        rows += 3 * self.layers * self.per_layer_size
+        return rows * self.hidden_size + self.top_k * self.expert_parameters
 
     @property
     def ffn_row_bytes(self) -> int:
@@ -100,32 +160,65 @@ class ModelConfig:
     @property
     def token_kv_numbers(self) -> int:
         """The numbers that one token adds to the KV cache, over all layers."""
-        return sum(2 * kv.heads * kv.head_size for kv in map(self.kv_spec, range(self.layers)))
+        return sum(2 * len(g.layers) * g.spec.heads * g.spec.head_size for g in self.kv_groups)
 
     @property
     def shards(self) -> int:
-        """How many expert shards there are. Expert `e` of layer `l` is shard `e * layers + l`, so
+        """How many expert shards there are. They count through `expert_layers` for each expert, so
         a range of shards is some layers of a dense model, and some experts of an MoE."""
-        return self.experts * self.layers
+        return self.experts * len(self.expert_layers)
 
     @property
     def tensor_sizes(self) -> list[int]:
         """The tensor-parallel sizes that divide the model. Several ranks may share a KV head."""
-        common = gcd(self.heads, self.hidden_size, self.intermediate_size)
+        common = gcd(self.heads, self.hidden_size, self.intermediate_size, *self.shared_sizes)
         sizes = (size for size in range(1, common + 1) if common % size == 0)
-        return [size for size in sizes if not (self.kv_heads % size and size % self.kv_heads)]
+        kv_heads = [group.spec.heads for group in self.kv_groups]
+        return [size for size in sizes if not any(n % size and size % n for n in kv_heads)]
 
     def per_rank(self, ranks: int) -> "ModelConfig":
         """The narrower model that each tensor-parallel rank runs."""
-        heads, kv_heads = self.heads // ranks, max(1, self.kv_heads // ranks)
-        intermediate_size = self.intermediate_size // ranks
-        return replace(self, heads=heads, kv_heads=kv_heads, intermediate_size=intermediate_size)
+        kv = self.global_kv
+        return replace(
+            self,
+            heads=self.heads // ranks,
+            kv_heads=max(1, self.kv_heads // ranks),
+            global_kv=kv and replace(kv, heads=max(1, kv.heads // ranks)),
+            intermediate_size=self.intermediate_size // ranks,
+            shared_sizes=tuple(size // ranks for size in self.shared_sizes),
+        )
+
+    def expert_size(self, layer: int) -> int:
+        return self.intermediate_size * (2 if layer >= self.layers - self.wide_layers else 1)
 
     def shard(self, layer: int, expert: int) -> int:
-        return expert * self.layers + layer
+        return expert * len(self.expert_layers) + self.expert_layers.index(layer)
+
+    def layer_and_expert(self, shard: int) -> tuple[int, int]:
+        expert, place = divmod(shard, len(self.expert_layers))
+        return self.expert_layers[place], expert
 
     def kv_spec(self, layer: int) -> KvSpec:
-        return KvSpec(self.kv_heads, self.head_size, self.windows[layer] if self.windows else 0)
+        window = self.windows[layer] if self.windows else 0
+        return (not window and self.global_kv) or KvSpec(self.kv_heads, self.head_size, window)
+
+    def stores_kv(self, layer: int) -> bool:
+        return layer < self.layers - self.shared_kv_layers
+
+    @cached_property
+    def kv_groups(self) -> list[KvGroup]:
+        """Full attention comes first."""
+        specs = [self.kv_spec(layer) for layer in range(self.layers) if self.stores_kv(layer)]
+        return [
+            KvGroup(spec, tuple(layer for layer, own in enumerate(specs) if own == spec))
+            for spec in sorted(set(specs), key=lambda spec: spec.window)
+        ]
+
+    def kv_place(self, layer: int) -> tuple[int, int]:
+        """The group whose KV a layer reads, and which of that group's layers."""
+        number = [group.spec for group in self.kv_groups].index(self.kv_spec(layer))
+        layers = self.kv_groups[number].layers
+        return number, layers.index(layer) if self.stores_kv(layer) else len(layers) - 1
 
 
 def read_json(path: Path) -> dict[str, Any]:

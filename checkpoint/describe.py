@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import transformers
 
+from .modules import tensors_of
+
 
 class _Unsupported(Exception):
     pass
@@ -46,6 +48,10 @@ def describe(raw: dict[str, Any]) -> dict[str, Any]:
         "windows": [window * (each == "sliding_attention") for each in kinds],
         "tied_head": model.get_input_embeddings().weight is model.get_output_embeddings().weight,
         "parameters": model.num_parameters(),
+        "tensors": [
+            (name, use, *((1, tensor.numel()) if use == "vector" else tensor.shape))
+            for name, use, tensor in tensors_of(model)
+        ],
     }
 
 

@@ -54,6 +54,12 @@ _METADATA_FILES = [
     ADAPTER,
     GPTQ_SETTINGS,
 ]
+_LATER_FIELDS = (  # Of `ModelConfig`; see `_identifying`.
+    *("nope_layers", "embedding_multiplier", "attention_scale", "logits_multiplier"),
+    *("rotary_share", "local_rope_theta", "global_kv", "shared_kv_layers", "attention_softcap"),
+    *("logits_softcap", "glu", "shared_sizes", "dense_layers", "wide_layers", "per_layer_size"),
+    "variant",
+)
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -82,9 +88,8 @@ class Checkpoint:
 
     def reader(self) -> TensorReader:
         files, quantization = self.weight_files(), self.config.quantization
-        if quantization:
-            return quantization.reader(files)
-        return ViewReader(self.name, SafetensorsReader(files), views_of(self.config))
+        stored = quantization.reader(files) if quantization else SafetensorsReader(files)
+        return ViewReader(self.name, stored, views_of(self.config))
 
     def tokenizer(self) -> Tokenizer:
         """A new instance, since callers change its settings."""
@@ -199,8 +204,20 @@ class GgufCheckpoint(Checkpoint):
         return self.parts
 
 
-def find(name: str, revision: str | None = None) -> Checkpoint:
-    """Open a folder, a GGUF file or a hub model. Its weights are not downloaded yet."""
+def find(name: str, revision: str | None = None, in_transformers: bool = False) -> Checkpoint:
+    """Open a folder, a GGUF file or a hub model. Its weights are not downloaded yet.
+
+    `in_transformers` leaves even a native family to transformers' modules.
+    """
+    found = _find(name, revision)
+    if not (in_transformers and found.config.is_native):
+        return found
+    if isinstance(found, GgufCheckpoint):
+        raise CheckpointError(f"{name} is a GGUF, which runs only natively; give no --model-impl")
+    return replace(found, config=read_config(found.name, found.folder, in_transformers))
+
+
+def _find(name: str, revision: str | None) -> Checkpoint:
     source, quant = gguf_names.split_quant(name)
     path = Path(source).expanduser()
     if revision is None:
@@ -238,7 +255,16 @@ def check_drafter(target: Checkpoint, drafter: Checkpoint) -> None:
     if drafter.identity["tokenizer"] == target.identity["tokenizer"]:
         return
     # A GGUF's identity has the tokens that files beside tokenizer.json add, and a folder's has not.
-    if drafter.tokenizer().get_vocab() != target.tokenizer().get_vocab():
+    size = min(target.config.vocab_size, drafter.config.vocab_size)
+
+    def tokens(checkpoint: Checkpoint) -> dict[int, str]:
+        """A GGUF spells SentencePiece's spaces out in the tokens that were added."""
+        vocabulary = checkpoint.tokenizer().get_vocab().items()
+        return {
+            id: t.replace(" ", "\N{LOWER ONE EIGHTH BLOCK}") for t, id in vocabulary if id < size
+        }
+
+    if tokens(drafter) != tokens(target):
         raise CheckpointError(
             f"{drafter.name} has another vocabulary than {target.name}; "
             "give --draft-model a model of the same family, or ngram"
@@ -307,7 +333,7 @@ def _is_damaged_download(path: Path) -> bool:
 def _identifying(config: ModelConfig) -> dict[str, object]:
     """A stored format: KV on disk is filed under its digest, so no key may change or go."""
     family = config.family if config.is_native else ""
-    added = "nope_layers", "embedding_multiplier", "attention_scale", "logits_multiplier"
+    plain = ModelConfig(0, 0, 0, 0, 0, 0, 0, 0)
     return {
         "layers": config.layers,
         "width": config.hidden_size,
@@ -331,7 +357,11 @@ def _identifying(config: ModelConfig) -> dict[str, object]:
         "picked": config.top_k,
         "shares_sum_to_one": config.norm_topk_prob,
         # A field that was added since counts only where it is set.
-        **{key: own for key in added if (own := getattr(config, key)) != getattr(ModelConfig, key)},
+        **{
+            key: own
+            for key in _LATER_FIELDS
+            if (own := getattr(config, key)) != getattr(plain, key)
+        },
     }
 
 

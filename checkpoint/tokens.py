@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 from llguidance import LLTokenizer
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers
 
+from . import words
 from .config import CheckpointError, read_json, read_text
 
 NAMED_TEMPLATES = "additional_chat_templates"
@@ -69,7 +70,16 @@ def read_tokenizer(name: str, folder: Path) -> Tokenizer:
     specials = [*named_tokens(folder).values(), *_unnamed_tokens(settings)]
     rest = [*sorted(older_ids, key=older_ids.__getitem__), *specials]
     tokenizer.add_tokens([AddedToken(t, special=t in specials) for t in rest if t not in known])
+    if read_json(folder / "config.json").get("model_type") == "mistral3":
+        _split_as_tekken(tokenizer)
     return tokenizer
+
+
+def _split_as_tekken(tokenizer: Tokenizer) -> None:
+    """Mistral Small 3.1's tokenizer.json lacks the pattern that it was trained with."""
+    steps = tokenizer.pre_tokenizer
+    if isinstance(steps, pre_tokenizers.Sequence) and isinstance(steps[0], pre_tokenizers.Split):
+        steps[0] = pre_tokenizers.Split(Regex(words.TEKKEN), "isolated")
 
 
 def named_tokens(folder: Path) -> dict[str, str]:

@@ -11,6 +11,7 @@ _SERVER = {
         "served-model-name",
         "chat-template",
         "tool-call-parser",
+        "model-impl",
         "precision",
         "max-context",
     ),

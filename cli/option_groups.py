@@ -182,6 +182,9 @@ class RouterOptions:
         option("Web pages that may call the API, with commas between, or *.", metavar="ORIGINS"),
     ] = ""
     no_prefix_cache: Annotated[bool, option("Disable prefix caching.")] = False
+    model_impl: Annotated[
+        o.ModelImplChoice, option("transformers runs even a native family in its modules.")
+    ] = "auto"
     precision: Annotated[
         o.PrecisionChoice, option("auto: int8 on CPUs or for a quantised model, else bfloat16.")
     ] = "auto"
@@ -224,6 +227,7 @@ class RouterOptions:
         default_drafter = o.DEFAULT_DRAFTER if model == o.DEFAULT_MODEL else "ngram"
         return RouterSettings(
             model=model,
+            in_transformers=self.model_impl == "transformers",
             draft_model=self.draft_model or default_drafter,
             path=None if self.path == "auto" else self.path,
             precision=None if self.precision == "auto" else self.precision,

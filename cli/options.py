@@ -24,6 +24,7 @@ ToolCallParserChoice = Literal[
     "glm45", "glm47", "granite", "hermes", "llama3_json", "mistral", "openai", "phi4_mini_json",
     "qwen3_coder",
 ]  # fmt: skip
+ModelImplChoice = Literal["auto", "transformers"]
 KvPrecisionChoice = Literal["auto", "int8"]
 
 

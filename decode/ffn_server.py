@@ -45,8 +45,10 @@ class FfnServer:
 
     def _accepted(self, ffn_model: FfnModel, message: FfnRequest) -> Rows | None:
         config, count = ffn_model.config, sum(count for _, count in message.groups)
-        shards = [config.shard(message.layer, expert) for expert, _ in message.groups]
-        is_held = message.layer < config.layers and all(s in ffn_model.shards for s in shards)
+        shards = (config.shard(message.layer, expert) for expert, _ in message.groups)
+        is_held = message.layer in config.expert_layers and all(
+            s in ffn_model.shards for s in shards
+        )
         is_full = self._queued_bytes > MOST_QUEUED_BYTES or len(self._tasks) >= MOST_QUEUED
         if not is_held or is_full or count > max_ffn_rows(config):
             return None

@@ -19,8 +19,9 @@ from ..bridge.messages import (
 )
 from ..engine.scheduler import Limits
 from ..engine.sequence import Kind, Sequence
+from ..kvcache.manager import BlockTable
 from ..kvcache.portable import BadKv
-from ..kvcache.prefix import extend_hashes, root_hash
+from ..kvcache.prefix import extend_hashes
 from ..worker.connector import Outgoing
 from ..worker.pool import Pool
 from ..worker.role import Role
@@ -40,6 +41,7 @@ class DecodeRole(Role):
     def __init__(self, worker: Worker) -> None:
         self._worker, self._connector = worker, worker.connector
         self._arrivals: dict[str, _Arrival] = {}
+        self._lent: dict[str, list[BlockTable]] = {}  # Held while they are sent, by attempt.
         self._ffn_server = FfnServer(worker.models.ffn_model, worker.transport, worker.tasks)
 
     def hear(self, peer: str, message: Message, now: float) -> None:
@@ -69,9 +71,9 @@ class DecodeRole(Role):
 
     def admitted(self, sequence: Sequence, now: float) -> None:
         if arrival := self._arrivals.get(sequence.id):
-            cache = self._worker.target.backend.cache
+            caches = self._worker.target.backend.caches
             lacking = range(sequence.computed, len(sequence.tokens))
-            self._connector.expect(sequence.id, cache, sequence.blocks, lacking)
+            self._connector.expect(sequence.id, caches, sequence.blocks, lacking)
             self._worker.send(arrival.peer, Reserved(sequence.id, sequence.computed), now)
 
     def end(self, id: str, now: float) -> None:
@@ -106,21 +108,17 @@ class DecodeRole(Role):
         engine, length = self._worker.models.target, len(fetch.tokens)
         if not engine or length > engine.context:
             return 0
-        blocks = engine.scheduler.blocks
-        hashes = extend_hashes([root_hash(fetch.salt)], fetch.tokens, length)
-        match = blocks.index.match(hashes, fetch.tokens, length)
-        wanted = match.blocks[fetch.cached // blocks.size :]
-        to_spare = blocks.free - len(engine.scheduler.running)
-        if match.length <= fetch.cached or sum(not blocks.is_held(b) for b in wanted) > to_spare:
-            return 0
-        blocks.share(wanted)
+        kv, hashes = engine.scheduler.kv, extend_hashes([fetch.root_hash], fetch.tokens, length)
+        match = kv.match(hashes, fetch.tokens, length)
         lacking = range(fetch.cached, match.length)
-        self._connector.send(Outgoing(fetch.id, peer, engine.backend.cache, match.blocks, lacking))
+        if not (lacking and (lent := kv.lend(match, fetch.cached, len(engine.scheduler.running)))):
+            return 0
+        self._lent[fetch.id] = lent
+        self._connector.send(Outgoing(fetch.id, peer, engine.backend.caches, match.tables, lacking))
         return match.length
 
     def _end_fetch(self, id: str) -> None:
-        sent, blocks = self._connector.sending[id], self._worker.target.scheduler.blocks
-        blocks.release(sent.blocks[sent.tokens.start // blocks.size :])
+        self._worker.target.scheduler.kv.release(self._lent.pop(id))
         self._connector.stop_sending(id)
 
 

@@ -8,6 +8,7 @@ import logging
 import os
 import platform
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import lcm
@@ -63,11 +64,14 @@ class Processor:
         return cls(best_isa(), cpu.Team(seats, busy), own, device, len(seats) - own)
 
 
+def _uneven_heads(config: ModelConfig, unit: int) -> str | None:
+    sizes = (group.spec.head_size for group in config.kv_groups if group.spec.head_size % unit)
+    return next((f"its heads have {n} numbers, and not a multiple of {unit}" for n in sizes), None)
+
+
 def quantization_obstacle(config: ModelConfig, device: str) -> str | None:
-    if not config.is_native:
-        return f"the architecture {config.family!r} runs through transformers"
-    if device == "cpu" and config.head_size % 16:
-        return f"its heads have {config.head_size} numbers, and not a multiple of 16"
+    if device == "cpu" and (fault := _uneven_heads(config, 16)):
+        return fault
     return "the device is mps" if device == "mps" else None
 
 
@@ -82,10 +86,9 @@ def storage_for(
     """Tuned kernels that have agreed with the reference on this device, or else the reference."""
     config, device = checkpoint.config, processor.device
     size = block_tokens or (cpu.BLOCK if device == "cpu" else _GPU_BLOCK_TOKENS)
-    if kv_precision and config.head_size % 4:
+    if kv_precision and (fault := _uneven_heads(config, 4)):
         raise CheckpointError(
-            f"{checkpoint.name} cannot have {kv_precision} KV: its heads have {config.head_size} "
-            "numbers, and not a multiple of 4; give no --kv-precision"
+            f"{checkpoint.name} cannot have {kv_precision} KV: {fault}; give no --kv-precision"
         )
     if config.quantization and precision in ("int6", "int4"):
         log.warning(
@@ -105,8 +108,12 @@ def storage_for(
     if device != "cpu":
         precision = precision or _gpu_default(config, device)
     precision = precision or ("float32" if obstacle else "int8")
-    if not config.is_native:
+    if not (config.is_native or precision in QUANTIZED):
         return storage_on("transformers", precision)
+    floats = sum(each.columns for each in config.tensors if each.use == "vector")
+    if floats > config.parameters / 20:
+        text = "%s holds %.0f%% of its weights in a way that our kernels cannot, so in floats."
+        log.warning(text, checkpoint.name, 100 * floats / config.parameters)
 
     tuned: list[Storage] = []
     if device.startswith("cuda"):
@@ -122,7 +129,8 @@ def storage_for(
         if not (fault := _fault_of(storage, config, processor)):
             return storage
         log.warning("The %s kernels are not used on %s: %s.", storage.kernels, device, fault)
-    return storage_on("torch", "bfloat16" if precision in QUANTIZED else precision)
+    plain = "torch" if config.is_native else "transformers"
+    return storage_on(plain, "bfloat16" if precision in QUANTIZED else precision)
 
 
 def _gpu_default(config: ModelConfig, device: str) -> Precision:
@@ -174,36 +182,44 @@ def _group_storage(
 
 
 def load_backend(
-    checkpoint: Checkpoint, storage: Storage, capacity: Capacity, blocks: int, processor: Processor
+    checkpoint: Checkpoint,
+    storage: Storage,
+    capacity: Capacity,
+    blocks: Sequence[int],
+    processor: Processor,
 ) -> Backend:
+    """`blocks` has a count for each KV group."""
     checkpoint = with_stored_head(checkpoint)
     config, threads = checkpoint.config, processor.own_cores
     if storage.is_packed:
         recipe = Recipe(config, storage.precision)
-        weights = map_packed(checkpoint, recipe, storage.kernels, recipe.model.weights())
-        cache = PagedCache(storage.kv_format(config), blocks, zeros)  # Once packing is over.
-        return CpuBackend(recipe, weights, cache, capacity, processor.team, storage.kernels)
+        weights = map_packed(checkpoint, recipe, storage.kernels, recipe.weights)
+        caches = _host_caches(config, storage, blocks)  # Once packing is over.
+        held = recipe, weights, caches, capacity, processor.team, storage.kernels
+        if config.is_native:
+            return CpuBackend(*held)
+        from .backends.modules.on_cpu import packed_backend
+
+        return packed_backend(checkpoint, *held)
     if processor.group and storage.ranks > 1:
         from .executors.ranks.backend import lead
 
         return lead(processor.group, threads, checkpoint, storage, capacity, blocks)
 
-    import torch
-
-    from ..kvcache.device import DeviceCache
-    from .backends.on_torch import tensor_backend
+    from .backends.on_torch import device_caches, tensor_backend
     from .quantization.tensors import Tensors
 
-    kv, device = storage.kv_format(config), torch.device(processor.device)
-    cache = DeviceCache(kv, blocks, storage.block_tokens, device, storage.dtype)
-    if storage.kernels == "transformers":
-        from .backends.modules import TransformersBackend
+    caches = device_caches(config, storage, blocks, processor.device)
+    if not config.is_native:
+        from .backends.modules.on_device import device_backend
 
-        backend = TransformersBackend(checkpoint, cache, threads)
-        if device.type == "cuda":
-            backend.use_our_kernel()
-        return backend
-    return tensor_backend(config, Tensors(checkpoint), storage, cache, capacity, threads)
+        return device_backend(checkpoint, storage.precision, caches, threads)
+    return tensor_backend(config, Tensors(checkpoint), storage, caches, capacity, threads)
+
+
+def _host_caches(config: ModelConfig, storage: Storage, blocks: Sequence[int]) -> list[PagedCache]:
+    formats = zip(storage.kv_formats(config), blocks, strict=False)
+    return [PagedCache(kv, count, zeros) for kv, count in formats]
 
 
 def load_ffn_backend(
@@ -250,20 +266,20 @@ def _fault_of(storage: Storage, config: ModelConfig, processor: Processor) -> st
 def _try(storage: Storage, config: ModelConfig, processor: Processor) -> None:
     import torch
 
-    from ..kvcache.device import DeviceCache
     from .backends import trial
+    from .backends.on_torch import device_caches
     from .quantization.unpacked import Unpacked
 
     config = config.per_rank(storage.tensor_ranks)
     small, isa = trial.miniature(config, processor.device != "cpu"), storage.kernels
     source, device = trial.RandomWeights(), torch.device(processor.device)
-    kv, blocks = storage.kv_format(small), trial.blocks_needed(storage.block_tokens)
+    blocks = trial.blocks_needed(small, storage.block_tokens)
     if storage.is_packed:
         recipe = Recipe(small, storage.precision)
         weights = {weight: pack(source, recipe, weight, isa) for weight in recipe.model.weights()}
         team = cpu.Team([(-1, -1)] * 2)  # The worker's own would pin this thread.
-        cache = PagedCache(kv, blocks, zeros)
-        backend = CpuBackend(recipe, weights, cache, trial.CAPACITY, team, isa)
+        caches = _host_caches(small, storage, blocks)
+        backend = CpuBackend(recipe, weights, caches, trial.CAPACITY, team, isa)
         if storage.precision != "int8":  # Or the rounding of weights would hide a fault.
             source = Unpacked(source, recipe, weights, isa)
     else:
@@ -271,11 +287,11 @@ def _try(storage: Storage, config: ModelConfig, processor: Processor) -> None:
         from .backends.cuda.weights import try_formats
         from .quantization.rounding import Rounded
 
-        cache = DeviceCache(kv, blocks, storage.block_tokens, device, storage.dtype)
-        backend = CudaBackend(small, source, cache, trial.CAPACITY, storage.precision)
+        caches = device_caches(small, storage, blocks, device)
+        backend = CudaBackend(small, source, caches, trial.CAPACITY, storage.precision)
         source = Rounded(source, Recipe(small, storage.precision))
         if storage.is_quantized:
-            try_formats(Recipe(config, storage.precision), storage.tensor_ranks, cache.like)
+            try_formats(Recipe(config, storage.precision), storage.tensor_ranks, caches[0].like)
     error = trial.disagreement(backend, small, source, device, storage.precision)
     if not error < trial.tolerance(storage.kv_precision or storage.precision):
         raise ArithmeticError(f"their logits differ from the torch back end's by {error:.0%}")

@@ -7,7 +7,6 @@ computes: executors queue tasks, which touch none of this state, and so can have
 from array import array
 from collections import Counter
 from collections.abc import Iterable
-from concurrent.futures import Future
 from dataclasses import replace
 from typing import cast
 
@@ -15,11 +14,11 @@ from ..bridge.messages import Attempt
 from ..checkpoint.config import ModelConfig
 from ..costs.model import StepLoad
 from ..kvcache.blocks import Blocks
-from ..kvcache.prefix import SPAN
-from ..kvcache.tiers import Tiers
+from ..kvcache.manager import Counts
 from .backends.base import Backend, Capacity, LayerwiseBackend, Outputs
 from .executors.base import Executor
 from .fairness import turns_of
+from .offload import Offload
 from .outputs import Advance, OutputProcessor
 from .scheduler import Limits, Plan, Scheduler, Work
 from .sequence import Kind, Sequence, Status
@@ -29,7 +28,7 @@ from .step import Step, slice_of
 
 
 def capacity_for(limits: Limits, context: int) -> Capacity:
-    rows = limits.decode_rows + limits.chunk
+    rows = limits.step_tokens
     return Capacity(rows, min(rows, limits.decode_rows + limits.sequences), context)
 
 
@@ -41,7 +40,7 @@ class Engine:
         self,
         config: ModelConfig,
         backend: Backend,
-        blocks: int,
+        blocks: Counts,
         limits: Limits,
         context: int,
         slo: SloPolicy,
@@ -50,9 +49,11 @@ class Engine:
         self.context = context
         self.backend = backend
         self.layerwise = cast(LayerwiseBackend, backend) if config.is_native else None
-        self.scheduler = Scheduler(
-            Blocks(blocks, backend.cache.block_tokens), limits, backend.cache.copy
-        )
+        pools = [
+            Blocks(count, cache.block_tokens, cache.format.window)
+            for count, cache in zip(blocks, backend.caches, strict=True)
+        ]
+        self.scheduler = Scheduler(pools, limits, [cache.copy for cache in backend.caches])
         self.slo = slo
         self.executors: list[Executor] = []  # The first that takes a sequence runs its steps.
         self._committed_at = 0.0
@@ -60,8 +61,7 @@ class Engine:
         self._ahead: dict[Sequence, int] = {}
         self._outputs = OutputProcessor(config)
         self._deferred_free: set[Sequence] = set()  # Removed while a thread fills their blocks.
-        self.tiers: Tiers | None = None
-        self._loads: dict[Sequence, Future[int]] = {}
+        self.offload: Offload | None = None
         self._awaits_tiers = False
 
     @property
@@ -95,17 +95,12 @@ class Engine:
         """Admit waiting sequences. Returns those whose cached prefix has finished loading."""
         self._awaits_tiers = False
         admitted = self.scheduler.admit(self._has_time_for, self._may_evict)
-        if not self.tiers:
+        if not (offload := self.offload):
             return admitted
-        size = self.scheduler.blocks.size
-        for sequence in admitted:
-            first, end = (n // size for n in (sequence.computed, sequence.logits_from))
-            hashes = sequence.hashes[:: size // SPAN][first + 1 : end + 1]
-            if job := self.tiers.load(hashes, sequence.blocks[first:]):
-                self.scheduler.begin_loading(sequence)
-                self._loads[sequence] = job
-        self.tiers.make_way(len(self.scheduler.running))  # For the blocks that they grow into.
-        return [sequence for sequence in admitted if sequence not in self._loads] + self._loaded()
+        for sequence in filter(offload.begin, admitted):
+            self.scheduler.begin_loading(sequence)
+        offload.make_way(self.scheduler.kv.growth(len(self.scheduler.running)))
+        return [sequence for sequence in admitted if sequence.is_placed] + self._loaded(offload)
 
     def mark_computed(self, sequence: Sequence, length: int) -> None:
         """Its first `length` tokens have KV, from a cache tier or from another worker."""
@@ -138,10 +133,10 @@ class Engine:
             self._deferred_free.add(sequence)
             return
         self._deferred_free.discard(sequence)
-        blocks = sequence.blocks
+        tables = sequence.tables
         self.scheduler.remove(sequence)
-        if self.tiers:
-            self.tiers.released(blocks)
+        if self.offload:
+            self.offload.released(tables, sequence.hashes)
 
     def schedule(self, now: float, chunk: int | None = None) -> list[Sequence]:
         """Submit every step that an executor has room for. Returns the preempted sequences."""
@@ -248,20 +243,18 @@ class Engine:
         seconds = sum(executor.round_seconds(own) for executor, own in by_executor.items())
         return self.slo.admits(decoding, seconds)
 
-    def _may_evict(self, count: int) -> bool:
-        self._awaits_tiers = bool(self.tiers and not self.tiers.make_way(count))
+    def _may_evict(self, counts: Counts) -> bool:
+        self._awaits_tiers = bool(self.offload and not self.offload.make_way(counts))
         return not self._awaits_tiers
 
-    def _loaded(self) -> list[Sequence]:
-        size = self.scheduler.blocks.size
-        done = [sequence for sequence, job in self._loads.items() if job.done()]
-        for sequence in done:
+    def _loaded(self, offload: Offload) -> list[Sequence]:
+        for sequence, length in (done := offload.poll()).items():
             self.scheduler.end_loading(sequence)
-            if count := self._loads.pop(sequence).result():
-                self.mark_computed(sequence, (sequence.computed // size + count) * size)
+            if length > sequence.computed:
+                self.mark_computed(sequence, length)
             if sequence in self._deferred_free:
                 self.remove(sequence)
-        return [sequence for sequence in done if sequence.blocks]
+        return [sequence for sequence in done if sequence.tables]
 
     def _fair_share(self, decoding: list[Sequence]) -> list[Sequence]:
         """Those that may step: a request with many samples must not slow one with few."""

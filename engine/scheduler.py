@@ -5,9 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import count as count_up
 from itertools import islice
+from operator import le
 
 from ..kvcache.blocks import Blocks
-from ..kvcache.prefix import SPAN, BlockKey, Match, common_length, extend_hashes
+from ..kvcache.manager import Counts, KvManager, Match
+from ..kvcache.prefix import SPAN, common_length, extend_hashes
 from .fairness import WaitingQueue, in_turns, turns_of
 from .sequence import Sequence, Status
 
@@ -21,6 +23,10 @@ class Limits:
     sequences: int  # Admitted at once.
     decode_rows: int  # In one step, drafts included. At least one for each sequence.
     chunk: int  # Prompt tokens in one step, at most.
+
+    @property
+    def step_tokens(self) -> int:
+        return self.decode_rows + self.chunk
 
 
 @dataclass(frozen=True)
@@ -41,15 +47,15 @@ class Plan:
 
 class Scheduler:
     def __init__(
-        self, blocks: Blocks, limits: Limits, copy: Callable[[int, int], None] = lambda *_: None
+        self, pools: list[Blocks], limits: Limits, copies: list[Callable[[int, int], None]]
     ) -> None:
-        self.blocks = blocks
+        """There is a pool for each KV group, and a function that copies one of its blocks."""
+        self.kv = KvManager(pools, limits.step_tokens, copies)
         self.limits = limits
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # In the order of admission.
         # As of the last `admit`: preempting these would let in a request that has nothing running.
         self.to_preempt: list[Sequence] = []
-        self._copy = copy  # One block's KV to another.
         self._serials = count_up()
         # Who waits for whom to publish how many tokens.
         self._leaders: dict[Sequence, tuple[Sequence, int]] = {}
@@ -61,7 +67,7 @@ class Scheduler:
     def admit(
         self,
         has_time_for: Callable[[list[Sequence]], bool] = lambda _: True,
-        may_evict: Callable[[int], bool] = lambda _: True,
+        may_evict: Callable[[Counts], bool] = lambda _: True,
     ) -> list[Sequence]:
         """Give blocks to waiting sequences, in turn, beginning with any that hold their prefix.
 
@@ -74,12 +80,17 @@ class Scheduler:
         admitted: list[Sequence] = []
         turns = turns_of(self.running)
         extra_samples = [sequence for sequence in self.running if turns[sequence]]
-        to_spare = self.blocks.total
-        overtaken = out_of_time = False
+        kv, overtaken, out_of_time = self.kv, False, False
+        to_spare = [pool.total for pool in kv.pools]
 
-        def fits(needed: int) -> bool:
+        def fits(needed: Counts) -> bool:
             # A block in hand for each running sequence, or a newcomer is preempted at once.
-            return needed <= min(to_spare, self.blocks.free - len(self.running))
+            free = (pool.free - len(self.running) for pool in kv.pools)
+            return all(map(le, needed, map(min, to_spare, free)))
+
+        def set_aside(needed: Counts, holders: list[Sequence]) -> None:
+            for pool, count in enumerate(needed):
+                to_spare[pool] -= count + 1 + sum(len(s.tables[pool].held) + 1 for s in holders)
 
         def stepping_with(sequence: Sequence) -> list[Sequence]:
             # Samples of a later turn can sit its steps out.
@@ -93,58 +104,49 @@ class Scheduler:
             may_preempt = bool(extra_samples) and not turn and not overtaken
             if is_full and not may_preempt:
                 break
-            needed = self.blocks.needed_for(len(sequence.tokens))
-            if self._still_follows(sequence) or (overtaken and not fits(needed)):
+            length = len(sequence.tokens)
+            if self._still_follows(sequence) or (
+                overtaken and not fits(kv.needed(None, 0, length))
+            ):
                 continue
             if sequence.decodes_here and (out_of_time or not has_time_for(stepping_with(sequence))):
                 out_of_time = True
                 continue
             hashes = extend_hashes(sequence.hashes, sequence.tokens, sequence.logits_from)
-            match = self.blocks.index.match(hashes, sequence.tokens, sequence.logits_from)
+            match = kv.match(hashes, sequence.tokens, sequence.logits_from, sequence.arrives_at)
             if self._finds_leader(sequence, match.length, turns):
                 continue
-            needed -= sum(
-                map(self.blocks.is_held, match.blocks[: match.length // self.blocks.size])
-            )
+            needed = kv.needed(match, position := sequence.arrives_at or match.length, length)
             if is_full or not fits(needed):
                 if may_preempt:
                     self.to_preempt = self._enough_of(extra_samples, needed, sequence.priority)
                 if is_full or self.to_preempt:
                     break
-                younger = [s for s in self.running if s.serial > sequence.serial]
-                to_spare -= needed + sum(len(s.blocks) + 1 for s in younger) + 1
+                set_aside(needed, [s for s in self.running if s.serial > sequence.serial])
                 overtaken = True
                 continue
             if not may_evict(needed):
                 break
-            to_spare -= (needed + 1) * overtaken
+            if overtaken:
+                set_aside(needed, [])
             self.waiting.admit(sequence)
-            self._start(sequence, match)
+            self._start(sequence, match, position)
             admitted.append(sequence)
         return admitted
 
     def publish(self, sequence: Sequence) -> None:
         """Let others find the KV that it has by now."""
-        length = min(sequence.computed, sequence.committed)
-        if length <= sequence.published:
-            return
-        hashes = extend_hashes(sequence.hashes, sequence.tokens, length)
-        size = self.blocks.size
-        for first in range(sequence.published // size * size, length, size):
-            tokens, at = tuple(sequence.tokens[first : min(length, first + size)]), first // SPAN
-            ended = tuple(hashes[at + 1 : at + 1 + size // SPAN]) if len(tokens) == size else ()
-            self.blocks.index.put(
-                sequence.blocks[first // size], BlockKey(hashes[at], tokens, ended)
-            )
-        sequence.published = length
+        if new := range(sequence.published, sequence.settled):
+            hashes = extend_hashes(sequence.hashes, sequence.tokens, new.stop)
+            self.kv.publish(sequence.tables, hashes, sequence.tokens, new)
+            sequence.published = new.stop
 
     def fork(self, parent: Sequence, child: Sequence) -> bool:
         """Run `child` at once, on the KV of `parent`'s first `child.computed` tokens."""
-        if len(self.running) >= min(self.limits.sequences, self.blocks.free):
+        free = (pool.free for pool in self.kv.pools)
+        if len(self.running) >= min(self.limits.sequences, *free):
             return False
-        self._start(
-            child, Match(parent.blocks[: self.blocks.needed_for(child.computed)], child.computed)
-        )
+        self._start(child, Match(parent.blocks, child.computed), child.settled)
         child.published = min(child.published, parent.published)
         return True
 
@@ -154,8 +156,15 @@ class Scheduler:
             self.waiting.end_turn(sequence.request)
         self.waiting.discard(sequence)
         self._leaders.pop(sequence, None)
-        self.blocks.release(sequence.blocks)
-        sequence.blocks, sequence.status = [], Status.WAITING
+        self.kv.release(sequence.tables)
+        sequence.tables, sequence.status = [], Status.WAITING
+
+    def skip(self, sequence: Sequence, position: int) -> bool:
+        """Make room for KV from elsewhere, up to `position`. False if there is none.
+
+        If that KV never comes, and a window has moved on for it, the sequence is preempted.
+        """
+        return self.kv.skip(sequence.tables, sequence.computed, position, len(sequence.tokens))
 
     def begin_loading(self, sequence: Sequence) -> None:
         _move(sequence, _first_status(sequence), Status.LOADING)
@@ -189,8 +198,7 @@ class Scheduler:
         roomless = [
             sequence
             for sequence in list(self.running)
-            if sequence.status not in (Status.PAUSED, Status.WAITING)
-            and not self._make_room(sequence, plan.preempted)
+            if sequence.is_active and not self._make_room(sequence, plan.preempted)
         ]
 
         ready = [s for s in self.decoding() if s in drafts and s not in roomless]
@@ -199,32 +207,28 @@ class Scheduler:
             draft = self._fit(sequence, drafts[sequence][: min(spare_rows, sequence.max_draft)])
             spare_rows -= len(draft)
             plan.work.append(Work(sequence, 1, draft))
-        plan.work += self._chunks(chunk)
+        plan.work += self._chunks([s for s in self.prompts() if s not in roomless], chunk)
         return plan
 
     def reserve_next(self, sequences: list[Sequence]) -> bool:
         """Whether each has, or can be given, a block for one more token."""
         return all(self._fit(sequence, [0]) for sequence in sequences)
 
-    def _start(self, sequence: Sequence, match: Match) -> None:
-        """It shares the whole blocks of `match`, and copies the partial one."""
-        whole = self.blocks.share(match.blocks[: match.length // self.blocks.size])
-        own = self.blocks.take(self.blocks.needed_for(len(sequence.tokens)) - len(whole))
-        if len(match.blocks) > len(whole):
-            self._copy(match.blocks[-1], own[0])
-        sequence.blocks = whole + own
+    def _start(self, sequence: Sequence, match: Match, position: int) -> None:
+        sequence.tables = self.kv.start(match, position, len(sequence.tokens))
         sequence.computed = sequence.cached = match.length
-        sequence.published = len(whole) * self.blocks.size
+        sequence.published = match.length // self.kv.size * self.kv.size
         sequence.status = _first_status(sequence)
         self.running.append(sequence)
 
-    def _enough_of(self, samples: list[Sequence], needed: int, priority: int) -> list[Sequence]:
+    def _enough_of(self, samples: list[Sequence], needed: Counts, priority: int) -> list[Sequence]:
         """The fewest, from the last in turn, that would leave `needed` blocks; or else none."""
         samples = [sample for sample in in_turns(samples)[::-1] if sample.priority >= priority]
-        free = self.blocks.free - len(self.running)
+        free = [pool.free - len(self.running) for pool in self.kv.pools]
         for count, sample in enumerate(samples, 1):
-            free += self.blocks.freed_by(sample.blocks) + 1
-            if free >= needed:
+            for number, pool in enumerate(self.kv.pools):
+                free[number] += pool.freed_by(sample.tables[number].held) + 1
+            if all(map(le, needed, free)):
                 return samples[:count]
         return []
 
@@ -254,39 +258,46 @@ class Scheduler:
     def _still_follows(self, sequence: Sequence) -> bool:
         if sequence in self._leaders:
             leader, shared = self._leaders[sequence]
-            if not leader.blocks or leader.published >= shared:
+            if not leader.tables or leader.published >= shared:
                 del self._leaders[sequence]
         return sequence in self._leaders
 
     def _make_room(self, sequence: Sequence, preempted: list[Sequence]) -> bool:
         """Find blocks for its known tokens, at the cost of the sequences that are last in turn.
 
-        If the last is in a step, this one waits for that to end.
+        If the last is in a step, this one waits for that to end. If its own KV will not do to go on
+        from, it is preempted itself.
         """
-        needed = self.blocks.needed_for(len(sequence.tokens)) - len(sequence.blocks)
-        while needed > self.blocks.free:
-            victim = [s for s in in_turns(self.running) if s.is_active][-1]
+        kv, tables, length = self.kv, sequence.tables, len(sequence.tokens)
+        if not kv.has_windows and length <= min(kv.size * len(tables[0].blocks), sequence.kv_limit):
+            return True  # As in most steps.
+        kv.slide(tables, sequence.settled)
+        needed = kv.lacking(tables, sequence.computed, length)
+        is_stale = length > sequence.kv_limit or not kv.covers(tables, sequence.computed)
+        while is_stale or not kv.has_free(needed):
+            victim = (
+                sequence if is_stale else [s for s in in_turns(self.running) if s.is_active][-1]
+            )
             if victim.status is Status.STEPPING:
                 return False
             self.remove(victim)
             preempted.append(victim)
             if victim is sequence:
                 return False
-        if needed > 0:
-            sequence.blocks += self.blocks.take(needed)
+        kv.grow(tables, needed)
         return True
 
     def _fit(self, sequence: Sequence, draft: list[int]) -> list[int]:
         """As much of a draft as free blocks can hold. A draft is not worth a preemption."""
-        reach = (len(sequence.blocks) + self.blocks.free) * self.blocks.size
-        draft = draft[: reach - len(sequence.tokens)]
-        needed = self.blocks.needed_for(len(sequence.tokens) + len(draft)) - len(sequence.blocks)
-        sequence.blocks += self.blocks.take(max(0, needed))
+        kv, tables, length = self.kv, sequence.tables, len(sequence.tokens)
+        if draft and any(length + len(draft) > kv.size * len(table.blocks) for table in tables):
+            draft = draft[: kv.reach(tables) - length]
+            kv.grow(tables, kv.lacking(tables, sequence.computed, length + len(draft)))
         return draft
 
-    def _chunks(self, budget: int) -> list[Work]:
+    def _chunks(self, prompts: list[Sequence], budget: int) -> list[Work]:
         """Requests take turns, shortest prompt first. A quarter of a chunk is the oldest one's."""
-        if not (prompts := self.prompts()):
+        if not prompts:
             return []
         if any(prompt.score_from for prompt in prompts):
             budget = min(budget, self.limits.sequences)  # A step has room for that many logits.

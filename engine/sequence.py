@@ -7,6 +7,7 @@ from enum import Enum, auto
 from typing import Self
 
 from ..bridge.messages import Attempt, Sampling
+from ..kvcache.manager import BlockTable
 from ..kvcache.prefix import root_hash
 from .grammar import Grammar
 from .speculation.proposer import Proposer
@@ -54,9 +55,12 @@ class Sequence:
     request: int = 0  # Older requests have lower numbers. Their samples share one.
     priority: int = 0  # The lowest goes first.
     kind: Kind = Kind.WHOLE
+    # With LongRoPE, a sequence that grows past `kv_limit` needs all its KV anew, from other angles.
+    kv_limit: int = sys.maxsize
+    rope_row: int = 0  # As a slice has it.
 
     computed: int = 0
-    blocks: list[int] = field(default_factory=list)
+    tables: list[BlockTable] = field(default_factory=list)  # For each KV group, once admitted.
     hashes: list[bytes] = field(default_factory=lambda: [root_hash("")])  # Of its prefixes.
     cached: int = 0  # Tokens whose KV it was given.
     published: int = 0  # Tokens whose KV others can find.
@@ -69,7 +73,8 @@ class Sequence:
     stepped_at: float = 0.0
 
     @classmethod
-    def of(cls, attempt: Attempt, kind: Kind) -> Self:
+    def of(cls, attempt: Attempt, kind: Kind, short_context: int = 0) -> Self:
+        is_long = 0 < short_context < len(attempt.tokens)
         return cls(
             attempt.id,
             list(attempt.tokens),
@@ -80,7 +85,9 @@ class Sequence:
             request=attempt.request,
             priority=attempt.priority,
             kind=kind,
-            hashes=[root_hash(attempt.salt)],
+            kv_limit=short_context if short_context and not is_long else sys.maxsize,
+            rope_row=short_context * is_long,
+            hashes=[root_hash(attempt.salt, is_long)],
         )
 
     def packed(self, draft: list[int]) -> bytes:
@@ -93,14 +100,29 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
+    def blocks(self) -> list[list[int]]:
+        """As a back end takes them."""
+        return [table.blocks for table in self.tables]
+
+    @property
+    def settled(self) -> int:
+        """Tokens that have KV, and that it will never be rewound past."""
+        return min(self.computed, self.committed)
+
+    @property
     def max_draft(self) -> int:
         """The longest draft that could be accepted whole: the target adds a token of its own."""
-        return max(0, self.limit - len(self.tokens) - 1)
+        return max(0, min(self.limit - 1, self.kv_limit) - len(self.tokens))
 
     @property
     def logits_from(self) -> int:
         """The first position whose logits it needs, and so the most that a cache can spare it."""
         return (self.score_from or len(self.tokens)) - 1
+
+    @property
+    def arrives_at(self) -> int | None:
+        """As it is admitted: where it will go on from, if another worker sends the KV it lacks."""
+        return len(self.tokens) if self.kind is Kind.DECODE else None
 
     @property
     def decodes_here(self) -> bool:

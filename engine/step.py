@@ -1,7 +1,7 @@
 """One forward pass, as plain data."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from ..checkpoint.config import ModelConfig
 from ..costs.model import StepLoad
@@ -36,12 +36,11 @@ def slice_of(work: Work, config: ModelConfig, samples_on_device: bool) -> Slice:
     tokens = sequence.tokens[start : start + work.count] + work.draft
     end = start + len(tokens)
     outputs = max(0, end - max(start, sequence.logits_from))
+    made = partial(Slice, start, tokens, outputs, sequence.blocks, rope_row=sequence.rope_row)
     if not (samples_on_device and outputs):
-        return Slice(start, tokens, outputs, sequence.blocks, owner=sequence.id)
+        return made(owner=sequence.id)
     # What a grammar allows after a draft token is not known yet.
     positions = range(end + 1 - outputs, end + 1 - len(work.draft) * bool(sequence.grammar))
     params = tuple(device_params(sequence, position, config) for position in positions)
     history = sequence.packed(work.draft) if params[-1].penalties else b""
-    return Slice(
-        start, tokens, outputs, sequence.blocks, params, sequence.id, history, work.runs_ahead
-    )
+    return made(params, sequence.id, history, work.runs_ahead)

@@ -10,6 +10,7 @@ _Bytes = NDArray[np.uint8]
 _Halves = NDArray[np.uint16]
 
 WEIGHT_FORMAT: int
+MOST_KV_GROUPS: int
 BLOCK: int
 
 def instruction_sets() -> list[str]:
@@ -78,13 +79,22 @@ class Program:
         rows: int,
         outputs: int,
         context: int,
-        blocks: int,
+        blocks: Sequence[int],
         vocabulary: int,
     ) -> None: ...
-    def embed(self, table: _Halves, out: _Floats) -> None: ...
-    def embed_packed(self, layout: Layout, table: _Bytes, out: _Floats) -> None: ...
+    def embed(self, table: _Halves, part: int, out: _Floats) -> None: ...
+    def embed_packed(self, layout: Layout, table: _Bytes, part: int, out: _Floats) -> None: ...
     def norm(self, x: _Floats, weight: _Floats, epsilon: float, out: _Floats) -> None: ...
-    def swiglu(self, gate_up: _Floats, out: _Floats) -> None: ...
+    def glu(
+        self,
+        gate: _Floats,
+        up: _Floats,
+        out: _Floats,
+        slope: float,
+        cubic: float,
+        limit: float,
+        shift: float,
+    ) -> None: ...
     def multiply(
         self,
         x: _Floats,
@@ -95,39 +105,47 @@ class Program:
         add: bool = False,
         order: NDArray[np.int32] | None = None,
     ) -> None: ...
-    def add(self, x: _Floats, bias: _Floats) -> None: ...
+    def clear(self, x: _Floats) -> None: ...
+    def add(self, x: _Floats, add_to: _Floats) -> None: ...
+    def add_bias(self, x: _Floats, bias: _Floats) -> None: ...
     def scale(self, x: _Floats, factor: float) -> None: ...
-    def norm_heads(
-        self, qkv: _Floats, heads: int, kv_heads: int, qk_norm: _Floats, epsilon: float
-    ) -> None: ...
+    def softcap(self, x: _Floats, cap: float) -> None: ...
+    def norm_heads(self, qkv: _Floats, weights: _Floats, epsilon: float) -> None: ...
     def attend(
         self,
         qkv: _Floats,
         rope_cache: _Floats | None,
+        group: int,
         keys: NDArray[np.unsignedinteger],
         values: NDArray[np.unsignedinteger],
+        out: _Floats,
         window: int,
         scale: float,
-        out: _Floats,
+        softcap: float,
+        sinks: _Floats | None,
     ) -> None: ...
     def keep_outputs(self, x: _Floats) -> None: ...
     def route(
         self,
         x: _Floats,
-        weight: _Floats,
-        epsilon: float,
-        gate: _Floats,
-        normalise: bool,
         topk_ids: NDArray[np.int32],
         topk_weights: _Floats,
         loads: NDArray[np.int64],
+        norm: _Floats,
+        epsilon: float,
+        gate: _Floats,
+        is_sigmoid: bool,
+        normalises: bool,
+        bias: _Floats,
+        correction: _Floats,
+        scales: _Floats,
     ) -> None: ...
     def gather(
         self, x: _Floats, topk_ids: NDArray[np.int32], expert: int, out: _Floats
     ) -> None: ...
     def scatter(self, output: _Floats, topk_weights: _Floats, add_to: _Floats) -> None: ...
-    def end_segment(self) -> None:
-        """End a segment."""
+    def end_segment(self) -> int:
+        """Returns its number."""
 
     def run(
         self,
@@ -139,7 +157,7 @@ class Program:
     ) -> int:
         """Replay these segments, without the GIL, and return the rows that are left.
 
-        `slices` holds (start, count, outputs, table) for each.
+        `slices` holds the numbers of each one's `Slice`, in kernels/cpu/program.h.
         """
 
     def replay(self, segment: int, rows: int) -> None:

@@ -6,8 +6,9 @@ from .prefix import SPAN, PrefixIndex, blocks_for
 
 
 class Blocks:
-    def __init__(self, total: int, size: int = SPAN) -> None:
+    def __init__(self, total: int, size: int = SPAN, window: int = 0) -> None:
         self.total = total
+        self.window = window  # Of the layers whose KV these hold. Zero is full attention.
         self.size = size  # Tokens in each.
         self.index = PrefixIndex(size)
         # A stack, so that a lightly loaded cache keeps to the same few pages of memory.

@@ -9,6 +9,7 @@ import logging
 import os
 import re
 import struct
+from collections.abc import Sequence
 from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
@@ -149,6 +150,31 @@ class Disk:
     def _header(self, block_hash: bytes, block: NDArray[np.uint8]) -> bytes:
         checksum = xxhash.xxh3_64_intdigest(block.data)
         return _HEADER.pack(_MAGIC, FORMAT_VERSION, self._maker, block_hash, checksum)
+
+
+class SplittingDisk(Disk):
+    """For one KV group of several. It also takes its layers out of an entry that has all of them.
+
+    Entries were written so before each group had its own.
+    """
+
+    def __init__(
+        self, whole: Disk, layers: Sequence[int], all_layers: int, events: KvEvents
+    ) -> None:
+        super().__init__(whole._folder, whole._limit, f"{whole._maker.hex()} {layers}", events)
+        self._whole, self._layers, self._all_layers = whole, list(layers), all_layers
+
+    def read(self, block_hash: bytes, block: NDArray[np.uint8]) -> bool:
+        if super().read(block_hash, block):
+            return True
+        own = block.reshape(2, len(self._layers), -1)
+        whole = np.empty((2, self._all_layers, own.shape[2]), np.uint8)
+        if found := self._whole.read(block_hash, whole.reshape(-1)):
+            own[:] = whole[:, self._layers]
+        return found
+
+    def refresh(self, block_hash: bytes) -> bool:
+        return super().refresh(block_hash) or self._whole.refresh(block_hash)
 
 
 def _open_private(path: str, flags: int) -> int:

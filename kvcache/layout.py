@@ -12,7 +12,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from .prefix import SPAN
+from .prefix import SPAN, first_seen
 
 # Caches hold bit patterns, because numpy has no bfloat16.
 STORAGE: dict[str, type[np.unsignedinteger]] = {
@@ -46,10 +46,13 @@ class Region:
 
 @dataclass(frozen=True)
 class KvFormat:
+    """Of one group of layers that cache alike. A region counts layers within its group."""
+
     dtype: str
     layers: int
     heads: int
     head_size: int
+    window: int = 0
 
     @property
     def storage(self) -> np.dtype[Any]:
@@ -73,6 +76,10 @@ class KvFormat:
 
     def shape(self, region: Region) -> tuple[int, ...]:
         return 2, len(region.layers), len(region.heads), len(region.tokens), self.head_items
+
+    def still_seen(self, tokens: range) -> range:
+        """Those of the tokens whose KV is needed to go on from their end."""
+        return range(max(tokens.start, first_seen(tokens.stop, self.window)), tokens.stop)
 
     def regions(self, tokens: range) -> Iterator[Region]:
         """Bounded regions that together hold these tokens. None crosses the end of a span."""

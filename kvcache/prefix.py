@@ -15,13 +15,24 @@ def blocks_for(tokens: int, block_tokens: int = SPAN) -> int:
     return -(-tokens // block_tokens)
 
 
+def first_seen(position: int, window: int) -> int:
+    """Where the span begins that has the oldest token which a query at `position` sees."""
+    return max(0, position - window + 1) // SPAN * SPAN if window else 0
+
+
 def _digest(data: bytes, kind: bytes = b"") -> bytes:
     """Cryptographic, since a tenant must not be able to forge another's."""
     return blake2b(data, digest_size=16, person=kind).digest()
 
 
-def root_hash(salt: str) -> bytes:
-    return _digest(salt.encode(), b"salt")
+def root_hash(salt: str, is_long: bool = False) -> bytes:
+    """With LongRoPE, a long sequence and a short one share no KV."""
+    return _digest(salt.encode(), b"long salt" if is_long else b"salt")
+
+
+def in_window(block_hash: bytes) -> bytes:
+    """What a worker reports when it has that block for its layers with a sliding window."""
+    return block_hash[::-1]
 
 
 def extend_hashes(hashes: list[bytes], tokens: Sequence[int], length: int) -> list[bytes]:
@@ -49,14 +60,6 @@ class BlockKey:
         return self.hashes[-1] if self.hashes else None
 
 
-@dataclass(frozen=True)
-class Match:
-    """The last block is only partly of use, unless `length` is a whole number of blocks."""
-
-    blocks: list[int]
-    length: int
-
-
 class PrefixIndex:
     def __init__(self, block_tokens: int) -> None:
         self._size = block_tokens
@@ -81,11 +84,16 @@ class PrefixIndex:
             if not siblings:
                 del self._children[key.parent_hash]
 
-    def match(self, hashes: list[bytes], tokens: Sequence[int], most: int) -> Match:
-        """The longest prefix of `tokens` that is here, to the token, and up to `most`."""
+    def match(
+        self, hashes: list[bytes], tokens: Sequence[int], first: int, most: int
+    ) -> tuple[list[int], int]:
+        """The blocks of `tokens` from block `first` on, and how far they reach, up to `most`.
+
+        That is to the token, so the last block may be only partly of use.
+        """
         blocks: list[int] = []
-        length = 0
-        while length < most and length == len(blocks) * self._size:
+        length = first * self._size
+        while length < most and length == (first + len(blocks)) * self._size:
             wanted = tuple(tokens[length : min(most, length + self._size)])
             siblings = self._children.get(hashes[length // SPAN], [])
             at = bisect_left(siblings, (wanted,))
@@ -100,4 +108,4 @@ class PrefixIndex:
                 break
             blocks.append(block)
             length += agreed
-        return Match(blocks, length)
+        return blocks, length

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from threading import Lock
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,9 +21,13 @@ from .layout import Cache, block_bytes
 from .prefix import BlockKey
 
 Bytes = NDArray[np.uint8]
+T = TypeVar("T")
 
 READ_SECONDS = 2.0  # For one block.
 _MAX_PENDING_WRITES = 8192  # Past this, the disk is too slow, and blocks are not written.
+# After a miss that a probe did not foresee, probes leave the disk out for so long. An entry may be
+# there and never be readable, and each such miss costs a sequence its attempt.
+_DOUBT_SECONDS = 10.0
 _MAX_PENDING_SWEEPS = 256  # For damaged entries. That is more than a worker admits at once.
 
 
@@ -67,24 +72,28 @@ class HostMemory:
 
 
 class Tiers:
+    """Of one KV group."""
+
     def __init__(
         self,
         cache: Cache,
         blocks: Blocks,
         host: HostMemory | None,
         disk: Disk | None,
+        clock: Callable[[], float],
         thread: Callable[[], Executor] = lambda: ThreadPoolExecutor(1, "tiers"),
     ) -> None:
         self._cache, self._blocks = cache, blocks
-        self._host, self._disk = host, disk
+        self._host, self._disk, self._clock = host, disk, clock
         # The mover offloads and loads blocks. The others use the disk, which may stall.
         self._mover, self._reader, self._writer = thread(), thread(), thread()
-        self._reading: Future[bool] | None = None
+        self._reading: Future[Any] | None = None
         self._sweeps: list[Future[None]] = []
         buffers = np.empty((3, block_bytes(cache)), np.uint8)
         self._mover_buffer, self._reader_buffer, self._writer_buffer = buffers
         self._saves: dict[int, tuple[BlockKey, Future[None]]] = {}
         self._writes: dict[bytes, Future[None]] = {}
+        self._doubted_until = 0.0
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -116,22 +125,33 @@ class Tiers:
             if len(self._writes) < _MAX_PENDING_WRITES:
                 self._writes[key.block_hash] = self._writer.submit(self._write, block, key)
 
-    def load(self, hashes: list[bytes], blocks: list[int]) -> Future[int] | None:
+    def load(self, hashes: list[bytes], blocks: list[int], was_probed: bool) -> Future[int] | None:
         """Fill the blocks in order, up to the first miss. The result is how many were filled."""
         if not hashes or not (self._disk or (self._host is not None and hashes[0] in self._host)):
             return None
-        return self._mover.submit(self._load, hashes, blocks)
+        return self._mover.submit(self._load, hashes, blocks, was_probed)
+
+    def probe(self, hashes: list[bytes]) -> Future[list[bool]]:
+        """Which of these blocks a tier holds."""
+        return self._mover.submit(self._probe, hashes)
 
     def flush(self, seconds: float) -> None:
         wait(self._writes.values(), seconds)
 
-    def _load(self, hashes: list[bytes], blocks: list[int]) -> int:
+    def _probe(self, hashes: list[bytes]) -> list[bool]:
+        disk = self._disk if self._clock() > self._doubted_until else None
+        on_disk = disk and self._in_time(lambda: set(filter(disk.refresh, hashes)))
+        return [each in (self._host or ()) or each in (on_disk or ()) for each in hashes]
+
+    def _load(self, hashes: list[bytes], blocks: list[int], was_probed: bool) -> int:
         for count, (block_hash, block) in enumerate(zip(hashes, blocks, strict=False)):
             if self._host is not None and self._host.read(block_hash, self._mover_buffer):
                 self._cache.restore(block, self._mover_buffer)
             elif self._read_disk(block_hash):
                 self._cache.restore(block, self._reader_buffer)
             else:
+                if was_probed:
+                    self._doubted_until = self._clock() + _DOUBT_SECONDS
                 self._sweeps = [job for job in self._sweeps if not job.done()]
                 if len(self._sweeps) < _MAX_PENDING_SWEEPS:
                     rest = hashes[count + 1 :]
@@ -146,11 +166,15 @@ class Tiers:
                 self._disk.read(block_hash, self._writer_buffer)
 
     def _read_disk(self, block_hash: bytes) -> bool:
+        disk = self._disk
+        return bool(disk and self._in_time(lambda: disk.read(block_hash, self._reader_buffer)))
+
+    def _in_time(self, read: Callable[[], T]) -> T | None:
         """A disk that has stalled is a miss, until it answers again."""
-        if not self._disk or (self._reading and not self._reading.done()):
-            return False
-        self._reading = self._reader.submit(self._disk.read, block_hash, self._reader_buffer)
-        return bool(wait([self._reading], READ_SECONDS).done) and self._reading.result()
+        if self._reading and not self._reading.done():
+            return None
+        self._reading = reading = self._reader.submit(read)
+        return reading.result() if wait([reading], READ_SECONDS).done else None
 
     def _save(self, block: int, key: BlockKey) -> None:
         assert self._host is not None and key.block_hash

@@ -10,6 +10,7 @@ from ..bridge.messages import KvPrecision
 from ..checkpoint.config import ModelConfig, read_json
 from ..checkpoint.files import find
 from ..checkpoint.reading import config_of
+from ..engine.backends.storage import kv_formats
 from ..kvcache.layout import KvFormat
 from .errors import PlanError
 
@@ -37,11 +38,14 @@ class PlannedModel:
         return self.active_parameters + idle_experts + table
 
     @cached_property
-    def token_bytes(self) -> int:
-        """Of KV, in 16 bits unless it has a precision of its own."""
-        config = self.config
-        dtype = self.kv_precision or "bfloat16"
-        return KvFormat(dtype, config.layers, config.kv_heads, config.head_size).token_bytes
+    def _kv_formats(self) -> list[KvFormat]:
+        return kv_formats(self.config, self.kv_precision or "bfloat16")
+
+    def token_bytes(self, length: int) -> float:
+        """The mean over a sequence of this length. KV has 16 bits, unless it has a precision."""
+        return sum(
+            kv.token_bytes * min(1, (kv.window or length) / length) for kv in self._kv_formats
+        )
 
 
 _LLAMA, _QWEN = (128_256, 131_072), (151_936, 40_960)

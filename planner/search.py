@@ -185,7 +185,7 @@ def _with_more_chips(question: Question, track: Track) -> SearchResult:
     model, offer = question.model, question.offer
     roomiest = max(offer, key=lambda device: device.memory * offer[device])
     precision = precision_on(roomiest, 1, question) or question.precision
-    kv_bytes = model.token_bytes * question.traffic.longest
+    kv_bytes = model.token_bytes(longest := question.traffic.longest) * longest
     needed = weight_bytes(model, roomiest, precision) * model.parameters + kv_bytes
     reason = (
         f"{model.name} fits nowhere: with one request it takes {needed / 1e9:,.1f} GB in "

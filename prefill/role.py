@@ -84,8 +84,8 @@ class PrefillRole(Role):
             peer, attempt = self._handovers[id]
             self._worker.send(peer, Reserve(attempt), now)
         if id in self._fetches and sequence.computed < sequence.logits_from:
-            (peer, attempt), wanted = self._fetches[id], sequence.tokens[: sequence.logits_from]
-            self._worker.send(peer, Fetch(id, wanted, attempt.salt, sequence.computed), now)
+            (peer, _), wanted = self._fetches[id], sequence.tokens[: sequence.logits_from]
+            self._worker.send(peer, Fetch(id, wanted, sequence.hashes[0], sequence.computed), now)
             self._worker.target.scheduler.pause(sequence)
         else:
             self._fetches.pop(id, None)
@@ -130,9 +130,9 @@ class PrefillRole(Role):
         """Its prompt waits for this: a wait before the first token beats one after it."""
         if sequence.id not in self._connector.sending:
             peer, attempt = self._handovers[sequence.id]
-            cache, lacking = self._worker.target.backend.cache, range(cached, len(attempt.tokens))
+            caches, lacking = self._worker.target.backend.caches, range(cached, len(attempt.tokens))
             blocks, computed = sequence.blocks, lambda: sequence.computed
-            self._connector.send(Outgoing(sequence.id, peer, cache, blocks, lacking, computed))
+            self._connector.send(Outgoing(sequence.id, peer, caches, blocks, lacking, computed))
             self._resume_if_ready(sequence)
 
     def _fetch(self, sequence: Sequence, message: FetchReply | KvChunk) -> None:
@@ -145,7 +145,10 @@ class PrefillRole(Role):
                 self._end_fetch(sequence)
         else:
             offered = range(sequence.computed, min(message.until, sequence.logits_from))
-            connector.expect(id, engine.backend.cache, sequence.blocks, offered)
+            if offered and not engine.scheduler.skip(sequence, offered.stop):
+                self._end_fetch(sequence)
+                return
+            connector.expect(id, engine.backend.caches, sequence.blocks, offered)
         if (arrived := connector.take_complete(id)) is not None:
             engine.mark_computed(sequence, sequence.computed + len(arrived))
             self._end_fetch(sequence)

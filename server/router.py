@@ -47,6 +47,7 @@ _LATE_SECONDS = 1.4 * HEARTBEAT_SECONDS
 @dataclass(frozen=True)
 class RouterSettings:
     model: str
+    in_transformers: bool
     draft_model: str  # Or "ngram", or "none".
     path: Path | None  # None is `auto`.
     precision: Precision | None
@@ -74,7 +75,7 @@ class Router:
         check_address(bridge, settings.keys)
         self.choices: deque[tuple[Path, str]] = deque(maxlen=20)  # Recent paths, and why.
         self._trace = Trace(settings.trace)
-        self.target = find(settings.model)
+        self.target = find(settings.model, in_transformers=settings.in_transformers)
         self.deployment, drafter = _deploy(settings, self.target)
         vocabulary = Vocabulary(self.target)
         prompts = PromptEncoder(
@@ -218,4 +219,4 @@ def _deploy(settings: RouterSettings, target: Checkpoint) -> tuple[Deployment, C
 
 
 def _model_name(checkpoint: Checkpoint) -> ModelName:
-    return ModelName(checkpoint.shared_name, checkpoint.revision)
+    return ModelName(checkpoint.shared_name, checkpoint.revision, not checkpoint.config.is_native)

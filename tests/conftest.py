@@ -42,7 +42,7 @@ def find_in_process():
 
     def run_here(command, input, **_):
         with patch("sys.stdin", io.BytesIO(input)), redirect_stdout(io.StringIO()) as output:
-            runpy.run_path(str(command[-1]), run_name="__main__")
+            runpy.run_module(command[-1], run_name="__main__")
         return Mock(returncode=0, stdout=output.getvalue().encode())
 
     return patch("twinpool.checkpoint.reading.subprocess", Mock(run=run_here))(find)

@@ -1,9 +1,11 @@
 """What fits in a worker's memory: which models, how many blocks, and how long a context."""
 
 import sys
+from bisect import bisect_right
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from ..checkpoint.config import ModelConfig
 from ..engine.backends.storage import Footprint, Storage, ffn_footprint, footprint, largest_shard
@@ -16,7 +18,7 @@ from .machine.cgroups import MemoryLimit
 from .pool import ModelRole, Pool
 
 _SMALLEST_CONTEXT = 1024  # Unless --max-context asks for less, a smaller one is of no use.
-_SPARE_TOKENS = 4096  # With no budget given, KV for one whole context and some chats beside it.
+_MOST_BLOCKS = 1 << 31
 _USUAL_HOST_CACHE = 1 << 30
 _USABLE = 0.8  # Of free memory.
 _USABLE_GPU = 0.92
@@ -32,6 +34,7 @@ _LIMIT_MARGIN = 48 << 20
 ROLE_NAMES = {"target": "the model", "drafter": "the draft model"}
 
 Stored = Mapping[ModelRole, tuple[ModelConfig, Storage]]
+_Held = list[Footprint]  # One for each model.
 
 
 class BudgetError(Exception):
@@ -80,10 +83,11 @@ class Budget:
 @dataclass(frozen=True)
 class Holding:
     roles: tuple[ModelRole, ...]
-    blocks: int  # For each model.
+    blocks: int  # For each model, in a KV group with no window.
     context: int
     memory: int
     shortfall: str = ""  # Why it holds no more models.
+    counts: Mapping[ModelRole, list[int]] = field(default_factory=dict)  # In each of its groups.
 
 
 def for_models(
@@ -132,36 +136,41 @@ def _contexts(config: ModelConfig, max_context: int | None) -> tuple[int, int]:
     return max_context or min(config.context, _SMALLEST_CONTEXT), max_context or config.context
 
 
+def _total(held: _Held, blocks: int) -> int:
+    return sum(each.with_blocks(blocks) for each in held)
+
+
 def fit(pool: Pool, models: Stored, max_context: int | None, budget: Budget) -> Holding:
     config, storage = models["target"]
     (shortest, longest), size = _contexts(config, max_context), storage.block_tokens
 
-    def sizes(roles: tuple[ModelRole, ...], target: Storage, own: Budget) -> tuple[Footprint, int]:
-        """What those models take together, and the memory that the worker would have for them."""
+    def sizes(roles: tuple[ModelRole, ...], target: Storage, own: Budget) -> tuple[_Held, int]:
+        """What those models take, and the memory that the worker would have for them."""
         stored: Stored = {**models, "target": (config, target)}
         limits = {r: pool.limits_of(r, budget.on_gpu, storage.context_ranks) for r in roles}
-        parts = [astuple(footprint(*stored[r], capacity_for(limits[r], longest))) for r in roles]
-        held = Footprint(*map(sum, zip(*parts, strict=True)))
-        useful = held.with_blocks(blocks_for(longest + _SPARE_TOKENS, size))
-        shared = held.weights * (target.is_packed and budget.shares_weights)
-        return held, _memory(pool, own, "target" in roles, shared, useful)
+        held = [footprint(*stored[r], capacity_for(limits[r], longest)) for r in roles]
+        shared = sum(each.weights for each in held) * (target.is_packed and budget.shares_weights)
+        return held, _memory(pool, own, "target" in roles, shared, _total(held, held[0].useful))
 
     def advice(roles: tuple[ModelRole, ...]) -> str:
         for other in storage.quantized_alternatives:
             with suppress(BudgetError):
                 own = _with_common(pool, config, other, max_context, budget)
                 held, memory = sizes(roles, other, own)
-                if held.with_blocks(fewest) <= memory:
+                if _total(held, fewest) <= memory:
                     return f"; it would fit with --precision {other.precision}"
         return ""
 
     shortfall, fewest = "", blocks_for(shortest, size)
     for roles in (roles for roles in pool.holdings if all(role in models for role in roles)):
         held, memory = sizes(roles, storage, budget)
-        if memory >= (needed := held.with_blocks(fewest)):
-            blocks = (memory - held.with_blocks(0)) // held.block
+        if memory >= (needed := _total(held, fewest)):
+            blocks = bisect_right(range(_MOST_BLOCKS), memory, key=partial(_total, held)) - 1
+            counts = dict[ModelRole, list[int]](
+                zip(roles, (each.counts(blocks) for each in held), strict=True)
+            )
             context = min(longest, blocks * size)
-            return Holding(roles, blocks, context, held.with_blocks(blocks), shortfall)
+            return Holding(roles, blocks, context, _total(held, blocks), shortfall, counts)
         what = f"{', '.join(ROLE_NAMES[role] for role in roles)} and {shortest} tokens"
         shortfall = _too_little(pool, budget, memory, needed, "target" in roles, what)
         shortfall += f", or lower --max-context{advice(roles)}"

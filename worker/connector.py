@@ -12,7 +12,7 @@ Handover(first token)      ->
 
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from ..bridge.messages import KvChunk
 from ..bridge.transport import Transport
@@ -20,25 +20,28 @@ from ..kvcache.layout import Cache, Region
 from ..kvcache.portable import Arrivals, BadKv, checksum
 from ..kvcache.prefix import SPAN
 
+Tables = Sequence[list[int]]  # A sequence's blocks in each cache.
+
 
 class Outgoing:
-    """A range of one sequence's KV. Each block leaves once `computed` has passed it."""
+    """A range of one sequence's KV. Each block leaves once `computed` has passed it.
+
+    Of the layers with a sliding window, only the window at the range's end is sent.
+    """
 
     def __init__(
         self,
         id: str,
         peer: str,
-        cache: Cache,
-        blocks: list[int],
+        caches: Sequence[Cache],
+        tables: Tables,
         tokens: range,
         computed: Callable[[], int] = lambda: sys.maxsize,
     ) -> None:
         self.id, self.peer = id, peer
-        self.blocks = blocks
-        self.tokens = tokens
-        self._cache, self._computed = cache, computed
+        self._caches, self._tables, self._tokens, self._computed = caches, tables, tokens, computed
         self._unqueued = tokens
-        self._regions: deque[Region] = deque()
+        self._regions: deque[tuple[int, Region]] = deque()
 
     @property
     def is_sent(self) -> bool:
@@ -46,30 +49,41 @@ class Outgoing:
 
     def next_chunk(self) -> KvChunk | None:
         """A copy of some KV that is computed and has not been sent."""
-        if not self._regions:
-            start, computed = self._unqueued.start, self._computed()
-            end = self.tokens.stop if computed >= self.tokens.stop else computed // SPAN * SPAN
-            if end <= start:
-                return None
-            self._regions += self._cache.format.regions(range(start, end))
-            self._unqueued = range(end, self.tokens.stop)
-        region = self._regions.popleft()
-        data = self._cache.read(self.blocks, region).data.cast("B")
+        if not (self._regions or self._queue_computed()):
+            return None
+        group, region = self._regions.popleft()
+        cache = self._caches[group]
+        data = cache.read(self._tables[group], region).data.cast("B")
         layers, heads, span = region.spans
-        dtype = self._cache.format.dtype
-        return KvChunk(self.id, dtype, layers, heads, span, checksum(region, data), data)
+        digest = checksum(region, data)
+        return KvChunk(self.id, cache.format.dtype, layers, heads, span, digest, data, group)
+
+    def _queue_computed(self) -> bool:
+        start, stop, computed = self._unqueued.start, self._tokens.stop, self._computed()
+        end = max(start, stop if computed >= stop else computed // SPAN * SPAN)
+        for group, cache in enumerate(self._caches):
+            if ready := range(max(start, cache.format.still_seen(self._tokens).start), end):
+                self._regions += ((group, region) for region in cache.format.regions(ready))
+        self._unqueued = range(end, stop)
+        return bool(self._regions)
 
 
-class Incoming(Arrivals):
-    def __init__(self, cache: Cache, blocks: list[int], tokens: range) -> None:
-        super().__init__(cache.format, tokens)
-        self._cache, self._blocks = cache, blocks
+class Incoming:
+    def __init__(self, caches: Sequence[Cache], tables: Tables, tokens: range) -> None:
+        self.tokens, self._caches, self._tables = tokens, caches, tables
+        self._arrivals = [Arrivals(each.format, each.format.still_seen(tokens)) for each in caches]
+
+    @property
+    def is_complete(self) -> bool:
+        return all(arrivals.is_complete for arrivals in self._arrivals)
 
     def store(self, chunk: KvChunk) -> None:
         """Raises BadKv."""
+        if (group := chunk.group) >= len(self._caches):
+            raise BadKv("KV came for layers that the model lacks")
         region = Region.of([chunk.layers, chunk.heads, chunk.tokens])
-        portable = self.check(region, chunk.dtype, chunk.data, chunk.checksum)
-        self._cache.write(self._blocks, region, portable)
+        portable = self._arrivals[group].check(region, chunk.dtype, chunk.data, chunk.checksum)
+        self._caches[group].write(self._tables[group], region, portable)
 
 
 class KvConnector:
@@ -84,9 +98,9 @@ class KvConnector:
     def send(self, outgoing: Outgoing) -> None:
         self._sending[outgoing.id] = outgoing
 
-    def expect(self, id: str, cache: Cache, blocks: list[int], tokens: range) -> None:
+    def expect(self, id: str, caches: Sequence[Cache], tables: Tables, tokens: range) -> None:
         """Idempotent."""
-        self._receiving.setdefault(id, Incoming(cache, blocks, tokens))
+        self._receiving.setdefault(id, Incoming(caches, tables, tokens))
 
     def store(self, chunk: KvChunk) -> None:
         """Raises BadKv."""

@@ -37,10 +37,12 @@ from ..engine.loader import (
     storage_for,
 )
 from ..engine.loop import Engine, capacity_for
-from ..engine.quantization.recipe import DRAFTER_PRECISION
+from ..engine.offload import Offload
+from ..engine.quantization.recipe import DRAFTER_PRECISION, Recipe
 from ..engine.slo import SloPolicy
 from ..grammar.sandbox import Sandbox
-from ..kvcache.disk import Disk
+from ..kvcache.disk import Disk, SplittingDisk
+from ..kvcache.events import KvEvents
 from ..kvcache.layout import block_bytes
 from ..kvcache.tiers import HostMemory, Tiers
 from .budget import (
@@ -94,7 +96,7 @@ def load(
     if isinstance(deployment.drafter, ModelName) and not (ffn_only or prefill_only):
         names["drafter"] = deployment.drafter
     checkpoints: dict[ModelRole, Checkpoint] = {
-        role: find(m.name, m.revision) for role, m in names.items()
+        role: find(m.name, m.revision, m.in_transformers) for role, m in names.items()
     }
     storages = _storages(checkpoints, processor, settings, deployment)
     stored: Stored = {role: (checkpoints[role].config, storages[role]) for role in names}
@@ -174,12 +176,12 @@ class _Loader:
         checkpoint, storage = self.checkpoints[role], self.storages[role]
         limits = self.pool.limits_of(role, self.budget.on_gpu, storage.context_ranks)
         context = min(holding.context, checkpoint.config.context)
-        capacity = capacity_for(limits, context)
+        capacity, blocks = capacity_for(limits, context), holding.counts[role]
         with self._memory_errors(), _progress(checkpoint, storage):
-            backend = load_backend(checkpoint, storage, capacity, holding.blocks, self.processor)
+            backend = load_backend(checkpoint, storage, capacity, blocks, self.processor)
         costs = self._costs(checkpoint.config, storage, backend)
         slo = SloPolicy(costs, tuning, chunk_scale=storage.context_ranks)
-        return Engine(checkpoint.config, backend, holding.blocks, limits, context, slo)
+        return Engine(checkpoint.config, backend, blocks, limits, context, slo)
 
     def _costs(self, config: ModelConfig, storage: Storage, backend: Running) -> CostModel:
         cores = self.processor.own_cores if storage.is_packed else backend.cores
@@ -192,29 +194,34 @@ class _Loader:
         if ffn_model:
             shards, row_bytes = ffn_model.shards, config.ffn_row_bytes
             held = shards.start, shards.stop
-            ffn_shards = FfnShards(target.identity, held, config.shards, config.layers, row_bytes)
+            layers = len(config.expert_layers)
+            ffn_shards = FfnShards(target.identity, held, config.shards, layers, row_bytes)
+        formats = self.storages["target"].kv_formats(config)
         return WorkerInfo(
             pool=self.pool.name,
             pid=os.getpid(),
             address="",
             device=processor.device,
-            kernels=storage.kernels,
+            kernels=storage.kernels if config.is_native else "transformers",
             cores=processor.own_cores,
             memory=holding.memory,
-            kv_blocks=holding.blocks * len(holding.roles),
+            kv_blocks=sum(map(sum, holding.counts.values())),
             context=holding.context,
             precision=storage.precision,
             target=identities.get("target"),
             drafter=identities.get("drafter"),
             kv_tokens=max(1, holding.blocks * storage.block_tokens),
-            token_bytes=self.storages["target"].kv_format(config).token_bytes,
+            token_bytes=sum(kv.token_bytes for kv in formats),
             block_tokens=storage.block_tokens,
             ffn_shards=ffn_shards,
             ranks=storage.ranks,
             prefill_only=storage.context_ranks > 1,
             borrowed_cores=processor.borrowed_cores * storage.is_packed,
-            kv_dtype=storage.kv_format(config).dtype,
+            kv_dtype=storage.kv_formats(config)[0].dtype,
             quantization=config.quantization.name if config.quantization else None,
+            window=formats[-1].window,
+            window_token_bytes=sum(kv.token_bytes for kv in formats if kv.window),
+            short_context=config.short_context,
         )
 
     @contextmanager
@@ -232,11 +239,13 @@ class _Loader:
 
 def guessed_roofline(config: ModelConfig, storage: Storage) -> Roofline:
     """Steps teach the cost model its two speeds, but not what a context costs beside them."""
-    kv = storage.kv_format(config)
+    kv = storage.kv_formats(config)[0]
     weight_bytes, kv_bytes = storage.float_bytes, kv.head_bytes / kv.head_size
     if config.is_native:  # One shard stands for all matrices: the embedding is hardly read.
-        numbers = config.per_rank(storage.tensor_ranks).expert_parameters / config.layers
+        numbers = config.per_rank(storage.tensor_ranks).expert_size(0) * 3 * config.hidden_size
         weight_bytes = ffn_footprint(config, storage, range(1)).weights / numbers
+    elif storage.is_quantized:
+        weight_bytes = Recipe(config, storage.precision).bits_per_weight / 8
     return Roofline.guessed(config, weight_bytes, kv_bytes, integer_products=storage.is_packed)
 
 
@@ -276,13 +285,31 @@ def _grammars(checkpoint: Checkpoint) -> GrammarPool:
 
 
 def _add_tiers(engine: Engine, host_bytes: int, settings: TierSettings, maker: str) -> None:
-    cache, blocks = engine.backend.cache, engine.scheduler.blocks
-    events, slots = blocks.index.events, host_bytes // block_bytes(cache)
-    host = HostMemory(np.empty((slots, block_bytes(cache)), np.uint8), events) if slots else None
+    """The KV groups divide the host's memory as they do the device's."""
+    caches, pools = engine.backend.caches, engine.scheduler.kv.pools
+    held = sum(pool.total * block_bytes(cache) for cache, pool in zip(caches, pools, strict=True))
+    slots = [pool.total * host_bytes // held for pool in pools]
+    if not (all(slots) or settings.disk):
+        return
+    tiers: list[Tiers] = []
+    for group, (cache, pool, count) in enumerate(zip(caches, pools, slots, strict=True)):
+        memory, events = np.empty((count, block_bytes(cache)), np.uint8), pool.index.events
+        host = HostMemory(memory, events) if count else None
+        disk = _disk(settings, maker, engine.config, group, events)
+        tiers.append(Tiers(cache, pool, host, disk, time.monotonic))
+    engine.offload = Offload(engine.scheduler, tiers)
+
+
+def _disk(
+    settings: TierSettings, maker: str, config: ModelConfig, group: int, events: KvEvents
+) -> Disk | None:
+    if not settings.disk:
+        return None
     try:
-        disk = settings.disk and Disk(settings.disk, settings.disk_bytes, maker, events)
+        whole = Disk(settings.disk, settings.disk_bytes, maker, events)
+        if len(config.kv_groups) == 1:
+            return whole
+        return SplittingDisk(whole, config.kv_groups[group].layers, config.layers, events)
     except OSError as error:
         message = f"cannot use {settings.disk} ({error.strerror}); give --disk-cache another folder"
         raise BudgetError(message) from None
-    if slots or disk:
-        engine.tiers = Tiers(cache, blocks, host, disk)

@@ -144,14 +144,14 @@ def run_worker(
         log.info("The router wants other settings or other layers; loading again.")
         if group:
             with group.kv.lock:
-                group.cache = None
+                group.caches = []
         gc.unfreeze()
         gc.collect()  # The old models' memory is the new ones' budget.
 
 
 def _stop(models: Models) -> NoReturn:
-    if models.target and models.target.tiers:
-        models.target.tiers.flush(_FLUSH_SECONDS)
+    if models.target and models.target.offload:
+        models.target.offload.flush(_FLUSH_SECONDS)
     raise SystemExit(0)
 
 

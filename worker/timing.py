@@ -24,10 +24,11 @@ def time_steps(models: Models, compute: Compute) -> None:
 def _time_engine(engine: Engine, compute: Compute) -> None:
     cores, chunk = engine.backend.cores, engine.scheduler.limits.chunk
     rows = min(max(_TRIAL_ROWS, chunk * engine.backend.samples_on_device), engine.context)
-    blocks = list(range(engine.scheduler.blocks.needed_for(rows)))  # No prefix is filed under them.
+    # No prefix is filed under these blocks yet.
+    tables = [list(range(pool.needed_for(rows))) for pool in engine.scheduler.kv.pools]
 
     def step(count: int) -> None:
-        engine.backend.run([Slice(0, [0] * count, 1, blocks)])
+        engine.backend.run([Slice(0, [0] * count, 1, tables)])
 
     one, many = _seconds(step, rows, compute)
     engine.slo.costs.begin(cores, one, rows, many)
@@ -36,14 +37,15 @@ def _time_engine(engine: Engine, compute: Compute) -> None:
 def _time_ffn(ffn_model: FfnModel, compute: Compute) -> None:
     config, cores = ffn_model.config, ffn_model.backend.cores
     rows = min(_TRIAL_ROWS, max_ffn_rows(config))
-    shards = ffn_model.shards[: config.layers * config.top_k]
+    used = len(config.expert_layers) * config.top_k
+    shards = ffn_model.shards[:used]
 
     def step(count: int) -> None:
         inputs = np.ones((count, config.hidden_size), np.float32)
-        for expert, layer in (divmod(shard, config.layers) for shard in shards):
+        for layer, expert in map(config.layer_and_expert, shards):
             ffn_model.backend.run_ffn(layer, [(expert, count)], inputs)
 
-    to_whole = config.layers * config.top_k / len(shards) / ffn_model.costs.assured().ffn_share
+    to_whole = used / len(shards) / ffn_model.costs.assured().ffn_share
     one, many = _seconds(step, rows, compute)
     ffn_model.costs.begin(cores, one * to_whole, rows, many * to_whole)
 

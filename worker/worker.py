@@ -73,12 +73,12 @@ class Worker:
         if target := models.target:
             local = LocalExecutor(target, self.tasks, self._must_interleave)
             target.executors = [*self.role.executors, local]
-        for engine in models.engines:
-            engine.scheduler.blocks.index.events.start_over()
+        for pool in (pool for engine in models.engines for pool in engine.scheduler.kv.pools):
+            pool.index.events.start_over()
 
     @property
     def kv_blocks_in_use(self) -> int:
-        return sum(engine.scheduler.blocks.in_use for engine in self.models.engines)
+        return sum(engine.scheduler.kv.in_use for engine in self.models.engines)
 
     @property
     def has_admitted(self) -> bool:
@@ -146,7 +146,7 @@ class Worker:
         links = self.role.tick(now)
         engines, target = self.models.engines, self.models.target
         before, self._expert_rows = self._expert_rows, self._count_expert_rows()
-        news = [engine.scheduler.blocks.index.events.report() for engine in engines]
+        news = [engine.scheduler.kv.report() for engine in engines]
         gained, lost = news[0] if target else ([], [])
         counts = dict(self.counts)
         self.counts.clear()
@@ -162,11 +162,12 @@ class Worker:
             running=len(engines[0].scheduler.running) if engines else 0,
             prefixes_gained=gained,
             prefixes_lost=lost,
-            tiers=target.tiers.sizes if target and target.tiers else {},
+            tiers=target.offload.sizes if target and target.offload else {},
             expert_rows=[b - a for a, b in zip(before, self._expert_rows, strict=True)],
             max_running=target.max_running if target else None,
             queued=[s.id for s in target.scheduler.waiting] if target else [],
             pending_tokens={s.id: s.pending for s in target.scheduler.prompts()} if target else {},
+            windows_are_full=bool(target and target.scheduler.kv.windows_are_full),
         )
 
     def pump(self, now: float) -> bool:
@@ -202,7 +203,9 @@ class Worker:
         if not (engine and fits and engine.can_take(attempt)):
             self.fail(Failed(attempt.id, "it does not fit this worker's model"), now)
             return None
-        sequence = self.sequences[attempt.id] = Sequence.of(attempt, kind)
+        sequence = self.sequences[attempt.id] = Sequence.of(
+            attempt, kind, engine.config.short_context
+        )
         if sequence.decodes_here:
             self._speculator.attach(sequence, attempt, drafter)
         if (grammar := attempt.sampling.grammar) and (grammars := self.models.grammars):

@@ -1,4 +1,4 @@
-"""A file for each native family, named for its `model_type`, as its model is in engine/models/.
+"""A file for each native family, named for its `model_type`. engine/models/ has its model.
 
 Each has `parse(hf: HfConfig) -> ModelConfig`, which may raise `NotNative`. One whose files fuse
 matrices also has `views(config)`, which gives the name and the `View` of each.
@@ -6,18 +6,52 @@ matrices also has `views(config)`, which gives the name and the `View` of each.
 
 from importlib import import_module
 from pkgutil import iter_modules
+from typing import Any
 
-from ..config import ModelConfig
+from ..config import CheckpointError, ModelConfig
 from ..hf_config import HfConfig, NotNative
 from ..views import View
 
 FAMILIES = tuple(module.name for module in iter_modules(__path__))
 
+# Other names for a family, and the settings that they imply.
+_ALIASES = {
+    "gemma4_unified_text": {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0},
+    # For text, their RoPE in three dimensions is the usual one.
+    **{f"qwen2{x}_vl{y}": {"model_type": "qwen2"} for x in ("", "_5") for y in ("", "_text")},
+    "qwen3_vl_text": {"model_type": "qwen3"},
+}
+# Checkpoints with a vision or audio tower, and the text model that each has unless it says.
+_WITH_TOWERS = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "mistral3": "mistral",
+    **{kind: f"{kind}_text" for kind in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")},
+}
 
-def parse_native(hf: HfConfig) -> ModelConfig:
+
+def text_fields(raw: dict[str, Any]) -> dict[str, Any]:
+    """Of a config.json, those of the text model. A head that the files hold overrides the tie."""
+    kind, text = str(raw.get("model_type")), raw.get("text_config")
+    if not (kind in _WITH_TOWERS and isinstance(text, dict)):
+        return raw
+    is_tied = raw.get("tie_word_embeddings", True) or text.get("tie_word_embeddings", False)
+    outer = {"tie_word_embeddings": is_tied, "quantization_config": raw.get("quantization_config")}
+    return {"model_type": _WITH_TOWERS[kind]} | text | outer
+
+
+def parse_native(name: str, raw: dict[str, Any]) -> ModelConfig:
+    fields = text_fields(raw)
+    hf = HfConfig.of(name, fields | _ALIASES.get(str(fields.get("model_type")), {}))
     if (family := hf.fields.get("model_type")) not in FAMILIES:
         raise NotNative
-    return import_module(f".{family}", __name__).parse(hf)
+    config = import_module(f".{family}", __name__).parse(hf)
+    pairs = int(config.head_size * config.rotary_share) // 2
+    for key in {"short_factor", "long_factor"} & config.rope_scaling.keys():
+        if len(config.rope_scaling[key]) != pairs:
+            raise CheckpointError(f"{name}: {key} must list {pairs} numbers; mend config.json")
+    return config
 
 
 def views_of(config: ModelConfig) -> dict[str, View]:

@@ -26,9 +26,9 @@ def views(config: ModelConfig) -> Iterator[tuple[str, View]]:
         inputs = f"{at}.input_linear.weight", f"{at}.experts.gate_up_proj"
         outputs = f"{at}.output_linear.weight", f"{at}.experts.down_proj"
         gate_up, down = (inputs, (experts, 2 * size, hidden)), (outputs, (experts, hidden, size))
-        yield f"{at}.gate.weight", View(router, (experts, hidden), 0, experts)
+        yield f"{at}.gate.weight", View.whole(router, experts, hidden)
         for expert in range(experts):
             own = f"{at}.experts.{expert}"
-            yield f"{own}.w1.weight", View(*gate_up, 2 * expert * size, size)
-            yield f"{own}.w3.weight", View(*gate_up, (2 * expert + 1) * size, size)
-            yield f"{own}.w2.weight", View(*down, expert * hidden, hidden)
+            yield f"{own}.w1.weight", View(*gate_up, range(size), expert)
+            yield f"{own}.w3.weight", View(*gate_up, range(size, 2 * size), expert)
+            yield f"{own}.w2.weight", View(*down, range(hidden), expert)

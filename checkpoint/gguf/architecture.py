@@ -1,50 +1,68 @@
-"""Undoes llama.cpp's converter: from a file's metadata and tensors to transformers' names."""
+"""Undoes llama.cpp's converter: from a file's metadata to the config.json that it was made from."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from gguf import Keys
 
-from ..config import CheckpointError, ModelConfig, refusal
+from ..config import CheckpointError, refusal
 from .header import Metadata, TensorInfo, damaged
+from .places import EMBEDDINGS, HEAD
 
-ROPE_DIVISORS = "rope_freqs.weight"  # Llama 3's scaling, worked out for each frequency.
+Fields = dict[str, Any]
 
-_FAMILIES = {name: name for name in ("granite", "granitemoe", "llama", "qwen2", "qwen3", "smollm3")}
-_FAMILIES |= {"qwen3moe": "qwen3_moe"}
-_GRANITE = {
-    "attention.scale": "attention_multiplier",
-    "embedding_scale": "embedding_multiplier",
-    "residual_scale": "residual_multiplier",
-    "logit_scale": "logits_scaling",
-}
-_EMBEDDINGS, _HEAD = "token_embd.weight", "output.weight"
 _YARN = {
     "yarn_attn_factor": "attention_factor",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
 }
-# Settings that change nothing at these values, and that we do not have at any other.
+# Settings that change nothing at these values. Unless a family reads one, we have no other.
 _NEUTRAL = {
     "attention.causal": True,
+    "attention.temperature_scale": 0,
     "rope.scaling.attn_factor": 1,
     "rope.scaling.yarn_ext_factor": 1,
     "rope.scaling.yarn_log_multiplier": 0,
     "rope.scaling.yarn_truncate": True,
 }
+_SIGMOID_GATING = 2
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where the file keeps one of transformers' tensors."""
+class _File:
+    """Its keys are those within its architecture. It remembers which were read."""
 
-    tensor: str
-    shape: tuple[int, ...]
-    expert: int | None = None  # A layer's experts are stacked in one tensor.
-    # If not zero, RoPE's pairs are neighbours in each head of this size, and not its two halves.
-    interleaved: int = 0
+    metadata: Metadata
+    tensors: Mapping[str, TensorInfo]
+    floats: Callable[[str], list[float]]  # Reads a short tensor.
+    arch: str
+    read: set[str]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.read.add(key)
+        return self.metadata.values.get(f"{self.arch}.{key}", default)
+
+    def count(self, key: str) -> int:
+        """Zero if it is missing."""
+        return self.size(key) if self.get(key) else 0
+
+    def size(self, key: str, *default: int) -> int:
+        self.read.add(key)
+        return self.metadata.positive(f"{self.arch}.{key}", int, *default)
+
+    def real(self, key: str, *default: float) -> float:
+        """The file has it in float32, where 1e-05 is 9.99999975e-06."""
+        self.read.add(key)
+        return float(str(np.float32(self.metadata.positive(f"{self.arch}.{key}", float, *default))))
+
+    def by_layer(self, key: str, kind: type = int) -> list[Any]:
+        """The file has a list, or one value for all."""
+        layers = self.size("block_count")
+        if isinstance(self.get(key), list):
+            return self.metadata.array(f"{self.arch}.{key}", kind, layers)
+        return [self.metadata.get(f"{self.arch}.{key}", kind)] * layers
 
 
 def architecture_of(metadata: Metadata) -> str:
@@ -61,142 +79,234 @@ def architecture_of(metadata: Metadata) -> str:
     return architecture
 
 
-def hf_fields(metadata: Metadata, tensors: Mapping[str, TensorInfo]) -> dict[str, Any]:
-    """The config.json that the file was made from, as far as it tells."""
-    arch = architecture_of(metadata)
-
-    def size(key: str, *default: int | None) -> Any:
-        return metadata.positive(f"{arch}.{key}", int, *default)
-
-    hidden, heads = size("embedding_length"), size("attention.head_count")
-    kv_heads = size("attention.head_count_kv", heads)
-    head_size = size("attention.key_length", hidden // heads)
-    if heads % kv_heads or not head_size or head_size % 2:
-        raise damaged(metadata.name, f"it has {heads} heads of {head_size}, and {kv_heads} for KV")
-    whole_heads = dict.fromkeys(["attention.value_length", "rope.dimension_count"], head_size)
-    for key, neutral in (_NEUTRAL | whole_heads).items():
-        if (value := metadata.values.get(f"{arch}.{key}", neutral)) != neutral:
-            raise refusal(metadata.name, f"{arch}.{key} = {value!r:.40}")
-    if _EMBEDDINGS not in tensors:
-        raise damaged(metadata.name, f"it lacks the tensor {_EMBEDDINGS}")
-    layers, experts = size("block_count"), metadata.get(f"{arch}.expert_count", int, 0)
-    if layers > len(tensors):
-        raise damaged(metadata.name, f"it has {len(tensors)} tensors for {layers} layers")
-
+def hf_fields(
+    metadata: Metadata, tensors: Mapping[str, TensorInfo], floats: Callable[[str], list[float]]
+) -> Fields:
+    """As far as the file tells."""
+    name, file = metadata.name, _File(metadata, tensors, floats, architecture_of(metadata), set())
+    if EMBEDDINGS not in tensors:
+        raise damaged(name, f"it lacks the tensor {EMBEDDINGS}")
+    if (layers := file.size("block_count")) > len(tensors):
+        raise damaged(name, f"it has {len(tensors)} tensors for {layers} layers")
+    hidden, heads = file.size("embedding_length"), file.size("attention.head_count")
+    key = "attention.head_count_kv"
+    kv_heads = file.by_layer(key)[0] if file.arch == "gemma4" else file.size(key, heads)
+    head_size = file.size("attention.key_length", hidden // heads)
+    if kv_heads < 1 or heads % kv_heads or not head_size or head_size % 2:
+        raise damaged(name, f"it has {heads} heads of {head_size}, and {kv_heads} for KV")
     fields = {
-        "model_type": _FAMILIES[arch],
+        "model_type": file.arch,
         "num_hidden_layers": layers,
         "hidden_size": hidden,
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
         "head_dim": head_size,
-        "vocab_size": max(1, tensors[_EMBEDDINGS].shape[0]),
-        "max_position_embeddings": size("context_length"),
-        "rms_norm_eps": _real(metadata, f"{arch}.attention.layer_norm_rms_epsilon"),
-        "rope_theta": _real(metadata, f"{arch}.rope.freq_base", 10_000.0),
-        "rope_scaling": _rope_scaling(metadata, arch),
-        "tie_word_embeddings": _HEAD not in tensors,
+        "vocab_size": max(1, tensors[EMBEDDINGS].shape[0]),
+        "max_position_embeddings": file.size("context_length"),
+        "rms_norm_eps": file.real("attention.layer_norm_rms_epsilon"),
+        "rope_theta": file.real("rope.freq_base", 10_000.0),
+        "rope_scaling": _rope_scaling(file),
+        "tie_word_embeddings": HEAD not in tensors,
     }
-    if arch == "qwen3moe":
-        fields |= {"moe_intermediate_size": size("expert_feed_forward_length")}
-        fields |= {"num_experts": size("expert_count"), "norm_topk_prob": True}
-    else:
-        fields |= {"intermediate_size": size("feed_forward_length")}
-    if arch == "llama":  # Which also stands for Mistral and Mixtral.
-        window = metadata.get(f"{arch}.attention.sliding_window", int, 0)
-        if experts or window:
-            fields |= {"model_type": "mistral", "sliding_window": window or None}
-        if experts:
-            fields |= {"model_type": "mixtral", "num_local_experts": size("expert_count")}
-    if arch.startswith("granite"):
-        if metadata.values.get(f"{arch}.rope.scaling.finetuned") is False:  # Here it means NoPE.
-            raise refusal(metadata.name, "Granite's layers without RoPE")
-        fields |= {field: _real(metadata, f"{arch}.{key}") for key, field in _GRANITE.items()}
-    if arch == "granitemoe":
-        fields |= {"num_local_experts": size("expert_count")}
-    return fields | ({"num_experts_per_tok": size("expert_used_count")} if experts else {})
+    fields |= _FAMILIES[file.arch](file, fields)
+    if not fields["rope_scaling"]:  # transformers would take it in place of `rope_parameters`.
+        del fields["rope_scaling"]
+    whole_heads = dict.fromkeys(["attention.value_length", "rope.dimension_count"], head_size)
+    for key, neutral in (_NEUTRAL | whole_heads).items():
+        if key not in file.read and (value := file.get(key, neutral)) != neutral:
+            raise refusal(name, f"{file.arch}.{key} = {value!r:.40}")
+    return fields
 
 
-def _real(metadata: Metadata, key: str, *default: float) -> float:
-    """The file has it in float32, where 1e-05 is 9.99999975e-06."""
-    return float(str(np.float32(metadata.positive(key, float, *default))))
-
-
-def _rope_scaling(metadata: Metadata, arch: str) -> dict[str, Any] | None:
-    at, older = f"{arch}.rope.scaling", f"{arch}.rope.scale_linear"
-    if (kind := metadata.get(f"{at}.type", str, "linear")) not in ("none", "linear", "yarn"):
-        raise refusal(metadata.name, f"the rotary scaling {kind!r:.40}")
-    factor = next((key for key in (f"{at}.factor", older) if metadata.values.get(key)), None)
-    if kind == "none" or not factor:
+def _rope_scaling(file: _File) -> Fields | None:
+    at = "rope.scaling"
+    kinds = "none", "linear", "yarn", *["longrope"] * (file.arch == "phi3")  # `_phi3` reads that.
+    if (kind := file.get(f"{at}.type", "linear")) not in kinds:
+        raise refusal(file.metadata.name, f"the rotary scaling {kind!r:.40}")
+    factor = next(filter(file.get, (f"{at}.factor", "rope.scale_linear")), None)
+    if kind in ("none", "longrope") or not factor:
         return None
-    scaling = {"rope_type": kind, "factor": _real(metadata, factor)}
+    scaling = {"rope_type": kind, "factor": file.real(factor)}
     if kind == "yarn":
-        context = metadata.positive(f"{arch}.context_length")
-        trained = metadata.positive(f"{at}.original_context_length", int, context)
-        given = (key for key in _YARN if f"{at}.{key}" in metadata.values)
-        scaling |= {_YARN[key]: _real(metadata, f"{at}.{key}") for key in given}
+        trained = file.size(f"{at}.original_context_length", file.size("context_length"))
+        given = (key for key in _YARN if file.get(f"{at}.{key}") is not None)
+        scaling |= {_YARN[key]: file.real(f"{at}.{key}") for key in given}
         scaling |= {"original_max_position_embeddings": trained}
     return scaling
 
 
-def places(name: str, config: ModelConfig, tensors: Mapping[str, TensorInfo]) -> dict[str, Place]:
-    """By transformers' names. The file must have just these, or it is another kind of model."""
-    found, unused = {}, tensors.keys() - {ROPE_DIVISORS}
-    for key, place in _expected(config):
-        if place.tensor not in tensors:
-            raise damaged(name, f"it lacks the tensor {place.tensor}")
-        shape = place.shape if place.expert is None else (config.experts, *place.shape)
-        if (stored := tensors[place.tensor].shape) != shape:
-            raise damaged(name, f"{place.tensor} is {list(stored)}, and not {list(shape)}")
-        found[key] = place
-        unused.discard(place.tensor)
-    if unused:
-        raise refusal(name, f"the tensor {min(unused)!r:.80}")
-    return found
+def _dense(file: _File, common: Fields) -> Fields:
+    return {"intermediate_size": file.size("feed_forward_length")}
 
 
-def _expected(config: ModelConfig) -> Iterator[tuple[str, Place]]:
-    table = config.vocab_size, config.hidden_size
-    yield "model.embed_tokens.weight", Place(_EMBEDDINGS, table)
-    yield "model.norm.weight", Place("output_norm.weight", (config.hidden_size,))
-    if not config.tied_head:
-        yield "lm_head.weight", Place(_HEAD, table)
-    for layer in range(config.layers):
-        for part in _attention, _feed_forward:
-            for key, place in part(config, f"blk.{layer}"):
-                yield f"model.layers.{layer}.{key}", place
+def _experts(file: _File, count: str = "num_local_experts") -> Fields:
+    return {count: file.size("expert_count"), "num_experts_per_tok": file.size("expert_used_count")}
 
 
-def _attention(config: ModelConfig, at: str) -> Iterator[tuple[str, Place]]:
-    hidden, size = config.hidden_size, config.head_size
-    yield "input_layernorm.weight", Place(f"{at}.attn_norm.weight", (hidden,))
-    yield (
-        "self_attn.o_proj.weight",
-        Place(f"{at}.attn_output.weight", (hidden, config.heads * size)),
+def _llama(file: _File, common: Fields) -> Fields:
+    """It also stands for Mistral and Mixtral."""
+    fields, window = _dense(file, common), file.count("attention.sliding_window") or None
+    if file.count("expert_count"):
+        return fields | _experts(file) | {"model_type": "mixtral", "sliding_window": window}
+    if window or file.arch == "mistral3":
+        return fields | {"model_type": "mistral", "sliding_window": window}
+    return fields
+
+
+def _granite(file: _File, common: Fields) -> Fields:
+    if file.get("rope.scaling.finetuned") is False:  # Here it means NoPE.
+        raise refusal(file.metadata.name, "Granite's layers without RoPE")
+    return {
+        **_dense(file, common),
+        **(_experts(file) if file.arch == "granitemoe" else {}),
+        "attention_multiplier": file.real("attention.scale"),
+        "embedding_multiplier": file.real("embedding_scale"),
+        "residual_multiplier": file.real("residual_scale"),
+        "logits_scaling": file.real("logit_scale"),
+    }
+
+
+def _qwen3_moe(file: _File, common: Fields) -> Fields:
+    layers = range(common["num_hidden_layers"])
+    dense = [layer for layer in layers if f"blk.{layer}.ffn_up.weight" in file.tensors]
+    return {
+        **_experts(file, "num_experts"),
+        **(_dense(file, common) | {"mlp_only_layers": dense} if dense else {}),
+        "model_type": "qwen3_moe",
+        "moe_intermediate_size": file.size("expert_feed_forward_length"),
+        "norm_topk_prob": True,
+    }
+
+
+def _glm4_moe(file: _File, common: Fields) -> Fields:
+    if (gating := file.count("expert_gating_func")) not in (0, _SIGMOID_GATING):
+        raise refusal(file.metadata.name, f"the gating function {gating}")
+    return {
+        **_dense(file, common),
+        **_experts(file, "n_routed_experts"),
+        "model_type": "glm4_moe",
+        "num_hidden_layers": common["num_hidden_layers"] - file.count("nextn_predict_layers"),
+        "partial_rotary_factor": file.size("rope.dimension_count") / common["head_dim"],
+        "attention_bias": "blk.0.attn_q.bias" in file.tensors,
+        "use_qk_norm": "blk.0.attn_q_norm.weight" in file.tensors,
+        "moe_intermediate_size": file.size("expert_feed_forward_length"),
+        "n_shared_experts": file.count("expert_shared_count"),
+        "first_k_dense_replace": file.count("leading_dense_block_count"),
+        "routed_scaling_factor": file.real("expert_weights_scale", 1.0),
+        "norm_topk_prob": bool(file.get("expert_weights_norm")),
+        "n_group": file.count("expert_group_count") or 1,
+        "topk_group": file.count("expert_group_used_count") or 1,
+    }
+
+
+def _gpt_oss(file: _File, common: Fields) -> Fields:
+    """Most files leave out that its YaRN is not truncated."""
+    scaling, truncates = common["rope_scaling"], file.get("rope.scaling.yarn_truncate", False)
+    return {
+        **_experts(file),
+        "model_type": "gpt_oss",
+        "intermediate_size": file.size("expert_feed_forward_length"),
+        "sliding_window": file.size("attention.sliding_window"),
+        "rope_scaling": scaling | {"truncate": truncates} if scaling else {"rope_type": "default"},
+    }
+
+
+def _phi3(file: _File, common: Fields) -> Fields:
+    head_size = common["head_dim"]
+    fields = _dense(file, common) | {
+        "sliding_window": file.count("attention.sliding_window") or None,
+        "partial_rotary_factor": file.size("rope.dimension_count", head_size) / head_size,
+    }
+    if "rope_factors_long.weight" in file.tensors:
+        trained = file.size("rope.scaling.original_context_length")
+        fields["original_max_position_embeddings"] = trained
+        fields["rope_scaling"] = {
+            "rope_type": "longrope",
+            "attention_factor": file.real("rope.scaling.attn_factor", 1.0),
+            **{f"{x}_factor": file.floats(f"rope_factors_{x}.weight") for x in ("short", "long")},
+        }
+    return fields
+
+
+def _gemma(file: _File, common: Fields) -> Fields:
+    """No file has the scale of its scores. Only the 27B models, of so many layers, differ in it."""
+    is_27b = common["num_hidden_layers"] == {"gemma2": 46, "gemma3": 62}[file.arch]
+    scalar = (
+        common["hidden_size"] // common["num_attention_heads"] if is_27b else common["head_dim"]
     )
-    for x, heads in ("q", config.heads), ("k", config.kv_heads), ("v", config.kv_heads):
-        interleaved = size * (x != "v" and not config.family.startswith("qwen"))
-        matrix = Place(f"{at}.attn_{x}.weight", (heads * size, hidden), interleaved=interleaved)
-        yield f"self_attn.{x}_proj.weight", matrix
-        if config.family == "qwen2":
-            yield f"self_attn.{x}_proj.bias", Place(f"{at}.attn_{x}.bias", (heads * size,))
-        if config.family.startswith("qwen3") and x != "v":
-            yield f"self_attn.{x}_norm.weight", Place(f"{at}.attn_{x}_norm.weight", (size,))
+    fields = _dense(file, common) | _softcaps(file) | {"query_pre_attn_scalar": scalar}
+    if file.arch == "gemma2":
+        return fields | {"sliding_window": file.size("attention.sliding_window", 4096)}
+    return fields | {
+        "model_type": "gemma3_text",
+        "sliding_window": file.count("attention.sliding_window") or None,
+        "rope_local_base_freq": file.real("rope.freq_base_swa", 10_000.0),
+        **_layer_types(file),
+    }
 
 
-def _feed_forward(config: ModelConfig, at: str) -> Iterator[tuple[str, Place]]:
-    hidden, intermediate = config.hidden_size, config.intermediate_size
-    has_mixtral_names = config.family in ("mixtral", "granitemoe")
-    module = "block_sparse_moe" if has_mixtral_names else "mlp"
-    yield "post_attention_layernorm.weight", Place(f"{at}.ffn_norm.weight", (hidden,))
-    if config.experts > 1:
-        yield f"{module}.gate.weight", Place(f"{at}.ffn_gate_inp.weight", (config.experts, hidden))
-    for matrix, in_mixtral in ("gate", "w1"), ("down", "w2"), ("up", "w3"):
-        own = f"{in_mixtral}.weight" if has_mixtral_names else f"{matrix}_proj.weight"
-        shape = (hidden, intermediate) if matrix == "down" else (intermediate, hidden)
-        if config.experts == 1:
-            yield f"mlp.{own}", Place(f"{at}.ffn_{matrix}.weight", shape)
-            continue
-        stacked = f"{at}.ffn_{matrix}_exps.weight"
-        for expert in range(config.experts):
-            yield f"{module}.experts.{expert}.{own}", Place(stacked, shape, expert)
+def _gemma4(file: _File, common: Fields) -> Fields:
+    """The common keys are those of the layers with no window, which the last one is."""
+    widths, kv_heads = (
+        file.by_layer("feed_forward_length"),
+        file.by_layer("attention.head_count_kv"),
+    )
+    shared, types = file.count("attention.shared_kv_layers"), _layer_types(file)
+    storing = range(common["num_hidden_layers"] - shared)
+    has_keys_alone = any(f"blk.{layer}.attn_v.weight" not in file.tensors for layer in storing)
+    local = {"rope_type": "default", "rope_theta": file.real("rope.freq_base_swa", 10_000.0)}
+    fields = _softcaps(file) | types
+    fields |= {
+        "model_type": "gemma4_text",
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": widths[-1] != widths[0],
+        "head_dim": file.size("attention.key_length_swa"),
+        "global_head_dim": common["head_dim"],
+        "num_global_key_value_heads": kv_heads[-1],
+        "attention_k_eq_v": has_keys_alone,
+        "num_kv_shared_layers": shared,
+        "sliding_window": file.size("attention.sliding_window"),
+        "hidden_size_per_layer_input": file.count("embedding_length_per_layer_input"),
+        "vocab_size_per_layer_input": common["vocab_size"],
+        "rope_parameters": {  # Its divisors say which pairs do not turn.
+            "full_attention": {"rope_type": "default", "rope_theta": common["rope_theta"]},
+            "sliding_attention": local,
+        },
+    }
+    if experts := file.count("expert_count"):
+        fields |= {"enable_moe_block": True, "num_experts": experts}
+        fields["top_k_experts"] = file.size("expert_used_count")
+        fields["moe_intermediate_size"] = file.size("expert_feed_forward_length")
+    return fields
+
+
+def _softcaps(file: _File) -> Fields:
+    keys = "final_logit_softcapping", "attn_logit_softcapping"
+    return {key: file.real(key) for key in keys if file.get(key)}
+
+
+def _layer_types(file: _File) -> Fields:
+    key = "attention.sliding_window_pattern"
+    if not isinstance(file.get(key), list):
+        return {"sliding_window_pattern": file.size(key, 6)}
+    slides = file.by_layer(key, bool)
+    return {"layer_types": ["sliding_attention" if each else "full_attention" for each in slides]}
+
+
+# For each architecture, what its config.json has beside the common fields, or in their place.
+_FAMILIES: dict[str, Callable[[_File, Fields], Fields]] = {
+    "gemma2": _gemma,
+    "gemma3": _gemma,
+    "gemma4": _gemma4,
+    "glm4moe": _glm4_moe,
+    "gpt-oss": _gpt_oss,
+    "granite": _granite,
+    "granitemoe": _granite,
+    "llama": _llama,
+    "mistral3": _llama,
+    "phi3": _phi3,
+    "qwen2": _dense,
+    "qwen3": _dense,
+    "qwen3moe": _qwen3_moe,
+    "smollm3": _dense,
+}

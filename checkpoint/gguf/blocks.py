@@ -13,6 +13,7 @@ from gguf.quants import Q4_K
 from numpy.typing import NDArray
 
 from ..quantization.format import Quantized, WeightFormat
+from ..quantization.mxfp4 import scales_of
 from .formats import GGML_FORMATS
 
 Bytes = NDArray[Any]  # [block][byte], of uint8. numpy's stubs lose that in a shift.
@@ -80,6 +81,10 @@ def _iq4_xs(blocks: Bytes) -> Unpacked:
     return _fields(codes, 4, 16), scale, multipliers
 
 
+def _mxfp4(blocks: Bytes) -> Unpacked:
+    return _fields(blocks[:, 1:], 4, 16), scales_of(blocks[:, :1]), None
+
+
 _UNPACKERS: dict[Type, Callable[[Bytes], Unpacked]] = {
     **dict.fromkeys([Type.Q4_0, Type.Q4_1, Type.IQ4_NL], _q4),
     **dict.fromkeys([Type.Q5_0, Type.Q5_1], _q5),
@@ -89,6 +94,7 @@ _UNPACKERS: dict[Type, Callable[[Bytes], Unpacked]] = {
     Type.Q5_K: _q5_k,
     Type.Q6_K: _q6_k,
     Type.IQ4_XS: _iq4_xs,
+    Type.MXFP4: _mxfp4,
 }
 FLOAT_TYPES = {Type.F32, Type.F16, Type.BF16}
 TYPES = {*FLOAT_TYPES, Type.Q8_0, *_UNPACKERS}

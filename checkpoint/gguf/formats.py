@@ -1,6 +1,6 @@
 """The format that holds each of ggml's types of fewer than 8 bits exactly."""
 
-from ..quantization.format import WeightFormat
+from ..quantization.format import MXFP4, WeightFormat
 
 _IQ4_LEVELS = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 
@@ -16,4 +16,5 @@ GGML_FORMATS = {
     "Q6_K": WeightFormat(6, 16, 256, has_multipliers=True),
     "IQ4_NL": WeightFormat(4, 32, 32, table=_IQ4_LEVELS),
     "IQ4_XS": WeightFormat(4, 32, 256, has_multipliers=True, table=_IQ4_LEVELS),
+    "MXFP4": MXFP4,
 }

@@ -7,14 +7,17 @@ from typing import Any
 import numpy as np
 from gguf import GGMLQuantizationType, Keys, LlamaFileType
 
-from ..config import CheckpointError, ModelConfig
+from ..config import CheckpointError, ModelConfig, refusal
 from ..families import parse_native
-from ..hf_config import HfConfig
-from .architecture import ROPE_DIVISORS, hf_fields, places
+from ..hf_config import NotNative
+from .architecture import hf_fields
 from .header import Header, Metadata, ReadRange, TensorInfo, damaged, read_header
+from .places import places
 from .tensors import GgufWeights
 from .tokenizer import GgufTokenizer
 
+_ROPE_DIVISORS = "rope_freqs.weight"  # A scaling, worked out for each frequency.
+_MOST_FLOATS = 4096
 _SAMPLING = {
     "temperature": "general.sampling.temp",
     "top_p": "general.sampling.top_p",
@@ -41,14 +44,26 @@ def read_model(parts: dict[str, ReadRange]) -> GgufModel:
     tensors = {key: tensor for header in headers for key, tensor in header.tensors.items()}
     part_of = {key: number for number, header in enumerate(headers) for key in header.tensors}
 
-    name, fields = metadata.name, hf_fields(metadata, tensors)
-    config, tokenizer = parse_native(HfConfig.of(name, fields)), GgufTokenizer(metadata)
+    name, readers = metadata.name, list(parts.values())
+
+    def floats(key: str) -> list[float]:
+        if key not in tensors:
+            raise damaged(name, f"it lacks the tensor {key}")
+        return _positive_floats(name, key, tensors[key], readers[part_of[key]])
+
+    fields = hf_fields(metadata, tensors, floats)
+    try:
+        config, tokenizer = parse_native(name, fields), GgufTokenizer(metadata)
+    except NotNative:
+        raise refusal(name, f"a variant of {fields['model_type']} that is not native") from None
     kind = _quantization_name(metadata, tensors)
     weights = GgufWeights(kind, places(name, config, tensors), tensors, part_of)
     scaling = config.rope_scaling
-    if divisors := tensors.get(ROPE_DIVISORS):
-        read = list(parts.values())[part_of[ROPE_DIVISORS]]
-        scaling = scaling | {"divisors": _rope_divisors(name, divisors, read, config.head_size)}
+    if _ROPE_DIVISORS in tensors:
+        scaling = scaling | {"divisors": floats(_ROPE_DIVISORS)}
+        pairs = int(config.kv_groups[0].spec.head_size * config.rotary_share) // 2
+        if len(scaling["divisors"]) != pairs:
+            raise damaged(name, f"{_ROPE_DIVISORS} is not {pairs} positive numbers")
     config = replace(
         config,
         end_tokens=frozenset(id for id in tokenizer.end_tokens() if id < config.vocab_size),
@@ -78,7 +93,7 @@ def _quantization_name(metadata: Metadata, tensors: dict[str, TensorInfo]) -> st
     """The mixture that the file names, such as Q4_K_M, or else the type of most of its bytes."""
     number = metadata.get(Keys.General.FILE_TYPE, int, None)
     for kind in LlamaFileType:
-        if kind == number and "Q" in kind.name:
+        if kind == number and ("Q" in kind.name or "MXFP4" in kind.name):
             return kind.name.removeprefix("MOSTLY_")
     sizes: Counter[str] = Counter()
     for tensor in tensors.values():
@@ -86,9 +101,10 @@ def _quantization_name(metadata: Metadata, tensors: dict[str, TensorInfo]) -> st
     return sizes.most_common(1)[0][0]
 
 
-def _rope_divisors(name: str, tensor: TensorInfo, read: ReadRange, head_size: int) -> list[float]:
-    if (tensor.type, tensor.shape) == (GGMLQuantizationType.F32, (head_size // 2,)):
-        divisors = np.frombuffer(read(tensor.start, tensor.row_bytes)[0], "<f4")
-        if (np.isfinite(divisors) & (divisors > 0)).all():
-            return divisors.tolist()
-    raise damaged(name, f"{ROPE_DIVISORS} is not {head_size // 2} positive numbers")
+def _positive_floats(name: str, key: str, tensor: TensorInfo, read: ReadRange) -> list[float]:
+    is_short = len(tensor.shape) == 1 and tensor.shape[0] < _MOST_FLOATS
+    if is_short and tensor.type == GGMLQuantizationType.F32:
+        numbers = np.frombuffer(read(tensor.start, tensor.row_bytes)[0], "<f4")
+        if (np.isfinite(numbers) & (numbers > 0)).all():
+            return numbers.tolist()
+    raise damaged(name, f"{key} is not a few positive numbers")

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from ..config import CheckpointError
 from ..quantization.format import Quantized, WeightFormat
-from .architecture import Place
 from .blocks import FLOAT_TYPES, format_of, quantized
 from .header import TensorInfo, damaged
+from .places import Place
 
 if TYPE_CHECKING:
     import torch
@@ -83,10 +83,11 @@ class GgufReader:
             half, pair = np.divmod(wanted % size, size // 2)
             wanted += 2 * pair + half - wanted % size
         first, path = int(wanted.min()), self._file(place)
-        stored = np.empty((wanted.max() + 1 - first, tensor.row_bytes), np.uint8)
+        row_bytes = tensor.row_bytes * place.shape[-1] // tensor.shape[-1]
+        stored = np.empty((wanted.max() + 1 - first, row_bytes), np.uint8)
         try:
             with path.open("rb") as file:
-                file.seek(tensor.start + ((place.expert or 0) * count + first) * tensor.row_bytes)
+                file.seek(tensor.start + (place.first_row + first) * row_bytes)
                 if file.readinto(stored.data) != stored.nbytes:
                     raise damaged(str(path), f"it is cut short in {place.tensor}")
         except OSError as error:

@@ -15,6 +15,7 @@ from tokenizers import (
     processors,
 )
 
+from .. import words
 from ..config import refusal
 from .header import Metadata, damaged
 
@@ -32,26 +33,17 @@ class _ByteLevel:
     adds_bos: bool = False  # Unless the file says.
 
 
-def _words(letters: str, digits: str, after_symbols: str = "") -> str:
-    symbols = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_symbols}]*"
-    return "|".join([letters, digits, symbols, r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"])
-
-
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_LETTERS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
-_CASED_LETTERS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-_GPT4 = _ByteLevel(_words(_LETTERS, r"\p{N}{1,3}"))
+_GPT4 = _ByteLevel(words.GPT4)
 _LLAMA3 = replace(_GPT4, ignores_merges=True, adds_bos=True)
 _KINDS = {
     "gpt-2": _ByteLevel(),
     **dict.fromkeys(["smollm", "starcoder", "refact"], _ByteLevel(splits_digits=True)),
     **dict.fromkeys(["llama-bpe", "llama3", "llama-v3"], _LLAMA3),
     **dict.fromkeys(["dbrx", "smaug-bpe"], _GPT4),
-    **dict.fromkeys(
-        ["qwen2", "deepseek-r1-qwen"], _ByteLevel(_words(_LETTERS, r"\p{N}"), is_nfc=True)
-    ),
-    "tekken": replace(_LLAMA3, words=_words(_CASED_LETTERS, r"\p{N}", "/")),
+    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _ByteLevel(words.QWEN, is_nfc=True)),
+    "glm4": replace(_GPT4, ignores_merges=True),
+    "gpt-4o": _ByteLevel(words.GPT4O, ignores_merges=True),
+    "tekken": replace(_LLAMA3, words=words.TEKKEN),
 }
 
 _NAMED = {
@@ -65,7 +57,11 @@ _SENTENCEPIECE_IDS = {_KEYS.UNK_ID: 0, _KEYS.BOS_ID: 1, _KEYS.EOS_ID: 2}  # Unle
 _ENDS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
     *("<|im_end|>", "<|endoftext|>", "<|end|>", "</s>", "<EOT>"),
+    *("<|return|>", "<|call|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
 }
+# Beside the first token, the second is no end: it closes a harmony message, or is Gemma's HTML.
+_OVERRULED = {"<|call|>": "<|end|>", "<eos>": "</s>"}
+_PHI_UNSTRIPPED = "<unk>", "<s>", "<|endoftext|>"  # Its other tokens take the spaces after them.
 _OLLAMA_ENDS = "tokenizer.ggml.eos_token_ids"  # Its own converter keeps them all.
 _PADDING = re.compile(r"\[PAD\d+\]")  # The converter's name for a row that has no token.
 _SPECIAL = TokenType.CONTROL, TokenType.UNKNOWN
@@ -80,13 +76,14 @@ class GgufTokenizer:
             if (kind := metadata.get(_KEYS.PRE, str, "default")) not in _KINDS:
                 raise refusal(metadata.name, f"the pre-tokenizer {kind!r:.40}")
             self._byte_level = _KINDS[kind]
-        elif model != "llama":
+        elif model not in ("llama", "gemma4"):
             raise refusal(metadata.name, f"the tokenizer {model!r:.40}")
+        self._is_gemma4 = model == "gemma4"
         self._tokens: list[str] = metadata.array(_KEYS.LIST, str)
         self._types: list[int] = metadata.array(_KEYS.TOKEN_TYPE, int, len(self._tokens))
 
     def vocabulary(self) -> dict[str, int]:
-        """As in the tokenizer.json that it was made from."""
+        """As in the tokenizer.json that it was made from, but for spaces in added tokens."""
         end = len(self._tokens)
         while end and _PADDING.fullmatch(self._tokens[end - 1]):
             end -= 1
@@ -100,11 +97,15 @@ class GgufTokenizer:
         given = [self._id(key) for key in (_KEYS.EOS_ID, _KEYS.EOT_ID, _KEYS.EOM_ID)]
         if _OLLAMA_ENDS in self._metadata.values:
             given += [id for id in self._metadata.array(_OLLAMA_ENDS, int) if id >= 0]
-        known = (id for id in self._added() if self._tokens[id] in _ENDS)
+        ids = range(len(self._tokens)) if self._is_gemma4 else self._added()  # Its <eos> is normal.
+        added = {self._tokens[id]: id for id in ids}
+        known = (added[end] for end in _ENDS.intersection(added) - {*map(_OVERRULED.get, added)})
         return frozenset(id for id in (*given, *known) if id is not None)
 
     def leading_tokens(self) -> list[int]:
         """BOS, if every text begins with it."""
+        if self._is_gemma4 and (bos := self._id(_KEYS.BOS_ID)) is not None:
+            return [bos]  # Whatever the file says, as in llama.cpp.
         kind = self._byte_level
         return self._automatic(_KEYS.ADD_BOS, _KEYS.BOS_ID, kind.adds_bos if kind else True)
 
@@ -120,9 +121,15 @@ class GgufTokenizer:
         specials = {*self.end_tokens(), self._id(_KEYS.BOS_ID)}
         specials |= {id for id in self._added() if self._types[id] in _SPECIAL}
         added = sorted({*self._added(), *specials} & {*vocabulary.values()})
-        tokenizer.add_tokens(
-            [AddedToken(self._tokens[id], special=id in specials, normalized=False) for id in added]
-        )
+        is_phi = not kind and self._metadata.get(Keys.General.ARCHITECTURE, str, "") == "phi3"
+
+        def token(id: int) -> AddedToken:
+            strips = is_phi and self._tokens[id] not in _PHI_UNSTRIPPED
+            return AddedToken(
+                self._tokens[id], special=id in specials, normalized=False, rstrip=strips
+            )
+
+        tokenizer.add_tokens([token(id) for id in added])
         bos, eos = self.leading_tokens(), self._automatic(_KEYS.ADD_EOS, _KEYS.EOS_ID, False)
         # The names of tokens would be parsed, in a template, so it calls them by others.
         tokenizer.post_processor = processors.TemplateProcessing(
@@ -134,11 +141,26 @@ class GgufTokenizer:
         )
         return tokenizer
 
-    def _bpe(self, vocabulary: dict[str, int], kind: _ByteLevel) -> Tokenizer:
+    def _listed_merges(self, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
         merges = [each.partition(" ")[::2] for each in self._metadata.array(_KEYS.MERGES, str)]
         for left, right in merges:  # The library would panic.
             if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
                 raise damaged(self._metadata.name, f"it has no tokens to merge as {left + right!r}")
+        return merges
+
+    def _scored_merges(self, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+        """SentencePiece joins the neighbours that make the token with the best score."""
+        scores = self._metadata.array(_KEYS.SCORES, float, len(self._tokens))
+        pieces = {t: id for t, id in vocabulary.items() if self._types[id] == TokenType.NORMAL}
+        return [
+            (piece[:cut], piece[cut:])
+            for piece in sorted(pieces, key=lambda piece: (-scores[pieces[piece]], pieces[piece]))
+            for cut in range(len(piece) - 1, 0, -1)
+            if piece[:cut] in pieces and piece[cut:] in pieces
+        ]
+
+    def _bpe(self, vocabulary: dict[str, int], kind: _ByteLevel) -> Tokenizer:
+        merges = self._listed_merges(vocabulary)
         tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=kind.ignores_merges))
         if kind.is_nfc:
             tokenizer.normalizer = normalizers.NFC()
@@ -153,15 +175,8 @@ class GgufTokenizer:
         return tokenizer
 
     def _sentencepiece(self, vocabulary: dict[str, int]) -> Tokenizer:
-        """It joins the neighbours that make the token with the best score, which is BPE too."""
-        scores = self._metadata.array(_KEYS.SCORES, float, len(self._tokens))
-        pieces = {t: id for t, id in vocabulary.items() if self._types[id] == TokenType.NORMAL}
-        merges = [
-            (piece[:cut], piece[cut:])
-            for piece in sorted(pieces, key=lambda piece: (-scores[pieces[piece]], pieces[piece]))
-            for cut in range(len(piece) - 1, 0, -1)
-            if piece[:cut] in pieces and piece[cut:] in pieces
-        ]
+        """It is BPE too. Gemma 4's files list their merges."""
+        merges = (self._listed_merges if self._is_gemma4 else self._scored_merges)(vocabulary)
         unknown = self.named_tokens().get("unk_token")
         tokenizer = Tokenizer(
             models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)

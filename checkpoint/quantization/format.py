@@ -31,6 +31,10 @@ class WeightFormat:
         return self.bits + scale_bits * (1 + self.has_offsets)
 
 
+# Its levels are twice its 4-bit floats, to be whole.
+MXFP4 = WeightFormat(4, 32, 32, table=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
+
+
 @dataclass(frozen=True)
 class Quantized:
     """Rows of a matrix, with the values that its checkpoint gives. Its width is whole blocks."""

@@ -31,7 +31,7 @@ class Unsupported(Exception):
 
 
 def is_table(module: str) -> bool:
-    return module.endswith("embed_tokens")
+    return "embed_tokens" in module
 
 
 def is_head(module: str) -> bool:
@@ -44,10 +44,12 @@ class Method:
     def __init__(self, checkpoint: str, name: str, scheme_of: SchemeOf, settings: str) -> None:
         self.checkpoint, self.name, self.scheme_of = checkpoint, name, cache(scheme_of)
         self.settings = settings  # With others, the same files may stand for other weights.
+        self.stored_names: dict[str, str] = {}  # Of the matrices that are parts of a fused one.
 
     def format_of(self, tensor: str, columns: int) -> WeightFormat | None:
         # A config seldom says whether the gates of an MoE are quantised. We hold them in floats.
-        if not (match := _MODULE.fullmatch(tensor)) or match[1].endswith(".gate"):
+        match = _MODULE.fullmatch(self.stored_names.get(tensor, tensor))
+        if not match or match[1].endswith(".gate"):
             return None
         scheme = self.scheme_of(match[1])
         return scheme and scheme.format(columns)

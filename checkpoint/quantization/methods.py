@@ -7,8 +7,10 @@ from typing import Any
 from msgspec import ValidationError
 
 from ..config import CheckpointError, refusal
+from ..tensors import without_towers
 from . import awq, compressed, fp8, gptq
 from .method import Method, Unsupported
+from .mxfp4 import Mxfp4
 
 _METHODS = {
     "awq": ("AWQ", awq.parse),
@@ -19,7 +21,7 @@ _METHODS = {
 }
 
 
-def method_of(name: str, config: dict[str, Any]) -> Method | None:
+def method_of(name: str, config: dict[str, Any]) -> Method | Mxfp4 | None:
     """None if the weights are not quantised."""
     if config.get("quantization"):
         raise refusal(name, "weights quantised by MLX")
@@ -28,10 +30,13 @@ def method_of(name: str, config: dict[str, Any]) -> Method | None:
     try:
         if not isinstance(raw, dict) or not isinstance(method := _method_named(raw), str):
             raise ValidationError("it names no quant_method")
+        if method.lower() == "mxfp4" and config.get("model_type") == "gpt_oss":
+            return Mxfp4(name)
         if method.lower() not in _METHODS:
             raise Unsupported(f"weights quantised by {method!r}")
         title, parse = _METHODS[method.lower()]
-        return Method(name, title, parse(raw), json.dumps(raw))
+        settings = without_towers(json.dumps(raw))
+        return Method(name, title, parse(json.loads(settings)), settings)
     except Unsupported as feature:
         raise refusal(name, str(feature)) from None
     except (ValidationError, re.error) as error:

@@ -84,7 +84,7 @@ def cpu_speeds(cores: int, streamed_bytes: int) -> tuple[float, float, float]:
         return cpu.Layout(outputs, _WIDTH, bits=8, group=64, block=64)
 
     def multiplying(rows: int, outputs: int) -> float:
-        program = cpu.Program(best_isa(), team, rows, rows, context=1, blocks=1, vocabulary=1)
+        program = cpu.Program(best_isa(), team, rows, rows, context=1, blocks=[], vocabulary=1)
         inputs, out = zeros((rows, _WIDTH), np.float32), zeros((rows, outputs), np.float32)
         layout = int8_layout(outputs)
         program.multiply(inputs, layout, zeros((layout.bytes,), np.uint8), out)

@@ -74,13 +74,15 @@ class Slice:
     start: int
     tokens: list[int]
     outputs: int
-    blocks: list[int]
+    # Its blocks in each of the config's `kv_groups`. Those behind a window may be any blocks.
+    tables: list[list[int]]
     # For its first outputs, which the back end may sample in place of returning their logits.
     sampling_params: tuple[SamplingParams, ...] = ()
     owner: str = ""  # Another sequence may come to have the same blocks, with other KV in them.
     history: bytes = field(default=b"", compare=False)  # For penalties: its tokens, as int32.
     # The next step will be `following`, for which it has a block. The back end may begin that.
     runs_ahead: bool = field(default=False, compare=False)
+    rope_row: int = 0  # Of its position 0; see `rope_caches`.
 
     @property
     def end(self) -> int:
@@ -90,7 +92,8 @@ class Slice:
         (params,) = self.sampling_params
         params = replace(params, position=params.position + 1)
         history = self.history and self.history + struct.pack("i", token)
-        return Slice(self.end, [token], 1, self.blocks, (params,), self.owner, history)
+        own = {"tokens": [token], "sampling_params": (params,), "history": history}
+        return replace(self, start=self.end, outputs=1, runs_ahead=False, **own)
 
 
 @dataclass(frozen=True)
@@ -107,12 +110,22 @@ class FfnInput:
     """A step that has stopped before a feed-forward layer."""
 
     rows: Rows
-    topk_ids: NDArray[np.int32]  # [row][top_k]: its experts, in rising order.
+    topk_ids: NDArray[np.int32]  # [row][top_k]: its experts, in rising order. There may be none.
     topk_weights: NDArray[np.float32]
+    adds_in_place: bool = True  # As `FeedForward` has it.
 
     @classmethod
-    def dense(cls, rows: Rows) -> Self:
-        return cls(rows, np.zeros((len(rows), 1), np.int32), np.ones((len(rows), 1), np.float32))
+    def unrouted(cls, rows: Rows, experts: int = 1, adds_in_place: bool = True) -> Self:
+        """For a layer with one expert, or none."""
+        shape = len(rows), experts
+        return cls(rows, np.zeros(shape, np.int32), np.ones(shape, np.float32), adds_in_place)
+
+
+class FfnOutput(NamedTuple):
+    """What the step goes on from."""
+
+    rows: Rows
+    mixed: Rows | None = None  # The sum of the experts' outputs, unless `rows` has it added.
 
 
 def max_ffn_rows(config: ModelConfig) -> int:
@@ -136,7 +149,9 @@ class Backend(Running, Protocol):
     samples_on_device: bool  # If so, it is given `SamplingParams`, and returns tokens.
 
     @property
-    def cache(self) -> Cache: ...
+    def caches(self) -> Sequence[Cache]:
+        """One for each of the config's `kv_groups`."""
+        ...
 
     def run(self, slices: Sequence[Slice]) -> Outputs:
         """One forward pass. The outputs last until the next."""
@@ -157,8 +172,10 @@ class LayerwiseBackend(Backend, FfnBackend, Protocol):
         """The rows that each expert has been picked for, over all layers."""
         ...
 
-    def attend_layer(self, slices: Sequence[Slice], layer: int, rows: Rows | None) -> FfnInput:
-        """`rows` are what the layer before made, if there is one."""
+    def attend_layer(
+        self, slices: Sequence[Slice], layer: int, before: FfnOutput | None
+    ) -> FfnInput:
+        """It finishes the layer `before`, if there is one, and runs this one up to its experts."""
         ...
 
-    def finish(self, rows: Rows) -> Logits: ...
+    def finish(self, slices: Sequence[Slice], last: FfnOutput) -> Logits: ...

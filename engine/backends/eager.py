@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from ...checkpoint.config import ModelConfig
+from ...checkpoint.config import Glu, ModelConfig
 from ..models import build_model
 from ..models.layers import FeedForward
-from ..models.ops import Ops, Weight
+from ..models.ops import ExpertRouter, Ops, Weight
 from ..quantization.source import Source
 from .base import FfnInput, Groups, Rows
 
@@ -33,6 +33,9 @@ class EagerOps:
         self.expert_rows = np.zeros(config.experts, np.int64)
         self.model, self._config, self._like = build_model(config), config, like
         self._floats: dict[object, Tensor] = {}  # A tied head is the embedding table itself.
+        # Corrected scores differ by less than bfloat16 can tell.
+        corrected = (ffn.router for ffn in self.model.ffns if ffn.router and ffn.router.correction)
+        self._in_float32 = {weight for each in corrected for weight in (each.gate, each.correction)}
         for weight in weights:
             self._hold(weight, source)
 
@@ -46,10 +49,10 @@ class EagerOps:
 
     def ffn_input(self, x: Tensor, layer: int) -> FfnInput:
         ffn = self.model.ffns[layer]
-        if not ffn.gate:
-            return FfnInput.dense(to_host(x))
-        topk_ids, topk_weights = self._route(self.norm(x, ffn.norm), ffn.gate)
-        return FfnInput(to_host(x), self._counted(topk_ids), to_host(topk_weights))
+        if not ffn.router:
+            return FfnInput.unrouted(to_host(x), len(ffn.experts), ffn.adds_in_place)
+        ids, weights = self._route(self.norm(x, ffn.router.norm), ffn.router)
+        return FfnInput(to_host(x), self._counted(ids), to_host(weights), ffn.adds_in_place)
 
     def to_device(self, rows: Rows) -> Tensor:
         return torch.tensor(rows).to(self._like)
@@ -62,21 +65,42 @@ class EagerOps:
         self.progress += 1
         return product if add_to is None else add_to + product
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=-1)
-        return (functional.silu(gate) * up).contiguous()
+    def add(self, x: Tensor, add_to: Tensor) -> Tensor:
+        return add_to + x
 
-    def scale(self, x: Tensor, factor: float) -> Tensor:
-        return x * factor
+    def add_bias(self, x: Tensor, bias: Weight) -> Tensor:
+        return x + self._floats[bias.parts].flatten()
+
+    def glu(self, gate_up: Tensor) -> Tensor:
+        return self.gated(*gate_up.chunk(2, dim=-1)).contiguous()
+
+    def gated(self, gate: Tensor, up: Tensor) -> Tensor:
+        if (glu := self._config.glu) == Glu():
+            return functional.silu(gate) * up
+        gate, up = gate.float().clamp(max=glu.limit), up.clamp(-glu.limit, glu.limit)
+        activated = gate * torch.sigmoid(glu.slope * gate + glu.cubic * gate**3)
+        return activated.to(up.dtype) * (up + glu.shift)
+
+    def scale(self, x: Tensor, factor: float | Weight) -> Tensor:
+        return x * (self._floats[factor.parts] if isinstance(factor, Weight) else factor)
+
+    def softcap(self, x: Tensor, cap: float) -> Tensor:
+        return cap * torch.tanh(x.float() / cap)
+
+    def post_norm(self, x: Tensor, weight: Weight, add_to: Tensor | None = None) -> Tensor:
+        return self.norm(x, weight) if add_to is None else add_to + self.norm(x, weight)
 
     def feed_forward(self, x: Tensor, ffn: FeedForward) -> Tensor:
-        return x + self.ffn_output(x, ffn)
+        if not ffn.experts:
+            return x
+        return x + self.ffn_output(x, ffn) if ffn.adds_in_place else self.ffn_output(x, ffn)
 
     def ffn_output(self, x: Tensor, ffn: FeedForward) -> Tensor:
         h = self.norm(x, ffn.norm)
-        if not ffn.gate:
+        if not (router := ffn.router):
             return ffn.experts[0].forward(self, h)
-        return self._mix(h, ffn, *self._route(h, ffn.gate))
+        routed = h if router.norm == ffn.norm else self.norm(x, router.norm)
+        return self._mix(h, ffn, *self._route(routed, router))
 
     def _mix(self, h: Tensor, ffn: FeedForward, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         mixed = torch.zeros_like(h)
@@ -86,14 +110,20 @@ class EagerOps:
             mixed.index_add_(0, rows, output.to(h.dtype))
         return mixed
 
-    def _route(self, h: Tensor, gate: Weight) -> tuple[Tensor, Tensor]:
+    def _route(self, h: Tensor, router: ExpertRouter) -> tuple[Tensor, Tensor]:
         """Each row's experts, in rising order, and their routing weights."""
-        chances = functional.linear(h, self._floats[gate.parts]).float().softmax(-1)
-        topk_ids = chances.topk(self._config.top_k).indices.sort().values
-        topk_weights = chances.gather(1, topk_ids)
+        gate = self._floats[router.gate.parts]
+        logits = functional.linear(h.to(gate.dtype), gate).float() * router.input_scale
+        logits = self.add_bias(logits, router.bias) if router.bias else logits
+        scores = logits.sigmoid() if router.is_sigmoid else logits.softmax(-1)
+        ranks = self.add_bias(scores, router.correction) if router.correction else scores
+        topk_ids = ranks.topk(self._config.top_k).indices.sort().values
+        topk_weights = scores.gather(1, topk_ids)
         if self._config.norm_topk_prob:
-            topk_weights = topk_weights / topk_weights.sum(1, keepdim=True)
-        return topk_ids, topk_weights
+            topk_weights = topk_weights / topk_weights.sum(1, keepdim=True).clamp(min=1e-20)
+        if router.expert_scales:
+            topk_weights = topk_weights * self._floats[router.expert_scales.parts][0, topk_ids]
+        return topk_ids, topk_weights * router.output_scale
 
     def _counted(self, topk_ids: Tensor) -> NDArray[np.int32]:
         numbers = topk_ids.int().cpu().numpy()
@@ -102,7 +132,8 @@ class EagerOps:
 
     def _hold(self, weight: Weight, source: Source) -> None:
         if weight.parts not in self._floats:
-            self._floats[weight.parts] = source.read(weight, self._like.dtype).to(self._like.device)
+            dtype = torch.float32 if weight in self._in_float32 else self._like.dtype
+            self._floats[weight.parts] = source.read(weight, dtype).to(self._like.device)
 
     def _normed(self, x: Tensor) -> Tensor:
         normed = functional.rms_norm(x.float(), x.shape[-1:], eps=self._config.norm_epsilon)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...checkpoint.files import Checkpoint
 from ...checkpoint.store import memo
-from ..models.llama import EMBEDDINGS, HEAD
+from ..models.families.llama import EMBEDDINGS, HEAD
 
 
 def with_stored_head(checkpoint: Checkpoint) -> Checkpoint:

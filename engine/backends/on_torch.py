@@ -1,5 +1,7 @@
 """Making the back ends of our own model that hold their weights in torch."""
 
+from collections.abc import Sequence
+
 import torch
 
 from ...checkpoint.config import ModelConfig
@@ -12,20 +14,31 @@ from .reference import TorchBackend
 from .storage import Storage
 
 
+def device_caches(
+    config: ModelConfig, storage: Storage, blocks: Sequence[int], device: torch.device | str
+) -> list[DeviceCache]:
+    """A context-parallel rank has its own tokens of each block."""
+    size = storage.block_tokens // storage.context_ranks
+    return [
+        DeviceCache(kv, count, size, torch.device(device), storage.dtype)
+        for kv, count in zip(storage.kv_formats(config), blocks, strict=False)
+    ]
+
+
 def tensor_backend(
     config: ModelConfig,
     source: Source,
     storage: Storage,
-    cache: DeviceCache,
+    caches: Sequence[DeviceCache],
     capacity: Capacity,
     threads: int,
     wrap: WrapOps = lambda ops: ops,
 ) -> LayerwiseBackend:
     if storage.kernels != "cuda":
-        return TorchBackend(config, source, cache, capacity, threads, wrap)
+        return TorchBackend(config, source, caches, capacity, threads, wrap)
     from .cuda.backend import CudaBackend  # It needs Triton.
 
-    return CudaBackend(config, source, cache, capacity, storage.precision, wrap)
+    return CudaBackend(config, source, caches, capacity, storage.precision, wrap)
 
 
 def tensor_ffn_backend(

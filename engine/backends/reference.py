@@ -10,10 +10,10 @@ from ...checkpoint.config import ModelConfig
 from ...kvcache.device import DeviceCache
 from ..models import build_model
 from ..models.ops import Attention, Weight
-from ..models.rope import rope_cache
+from ..models.rope import rope_caches
 from ..quantization.source import Source
-from .attention import PagedAttention
-from .base import Capacity, FfnInput, Logits, Rows, Slice
+from .attention import PagedAttention, Scoring
+from .base import Capacity, FfnInput, FfnOutput, Logits, Slice
 from .eager import EagerOps, WrapOps, to_host
 
 
@@ -24,53 +24,78 @@ class TorchBackend(EagerOps):
         self,
         config: ModelConfig,
         source: Source,
-        cache: DeviceCache,
+        caches: Sequence[DeviceCache],
         capacity: Capacity,
         threads: int,
         wrap: WrapOps = lambda ops: ops,
     ) -> None:
-        super().__init__(config, source, build_model(config).weights(), cache.like, threads)
-        self.cache, self._ops = cache, wrap(self)
-        self._rope_cache = torch.from_numpy(rope_cache(config, capacity.context)).to(cache.like)
+        like = caches[0].like
+        super().__init__(config, source, build_model(config).weights(), like, threads)
+        self.caches, self._ops = caches, wrap(self)
+        self._rope_caches = rope_caches(
+            config, capacity.context, lambda rows: torch.from_numpy(rows).to(like)
+        )
 
     def run(self, slices: Sequence[Slice]) -> Logits:
         self._begin(slices)
         return to_host(self.model.forward(self._ops))
 
-    def attend_layer(self, slices: Sequence[Slice], layer: int, rows: Rows | None) -> FfnInput:
+    def attend_layer(
+        self, slices: Sequence[Slice], layer: int, before: FfnOutput | None
+    ) -> FfnInput:
         self._begin(slices)
-        x = self.model.embed(self._ops) if rows is None else self.to_device(rows)
+        x = self._finish(layer - 1, before) if before else self.model.embed(self._ops)
         return self.ffn_input(self.model.attend(self._ops, layer, x), layer)
 
-    def finish(self, rows: Rows) -> Logits:
-        return to_host(self.model.logits(self._ops, self.to_device(rows)))
+    def finish(self, slices: Sequence[Slice], last: FfnOutput) -> Logits:
+        self._begin(slices)
+        self._tokens = self._tokens[self._step.outputs]
+        return to_host(self.model.logits(self._ops, self._finish(-1, last)))
 
-    def embed(self, table: Weight) -> Tensor:
-        return self._floats[table.parts][self._step.tokens]
+    def embed(self, table: Weight, part: int = 0) -> Tensor:
+        parts = table.rows // self._config.vocab_size
+        return self._floats[table.parts][self._tokens * parts + part]
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
-        config = self._config
+        config, layer = self._config, attention.layer
+        spec = config.kv_spec(layer)
         if attention.bias:
-            qkv = qkv + self._floats[attention.bias.parts].flatten()
-        heads = qkv.unflatten(1, (-1, config.head_size))
-        query, key, value = heads.split([config.heads, config.kv_heads, config.kv_heads], dim=1)
+            qkv = self.add_bias(qkv, attention.bias)
+        counts = [config.heads, *[spec.heads] * 2 * config.stores_kv(layer)]
+        heads = [*qkv.unflatten(1, (-1, spec.head_size)).split(counts, dim=1)]
         if attention.qk_norm:
-            qk_norm = self._floats[attention.qk_norm.parts]
-            query, key = self._normed(query) * qk_norm[0], self._normed(key) * qk_norm[1]
-        if attention.has_rope:
-            cosine, sine = self._rope_cache[self._step.positions, None].chunk(2, dim=-1)
-            query, key = _rotated(query, cosine, sine), _rotated(key, cosine, sine)
-        layer, window = attention.layer, attention.window
-        return self._step(layer, query, key, value, window, attention.scale).flatten(1)
+            weights = self._floats[attention.qk_norm.parts]
+            heads[: len(weights)] = [self._normed(heads[i]) * w for i, w in enumerate(weights)]
+        if attention.has_value_norm:
+            heads[2] = self._normed(heads[2])
+        if (rope_cache := self._rope_caches[layer]) is not None:
+            cosine, sine = rope_cache[self._step.rope_rows, None].chunk(2, dim=-1)
+            heads[:2] = (_rotated(each, cosine, sine) for each in heads[:2])
+        sinks = attention.sinks and self._floats[attention.sinks.parts][0]
+        scoring = Scoring(config.attention_scale, config.attention_softcap, sinks)
+        return self._step(layer, heads[0], heads[1:], scoring).flatten(1)
 
     def keep_outputs(self, x: Tensor) -> Tensor:
-        return x[self._step.outputs]
+        self._tokens = self._kept(self._tokens)
+        return self._kept(x)
+
+    def _finish(self, layer: int, output: FfnOutput) -> Tensor:
+        x = self.to_device(output.rows)
+        mixed = x if output.mixed is None else self.to_device(output.mixed)
+        return self.model.ffns[layer].finish(self._ops, x, mixed)
+
+    def _kept(self, rows: Tensor) -> Tensor:
+        return rows[self._step.outputs]
 
     def _begin(self, slices: Sequence[Slice]) -> None:
+        self._serve(PagedAttention(self._config, self.caches, slices))
+
+    def _serve(self, step: Any) -> None:
         torch.set_num_threads(self.cores)
-        self._step: Any = PagedAttention(self.cache, slices)
+        self._step, self._tokens = step, step.tokens
 
 
 def _rotated(heads: Tensor, cosine: Tensor, sine: Tensor) -> Tensor:
-    a, b = heads.chunk(2, dim=-1)
-    return torch.cat([a * cosine - b * sine, b * cosine + a * sine], dim=-1)
+    pairs = cosine.shape[-1]
+    a, b, rest = heads.tensor_split([pairs, 2 * pairs], dim=-1)
+    return torch.cat([a * cosine - b * sine, b * cosine + a * sine, rest], dim=-1)

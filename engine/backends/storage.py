@@ -1,19 +1,25 @@
 """How a worker holds a model, and what that takes of each rank's memory."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import astuple, dataclass, replace
+from typing import NamedTuple, Self
 
 from ...bridge.messages import KvPrecision, Precision
 from ...checkpoint.config import ModelConfig
 from ...kernels.gpu.layout import Layout
 from ...kernels.native import cpu
 from ...kvcache.layout import KvFormat
+from ...kvcache.manager import window_blocks
+from ...kvcache.prefix import blocks_for
 from ..models import build_model
 from ..models.ops import Weight
+from ..models.rope import rope_floats
 from ..quantization.packed_file import packed_bytes
 from ..quantization.recipe import QUANTIZED, Recipe
 from ..quantization.sharding import narrowed
 from .base import MOST_SCORES, Capacity, max_ffn_rows
+
+_SPARE_TOKENS = 4096
+_USUAL_WINDOWS = 8  # A long chat takes a whole one.
 
 
 @dataclass(frozen=True)
@@ -68,62 +74,98 @@ class Storage:
     def float_bytes(self) -> int:
         return 4 if self.dtype == "float32" else 2
 
-    def kv_format(self, config: ModelConfig) -> KvFormat:
-        spec = config.kv_spec(0)  # Every layer has these heads. A window saves no memory.
-        return KvFormat(self.kv_precision or self.dtype, config.layers, spec.heads, spec.head_size)
+    def kv_formats(self, config: ModelConfig) -> list[KvFormat]:
+        return kv_formats(config, self.kv_precision or self.dtype)
+
+
+def kv_formats(config: ModelConfig, dtype: str) -> list[KvFormat]:
+    return [KvFormat(dtype, len(group.layers), *astuple(group.spec)) for group in config.kv_groups]
+
+
+class PoolSize(NamedTuple):
+    block_bytes: int
+    enough: int | None  # With a window: the blocks that serve `Footprint.useful` without one.
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes."""
-
-    weights: int
+    weights: int  # These two are bytes.
     workspace: int
-    block: int
+    pools: tuple[PoolSize, ...] = ()  # For each KV group.
+    useful: int = 0  # Blocks for one whole context, and some chats beside it.
+
+    def counts(self, blocks: int) -> list[int]:
+        """Each pool's blocks, where one with no window has so many.
+
+        Beyond what is useful, a pool with a window gets as many bytes as the other. So neither
+        long contexts nor many short ones have less than half of what the best division gives.
+        """
+        full = sum(size for size, enough in self.pools if enough is None)
+        beyond = max(0, blocks - self.useful)
+        return [
+            blocks if enough is None else min(blocks, enough + beyond * (full or size) // size)
+            for size, enough in self.pools
+        ]
 
     def with_blocks(self, blocks: int) -> int:
-        return self.weights + self.workspace + blocks * self.block
+        kv = (n * pool.block_bytes for n, pool in zip(self.counts(blocks), self.pools, strict=True))
+        return self.weights + self.workspace + sum(kv)
 
 
 def footprint(config: ModelConfig, storage: Storage, capacity: Capacity) -> Footprint:
-    config = config.per_rank(storage.tensor_ranks)
-    kv = storage.kv_format(config)
-    weights = config.parameters * storage.float_bytes
-    weights = weights or _bytes_of(config, build_model(config).weights(), storage)
+    config, size = config.per_rank(storage.tensor_ranks), storage.block_tokens
+    useful = blocks_for(capacity.context + _SPARE_TOKENS, size)
+
+    def pool(kv: KvFormat) -> PoolSize:
+        enough = window_blocks(_USUAL_WINDOWS * kv.window, capacity.rows + _SPARE_TOKENS, size)
+        slides = 0 < kv.window < capacity.context
+        return PoolSize(kv.token_bytes * size // storage.context_ranks, enough if slides else None)
+
+    weights = 0 if storage.is_quantized else config.parameters * storage.float_bytes
+    weights = weights or _bytes_of(config, Recipe(config, storage.precision).weights, storage)
+    workspace = 4 * _workspace_floats(config, storage, capacity) + _ffn_workspace(config)
+    return Footprint(weights, workspace, tuple(map(pool, storage.kv_formats(config))), useful)
+
+
+def _workspace_floats(config: ModelConfig, storage: Storage, capacity: Capacity) -> int:
     # A generous count of the floats in every buffer that a row passes through.
-    attention, ffn = config.heads * config.head_size, config.intermediate_size * config.top_k
+    attention = config.heads * sum({group.spec.head_size for group in config.kv_groups})
+    widths = {*map(config.expert_size, range(config.layers))}
+    ffn = sum(widths) * config.top_k + sum({*config.shared_sizes})
     row = 3 * config.hidden_size + 4 * attention + 7 * ffn // 2
-    copies = 1 if storage.is_packed else 6 if storage.kernels == "cuda" else 4
+    copies = 1 if storage.is_packed and config.is_native else 6 if storage.kernels == "cuda" else 4
     logits = config.vocab_size * copies
-    rope_cache = capacity.context * config.head_size
-    floats = capacity.rows * row + capacity.outputs * (row + logits) + rope_cache
+    row *= 2 if storage.is_packed and not config.is_native else 1  # Ours, and torch's.
+    floats = capacity.rows * row + capacity.outputs * (row + logits)
+    floats += rope_floats(config, capacity.context)
     if storage.kernels in ("torch", "transformers"):
         floats += 3 * min(MOST_SCORES, config.heads * capacity.rows * capacity.context)
     elif storage.is_quantized and not storage.is_packed:
         # A prompt unpacks one matrix at a time, and has a rotated or reordered copy of its inputs.
-        floats += config.hidden_size * config.intermediate_size
+        floats += config.hidden_size * max(*widths, *config.shared_sizes, 0)
         floats += capacity.rows * max(config.hidden_size * config.top_k, attention, ffn) // 2
-    block = kv.token_bytes * storage.block_tokens // storage.context_ranks
-    return Footprint(weights, 4 * floats + _ffn_workspace(config), block)
+    return floats
 
 
 def ffn_footprint(config: ModelConfig, storage: Storage, shards: range) -> Footprint:
     config = config.per_rank(storage.tensor_ranks)
     weights = build_model(config).shard_weights(shards)
-    return Footprint(_bytes_of(config, weights, storage), _ffn_workspace(config), 0)
+    return Footprint(_bytes_of(config, weights, storage), _ffn_workspace(config))
 
 
 def largest_shard(config: ModelConfig, storage: Storage) -> range:
     """The expert shard that takes the most memory. Layers differ in their bits."""
     if not storage.is_quantized:
-        return range(1)
+        return range(config.shards)[-1:]  # The last layers may be wider.
     recipe = Recipe(config, storage.precision)
     shards = (range(shard, shard + 1) for shard in range(config.shards))
     return max(shards, key=lambda shard: recipe.bits(recipe.model.shard_weights(shard)))
 
 
 def _ffn_workspace(config: ModelConfig) -> int:
-    return 4 * max_ffn_rows(config) * 4 * (config.hidden_size + config.intermediate_size)
+    return (
+        4 * max_ffn_rows(config) * 4 * (config.hidden_size + config.expert_size(config.layers - 1))
+    )
 
 
 def _bytes_of(config: ModelConfig, weights: list[Weight], storage: Storage) -> int:

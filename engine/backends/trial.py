@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from ...checkpoint.config import ModelConfig
-from ...kvcache.device import DeviceCache
-from ...kvcache.layout import KvFormat
 from ...kvcache.prefix import blocks_for
 from ..models.ops import Weight
 from ..quantization.recipe import NARROW_HIDDEN_SIZE
 from ..quantization.source import Source
 from .base import Backend, Capacity, Sampled, SamplingParams, Slice
+from .on_torch import device_caches
 from .reference import TorchBackend
+from .storage import Storage
 
 CAPACITY = Capacity(rows=320, outputs=40, context=320)
 
@@ -47,14 +47,26 @@ def miniature(config: ModelConfig, on_gpu: bool = False) -> ModelConfig:
     def like(size: int, usual: int) -> int:
         return min(size, usual + size % 16)
 
+    if not config.is_native:  # It uses only the kernels that Llama does.
+        config = replace(config, family="llama", parameters=0, norm_epsilon=1e-6, rope_theta=1e4)
+    plain_scale = min(group.spec.head_size**-0.5 for group in config.kv_groups)
+    shared_kv = 2 * bool(config.shared_kv_layers)
+    layers, dense = 2 + shared_kv, (0,) if config.dense_layers else ()
+    widths = (max(config.shared_sizes),) * layers if config.shared_sizes else ()
     return replace(
         config,
-        layers=2,
+        layers=layers,
+        shared_kv_layers=shared_kv,
+        wide_layers=min(shared_kv, config.wide_layers),
+        dense_layers=dense,
+        shared_sizes=tuple(like(width, 128) for width in widths),
+        # Rounding would tip a softmax that is any sharper.
+        attention_scale=config.attention_scale and min(config.attention_scale, plain_scale),
         hidden_size=like(config.hidden_size, NARROW_HIDDEN_SIZE if on_gpu else 256),
         intermediate_size=like(config.intermediate_size, 192),
         vocab_size=like(config.vocab_size, 9216 if on_gpu else 288),
         context=CAPACITY.context,
-        windows=(_WINDOW, 0) if any(config.windows) else (),
+        windows=(_WINDOW, 0) * (layers // 2) if any(config.windows) else (),
         nope_layers=(1,) if config.nope_layers else (),
         # Beside large embeddings, a layer's fault would hardly show.
         embedding_multiplier=min(2, config.embedding_multiplier),
@@ -71,17 +83,18 @@ def tolerance(precision: str) -> float:
     return 1e-3 if precision == "float32" else 0.1
 
 
-def blocks_needed(block_tokens: int) -> int:
-    return 3 * blocks_for(CAPACITY.context, block_tokens)
+def blocks_needed(config: ModelConfig, block_tokens: int) -> list[int]:
+    return [3 * blocks_for(CAPACITY.context, block_tokens)] * len(config.kv_groups)
 
 
 def disagreement(
     backend: Backend, config: ModelConfig, source: Source, device: torch.device, precision: str
 ) -> float:
     """The worst row's relative error, for a back end that holds `config` with these weights."""
-    size, total = backend.cache.block_tokens, blocks_needed(backend.cache.block_tokens)
-    kv = KvFormat("float32", config.layers, config.kv_heads, config.head_size)
-    reference = TorchBackend(config, source, DeviceCache(kv, total, size, device), CAPACITY, 1)
+    storage = Storage("torch", "float32", backend.caches[0].block_tokens)
+    counts = blocks_needed(config, storage.block_tokens)
+    caches = device_caches(config, storage, counts, device)
+    reference = TorchBackend(config, source, caches, CAPACITY, 1)
     tokens = np.random.default_rng(0).integers(config.vocab_size, size=(3, CAPACITY.context))
     starts, errors = [0, 0, 0], []
     for step in _STEPS:
@@ -89,9 +102,10 @@ def disagreement(
         slacks: list[float] = []
         for which, count in step:
             start, starts[which] = starts[which], starts[which] + count
-            blocks = list(range(total))[which::3][::-1]
+            own = list(range(counts[0]))[which::3]
+            tables = [own[::-1], own][: len(counts)]
             slices.append(
-                Slice(start, tokens[which, start : start + count].tolist(), min(4, count), blocks)
+                Slice(start, tokens[which, start : start + count].tolist(), min(4, count), tables)
             )
             in_fp8 = precision == "int4" and device.type == "cuda" and which == 0
             slacks += [_FP8_SLACK if in_fp8 else 1] * slices[-1].outputs
@@ -107,14 +121,15 @@ def disagreement(
 def _picks_well(backend: Backend) -> bool:
     """Over enough steps of plain decoding for it to run ahead."""
     for params in SamplingParams(0, 0, 1, 0), SamplingParams(1.3, 40, 0.9, 0.05, seed=4):
+        ours, others = ([[block]] * len(backend.caches) for block in range(2))
         tokens, sampling_params = [1], [replace(params, position=i) for i in range(3)]
         for i, each in enumerate(sampling_params):
-            (output,) = backend.run([Slice(i, tokens[-1:], 1, [0], (each,), runs_ahead=True)])
+            (output,) = backend.run([Slice(i, tokens[-1:], 1, ours, (each,), runs_ahead=True)])
             tokens.append(
                 output.ranked[0][0] if isinstance(output, Sampled) and output.ranked else 0
             )
         for i, each in enumerate(sampling_params):
-            (logits,) = backend.run([Slice(i, [tokens[i]], 1, [1])])
+            (logits,) = backend.run([Slice(i, [tokens[i]], 1, others)])
             if tokens[i + 1] != expected_pick(np.asarray(logits), each):
                 return False
     return True

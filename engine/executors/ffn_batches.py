@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...checkpoint.config import ModelConfig
-from ..backends.base import FfnInput, Rows, max_ffn_rows
+from ..backends.base import FfnInput, FfnOutput, Rows, max_ffn_rows
 
 Holder = str | None  # A worker, or None for this one.
 
@@ -50,16 +50,19 @@ def dispatch(
             yield holder, FfnBatch(layer, groups, rows, slots)
 
 
-def combine(config: ModelConfig, input: FfnInput, results: list[tuple[FfnBatch, Rows]]) -> Rows:
+def combine(
+    config: ModelConfig, input: FfnInput, results: list[tuple[FfnBatch, Rows]]
+) -> FfnOutput:
     """The same sums, in the same order, as in a step that runs whole. It reuses `input.rows`."""
-    rows = input.rows
+    mixed = input.rows if input.adds_in_place else np.zeros_like(input.rows)
     if config.experts == 1:
         for batch, output in results:
-            rows[batch.slots] += output
-        return rows
-    by_slot = np.empty((input.topk_ids.size, rows.shape[1]), np.float32)
-    for batch, output in results:
-        by_slot[batch.slots] = output
-    for k in range(config.top_k):
-        rows += input.topk_weights[:, k, None] * by_slot[k :: config.top_k]
-    return rows
+            mixed[batch.slots] += output
+    else:
+        top_k = input.topk_ids.shape[1]
+        by_slot = np.empty((input.topk_ids.size, mixed.shape[1]), np.float32)
+        for batch, output in results:
+            by_slot[batch.slots] = output
+        for k in range(top_k):
+            mixed += input.topk_weights[:, k, None] * by_slot[k::top_k]
+    return FfnOutput(input.rows, None if input.adds_in_place else mixed)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ...checkpoint.config import ModelConfig
-from ..backends.base import FfnInput, LayerwiseBackend, Outputs, Rows
+from ..backends.base import FfnInput, FfnOutput, LayerwiseBackend, Outputs, Rows
 from ..step import Step
 from .base import Task
 from .ffn_batches import FfnBatch, combine, dispatch
@@ -57,9 +57,9 @@ class LayerwiseStep:
         if len(self._results) == self._awaited:
             self._next_layer(batch.layer + 1)
 
-    def _queue_attention(self, layer: int, rows: Callable[[], Rows | None]) -> None:
+    def _queue_attention(self, layer: int, before: Callable[[], FfnOutput | None]) -> None:
         def run() -> FfnInput:
-            return self.backend.attend_layer(self.step.slices, layer, rows())
+            return self.backend.attend_layer(self.step.slices, layer, before())
 
         done = partial(self._attended, layer)
         self.tasks.append(Task(self.attention_name, self.step.load.rows, run, done))
@@ -71,17 +71,17 @@ class LayerwiseStep:
         self._results: list[tuple[FfnBatch, Rows]] = []
         for holder, batch in batches:
             self.placement.run(self, holder, batch, now)
-        if not batches:  # In the last layer, no row wanted logits.
+        if not batches:  # The layer has no experts, or it is the last and no row wants logits.
             self._next_layer(layer + 1)
 
     def _next_layer(self, layer: int) -> None:
-        rows = partial(combine, self.config, self._input, self._results)
+        output = partial(combine, self.config, self._input, self._results)
         if layer < self.config.layers:
-            self._queue_attention(layer, rows)
+            self._queue_attention(layer, output)
             return
 
         def run() -> Outputs:
-            return self.backend.finish(last) if len(last := rows()) else []
+            return self.backend.finish(self.step.slices, output()) if len(self._input.rows) else []
 
         def done(outputs: Outputs, seconds: float, now: float) -> None:
             self.done(outputs, self._seconds + seconds, now)

@@ -1,7 +1,4 @@
-"""A file for each native family, named for its `model_type`, on the layers of layers.py.
-
-Each has `build(config: ModelConfig) -> Model`, and knows its checkpoint's tensor names.
-"""
+"""Each model, defined once: its family's file gives the layers of layers.py their weights."""
 
 from importlib import import_module
 
@@ -11,4 +8,4 @@ from .layers import Model
 
 def build_model(config: ModelConfig) -> Model:
     """It names its weights, and holds none."""
-    return import_module(f".{config.family}", __name__).build(config)
+    return import_module(f".families.{config.family}", __name__).build(config)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, is_dataclass
 from itertools import chain
 
-from .ops import Attention, Ops, RowOps, T, Weight
+from .ops import Attention, ExpertRouter, Ops, Part, RowOps, T, Weight
 
 
 @dataclass(frozen=True)
@@ -13,29 +13,50 @@ class SelfAttention:
     qkv: Weight
     attention: Attention
     output: Weight
+    output_bias: Weight | None = None
+    post_norm: Weight | None = None
 
     def forward(self, ops: Ops[T], x: T) -> T:
-        h = ops.linear(ops.norm(x, self.norm), self.qkv)
-        return ops.linear(ops.attend(h, self.attention), self.output, add_to=x)
+        h = ops.attend(ops.linear(ops.norm(x, self.norm), self.qkv), self.attention)
+        if self.post_norm:
+            return ops.post_norm(ops.linear(h, self.output), self.post_norm, add_to=x)
+        return _biased(ops, ops.linear(h, self.output, add_to=x), self.output_bias)
 
 
 @dataclass(frozen=True)
 class Mlp:
     gate_up: Weight
     down: Weight
+    gate_up_bias: Weight | None = None
+    down_bias: Weight | None = None
 
     def forward(self, ops: RowOps[T], h: T, add_to: T | None = None) -> T:
-        return ops.linear(ops.swiglu(ops.linear(h, self.gate_up)), self.down, add_to)
+        h = ops.glu(_biased(ops, ops.linear(h, self.gate_up), self.gate_up_bias))
+        return _biased(ops, ops.linear(h, self.down, add_to), self.down_bias)
 
 
 @dataclass(frozen=True)
 class FeedForward:
-    """After the norm, each row goes through the experts that the gate picks, or the only one."""
+    """After the norm, each row goes through the experts that the router picks, or the only one.
+
+    That is `Ops.feed_forward`, which another worker may run. `finish` is the rest of the layer.
+    """
 
     layer: int
     norm: Weight
-    gate: Weight | None  # Kept in floats: rounding it would change which experts are picked.
-    experts: list[Mlp]
+    router: ExpertRouter | None
+    experts: list[Mlp]  # In a dense layer of an MoE, none.
+    shared: Mlp | None = None  # An expert that every row goes through.
+
+    @property
+    def adds_in_place(self) -> bool:
+        return not (self.shared and self.experts)
+
+    def finish(self, ops: Ops[T], x: T, mixed: T) -> T:
+        if not self.shared:
+            return mixed
+        h = ops.norm(x, self.norm)
+        return self.shared.forward(ops, h, add_to=ops.add(mixed, x) if self.experts else x)
 
 
 @dataclass(frozen=True)
@@ -47,12 +68,14 @@ class Model:
     head: Weight
     embedding_multiplier: float = 1.0
     logits_multiplier: float = 1.0
+    logits_softcap: float = 0.0
 
     def forward(self, ops: Ops[T]) -> T:
         """The logits of a step. The `attention` path makes these same calls, in two pools."""
         x = self.embed(ops)
         for layer, ffn in enumerate(self.ffns):
-            x = ops.feed_forward(self.attend(ops, layer, x), ffn)
+            x = self.attend(ops, layer, x)
+            x = ffn.finish(ops, x, ops.feed_forward(x, ffn))
         return self.logits(ops, x)
 
     def embed(self, ops: Ops[T]) -> T:
@@ -64,25 +87,45 @@ class Model:
         return ops.keep_outputs(x) if layer == len(self.attentions) - 1 else x
 
     def logits(self, ops: Ops[T], x: T) -> T:
-        return ops.linear(_scaled(ops, ops.norm(x, self.norm), self.logits_multiplier), self.head)
+        h = _scaled(ops, ops.norm(x, self.norm), self.logits_multiplier)
+        logits = ops.linear(h, self.head)
+        return ops.softcap(logits, self.logits_softcap) if self.logits_softcap else logits
 
     def weights(self) -> list[Weight]:
-        """All of them, in the order in which a step reads them."""
+        """All of them, in about the order in which a step reads them."""
         layers = chain.from_iterable(zip(self.attentions, self.ffns, strict=True))
-        return list(_weights_in([self.embeddings, *layers, self.norm, self.head]))
+        return list(dict.fromkeys(_weights_in([self.embeddings, *layers, self.norm, self.head])))
+
+    def mlps(self) -> Iterator[tuple[FeedForward, Mlp]]:
+        return ((ffn, mlp) for ffn in self.ffns for mlp in (*ffn.experts, ffn.shared) if mlp)
+
+    def kv_parts(self) -> list[Part]:
+        return [part for attention in self.attentions for part in attention.qkv.parts[1:]]
+
+    def gate_parts(self) -> list[Part]:
+        return [mlp.gate_up.parts[0] for _, mlp in self.mlps()]
+
+    def down_parts(self) -> dict[Part, int]:
+        """With each one's layer."""
+        return {mlp.down.parts[0]: ffn.layer for ffn, mlp in self.mlps()}
 
     def shard(self, shard: int) -> tuple[FeedForward, Mlp]:
         """As `ModelConfig.shard` counts."""
-        expert, layer = divmod(shard, len(self.ffns))
-        return self.ffns[layer], self.ffns[layer].experts[expert]
+        ffns = [ffn for ffn in self.ffns if ffn.experts]
+        expert, place = divmod(shard, len(ffns))
+        return ffns[place], ffns[place].experts[expert]
 
     def shard_weights(self, shards: range) -> list[Weight]:
-        weights = ((ffn.norm, mlp.gate_up, mlp.down) for ffn, mlp in map(self.shard, shards))
-        return list(dict.fromkeys(weight for each in weights for weight in each))
+        parts = [[ffn.norm, mlp] for ffn, mlp in map(self.shard, shards)]
+        return list(dict.fromkeys(_weights_in(parts)))
 
 
 def _scaled(ops: Ops[T], x: T, factor: float) -> T:
     return x if factor == 1 else ops.scale(x, factor)
+
+
+def _biased(ops: RowOps[T], x: T, bias: Weight | None) -> T:
+    return ops.add_bias(x, bias) if bias else x
 
 
 def _weights_in(part: object) -> Iterator[Weight]:

@@ -44,7 +44,7 @@ def packed_bytes(recipe: Recipe, weights: Iterable[Weight]) -> int:
 
 def packing_bytes(recipe: Recipe) -> int:
     """The most memory that packing takes."""
-    return max(_stored_bytes(recipe, each) for each in recipe.model.weights()) + 4 * _WRITE_BYTES
+    return max(_stored_bytes(recipe, each) for each in recipe.weights) + 4 * _WRITE_BYTES
 
 
 def map_packed(
@@ -79,7 +79,7 @@ def _map_checked(
     path: Path, header: bytes, recipe: Recipe, wanted: set[Weight]
 ) -> dict[Weight, NDArray[Any]] | None:
     """None if the file is of another format, or a wanted weight is damaged."""
-    every = recipe.holders(recipe.model.weights())
+    every = recipe.holders(recipe.weights)
     end = packed_bytes(recipe, every)
     with path.open("rb") as file:
         size = end + _CHECKSUM_BYTES * len(every)
@@ -113,9 +113,12 @@ def _stored_bytes(recipe: Recipe, weight: Weight) -> int:
 
 
 def _write(checkpoint: Checkpoint, recipe: Recipe, isa: str, header: bytes, file: BinaryIO) -> None:
-    from .tensors import Tensors
+    if checkpoint.config.is_native:
+        from .tensors import Tensors as Source
+    else:
+        from .pretrained import PretrainedTensors as Source
 
-    tensors = Tensors(checkpoint)
+    tensors = Source(checkpoint)
     pending, checksums = bytearray(header), bytearray()
 
     def append(array: NDArray[Any]) -> None:
@@ -129,7 +132,7 @@ def _write(checkpoint: Checkpoint, recipe: Recipe, isa: str, header: bytes, file
         pending.extend(bytes(-len(data) % LINE_BYTES))
 
     title, console = f"Packing {Path(checkpoint.name).name} to {recipe.name}", Console(stderr=True)
-    weights, has_bar = recipe.holders(recipe.model.weights()), console.is_terminal
+    weights, has_bar = recipe.holders(recipe.weights), console.is_terminal
     with nullcontext() if has_bar else progress(title):
         for weight in track(weights, escape(title), console=console, disable=not has_bar):
             append(pack(tensors, recipe, weight, isa))

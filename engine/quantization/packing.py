@@ -73,7 +73,9 @@ def pack(source: Source, recipe: Recipe, weight: Weight, isa: str) -> NDArray[An
             if isinstance(slab, Quantized):
                 row += repack(slab, matrix, row, isa)
             else:
-                cpu.quantize(isa, matrix.layout, matrix.bytes, row, slab.float().numpy())
+                cpu.quantize(
+                    isa, matrix.layout, matrix.bytes, row, slab.float().contiguous().numpy()
+                )
                 row += len(slab)
     return packed
 

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from ...checkpoint.config import ModelConfig
 from ...checkpoint.quantization.format import WeightFormat
 from ..models import build_model
-from ..models.ops import Weight
+from ..models.layers import Model
+from ..models.listed import ListedModel
+from ..models.ops import Part, Weight
 
 
 class Bits(NamedTuple):
@@ -47,8 +49,17 @@ class Recipe:
     """A quantised checkpoint keeps its values in any precision. Its other tensors get 8 bits."""
 
     def __init__(self, config: ModelConfig, precision: str) -> None:
-        self.config, self.model, self.precision = config, build_model(config), precision
-        self._quantization = config.quantization
+        self.config, self.precision, self._quantization = config, precision, config.quantization
+        self._listed = None if config.is_native else ListedModel(config)
+
+    @cached_property
+    def model(self) -> Model:
+        """Only a native one has it."""
+        return build_model(self.config)
+
+    @cached_property
+    def weights(self) -> list[Weight]:
+        return (self._listed or self.model).weights()
 
     @property
     def name(self) -> str:
@@ -57,19 +68,18 @@ class Recipe:
     @property
     def digest(self) -> str:
         """Names each matrix's format, so that nothing stored is used under another recipe."""
-        segments = self._segments_of(self.model.weights())
+        segments = self._segments_of(self.weights)
         return hashlib.sha256(repr(segments).encode()).hexdigest()[:16]
 
     @property
     def bits_per_weight(self) -> float:
         """The mean size of a quantised weight, with its share of the scales."""
-        weights = self.model.weights()
-        return self.bits(weights) / sum(each.size for each in self._segments_of(weights))
+        return self.bits(self.weights) / sum(s.size for s in self._segments_of(self.weights))
 
     def segments(self, weight: Weight) -> list[Segment]:
         """Empty for a weight that is held in floats."""
-        keeps_table = self.precision == "int8" and not self._quantization
-        if weight.use == "vector" or (weight.use == "table" and keeps_table):
+        is_plain = self.precision == "int8" and weight.is_vocabulary and not self._quantization
+        if weight.use == "vector" or (weight.use == "table" and (is_plain or self._listed)):
             return []
         segments: list[Segment] = []
         for part in weight.parts:
@@ -81,7 +91,7 @@ class Recipe:
 
     def holder(self, weight: Weight) -> Weight:
         """The weight whose memory it uses: a quantised table is read from a head that is tied."""
-        is_tied = weight.parts == self.model.head.parts
+        is_tied = not self._listed and weight.parts == self.model.head.parts
         return self.model.head if is_tied and self.segments(weight) else weight
 
     def holders(self, weights: Iterable[Weight]) -> list[Weight]:
@@ -100,20 +110,18 @@ class Recipe:
         return table["int8" if self._quantization else self.precision]
 
     @cached_property
-    def _bits_by_part(self) -> dict[tuple[str, int], int]:
+    def _bits_by_part(self) -> dict[Part, int]:
         """Parts that are not listed have `Bits.most`."""
-        model, third = self.model, self.config.layers // 3
-        kv = [part for attention in model.attentions for part in attention.qkv.parts[1:]]
-        outer = [*model.ffns[:third], *model.ffns[self.config.layers - third :]]
-        downs = [mlp.down.parts[0] for ffn in outer for mlp in ffn.experts]
-        gates = [mlp.gate_up.parts[0] for ffn in model.ffns for mlp in ffn.experts]
+        model, third = self._listed or self.model, self.config.layers // 3
+        inner = range(third, self.config.layers - third)
+        downs = [part for part, layer in model.down_parts().items() if layer not in inner]
         return {
-            **dict.fromkeys([*kv, *downs], self._bits.sensitive),
+            **dict.fromkeys([*model.kv_parts(), *downs], self._bits.sensitive),
             **dict.fromkeys(model.head.parts, self._bits.head),
-            **dict.fromkeys(gates, self._bits.gate),
+            **dict.fromkeys(model.gate_parts(), self._bits.gate),
         }
 
-    def _format(self, part: tuple[str, int], columns: int) -> WeightFormat:
+    def _format(self, part: Part, columns: int) -> WeightFormat:
         if self._quantization and (stored := self._quantization.format_of(part[0], columns)):
             return stored
         bits = self._bits_by_part.get(part, self._bits.most)

@@ -4,12 +4,20 @@ from dataclasses import replace
 from math import gcd
 from typing import TYPE_CHECKING
 
+from ...checkpoint.config import ModelConfig
 from ...checkpoint.quantization.format import Quantized, WeightFormat
 from ..models import build_model
+from ..models.ops import Weight
 from .recipe import Recipe
 
 if TYPE_CHECKING:
     import torch
+
+
+def whole_weights(config: ModelConfig, ranks: int) -> dict[Weight, Weight]:
+    """For each weight of a rank's narrower model, the one that it is a part of."""
+    own, whole = build_model(config.per_rank(ranks)), build_model(config)
+    return dict(zip(own.weights(), whole.weights(), strict=True))
 
 
 def narrowed(format: WeightFormat, width: int) -> WeightFormat:
@@ -31,8 +39,7 @@ def shard(slab: "torch.Tensor | Quantized", columns: slice) -> "torch.Tensor | Q
 
 def sharding_obstacle(recipe: Recipe, ranks: int) -> str | None:
     """Why some rank's inputs are not whole groups of the checkpoint's."""
-    own = build_model(recipe.config.per_rank(ranks))
-    for weight, share in zip(recipe.model.weights(), own.weights(), strict=True):
+    for share, weight in whole_weights(recipe.config, ranks).items():
         width = share.columns_per_rank(ranks)
         for segment in recipe.segments(weight) if width < weight.columns else ():
             format, tensor = segment.format, segment.weight.parts[0][0]

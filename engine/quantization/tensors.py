@@ -9,10 +9,10 @@ from ...checkpoint.config import CheckpointError
 from ...checkpoint.files import Checkpoint
 from ...checkpoint.quantization.format import Quantized, WeightFormat
 from ..models import build_model
-from ..models.llama import EMBEDDINGS, HEAD
+from ..models.families.llama import EMBEDDINGS, HEAD
 from ..models.ops import Weight
 
-_SLAB_WEIGHTS = 1 << 20
+SLAB_WEIGHTS = 1 << 20
 
 
 class Tensors:
@@ -30,7 +30,7 @@ class Tensors:
         parts = [self.part(name, rows, weight.columns, dtype) for name, rows in weight.parts]
         dtype = dtype or reduce(torch.promote_types, (part.dtype for part in parts))
         if len(parts) == 1:
-            return parts[0].to(dtype)
+            return parts[0].to(dtype).contiguous()
         whole = torch.empty(weight.rows, weight.columns, dtype=dtype)
         for place, part in zip(whole.split([len(part) for part in parts]), parts, strict=True):
             place.copy_(part)
@@ -44,7 +44,7 @@ class Tensors:
         self, name: str, rows: int, width: int, wanted: slice = slice(None)
     ) -> Iterator[torch.Tensor | Quantized]:
         key, own = self._key(name, rows, width), range(rows)[wanted]
-        step = max(1, _SLAB_WEIGHTS // width)
+        step = max(1, SLAB_WEIGHTS // width)
         for first in own[::step]:
             yield self._rows(key, slice(first, min(first + step, own.stop)))
 
@@ -59,7 +59,7 @@ class Tensors:
         """In floats: a view of the mapped file, or from a quantised checkpoint a `dtype` copy."""
         key = self._key(name, rows, width)
         if not self._quantization or self._reader.shape(key) != (rows, width):
-            return as_floats(self._rows(key, slice(None))).view(rows, width)[shard]
+            return as_floats(self._rows(key, slice(None))).reshape(rows, width)[shard]
         own, whole, first = range(rows)[shard[0]], None, 0
         for slab in self.part_slabs(name, rows, width, shard[0]):
             floats = as_floats(slab)[:, shard[1]]

@@ -44,7 +44,7 @@ class _Tree:
     @property
     def behind(self) -> bool:
         sequence = self.trunk.sequence
-        return sequence.pending > _BEHIND or not sequence.blocks
+        return sequence.pending > _BEHIND or not sequence.tables
 
     @property
     def awaited(self) -> bool:
@@ -131,7 +131,7 @@ class Drafter:
     def _open(self, request: DraftRequest) -> _Tree:
         attempt, length = request.attempt, len(request.attempt.tokens)
         # Its verifier has already admitted it, and given it its turn.
-        sequence = Sequence.of(attempt, Kind.DRAFT)
+        sequence = Sequence.of(attempt, Kind.DRAFT, self.engine.config.short_context)
         sequence.committed, sequence.request, sequence.priority = length, next(self._serials), 0
         self.engine.add(sequence)
         tree = self._trees[attempt.id] = _Tree(request, Branch(sequence, length, length, sent=True))

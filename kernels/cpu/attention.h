@@ -6,13 +6,12 @@
 namespace twinpool {
 namespace {
 
-void store_kv(float* qkv, const float* rope, Heads heads, const LayerCache& cache, int block,
-              int slot) {
-    const int dim = cache.dim, half = dim / 2;
-    for (int head = 0; rope && head < heads.queries + heads.kv; head++) {
+void store_kv(float* qkv, Rope rope, Heads heads, const LayerCache& cache, int block, int slot) {
+    const int dim = cache.dim, half = rope.width / 2;
+    for (int head = 0; head < heads.queries + heads.kv; head++) {
         float* x = qkv + head * dim;
         for (int i = 0; i < half; i++) {
-            float a = x[i], b = x[half + i], cosine = rope[i], sine = rope[half + i];
+            float a = x[i], b = x[half + i], cosine = rope.angles[i], sine = rope.angles[half + i];
             x[i] = a * cosine - b * sine;
             x[half + i] = b * cosine + a * sine;
         }
@@ -87,8 +86,12 @@ ALWAYS_INLINE void mix(const Mix& m, int column = 0) {
 }
 
 // Scores become unnormalised weights, zero before `hidden` and from `visible` to `padded`.
-// Returns their sum.
-ALWAYS_INLINE float soften(float* scores, int hidden, int visible, int padded, float scale) {
+// Returns their sum, with the weight of a sink of this score.
+ALWAYS_INLINE float soften(float* scores, int hidden, int visible, int padded, float scale,
+                           float softcap, float sink) {
+    for (int i = 0; softcap && i < padded; i += kLanes) {
+        store(scores + i, capped(load(scores + i), softcap / scale));
+    }
     for (int i = 0; i < hidden; i++) scores[i] = -INFINITY;
     for (int i = visible; i < padded; i++) scores[i] = -INFINITY;
     Floats tops = splat(-INFINITY), sums{};
@@ -99,7 +102,7 @@ ALWAYS_INLINE float soften(float* scores, int hidden, int visible, int padded, f
         store(scores + i, weights);
         sums += weights;
     }
-    return total(sums);
+    return total(sums) + exponential(splat(sink - top * scale))[0];
 }
 
 // Multiplies each query's scores in one block by the tokens' scales, which lie `apart` bytes apart.
@@ -117,10 +120,11 @@ void attend_to(const Queries& queries, const LayerCache& cache, float* scores, i
     if constexpr (Count > 1) {
         if (queries.count < Count) return attend_to<Kv, Count - 1>(queries, cache, scores, stride);
     }
+    const Scoring& scoring = queries.scoring;
     const int dim = cache.dim, tokens = queries.position[Count - 1] + 1;
     const int blocks = pieces(tokens, kBlock);
     auto oldest = [&](int q) {
-        return queries.window ? most(0, queries.position[q] + 1 - queries.window) : 0;
+        return scoring.window ? most(0, queries.position[q] + 1 - scoring.window) : 0;
     };
     const int first = oldest(0) / kBlock, skipped = first * kBlock;
     auto offset = [&](int block) { return cache.offset(queries.head, queries.blocks[block]); };
@@ -142,11 +146,12 @@ void attend_to(const Queries& queries, const LayerCache& cache, float* scores, i
         }
     }
 
-    const float scale = queries.scale ? queries.scale : 1 / sqrtf(dim);
+    const float scale = scoring.scale ? scoring.scale : 1 / sqrtf(dim);
     float sums[Count];
     for (int q = 0; q < Count; q++) {
         sums[q] = soften(scores + q * stride + skipped, oldest(q) - skipped,
-                         queries.position[q] + 1 - skipped, blocks * kBlock - skipped, scale);
+                         queries.position[q] + 1 - skipped, blocks * kBlock - skipped, scale,
+                         scoring.softcap, scoring.sinks ? queries.sinks[q] : -INFINITY);
     }
 
     m.columns = dim;

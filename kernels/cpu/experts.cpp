@@ -21,40 +21,50 @@ float triple_dot(const float* a, const float* b, const float* c, int width) {
     return std::accumulate(sums, sums + kSums, 0.0f);
 }
 
+void pick_experts(const Router& router, const float* x, int top_k, int32_t* ids, float* weights) {
+    const int experts = router.gate.rows, width = router.gate.width;
+    const float squares = std::inner_product(x, x + width, x, 0.0f);
+    const float inverse = 1 / std::sqrt(squares / width + router.epsilon);
+    float scores[kMostExperts], ranks[kMostExperts];  // With a softmax, a score is still a logit.
+    int order[kMostExperts];
+    for (int e = 0; e < experts; e++) {
+        float score = inverse * triple_dot(x, router.norm.data(), router.gate[e], width);
+        score += router.bias[e];
+        scores[e] = router.is_sigmoid ? 1 / (1 + std::exp(-score)) : score;
+        ranks[e] = scores[e] + router.correction[e];
+        if (std::isnan(ranks[e])) scores[e] = ranks[e] = 0;  // Sorting needs an order.
+        order[e] = e;
+    }
+    std::partial_sort(order, order + top_k, order + experts, [&](int a, int b) {
+        return ranks[a] > ranks[b] || (ranks[a] == ranks[b] && a < b);
+    });
+    const float top = scores[order[0]];
+    auto weight = [&](int e) { return router.is_sigmoid ? scores[e] : std::exp(scores[e] - top); };
+    std::sort(order, order + top_k);
+    const int summed = router.normalises ? top_k : router.is_sigmoid ? 0 : experts;
+    float total = summed ? 0 : 1;
+    for (int i = 0; i < summed; i++) total += weight(order[i]);
+    for (int i = 0; i < top_k; i++) {
+        ids[i] = order[i];
+        weights[i] = weight(order[i]) / std::max(total, 1e-20f) * router.scales[order[i]];
+    }
+}
+
 }  // namespace
 
-void Program::route(Matrix<float> x, std::span<const float> weight, float epsilon,
-                    Matrix<const float> gate, bool normalise, Matrix<int32_t> topk_ids,
+void Program::route(Matrix<float> x, const Router& router, Matrix<int32_t> topk_ids,
                     Matrix<float> topk_weights, std::span<int64_t> loads) {
-    const int experts = gate.rows, top_k = topk_ids.width;
+    const size_t experts = router.gate.rows;
+    const int top_k = topk_ids.width;
     check(x), check(topk_weights);
-    require(weight.size() == size_t(x.width) && gate.width == x.width && 0 < top_k &&
-                top_k <= experts && experts <= kMostExperts && topk_ids.rows >= recorded_rows_ &&
-                topk_weights.width == top_k && loads.size() == size_t(experts),
+    require(router.norm.size() == size_t(x.width) && router.gate.width == x.width && 0 < top_k &&
+                size_t(top_k) <= experts && experts <= kMostExperts &&
+                topk_ids.rows >= recorded_rows_ && topk_weights.width == top_k &&
+                loads.size() == experts && router.bias.size() == experts &&
+                router.correction.size() == experts && router.scales.size() == experts,
             "wrong gate shape");
     record_for_each_row([=](int row) {
-        const float squares = std::inner_product(x[row], x[row] + x.width, x[row], 0.0f);
-        const float inverse = 1 / std::sqrt(squares / x.width + epsilon);
-        float scores[kMostExperts];
-        int order[kMostExperts];
-        for (int e = 0; e < experts; e++) {
-            const float score = inverse * triple_dot(x[row], weight.data(), gate[e], x.width);
-            scores[e] = std::isnan(score) ? 0 : score;  // Sorting needs an order.
-            order[e] = e;
-        }
-        std::partial_sort(order, order + top_k, order + experts, [&](int a, int b) {
-            return scores[a] > scores[b] || (scores[a] == scores[b] && a < b);
-        });
-        const float top = scores[order[0]];
-        std::sort(order, order + top_k);
-        float total = 0;
-        for (int i = 0; i < (normalise ? top_k : experts); i++) {
-            total += std::exp(scores[order[i]] - top);
-        }
-        for (int i = 0; i < top_k; i++) {
-            topk_ids[row][i] = order[i];
-            topk_weights[row][i] = std::exp(scores[order[i]] - top) / total;
-        }
+        pick_experts(router, x[row], top_k, topk_ids[row], topk_weights[row]);
     });
     operations_.push_back([=, this] {
         for (int i = 0; i < live_ * top_k; i++) loads[topk_ids.data[i]]++;

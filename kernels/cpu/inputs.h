@@ -16,14 +16,25 @@ void norm(const float* row, const float* weight, float epsilon, int width, float
     for (int i = 0; i < width; i++) out[i] = row[i] * inverse * weight[i];
 }
 
-void swiglu(const float* gate_up, int width, float* out) {
+void glu(const float* gate_row, const float* up_row, const Glu& how, int width, float* out) {
+    const Floats limit = splat(how.limit);
     for (int first = 0; first < width; first += kDepth) {
-        Span gates(gate_up, first, width), x(gate_up + width, first, width);
+        Span gates(gate_row, first, width), x(up_row, first, width);
         for (int i = 0; i < kDepth; i += kLanes) {
-            Floats gate = load(gates.at + i);
-            store(x.at + i, gate / (1 + exponential(-gate)) * load(x.at + i));
+            const Floats gate = least(limit, load(gates.at + i));
+            const Floats up = most(-limit, least(limit, load(x.at + i))) + how.shift;
+            const Floats steepness = how.slope + how.cubic * gate * gate;
+            store(x.at + i, gate / (1 + exponential(-gate * steepness)) * up);
         }
         x.write(out, first, width);
+    }
+}
+
+void softcap(float* row, float cap, int width) {
+    for (int first = 0; first < width; first += kDepth) {
+        Span x(row, first, width);
+        for (int i = 0; i < kDepth; i += kLanes) store(x.at + i, capped(load(x.at + i), cap));
+        x.write(row, first, width);
     }
 }
 

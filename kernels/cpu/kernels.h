@@ -30,6 +30,13 @@ struct Product {
 
 constexpr int kMaxQueries = 6;
 
+struct Scoring {
+    int window = 0;   // Tokens that a query sees, its own included. Zero is all.
+    float scale = 0;  // Of the scores. Zero is 1 / sqrt(dim).
+    float softcap = 0;
+    const float* sinks = nullptr;  // For each head, a score that takes its share and has no value.
+};
+
 // Queries of one sequence that read the same KV head, in rising order of position.
 struct Queries {
     const float* in[kMaxQueries];
@@ -37,12 +44,24 @@ struct Queries {
     int position[kMaxQueries];
     int count, head;
     const int32_t* blocks;
-    int window = 0;  // Tokens that a query sees, its own included. Zero is all.
-    float scale = 0;  // Of the scores. Zero is 1 / sqrt(dim).
+    Scoring scoring;
+    float sinks[kMaxQueries];  // If it has any.
 };
 
+// Of a row of queries, keys and values. A layer that reads another's KV has none of the last two.
 struct Heads {
     int queries, kv;
+};
+
+// A position's cosines, then its sines, for the first `width` numbers of each head.
+struct Rope {
+    const float* angles;
+    int width;
+};
+
+// checkpoint/config.py says what these mean.
+struct Glu {
+    float slope, cubic, limit, shift;
 };
 
 struct SamplingParams {
@@ -72,7 +91,8 @@ struct Kernels {
     void (*dequantize)(const Weights&, int row, float* out);
 
     void (*norm)(const float* row, const float* weight, float epsilon, int width, float* out);
-    void (*swiglu)(const float* gate_up, int width, float* out);
+    void (*glu)(const float* gate, const float* up, const Glu&, int width, float* out);
+    void (*softcap)(float* row, float cap, int width);
 
     // Fills InputCells that lie `stride` apart. With an `order`, input i is row[order[i]].
     void (*quantize_inputs)(const float* row, const int32_t* order, const Layout&, InputCell* out,
@@ -80,8 +100,7 @@ struct Kernels {
     void (*multiply)(const Product&, int first_panel, int end_panel);
 
     // Rotates a row's queries in place, and caches its rotated keys and its values.
-    // `rope` holds the position's cosines, then its sines. With none, nothing is rotated.
-    void (*store_kv)(float* qkv, const float* rope, Heads, const LayerCache&, int block, int slot);
+    void (*store_kv)(float* qkv, Rope, Heads, const LayerCache&, int block, int slot);
 
     // `scores` has kMaxQueries rows of `stride` floats, a whole number of blocks.
     void (*attend)(const Queries&, const LayerCache&, float* scores, int stride);

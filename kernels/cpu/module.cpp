@@ -47,6 +47,10 @@ struct Recording {
 
     Matrix<float> floats(const Array<float, 2>& array) { return matrix(hold(array)); }
 
+    std::span<const float> numbers(const Array<const float, 1>& array) {
+        return {hold(array).data(), array.size()};
+    }
+
     Weights weights(const Layout& layout, const Array<const uint8_t, 1>& bytes) {
         require(bytes.size() == layout.bytes(), "wrong packed size");
         return {layout, hold(bytes).data()};
@@ -142,6 +146,7 @@ void make_team(Team* team, const std::vector<std::pair<int, int>>& places,
 
 void bind_program(nb::module_& module) {
     using Rows = Array<float, 2>;
+    using Numbers = Array<const float, 1>;
     using Packed = Array<const uint8_t, 1>;
     using Cached = nb::ndarray<nb::ndim<4>, nb::c_contig, nb::device::cpu>;
     using ExpertIds = Array<int32_t, 2>;
@@ -152,35 +157,38 @@ void bind_program(nb::module_& module) {
         .def(
             "__init__",
             [](Recording* self, const std::string& isa, Team& team, int rows, int outputs,
-               int context, int blocks, int vocabulary) {
+               int context, std::vector<int> blocks, int vocabulary) {
                 new (self) Recording(kernels_named(isa), team,
-                                     {rows, outputs, context, blocks, vocabulary});
+                                     {rows, outputs, context, vocabulary, blocks});
             },
             "isa"_a, "team"_a, "rows"_a, "outputs"_a, "context"_a, "blocks"_a, "vocabulary"_a,
             nb::keep_alive<1, 3>())
         .def(
             "embed",
-            [](Recording& r, Array<const uint16_t, 2> table, Rows out) {
-                r.program.embed(matrix(r.hold(table)), r.floats(out));
+            [](Recording& r, Array<const uint16_t, 2> table, int part, Rows out) {
+                r.program.embed(matrix(r.hold(table)), part, r.floats(out));
             },
-            exact("table"), exact("out"))
+            exact("table"), "part"_a, exact("out"))
         .def(
             "embed_packed",
-            [](Recording& r, const Layout& layout, Packed table, Rows out) {
-                r.program.embed(r.weights(layout, table), r.floats(out));
+            [](Recording& r, const Layout& layout, Packed table, int part, Rows out) {
+                r.program.embed(r.weights(layout, table), part, r.floats(out));
             },
-            "layout"_a, exact("table"), exact("out"))
+            "layout"_a, exact("table"), "part"_a, exact("out"))
         .def(
             "norm",
-            [](Recording& r, Rows x, Array<const float, 1> weight, float epsilon, Rows out) {
-                r.program.norm(r.floats(x), {r.hold(weight).data(), weight.size()}, epsilon,
-                               r.floats(out));
+            [](Recording& r, Rows x, Numbers weight, float epsilon, Rows out) {
+                r.program.norm(r.floats(x), r.numbers(weight), epsilon, r.floats(out));
             },
             exact("x"), exact("weight"), "epsilon"_a, exact("out"))
         .def(
-            "swiglu",
-            [](Recording& r, Rows x, Rows out) { r.program.swiglu(r.floats(x), r.floats(out)); },
-            exact("gate_up"), exact("out"))
+            "glu",
+            [](Recording& r, Rows gate, Rows up, Rows out, float slope, float cubic, float limit,
+               float shift) {
+                r.program.glu(r.floats(gate), r.floats(up), {slope, cubic, limit, shift},
+                              r.floats(out));
+            },
+            exact("gate"), exact("up"), exact("out"), "slope"_a, "cubic"_a, "limit"_a, "shift"_a)
         .def(
             "multiply",
             [](Recording& r, Rows x, const Layout& layout, Packed weights, Rows out,
@@ -193,26 +201,33 @@ void bind_program(nb::module_& module) {
             exact("x"), "layout"_a, exact("weights"), exact("out"), "first_column"_a = 0,
             "add"_a = false, exact("order") = nb::none())
         .def(
-            "add",
-            [](Recording& r, Rows x, Array<const float, 1> bias) {
-                r.program.add(r.floats(x), {r.hold(bias).data(), bias.size()});
+            "clear", [](Recording& r, Rows x) { r.program.clear(r.floats(x)); }, exact("x"))
+        .def(
+            "add", [](Recording& r, Rows x, Rows to) { r.program.add(r.floats(x), r.floats(to)); },
+            exact("x"), exact("add_to"))
+        .def(
+            "add_bias",
+            [](Recording& r, Rows x, Numbers bias) {
+                r.program.add_bias(r.floats(x), r.numbers(bias));
             },
             exact("x"), exact("bias"))
         .def(
-            "scale", [](Recording& r, Rows x, float factor) { r.program.scale(r.floats(x), factor); },
+            "scale", [](Recording& r, Rows x, float by) { r.program.scale(r.floats(x), by); },
             exact("x"), "factor"_a)
         .def(
+            "softcap", [](Recording& r, Rows x, float cap) { r.program.softcap(r.floats(x), cap); },
+            exact("x"), "cap"_a)
+        .def(
             "norm_heads",
-            [](Recording& r, Rows qkv, int heads, int kv_heads, Array<const float, 2> weights,
-               float epsilon) {
-                r.program.norm_heads(r.floats(qkv), {heads, kv_heads}, matrix(r.hold(weights)),
-                                     epsilon);
+            [](Recording& r, Rows qkv, Array<const float, 2> weights, float epsilon) {
+                r.program.norm_heads(r.floats(qkv), matrix(r.hold(weights)), epsilon);
             },
-            exact("qkv"), "heads"_a, "kv_heads"_a, exact("qk_norm"), "epsilon"_a)
+            exact("qkv"), exact("weights"), "epsilon"_a)
         .def(
             "attend",
-            [](Recording& r, Rows qkv, std::optional<Array<const float, 2>> rope_cache, Cached keys,
-               Cached values, int window, float scale, Rows out) {
+            [](Recording& r, Rows qkv, std::optional<Array<const float, 2>> rope_cache, int group,
+               Cached keys, Cached values, Rows out, int window, float scale, float softcap,
+               std::optional<Numbers> sinks) {
                 const bool is_int8 = values.itemsize() == 4;
                 const int items = int(values.shape(3)), dim = is_int8 ? 4 * (items - 1) : items;
                 LayerCache cache{static_cast<uint8_t*>(r.hold(keys).data()),
@@ -223,24 +238,30 @@ void bind_program(nb::module_& module) {
                         "wrong cache shape");
                 Heads heads{int(out.shape(1)) / dim, int(values.shape(0))};
                 const auto rope = rope_cache ? matrix(r.hold(*rope_cache)) : Matrix<const float>{};
-                r.program.attend(r.floats(qkv), rope, heads, cache, window, scale, r.floats(out));
+                require(!sinks || sinks->size() == size_t(heads.queries), "wrong sinks shape");
+                const Scoring scoring{window, scale, softcap,
+                                      sinks ? r.numbers(*sinks).data() : nullptr};
+                r.program.attend(r.floats(qkv), rope, heads, group, cache, scoring, r.floats(out));
             },
-            exact("qkv"), exact("rope_cache").none(), exact("keys"), exact("values"), "window"_a,
-            "scale"_a, exact("out"))
+            exact("qkv"), exact("rope_cache").none(), "group"_a, exact("keys"), exact("values"),
+            exact("out"), "window"_a, "scale"_a, "softcap"_a, exact("sinks").none())
         .def(
             "keep_outputs", [](Recording& r, Rows x) { r.program.keep_outputs(r.floats(x)); },
             exact("x"))
         .def(
             "route",
-            [](Recording& r, Rows x, Array<const float, 1> weight, float epsilon,
-               Array<const float, 2> gate, bool normalise, ExpertIds topk_ids, Rows topk_weights,
-               Array<int64_t, 1> loads) {
-                r.program.route(r.floats(x), {r.hold(weight).data(), weight.size()}, epsilon,
-                                matrix(r.hold(gate)), normalise, matrix(r.hold(topk_ids)),
+            [](Recording& r, Rows x, ExpertIds topk_ids, Rows topk_weights, Array<int64_t, 1> loads,
+               Numbers norm, float epsilon, Array<const float, 2> gate, bool is_sigmoid,
+               bool normalises, Numbers bias, Numbers correction, Numbers scales) {
+                const Router router{r.numbers(norm),       epsilon,          matrix(r.hold(gate)),
+                                    is_sigmoid,            normalises,       r.numbers(bias),
+                                    r.numbers(correction), r.numbers(scales)};
+                r.program.route(r.floats(x), router, matrix(r.hold(topk_ids)),
                                 r.floats(topk_weights), {r.hold(loads).data(), loads.size()});
             },
-            exact("x"), exact("weight"), "epsilon"_a, exact("gate"), "normalise"_a,
-            exact("topk_ids"), exact("topk_weights"), exact("loads"))
+            exact("x"), exact("topk_ids"), exact("topk_weights"), exact("loads"), exact("norm"),
+            "epsilon"_a, exact("gate"), "is_sigmoid"_a, "normalises"_a, exact("bias"),
+            exact("correction"), exact("scales"))
         .def(
             "gather",
             [](Recording& r, Rows x, ExpertIds topk_ids, int expert, Rows out) {
@@ -253,7 +274,7 @@ void bind_program(nb::module_& module) {
                 r.program.scatter(r.floats(output), r.floats(topk_weights), r.floats(add_to));
             },
             exact("output"), exact("topk_weights"), exact("add_to"))
-        .def("end_segment", [](Recording& r) { r.program.end_segment(); })
+        .def("end_segment", [](Recording& r) { return r.program.end_segment(); })
         .def("replay",
              [](Recording& r, int segment, int rows) {
                  nb::gil_scoped_release released;
@@ -263,9 +284,9 @@ void bind_program(nb::module_& module) {
                        const std::vector<int32_t>& slices, const std::vector<int32_t>& tables,
                        int first, int end) {
             nb::gil_scoped_release released;
-            return r.program.run(tokens,
-                                 {reinterpret_cast<const Slice*>(slices.data()), slices.size() / 4},
-                                 tables, first, end);
+            const std::span described{reinterpret_cast<const Slice*>(slices.data()),
+                                      slices.size() * sizeof(int32_t) / sizeof(Slice)};
+            return r.program.run(tokens, described, tables, first, end);
         });
 }
 
@@ -274,6 +295,7 @@ void bind_program(nb::module_& module) {
 NB_MODULE(_cpu, module) {
     module.attr("WEIGHT_FORMAT") = kWeightFormat;
     module.attr("BLOCK") = kBlock;
+    module.attr("MOST_KV_GROUPS") = kMostKvGroups;
 
     module.def("instruction_sets", [] {
         std::vector<std::string> names;

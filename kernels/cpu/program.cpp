@@ -18,12 +18,14 @@ int padded_context(const Shape& shape) { return pieces(shape.context, kBlock) * 
 
 Program::Program(const Kernels& kernels, Team& team, Shape shape)
     : kernels_(kernels), team_(team), shape_(shape), recorded_rows_(shape.rows) {
-    require(std::min({shape.rows, shape.outputs, shape.context, shape.blocks}) > 0,
-            "a program needs rows, outputs, context and blocks");
+    require(std::min({shape.rows, shape.outputs, shape.context, shape.vocabulary}) > 0,
+            "a program needs rows, outputs, context and a vocabulary");
+    require(shape.blocks.size() <= kMostKvGroups, "too many kinds of layer");
     rows_.reserve(shape.rows);
+    outputs_.reserve(shape.rows);
     slices_.reserve(shape.rows);
     gathered_.reserve(shape.rows);
-    tables_.resize(size_t(shape.rows) * pieces(shape.context, kBlock));
+    tables_.resize(shape.blocks.size() * shape.rows * pieces(shape.context, kBlock));
     scores_.resize(size_t(team.size()) * kMaxQueries * padded_context(shape));
 }
 
@@ -31,25 +33,32 @@ void Program::check(Matrix<float> buffer) const {
     require(buffer.rows >= recorded_rows_, "a buffer has too few rows");
 }
 
-void Program::embed(Matrix<const uint16_t> table, Matrix<float> out) {
-    check(out);
-    require(table.rows >= shape_.vocabulary && table.width == out.width, "wrong embedding shape");
+std::function<int(int)> Program::table_rows(int rows, int part) {
+    const int parts = rows / shape_.vocabulary;
+    require(0 <= part && part < parts, "wrong embedding shape");
     segments_.back().reads_step = true;
-    record_for_each_row([=, this](int row) {
-        const uint16_t* bfloat16 = table[rows_[row].token];
+    return [=, this, kept = kept_outputs_](int row) {
+        return rows_[kept ? outputs_[row] : row].token * parts + part;
+    };
+}
+
+void Program::embed(Matrix<const uint16_t> table, int part, Matrix<float> out) {
+    check(out);
+    require(table.width == out.width, "wrong embedding shape");
+    record_for_each_row([=, place = table_rows(table.rows, part)](int row) {
+        const uint16_t* bfloat16 = table[place(row)];
         for (int i = 0; i < out.width; i++) {
             out[row][i] = std::bit_cast<float>(uint32_t(bfloat16[i]) << 16);
         }
     });
 }
 
-void Program::embed(Weights table, Matrix<float> out) {
+void Program::embed(Weights table, int part, Matrix<float> out) {
     check(out);
-    require(table.layout.outputs >= shape_.vocabulary && table.layout.inputs == out.width,
-            "wrong embedding shape");
-    segments_.back().reads_step = true;
-    record_for_each_row(
-        [=, this](int row) { kernels_.dequantize(table, rows_[row].token, out[row]); });
+    require(table.layout.inputs == out.width, "wrong embedding shape");
+    record_for_each_row([=, this, place = table_rows(table.layout.outputs, part)](int row) {
+        kernels_.dequantize(table, place(row), out[row]);
+    });
 }
 
 void Program::norm(Matrix<float> x, std::span<const float> weight, float epsilon,
@@ -60,10 +69,12 @@ void Program::norm(Matrix<float> x, std::span<const float> weight, float epsilon
         [=, this](int row) { kernels_.norm(x[row], weight.data(), epsilon, x.width, out[row]); });
 }
 
-void Program::swiglu(Matrix<float> gate_up, Matrix<float> out) {
-    check(gate_up), check(out);
-    require(gate_up.width == 2 * out.width, "wrong gate shape");
-    record_for_each_row([=, this](int row) { kernels_.swiglu(gate_up[row], out.width, out[row]); });
+void Program::glu(Matrix<float> gate, Matrix<float> up, Glu how, Matrix<float> out) {
+    check(gate), check(up), check(out);
+    require(std::min(gate.width, up.width) >= out.width, "wrong gate shape");
+    record_for_each_row([=, this](int row) {
+        kernels_.glu(gate[row], up[row] + up.width - out.width, how, out.width, out[row]);
+    });
 }
 
 void Program::multiply(Matrix<float> x, Weights weights, std::span<const int32_t> order,
@@ -90,7 +101,20 @@ void Program::multiply(Matrix<float> x, Weights weights, std::span<const int32_t
     });
 }
 
-void Program::add(Matrix<float> x, std::span<const float> bias) {
+void Program::clear(Matrix<float> x) {
+    check(x);
+    record_for_each_row([=](int row) { std::fill_n(x[row], x.width, 0.0f); });
+}
+
+void Program::add(Matrix<float> x, Matrix<float> add_to) {
+    check(x), check(add_to);
+    require(x.width == add_to.width, "wrong shape of rows");
+    record_for_each_row([=](int row) {
+        for (int i = 0; i < x.width; i++) add_to[row][i] += x[row][i];
+    });
+}
+
+void Program::add_bias(Matrix<float> x, std::span<const float> bias) {
     check(x);
     require(bias.size() == size_t(x.width), "wrong bias shape");
     record_for_each_row([=](int row) {
@@ -105,47 +129,51 @@ void Program::scale(Matrix<float> x, float factor) {
     });
 }
 
-void Program::norm_heads(Matrix<float> qkv, Heads heads, Matrix<const float> weights,
-                         float epsilon) {
+void Program::softcap(Matrix<float> x, float cap) {
+    check(x);
+    record_for_each_row([=, this](int row) { kernels_.softcap(x[row], cap, x.width); });
+}
+
+void Program::norm_heads(Matrix<float> qkv, Matrix<const float> weights, float epsilon) {
     check(qkv);
     const int dim = weights.width;
-    require(weights.rows == 2 && heads.queries > 0 && heads.kv > 0 &&
-                qkv.width == (heads.queries + 2 * heads.kv) * dim,
-            "wrong weight shape");
+    require(weights.rows * dim <= qkv.width, "wrong weight shape");
     record_for_each_row([=](int row) {
-        for (int head = 0; head < heads.queries + heads.kv; head++) {
+        for (int head = 0; head < weights.rows; head++) {
             float *x = qkv[row] + head * dim, squares = 0;
             for (int i = 0; i < dim; i++) squares += x[i] * x[i];
-            const float scale = 1 / std::sqrt(squares / dim + epsilon),
-                        *weight = weights[head >= heads.queries];
-            for (int i = 0; i < dim; i++) x[i] *= scale * weight[i];
+            const float scale = 1 / std::sqrt(squares / dim + epsilon);
+            for (int i = 0; i < dim; i++) x[i] *= scale * weights[head][i];
         }
     });
 }
 
-void Program::attend(Matrix<float> qkv, Matrix<const float> rope_cache, Heads heads,
-                     LayerCache cache, int window, float scale, Matrix<float> out) {
+void Program::attend(Matrix<float> qkv, Matrix<const float> rope_cache, Heads heads, int group,
+                     LayerCache cache, Scoring scoring, Matrix<float> out) {
     check(qkv), check(out);
+    const Heads given{heads.queries, qkv.width == out.width ? 0 : heads.kv};
     require(cache.dim % kScratchPadding == 0, "the head size must be a multiple of 16");
-    require(window >= 0 && heads.kv > 0 && heads.queries % heads.kv == 0 &&
-                cache.blocks == shape_.blocks &&
-                qkv.width == (heads.queries + 2 * heads.kv) * cache.dim &&
-                out.width == heads.queries * cache.dim && scale >= 0 &&
-                (!rope_cache.data ||
-                 (rope_cache.rows >= shape_.context && rope_cache.width == cache.dim)),
+    require(size_t(group) < shape_.blocks.size() && cache.blocks == shape_.blocks[group],
+            "wrong cache shape");
+    require(scoring.window >= 0 && scoring.scale >= 0 && heads.kv > 0 &&
+                heads.queries % heads.kv == 0 && out.width == heads.queries * cache.dim &&
+                qkv.width == (given.queries + 2 * given.kv) * cache.dim &&
+                rope_cache.width <= cache.dim,
             "wrong attention shape");
+    if (rope_cache.width) rope_rows_ = std::min(rope_rows_, rope_cache.rows);
     segments_.back().reads_step = true;
     record_for_each_row([=, this](int row) {
-        auto [token, position, blocks, output] = rows_[row];
-        kernels_.store_kv(qkv[row], rope_cache.data ? rope_cache[position] : nullptr, heads, cache,
-                          blocks[position / kBlock], position % kBlock);
+        const auto [token, position, slice] = rows_[row];
+        const Rope rope{rope_cache[slice->rope_row + position], rope_cache.width};
+        kernels_.store_kv(qkv[row], rope, given, cache,
+                          tables_[slice->tables[group] + position / kBlock], position % kBlock);
     });
-    operations_.push_back([=, this] { attend_tiles(qkv, heads, cache, window, scale, out); });
+    operations_.push_back([=, this] { attend_tiles(qkv, heads, group, cache, scoring, out); });
 }
 
 // A tile is one KV head of one slice, so a thread fetches that head's KV from memory once.
-void Program::attend_tiles(Matrix<float> qkv, Heads heads, const LayerCache& cache, int window,
-                           float scale, Matrix<float> out) {
+void Program::attend_tiles(Matrix<float> qkv, Heads heads, int group, const LayerCache& cache,
+                           const Scoring& scoring, Matrix<float> out) {
     const int sharing = heads.queries / heads.kv, stride = padded_context(shape_);
     // With few heads and many threads, a head's queries are divided as well.
     const int parts = pieces(4 * team_.size(), heads.kv * int(slices_.size()));
@@ -154,13 +182,13 @@ void Program::attend_tiles(Matrix<float> qkv, Heads heads, const LayerCache& cac
         const int count = slice.count * sharing, batches = pieces(count, kMaxQueries);
         for (int batch = part; batch < batches; batch += parts) {
             Queries queries;
-            queries.count = 0, queries.head = head, queries.blocks = &tables_[slice.table];
-            queries.window = window, queries.scale = scale;
+            queries.count = 0, queries.head = head, queries.scoring = scoring;
+            queries.blocks = &tables_[slice.tables[group]];
             for (int i = count * batch / batches; i < count * (batch + 1) / batches; i++) {
-                int row = first_row + i / sharing;
-                int column = (head * sharing + i % sharing) * cache.dim;
-                queries.in[queries.count] = qkv[row] + column;
-                queries.out[queries.count] = out[row] + column;
+                const int row = first_row + i / sharing, own = head * sharing + i % sharing;
+                queries.in[queries.count] = qkv[row] + own * cache.dim;
+                queries.out[queries.count] = out[row] + own * cache.dim;
+                if (scoring.sinks) queries.sinks[queries.count] = scoring.sinks[own];
                 queries.position[queries.count++] = rows_[row].position;
             }
             kernels_.attend(queries, cache, scores, stride);
@@ -181,53 +209,56 @@ void Program::keep_outputs(Matrix<float> x) {
     kept_outputs_ = segments_.back().reads_step = true;
     operations_.push_back([=, this] {
         live_ = 0;
-        for (int row = 0; row < int(rows_.size()); row++) {
-            if (rows_[row].output) memmove(x[live_++], x[row], x.width * sizeof(float));
-        }
+        for (int row : outputs_) memmove(x[live_++], x[row], x.width * sizeof(float));
     });
 }
 
-void Program::end_segment() {
+int Program::end_segment() {
     require(!gathered_top_k_, "a segment cannot end within an expert");
     segments_.push_back({operations_.size(), kept_outputs_});
+    return int(segments_.size()) - 2;
 }
 
-int Program::begin(std::span<const int32_t> tokens, std::span<const Slice> slices,
-                   std::span<const int32_t> tables) {
+void Program::begin(std::span<const int32_t> tokens, std::span<const Slice> slices,
+                    std::span<const int32_t> tables) {
     require(tokens.size() <= size_t(shape_.rows), "the step has too many rows");
+    require(slices.size() <= tokens.size(), "a slice does not match the tokens");
     require(tables.size() <= tables_.size(), "the step has too many blocks");
-    require(std::all_of(tables.begin(), tables.end(),
-                        [&](int b) { return 0 <= b && b < shape_.blocks; }),
-            "a block is outside the cache");
-    std::copy(tables.begin(), tables.end(), tables_.begin());
-    rows_.clear(), slices_.clear();
-    int outputs = 0;
-    for (const Slice& slice : slices) {
-        auto [start, count, wanted, table] = slice;
-        require(count > 0 && size_t(count) <= tokens.size() - rows_.size() && 0 <= wanted &&
-                    wanted <= count,
+    std::ranges::copy(tables, tables_.begin());
+    slices_.assign(slices.begin(), slices.end());
+    rows_.clear(), outputs_.clear();
+    for (const Slice& slice : slices_) {
+        const int start = slice.start, count = slice.count;
+        require(count > 0 && size_t(count) <= tokens.size() - rows_.size() && 0 <= slice.outputs &&
+                    slice.outputs <= count,
                 "a slice does not match the tokens");
-        require(0 <= start && start <= shape_.context - count, "a slice is outside the context");
-        require(table >= 0 && size_t(table) + pieces(start + count, kBlock) <= tables.size(),
-                "a slice has too few blocks");
+        require(0 <= start && start <= shape_.context - count && 0 <= slice.rope_row &&
+                    slice.rope_row <= rope_rows_ - start - count,
+                "a slice is outside the context");
+        for (size_t group = 0; group < shape_.blocks.size(); group++) {
+            const int first = slice.tables[group], blocks = pieces(start + count, kBlock);
+            require(first >= 0 && size_t(first) + blocks <= tables.size(),
+                    "a slice has too few blocks");
+            auto is_cached = [&](int block) { return 0 <= block && block < shape_.blocks[group]; };
+            require(std::ranges::all_of(tables.subspan(first, blocks), is_cached),
+                    "a block is outside the cache");
+        }
         for (int i = 0; i < count; i++) {
             int token = tokens[rows_.size()];
             require(0 <= token && token < shape_.vocabulary, "a token is outside the vocabulary");
-            rows_.push_back({token, start + i, &tables_[table], i >= count - wanted});
+            if (i >= count - slice.outputs) outputs_.push_back(int(rows_.size()));
+            rows_.push_back({token, start + i, &slice});
         }
-        slices_.push_back(slice);
-        outputs += wanted;
     }
     require(rows_.size() == tokens.size(), "a slice does not match the tokens");
-    require(outputs <= shape_.outputs, "the step has too many outputs");
-    return outputs;
+    require(outputs_.size() <= size_t(shape_.outputs), "the step has too many outputs");
 }
 
 int Program::run(std::span<const int32_t> tokens, std::span<const Slice> slices,
                  std::span<const int32_t> tables, int first, int end) {
     require(0 <= first && first < end && size_t(end) < segments_.size(), "no such segments");
-    const int outputs = begin(tokens, slices, tables);
-    live_ = segments_[first].only_outputs ? outputs : int(rows_.size());
+    begin(tokens, slices, tables);
+    live_ = int(segments_[first].only_outputs ? outputs_.size() : rows_.size());
     play(first, end);
     return live_;
 }

@@ -173,5 +173,10 @@ ALWAYS_INLINE Floats exponential(Floats x) {
     return x > splat(-80) ? Floats(Words(series) + (Words(shifted) << 23)) : Floats{};
 }
 
+// cap * tanh(x / cap). NaN stays NaN, so that a broken model is noticed.
+ALWAYS_INLINE Floats capped(Floats x, float cap) {
+    return x == x ? cap - 2 * cap / (1 + exponential(x * (2 / cap))) : x;
+}
+
 }  // namespace
 }  // namespace twinpool

@@ -19,6 +19,7 @@ from .launch import await_inputs, launch, padded
 from .tiling import DECODE, MOST_SPLITS, PREFILL, Tiling
 
 _FIELDS, _MERGE = tl.constexpr(tiling.FIELDS), tl.constexpr(tiling.MERGE)
+_LOG2_E = tl.constexpr(log2(e))
 _HIDDEN = tl.constexpr(-1e30)  # Not minus infinity: a part may hold nothing that a query sees.
 
 
@@ -69,7 +70,7 @@ def _accumulate(
 
 @triton.jit
 def _attend(
-    query, keys, values, plan, tables, out, parts, weights, stride, window, scale, cap,
+    query, keys, values, plan, tables, out, parts, weights, stride, window, scale, cap, sinks,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
     HELD: tl.constexpr, BLOCK: tl.constexpr, KIND: tl.constexpr, LANES: tl.constexpr,
     KEYS: tl.constexpr, PDL: tl.constexpr,
@@ -93,6 +94,9 @@ def _attend(
         end = tl.minimum((oldest + (split + 1) * steps // splits) * KEYS, start + count)
         mixed, total = tl.zeros((LANES, WIDTH), tl.float32), tl.zeros((LANES,), tl.float32)
         top = tl.full((LANES,), _HIDDEN, tl.float32)
+        if sinks is not None:  # The first part has them.
+            sink = tl.load(sinks + head).to(tl.float32) * _LOG2_E
+            top, total = tl.where(split == 0, sink, top), tl.where(split == 0, 1.0, total)
         if window is None and LANES > 16:  # Keys that every query sees need no mask.
             common = tl.maximum(first, tl.minimum(end, start // KEYS * KEYS))
             mixed, total, top = _accumulate(
@@ -153,6 +157,7 @@ def paged_attention(
     window: int,
     scale: float | None = None,
     cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`query` and the result are [row][head][dim]. Rows that no tile has are left as garbage."""
     (rows, heads, dim), (_, kv_heads, held) = query.shape, keys.shape
@@ -171,12 +176,12 @@ def paged_attention(
         launch(
             _attend, (kv_heads, usual + shape.filling), query, keys, values, step.plan, step.tables,
             out, parts, weights, query.stride(0), window or None, sharpness * log2(e),
-            cap / sharpness if cap else None, heads, kv_heads, dim, padded(dim), held,
+            cap / sharpness if cap else None, sinks, heads, kv_heads, dim, padded(dim), held,
             step.block_tokens, kind, shape.lanes, at_once,
             num_warps=shape.warps, num_stages=shape.stages,
         )  # fmt: skip
     launch(
         _merge, (heads, min(rows, 32)), parts, weights, step.plan, out,
-        heads, dim, padded(dim), MOST_SPLITS,
+        heads, dim, padded(dim), MOST_SPLITS, num_warps=max(4, padded(dim) // 32),
     )  # fmt: skip
     return out

@@ -2,11 +2,14 @@
 
 # pyright: reportArgumentType=false, reportOperatorIssue=false, reportAttributeAccessIssue=false
 
+from math import inf
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...checkpoint.config import Glu
 from . import layout
 from .launch import await_inputs, launch, padded
 
@@ -80,7 +83,7 @@ def _norm(
 
 
 def norm(x: Tensor, weight: Tensor, epsilon: float, rotates: bool = False) -> Tensor:
-    """It can also `rotate` rows of whole groups, which saves a launch. So can `swiglu`."""
+    """It can also `rotate` rows of whole groups, which saves a launch. So can `glu`."""
     out, (rows, width) = torch.empty_like(x), x.shape
     span = padded(triton.cdiv(width, layout.ROTATED)) * layout.ROTATED if rotates else padded(width)
     launch(_norm, (rows,), x, weight, out, width, epsilon, span, rotates, num_warps=8)
@@ -88,41 +91,50 @@ def norm(x: Tensor, weight: Tensor, epsilon: float, rotates: bool = False) -> Te
 
 
 @triton.jit
-def _swiglu(gate_up, out, width, SPAN: tl.constexpr, ROTATES: tl.constexpr, PDL: tl.constexpr):
+def _glu(
+    gate_up, out, width, SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr,
+    SHIFT: tl.constexpr, SPAN: tl.constexpr, ROTATES: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
     await_inputs(PDL)
     row, at = tl.program_id(0).to(tl.int64) * width, tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     gate = tl.load(gate_up + 2 * row + at, at < width, 0.0).to(tl.float32)
     up = tl.load(gate_up + 2 * row + width + at, at < width, 0.0).to(tl.float32)
-    values = gate * up / (1 + tl.exp(-gate))
+    if LIMIT is not None:
+        gate, up = tl.minimum(gate, LIMIT), tl.maximum(tl.minimum(up, LIMIT), -LIMIT)
+    values = gate * (up + SHIFT) / (1 + tl.exp(-gate * (SLOPE + CUBIC * gate * gate)))
     if ROTATES:
         values = _rotated(values, out.dtype.element_ty)
     tl.store(out + row + at, values, at < width)
 
 
-def swiglu(gate_up: Tensor, rotates: bool = False) -> Tensor:
+def glu(gate_up: Tensor, how: Glu, rotates: bool = False) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
-    out = gate_up.new_empty(rows, width)
-    launch(_swiglu, (rows, triton.cdiv(width, _SPAN)), gate_up, out, width, _SPAN, rotates)
+    out, limit = gate_up.new_empty(rows, width), how.limit if how.limit < inf else None
+    launch(
+        _glu, (rows, triton.cdiv(width, _SPAN)), gate_up, out, width, how.slope, how.cubic, limit,
+        how.shift, _SPAN, rotates,
+    )  # fmt: skip
     return out
 
 
 @triton.jit
-def _cache_heads(cache, place, a, b, at, wanted, DIM: tl.constexpr):
-    """`a` and `b` are the halves of each lane's head. In int8, its scale follows them."""
+def _cache_heads(cache, place, a, b, first, second, in_head, wanted, DIM: tl.constexpr):
+    """`a` and `b` are each lane's head, at `first` and `second`. In int8, its scale follows it."""
     head = cache + place + tl.zeros(wanted.shape, tl.int64)
     if cache.dtype.element_ty == tl.int8:
         scale = tl.maximum(tl.max(tl.maximum(tl.abs(a), tl.abs(b)), 1), 1e-30)[:, None] / 127
         a, b = tl.floor(a / scale + 0.5), tl.floor(b / scale + 0.5)
         tl.store((head + DIM).to(tl.pointer_type(tl.float32)), scale, wanted)
-    tl.store(head + at, a, wanted & (at < DIM // 2))
-    tl.store(head + DIM // 2 + at, b, wanted & (at < DIM // 2))
+    tl.store(head + first, a, wanted & in_head)
+    tl.store(head + second, b, wanted & in_head)
 
 
 @triton.jit
 def _store_kv(
-    qkv, bias, qk_norm, rope_cache, positions, slots, keys, values, epsilon,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HELD: tl.constexpr,
-    LANES: tl.constexpr, HALF: tl.constexpr, PDL: tl.constexpr,
+    qkv, bias, qk_norm, rope_cache, rope_rows, slots, keys, values, epsilon,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
+    HELD: tl.constexpr, STORES: tl.constexpr, NORMS_VALUES: tl.constexpr, LANES: tl.constexpr,
+    HALF: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     # A program has one KV head: a lane for each of its query heads, then its key, then its value.
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -130,51 +142,62 @@ def _store_kv(
     lane, at = tl.arange(0, LANES)[:, None], tl.arange(0, HALF)[None, :]
     is_query, is_key, is_value = lane < GROUP, lane == GROUP, lane == GROUP + 1
     head = tl.where(is_query, kv_head * GROUP + lane, HEADS + (lane - GROUP) * KV_HEADS + kv_head)
+    # RoPE's pairs come first. The rest of a head is paired too, and turns by no angle.
+    turns, in_head = at < PAIRS, at < DIM // 2
+    first, second = tl.where(turns, at, at + PAIRS), at + tl.where(turns, PAIRS, DIM // 2)
     slot = tl.load(slots + row).to(tl.int64)
     if rope_cache is not None:
-        rope = rope_cache + tl.load(positions + row).to(tl.int64) * DIM + at
-        cosine = tl.load(rope, at < DIM // 2, 0.0)
-        sine = tl.load(rope + DIM // 2, at < DIM // 2, 0.0)
-    live = (lane < GROUP + 2) & (at < DIM // 2) & (slot >= 0)  # Padding has no slot.
+        rope = rope_cache + tl.load(rope_rows + row).to(tl.int64) * 2 * PAIRS + at
+        cosine, sine = tl.load(rope, turns, 1.0), tl.load(rope + PAIRS, turns, 0.0)
+    live = (lane < GROUP + 2 * STORES) & in_head & (slot >= 0)  # Padding has no slot.
 
     await_inputs(PDL)
-    own = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + at
-    a = tl.load(own, live, 0.0).to(tl.float32)
-    b = tl.load(own + DIM // 2, live, 0.0).to(tl.float32)
+    own = qkv + (row * (HEADS + 2 * STORES * KV_HEADS) + head) * DIM
+    a = tl.load(own + first, live, 0.0).to(tl.float32)
+    b = tl.load(own + second, live, 0.0).to(tl.float32)
     if bias is not None:
-        a += tl.load(bias + head * DIM + at, live, 0.0).to(tl.float32)
-        b += tl.load(bias + head * DIM + DIM // 2 + at, live, 0.0).to(tl.float32)
-    place = (slot * KV_HEADS + kv_head) * HELD
-    _cache_heads(values, place, a, b, at, is_value & (slot >= 0), DIM)
+        a += tl.load(bias + head * DIM + first, live, 0.0).to(tl.float32)
+        b += tl.load(bias + head * DIM + second, live, 0.0).to(tl.float32)
     if qk_norm is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / DIM + epsilon)[:, None]
-        weight = qk_norm + tl.where(is_query, 0, DIM) + at
-        a *= scale * tl.load(weight, live, 0.0).to(tl.float32)
-        b *= scale * tl.load(weight + DIM // 2, live, 0.0).to(tl.float32)
+        if not NORMS_VALUES:
+            scale = tl.where(is_value, 1.0, scale)
+        weight, is_weighted = qk_norm + tl.where(is_query, 0, DIM), live & ~is_value
+        a *= scale * tl.load(weight + first, is_weighted, 1.0).to(tl.float32)
+        b *= scale * tl.load(weight + second, is_weighted, 1.0).to(tl.float32)
+    place = (slot * KV_HEADS + kv_head) * HELD
+    if STORES:
+        _cache_heads(values, place, a, b, first, second, in_head, is_value & (slot >= 0), DIM)
     if rope_cache is not None:
         a, b = a * cosine - b * sine, b * cosine + a * sine
-    tl.store(own, a, live & is_query)
-    tl.store(own + DIM // 2, b, live & is_query)
-    _cache_heads(keys, place, a, b, at, is_key & (slot >= 0), DIM)
+    tl.store(own + first, a, live & is_query)
+    tl.store(own + second, b, live & is_query)
+    if STORES:
+        _cache_heads(keys, place, a, b, first, second, in_head, is_key & (slot >= 0), DIM)
 
 
 def store_kv(
     qkv: Tensor,
-    dim: int,
+    heads: int,
     bias: Tensor | None,
     qk_norm: Tensor | None,
+    norms_values: bool,
     epsilon: float,
     rope_cache: Tensor | None,
-    positions: Tensor,
+    rope_rows: Tensor,
     slots: Tensor,
     keys: Tensor,
     values: Tensor,
 ) -> None:
-    """Bias, norm and rotate each head. Queries stay in place; keys and values go to the cache."""
-    _, kv_heads, held = keys.shape
-    heads = qkv.shape[1] // dim - 2 * kv_heads
+    """Bias, norm and rotate each head of [row][head][dim].
+
+    The first `heads` are queries, and stay in place. Any keys and values go to the cache.
+    """
+    (_, kv_heads, held), (rows, all_heads, dim) = keys.shape, qkv.shape
     lanes = triton.next_power_of_2(heads // kv_heads + 2)
+    pairs = (dim if rope_cache is None else rope_cache.shape[1]) // 2
     launch(
-        _store_kv, (len(qkv), kv_heads), qkv, bias, qk_norm, rope_cache, positions, slots, keys,
-        values, epsilon, heads, kv_heads, dim, held, lanes, padded(dim // 2), num_warps=lanes // 4,
+        _store_kv, (rows, kv_heads), qkv, bias, qk_norm, rope_cache, rope_rows, slots, keys, values,
+        epsilon, heads, kv_heads, dim, pairs, held, int(all_heads > heads), norms_values, lanes,
+        padded(dim // 2), num_warps=lanes // 4,
     )  # fmt: skip

@@ -159,7 +159,9 @@ def machine_of(
         kv_tokens, fits = 0, spare > 0 and model.config.is_native
     else:
         spare -= sum(weight_bytes(each, device, own) * each.parameters / n for each, n, own in held)
-        kv_tokens = int(spare / sum(_kv_bytes(each, device, n, own) / n for each, n, own in held))
+        length = question.traffic.longest
+        kv_bytes = sum(_kv_bytes(each, length, device, n, own) / n for each, n, own in held)
+        kv_tokens = int(spare / kv_bytes)
         fits = kv_tokens >= question.traffic.longest + 256  # And some blocks to spare.
     if not fits:
         return None
@@ -181,7 +183,7 @@ def _ring(question: Question, device: Device, chips: int) -> Machine | None:
     precision = "float32" if on_cpu else "bfloat16"
     if device.back_end not in ("cpu", "cuda") or "bf16" not in device.flops or not 1 < chips <= 64:
         return None
-    token_bytes = _kv_bytes(model, device, 1, precision)
+    token_bytes = _kv_bytes(model, question.traffic.longest, device, 1, precision)
     spare = MEMORY_SHARE * device.memory - weight_bytes(model, device, precision) * model.parameters
     kv_tokens = int(chips * spare / token_bytes)
     if not model.config.is_native or kv_tokens < question.traffic.longest + 256:
@@ -204,8 +206,7 @@ def _chip_link(device: Device, question: Question) -> tuple[float, float]:
 
 
 def weight_bytes(model: PlannedModel, device: Device, precision: str) -> float:
-    is_ours = device.back_end in ("cpu", "cuda") and model.config.is_native
-    if is_ours and precision in QUANTIZED:
+    if device.back_end in ("cpu", "cuda") and precision in QUANTIZED:
         return _recipe_bytes(model, precision)
     return _FORMATS[precision][0]
 
@@ -219,7 +220,7 @@ def precision_on(device: Device, chips: int, question: Question) -> str | None:
     """The nearest that twinpool has there. None if the catalogue gives no arithmetic for it."""
     precision: str = question.precision
     config, on_cpu = question.model.config, device.back_end == "cpu"
-    needs_floats = not config.is_native or (on_cpu and (chips > 1 or config.head_size % 16))
+    needs_floats = on_cpu and (chips > 1 or config.head_size % 16)
     if device.back_end == "mps" or (device.back_end and precision in QUANTIZED and needs_floats):
         precision = "float32" if on_cpu else "bfloat16"
     return precision if any(kind in device.flops for kind in _FORMATS[precision][1]) else None
@@ -237,11 +238,13 @@ def _divides(model: PlannedModel, device: Device, chips: int) -> bool:
     )
 
 
-def _kv_bytes(model: PlannedModel, device: Device, chips: int, precision: str) -> float:
+def _kv_bytes(
+    model: PlannedModel, length: int, device: Device, chips: int, precision: str
+) -> float:
     """Where we have more ranks than KV heads, several hold the same head."""
     copies = max(1, chips / model.config.kv_heads) if device.back_end else 1
     is_wide = precision == "float32" and not model.kv_precision
-    return model.token_bytes * copies * (2 if is_wide else 1)
+    return model.token_bytes(length) * copies * (2 if is_wide else 1)
 
 
 def _timing(
@@ -253,6 +256,7 @@ def _timing(
     size, (_, kinds) = weight_bytes(model, device, precision), _FORMATS[precision]
     flops = next(device.flops[kind] for kind in kinds if kind in device.flops)
     bandwidth, row = BANDWIDTH_SHARE * device.bandwidth, 2 * active / (ARITHMETIC_SHARE * flops)
+    kv_bytes = _kv_bytes(model, question.traffic.context, device, chips, precision)
     attending = 2 * config.layers * config.heads * config.head_size
     hop, link = _chip_link(device, question)
 
@@ -261,7 +265,7 @@ def _timing(
         roofline = Roofline(
             read,
             row / chips,
-            kv_share=_kv_bytes(model, device, chips, precision) / bandwidth / chips / read,
+            kv_share=kv_bytes / bandwidth / chips / read,
             attention_share=attending / active * flops / device.flops.get("bf16", flops),
             ffn_share=config.top_k * model.expert_parameters / active,
             density=config.top_k / config.experts,

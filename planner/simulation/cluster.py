@@ -163,7 +163,7 @@ class Simulation:
     def _send(self, sender: str, peer: str, message: Message, now: float) -> None:
         link = self._question.link
         if isinstance(message, KvChunk):
-            size = len(range(*message.tokens)) * self._question.model.token_bytes
+            size = len(range(*message.tokens)) * _token_bytes(self._question)
             began = max(self._link_free_at[peer], self._nodes[sender].first_step_ends)
             now = self._link_free_at[peer] = max(now, began + size / link.bandwidth)
         latency = 0.0 if ROUTER in (sender, peer) else link.round_trip / 2
@@ -234,8 +234,13 @@ def _info_of(question: Question, pool: Pool, machine: Machine) -> WorkerInfo:
         target=_IDENTITY if machine.holds in ("target", "prompts") else None,
         drafter=_IDENTITY if machine.holds == "drafter" else None,
         kv_tokens=tokens,
-        token_bytes=question.model.token_bytes,
+        token_bytes=_token_bytes(question),
         speed=messages.Speed(*astuple(machine.timing.as_learned)),
         ffn_shards=shards if machine.holds == "ffn" else None,
         prefill_only=machine.holds == "prompts",
     )
+
+
+def _token_bytes(question: Question) -> int:
+    """That cross for each token of a prompt."""
+    return round(question.model.token_bytes(question.traffic.prompt))

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from math import ceil
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -72,15 +73,15 @@ class SimulatedEngine(Engine):
         cache.read = lambda _, region: np.zeros(kv_format.shape(region), kv_format.storage)
         cache.write = lambda *_: None
         backend: Any = SimpleNamespace(
-            cache=cache, run=list, cores=1, samples_on_device=False, progress=0
+            caches=[cache], run=list, cores=1, samples_on_device=False, progress=0
         )
         longest = 2 + blocks_for(question.traffic.longest, BLOCK_TOKENS)
         # No more than it could use, since fewer are quicker to make.
         blocks = min(machine.kv_tokens // BLOCK_TOKENS, 2 * machine.limits.sequences * longest)
         tuning = Tuning(layout.tbt_target, True, layout.draft, None, layout.micro_batches)
         slo = SloPolicy(costs, tuning, machine.context_ranks)
-        config = question.model.config
-        super().__init__(config, backend, blocks, machine.limits, machine.kv_tokens, slo)
+        config = replace(question.model.config, rope_scaling={})  # No sequence outgrows its KV.
+        super().__init__(config, backend, [blocks], machine.limits, machine.kv_tokens, slo)
         self.layerwise = None  # `remote` stands for the steps that would run a layer at a time.
         self.remote = MicroBatchExecutor(slo)
         self.machine, self._question, self._layout = machine, question, layout

@@ -8,7 +8,7 @@ its own weights in float32, and its size with the memory that its weights take h
 
 import inspect
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Annotated, Any, cast
@@ -62,14 +62,17 @@ def from_gguf(checkpoint: GgufCheckpoint) -> tuple[Any, Any]:
     config.eos_token_id = sorted(checkpoint.config.end_tokens)
     names = checkpoint.model.weights.places
     weights = {name: as_floats(reader.read(name, slice(None))).float() for name in names}
-    for name, view in views_of(checkpoint.config).items():
+    for name, view in views_of(replace(checkpoint.config, quantization=None)).items():
+        own, rows = weights.pop(name) - view.plus, view.rows
         whole = weights.setdefault(view.names[0], torch.empty(view.shape))
-        whole.flatten(0, -2)[view.first_row :][: view.rows] = weights.pop(name)
+        view.within(whole)[rows.start : rows.stop : rows.step] = own
     model = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
         None, config=config, state_dict=weights, dtype=torch.float32
     )
-    divisors = checkpoint.config.rope_scaling.get("divisors", 1)
-    model.model.rotary_emb.inv_freq /= torch.tensor(divisors)
+    if divisors := checkpoint.config.rope_scaling.get("divisors"):
+        rotary = model.model.rotary_emb
+        name = "full_attention_inv_freq" if checkpoint.config.local_rope_theta else "inv_freq"
+        rotary.get_buffer(name).div_(torch.tensor(divisors))
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=checkpoint.tokenizer(),
         chat_template=checkpoint.chat_templates().get("default"),
@@ -133,7 +136,7 @@ def load(
         checkpoint, processor, cast(Precision, precision), block_tokens, kv_precision
     )
     return load_backend(
-        checkpoint, storage, Capacity(_CHUNK, _CHUNK, TOKENS), len(_TABLE), processor
+        checkpoint, storage, Capacity(_CHUNK, _CHUNK, TOKENS), [len(_TABLE)] * 2, processor
     )
 
 
@@ -152,7 +155,7 @@ def mean_divergence(
             _prefill(prefiller, backend, sample.tokens[:prefilled])
         for start in range(prefilled, len(sample.tokens), _CHUNK):
             tokens = sample.tokens[start : start + _CHUNK]
-            logits = backend.run([Slice(start, tokens, len(tokens), _TABLE)])
+            logits = backend.run([Slice(start, tokens, len(tokens), [_TABLE] * 2)])
             ours = torch.as_tensor(logits).log_softmax(-1)
             theirs = sample.expected[start : start + _CHUNK]
             divergences.append((theirs.exp() * (theirs - ours)).sum(-1))
@@ -161,9 +164,9 @@ def mean_divergence(
 
 def _prefill(prefiller: Backend, decoder: Backend, tokens: list[int]) -> None:
     for start in range(0, len(tokens), _CHUNK):
-        prefiller.run([Slice(start, tokens[start : start + _CHUNK], 0, _TABLE)])
-    outgoing = Outgoing("", "", prefiller.cache, _TABLE, range(len(tokens)))
-    incoming = Incoming(decoder.cache, _TABLE, range(len(tokens)))
+        prefiller.run([Slice(start, tokens[start : start + _CHUNK], 0, [_TABLE] * 2)])
+    outgoing = Outgoing("", "", prefiller.caches, [_TABLE] * 2, range(len(tokens)))
+    incoming = Incoming(decoder.caches, [_TABLE] * 2, range(len(tokens)))
     while chunk := outgoing.next_chunk():
         incoming.store(chunk)
 
@@ -195,7 +198,7 @@ def main(
         print(f"{each}: {', '.join(cells)}", flush=True)
         if isinstance(checkpoint, GgufCheckpoint) and each in QUANTIZED:
             recipe = Recipe(checkpoint.config, each)
-            ours = packed_bytes(recipe, recipe.model.weights())
+            ours = packed_bytes(recipe, recipe.weights)
             size = sum(path.stat().st_size for path in checkpoint.weight_files())
             print(f"  its weights take {ours / 1e6:,.0f} MB, {ours / size:.3f} times the file")
 

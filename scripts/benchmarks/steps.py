@@ -20,8 +20,9 @@ from numpy.typing import NDArray
 from twinpool.checkpoint.config import ModelConfig
 from twinpool.checkpoint.files import find
 from twinpool.engine.backends.base import Capacity, Slice
-from twinpool.engine.backends.cpu import CpuBackend, Weights
+from twinpool.engine.backends.cpu import CpuBackend
 from twinpool.engine.backends.head import with_stored_head
+from twinpool.engine.backends.recorder import Weights
 from twinpool.engine.backends.storage import Storage
 from twinpool.engine.models.ops import Weight
 from twinpool.engine.quantization.packed_file import map_packed, packed_bytes
@@ -86,16 +87,16 @@ def main(
             else:
                 weights = random_weights(recipe, isa)
             for kv_precision in (None, "int8") if int8_kv else (None,):
-                kv_format = Storage(isa, "int8", kv_precision=kv_precision).kv_format(config)
-                kv = PagedCache(kv_format, len(blocks), zeros)
+                formats = Storage(isa, "int8", kv_precision=kv_precision).kv_formats(config)
+                caches = [PagedCache(kv, len(blocks), zeros) for kv in formats]
                 for count in {1, len(cores)}:
-                    backends[count, f"{model}, {kv_format.dtype} KV", recipe] = CpuBackend(
-                        recipe, weights, kv, capacity, team(count), isa
+                    backends[count, f"{model}, {formats[0].dtype} KV", recipe] = CpuBackend(
+                        recipe, weights, caches, capacity, team(count), isa
                     )
 
     def seconds(backend: CpuBackend, rows: int) -> float:
         started = time.perf_counter()
-        backend.run([Slice(context, list(range(rows)), rows, blocks)])
+        backend.run([Slice(context, list(range(rows)), rows, [blocks] * 2)])
         return time.perf_counter() - started
 
     # All take turns, so that a noisy moment hurts them alike.

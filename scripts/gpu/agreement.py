@@ -12,6 +12,7 @@ from itertools import product
 import torch
 
 from standalone import BLOCK_TOKENS, FORMATS, MODELS, backend_for, decode, dtype_on, parse
+from twinpool.checkpoint.config import Glu, KvSpec, Variant
 from twinpool.engine.backends import trial
 from twinpool.engine.backends.cuda.backend import CudaBackend
 from twinpool.engine.backends.cuda.weights import FORMAT_TOLERANCE, format_disagreement
@@ -19,13 +20,34 @@ from twinpool.engine.quantization.recipe import Recipe
 from twinpool.engine.quantization.rounding import Rounded
 from twinpool.kvcache.layout import Region
 
+_GEGLU = Glu(1.596, 0.0714)
+_GEMMA = replace(MODELS["8b"], heads=8, kv_heads=4, head_size=256, windows=(1, 0) * 16, glu=_GEGLU)
 BUILDS = {
     "SmolLM2": MODELS["1.7b"],
     "Llama 3": MODELS["8b"],
-    "Mistral": replace(MODELS["8b"], windows=(1,)),
+    "Mistral": replace(MODELS["8b"], windows=(1,) * 32),
     "Qwen2": replace(MODELS["8b"], heads=28, kv_heads=4, family="qwen2"),
     "Qwen3": replace(MODELS["8b"], heads=16, family="qwen3"),
     "Mixtral": replace(MODELS["8b"], family="mixtral", experts=8, top_k=2),
+    "Gemma 2": replace(_GEMMA, family="gemma2", attention_softcap=50, logits_softcap=30),
+    "Gemma 4": replace(
+        _GEMMA,
+        family="gemma4_text",
+        global_kv=KvSpec(2, 512, 0),
+        shared_kv_layers=2,
+        per_layer_size=256,
+        variant=Variant(keys_are_values=True),
+    ),
+    "gpt-oss": replace(
+        MODELS["1.7b"],
+        family="gpt_oss",
+        kv_heads=4,
+        windows=(1, 0) * 12,
+        experts=32,
+        top_k=4,
+        glu=Glu(1.702, 0, 7, 1),
+    ),
+    "Phi 4": replace(MODELS["8b"], heads=24, rotary_share=0.75),
     "odd sizes": replace(MODELS["small"], hidden_size=100, heads=2, head_size=48, windows=(1,)),
 }
 PRECISIONS = "float32", "bfloat16", "int8", "int6", "int4"
@@ -35,17 +57,18 @@ _PROCESS_BYTES = 2 << 30
 
 def runs_ahead_and_moves_kv(backend: CudaBackend) -> bool:
     """KV that went out and came back into another block must give the same tokens."""
-    first, kv = decode(backend, [[0]], 0, 6), backend.cache.format
-    region = Region(range(kv.layers), range(kv.heads), range(6))
-    backend.cache.write([1], region, backend.cache.read([0], region))
+    first = decode(backend, [[0]], 0, 6)
+    for cache in backend.caches:
+        region = Region(range(cache.format.layers), range(cache.format.heads), range(6))
+        cache.write([1], region, cache.read([0], region))
     in_step = decode(backend, [[2]], 0, 6, runs_ahead=False)
     same = decode(backend, [[0]], 6, 3) == decode(backend, [[1]], 6, 3)
     return same and in_step == first and backend.steps_ahead > 8
 
 
 def model_agrees(device: torch.device, name: str, precision: str) -> tuple[float, bool]:
-    source, blocks = trial.RandomWeights(), trial.blocks_needed(BLOCK_TOKENS)
-    small = trial.miniature(BUILDS[name], device.type == "cuda")
+    source, small = trial.RandomWeights(), trial.miniature(BUILDS[name], device.type == "cuda")
+    blocks, *_ = trial.blocks_needed(small, BLOCK_TOKENS)
     precision, kv = ("bfloat16", "int8") if precision == KV_PRECISION else (precision, None)
     backend = backend_for(small, source, precision, device, trial.CAPACITY, blocks, kv)
     rounded = Rounded(source, Recipe(small, precision))

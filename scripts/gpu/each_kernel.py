@@ -100,7 +100,9 @@ class Cases:
         yield Case(f"norm, {rows} rows", norms, 2 * xs[0].nbytes)
         xs = self._random(self._copies, rows, 2 * inner)
         yield Case(
-            f"SwiGLU, {rows} rows", [partial(rowwise.swiglu, x) for x in xs], 1.5 * xs[0].nbytes
+            f"SwiGLU, {rows} rows",
+            [partial(rowwise.glu, x, self._config.glu) for x in xs],
+            1.5 * xs[0].nbytes,
         )
 
     def sampling(self, rows: int) -> Iterator[Case]:
@@ -109,7 +111,7 @@ class Cases:
             Sampler(rows, vocabulary, CHOICES, device),
             3 * self._random(rows, vocabulary),
         )
-        layout = Layout(Capacity(rows, rows, context), BLOCK_TOKENS, self._tiling)
+        layout = Layout(Capacity(rows, rows, context), BLOCK_TOKENS, [self._tiling])
         history = np.random.default_rng(0).integers(vocabulary, size=context, dtype=np.int32)
         plain = SamplingParams(0.7, 0, 1, 0, position=context)
         for name, params in {
@@ -119,7 +121,7 @@ class Cases:
                 plain, top_k=20, top_p=0.8, penalties=Penalties(1.05, 0, 0, context)
             ),
         }.items():
-            part = Slice(0, [0], 1, [0], (params,), history=history.tobytes())
+            part = Slice(0, [0], 1, [[0]], (params,), history=history.tobytes())
             written = np.zeros(layout.size, np.int32)
             layout.write([part] * rows, Shape(rows, rows, False), written)
             inputs = torch.from_numpy(written).to(device)

@@ -6,6 +6,7 @@ TRITON_INTERPRET=1 and `--device cpu`, they run on a small model, as a rehearsal
 
 import argparse
 import sys
+from dataclasses import astuple
 from pathlib import Path
 from types import ModuleType
 
@@ -64,9 +65,11 @@ def backend_for(
     kv_precision: str | None = None,
 ) -> CudaBackend:
     dtype = precision if precision == "float32" else dtype_on(device)
-    kv = KvFormat(kv_precision or dtype, config.layers, config.kv_heads, config.head_size)
-    cache = DeviceCache(kv, blocks, BLOCK_TOKENS, device, dtype)
-    return CudaBackend(config, source, cache, capacity, precision)
+    formats = (
+        KvFormat(kv_precision or dtype, len(g.layers), *astuple(g.spec)) for g in config.kv_groups
+    )
+    caches = [DeviceCache(kv, blocks, BLOCK_TOKENS, device, dtype) for kv in formats]
+    return CudaBackend(config, source, caches, capacity, precision)
 
 
 def decode(
@@ -78,6 +81,15 @@ def decode(
         slices, goes_on = [], runs_ahead and position + 1 < start + steps
         for i, (token, table) in enumerate(zip(sampled[-1], tables, strict=True)):
             params = SamplingParams(0.7, 20, 0.95, 0, seed=1, sample=i, position=position + 1)
-            slices.append(Slice(position, [token], 1, table, (params,), runs_ahead=goes_on))
+            slices.append(
+                Slice(
+                    position,
+                    [token],
+                    1,
+                    [table] * len(backend.caches),
+                    (params,),
+                    runs_ahead=goes_on,
+                )
+            )
         sampled.append([output.ranked[0][0] for output in backend.run(slices)])
     return sampled[1:]

@@ -48,15 +48,15 @@ def measure(config: ModelConfig, precision: str, device: torch.device) -> None:
     capacity = Capacity(chunk, 128, 2 * chunk)
     backend = backend_for(config, DrawnOn(device), precision, device, capacity, blocks)
     tables = [list(range(i * each, (i + 1) * each)) for i in range(most)]
-    backend.cache.kv.normal_()
+    backend.caches[0].kv.normal_()
     for count in sorted({1, most}):
         step = seconds_of(partial(decode, backend, tables[:count], context, steps), device) / steps
-        read = weight_bytes + count * context * backend.cache.format.token_bytes
+        read = weight_bytes + count * context * backend.caches[0].format.token_bytes
         share = read / step / bandwidth
         print(f"{precision}, {count} decoding: {1000 * step:.2f} ms, {share:.0%} of the bandwidth")
 
     tokens, greedy = torch.randint(config.vocab_size, (chunk,)).tolist(), SamplingParams(0, 0, 1, 0)
-    prompt = [Slice(0, tokens, 1, list(range(blocks)), (greedy,))]
+    prompt = [Slice(0, tokens, 1, [list(range(blocks))], (greedy,))]
     rate = chunk / seconds_of(partial(backend.run, prompt), device)
     share = rate * sum(n for weight, n in matrices.items() if not weight.is_vocabulary) / arithmetic
     print(f"{precision}, a prompt of {chunk}: {rate:.0f} tokens/s, {share:.0%} of the arithmetic")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ...costs.model import StepLoad
 from ...costs.remote import MOST_MICRO_BATCHES, RemoteFfnRound
-from ...kvcache.prefix import SPAN, extend_hashes, root_hash
+from ...kvcache.prefix import SPAN, extend_hashes, first_seen, in_window, root_hash
 from .registry import WorkerState
 from .shards import held_share
 
@@ -24,15 +24,32 @@ class Job:
 
 
 def cached_lengths(tokens: list[int], salt: str, workers: list[WorkerState]) -> dict[str, int]:
-    """In whole spans. A worker with large blocks may know only the hash at the end of each."""
-    hashes, lengths = [root_hash(salt)], {}
+    """In whole spans."""
+    is_long = any(0 < worker.info.short_context < len(tokens) for worker in workers)
+    hashes = [root_hash(salt, is_long)]
+    lengths = {worker.id: _cached_length(worker, hashes, tokens) for worker in workers}
+    return {id: length for id, length in lengths.items() if length}
+
+
+def _cached_length(worker: WorkerState, hashes: list[bytes], tokens: list[int]) -> int:
+    """A worker with large blocks may know only the hash at the end of each."""
+    info, known, size = worker.info, worker.prefixes, worker.info.block_tokens
+    has_full_layers = not info.window or info.window_token_bytes < info.token_bytes
+    longest = full = 0
+    window = range(0)  # The latest run of tokens that the layers with a window have.
     for end in range(SPAN, len(tokens), SPAN):
-        workers = [w for w in workers if end <= lengths.get(w.id, 0) + w.info.block_tokens]
-        if not workers:
+        if has_full_layers and end > full + size:
             break
-        block_hash = extend_hashes(hashes, tokens, end)[-1]
-        lengths |= {worker.id: end for worker in workers if block_hash in worker.prefixes}
-    return lengths
+        block_hash = extend_hashes(hashes, tokens, end)[end // SPAN]
+        if not has_full_layers or block_hash in known:
+            full = end
+        if not info.window or in_window(block_hash) in known:
+            window = range(
+                window.start if end <= window.stop + size else (end - 1) // size * size, end
+            )
+        if full == window.stop == end and window.start <= first_seen(end, info.window):
+            longest = end
+    return longest
 
 
 def prefill_seconds(worker: WorkerState, new: int, length: int) -> float:
@@ -83,4 +100,6 @@ def kv_wait_seconds(worker: WorkerState, job: Job) -> float:
 
 
 def transfer_seconds(prefill: WorkerState, decode: WorkerState, tokens: int) -> float:
-    return tokens * decode.info.token_bytes / prefill.link_cost(decode).bandwidth
+    info = decode.info
+    behind_window = max(0, tokens - info.window) * info.window_token_bytes
+    return (tokens * info.token_bytes - behind_window) / prefill.link_cost(decode).bandwidth

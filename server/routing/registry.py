@@ -64,7 +64,7 @@ class WorkerState:
     @property
     def free_tokens(self) -> float:
         used = self.heartbeat.kv_blocks_in_use / max(1, self.info.kv_blocks)
-        return self.info.kv_tokens * (1 - used)
+        return 0 if self.heartbeat.windows_are_full else self.info.kv_tokens * (1 - used)
 
     @property
     def roofline(self) -> Roofline:

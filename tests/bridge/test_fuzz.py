@@ -91,6 +91,10 @@ def test_well_formed_nonsense_crashes_nobody_and_leaks_no_block(target, drafter,
             cluster.abort(answer)
         cluster.run_until(lambda: not (cluster.running or any(cluster.wires.values())))
         # An FFN reply with a wrong ticket is waited for until its deadline.
-        cluster.workers["prefill"].role.tick(cluster.now + 2 * FFN_REPLY_SECONDS)
+        cluster.now += 2 * FFN_REPLY_SECONDS
+        cluster.workers["prefill"].role.tick(cluster.now)
         cluster.settle()
+        while not cluster.router.registry.workers["prefill"].links["decode"].reachable:
+            cluster.now += 1  # Until a ping is answered.
+            cluster.settle()
     assert cluster.generate(PROMPT, 9, "split").tokens == expected

@@ -130,7 +130,7 @@ def test_a_drafter_with_another_vocabulary_is_refused(target, drafter, folder):
 
 
 def test_every_other_field_of_a_config_is_part_of_its_identity(target):
-    apart = "end_tokens", "quantization"  # The second only describes the weights' files.
+    apart = "end_tokens", "quantization", "tensors"  # The last two only describe the weights.
     for field in (each for each in fields(target.config) if each.name not in apart):
         other = replace(target, config=replace(target.config, **{field.name: "7"}))
         assert other.identity["configuration"] != target.identity["configuration"], field.name

@@ -59,7 +59,7 @@ def test_the_cuda_back_end_uses_a_head_of_its_own(tmp_path):
     pytest.importorskip("triton", reason="Triton runs only on Linux")
     model = find(tied_model(tmp_path, TIED["a head of its own"], num_hidden_layers=1))
     storage = Storage("cuda", "float32", 32)
-    backend = load_backend(model, storage, Capacity(16, 16, 32), 2, tiny.processor())
+    backend = load_backend(model, storage, Capacity(16, 16, 32), [2], tiny.processor())
     assert error_of(backend, tiny.expected_logits(model, TOKENS)) < 1e-4
 
 

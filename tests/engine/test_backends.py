@@ -7,7 +7,7 @@ import pytest
 import tiny
 from twinpool.checkpoint.config import CheckpointError
 from twinpool.checkpoint.files import find
-from twinpool.engine.backends import cpu as cpu_backend
+from twinpool.engine.backends import recorder
 from twinpool.engine.backends.base import Capacity, Slice
 from twinpool.engine.backends.storage import Storage, footprint
 from twinpool.engine.loader import load_ffn_backend
@@ -85,12 +85,12 @@ def test_avx512_without_vnni_gives_the_bits_of_avx2_and_so_uses_its_kv(target, t
 
 def test_int8_logits_are_the_same_bits_in_any_batch_and_over_stale_blocks(target):
     backend = tiny.backend(target, threads=2)
-    alone = backend.run([Slice(0, TOKENS[:40], 3, [0, 1])]).copy()
-    backend.cache.keys[...] = backend.cache.values[...] = np.float16(-6e4).view(np.uint16)
+    alone = backend.run([Slice(0, TOKENS[:40], 3, [[0, 1]])]).copy()
+    backend.caches[0].keys[...] = backend.caches[0].values[...] = np.float16(-6e4).view(np.uint16)
     batch = [
-        Slice(0, TOKENS[50:57], 1, [2]),
-        Slice(0, TOKENS[60:99], 0, [3, 4]),
-        Slice(0, TOKENS[:40], 3, [6, 5]),
+        Slice(0, TOKENS[50:57], 1, [[2]]),
+        Slice(0, TOKENS[60:99], 0, [[3, 4]]),
+        Slice(0, TOKENS[:40], 3, [[6, 5]]),
     ]
     assert np.array_equal(backend.run(batch)[1:], alone)
 
@@ -98,16 +98,16 @@ def test_int8_logits_are_the_same_bits_in_any_batch_and_over_stale_blocks(target
 @pytest.mark.parametrize(
     "part",
     [
-        Slice(0, [tiny.VOCABULARY], 1, [0]),
-        Slice(0, [-1], 1, [0]),
-        Slice(0, [1], 1, [32]),
-        Slice(0, [1], 1, [-1]),
-        Slice(32, [1], 1, [0]),
-        Slice(256, [1], 1, list(range(9))),
-        Slice(-1, [1], 1, [0]),
-        Slice(0, [1], 2, [0]),
-        Slice(0, [], 0, [0]),
-        Slice(0, [1] * 257, 1, list(range(9))),
+        Slice(0, [tiny.VOCABULARY], 1, [[0]]),
+        Slice(0, [-1], 1, [[0]]),
+        Slice(0, [1], 1, [[32]]),
+        Slice(0, [1], 1, [[-1]]),
+        Slice(32, [1], 1, [[0]]),
+        Slice(256, [1], 1, [list(range(9))]),
+        Slice(-1, [1], 1, [[0]]),
+        Slice(0, [1], 2, [[0]]),
+        Slice(0, [], 0, [[0]]),
+        Slice(0, [1] * 257, 1, [list(range(9))]),
     ],
 )
 def test_no_index_reaches_the_kernels_unchecked(target, part):
@@ -116,8 +116,8 @@ def test_no_index_reaches_the_kernels_unchecked(target, part):
 
 
 def test_an_int8_step_allocates_nothing_for_kv_or_activations(target):
-    backend, step = tiny.backend(target), [Slice(0, TOKENS, 150, list(range(5)))]
-    backend.run([Slice(0, [1], 1, [7])])
+    backend, step = tiny.backend(target), [Slice(0, TOKENS, 150, [list(range(5))])]
+    backend.run([Slice(0, [1], 1, [[7]])])
     resident = psutil.Process().memory_info().rss
     tracemalloc.start()
     backend.run(step)
@@ -130,11 +130,11 @@ def test_an_int8_step_allocates_nothing_for_kv_or_activations(target):
 def test_the_footprint_covers_what_is_allocated(target, monkeypatch):
     made = []
     tiny.backend(target)  # Its trial has buffers of its own.
-    monkeypatch.setattr(cpu_backend, "zeros", lambda *shape: made.append(zeros(*shape)) or made[-1])
-    cache = tiny.backend(target).cache
+    monkeypatch.setattr(recorder, "zeros", lambda *shape: made.append(zeros(*shape)) or made[-1])
+    cache = tiny.backend(target).caches[0]
     planned = footprint(target.config, Storage("portable", "int8"), Capacity(256, 256, 256))
     assert 0 < sum(buffer.nbytes for buffer in made) <= planned.workspace
-    assert cache.keys.nbytes + cache.values.nbytes == 32 * planned.block
+    assert cache.keys.nbytes + cache.values.nbytes == 32 * planned.pools[0].block_bytes
 
 
 def test_a_head_size_that_int8_cannot_serve_is_named(tmp_path):

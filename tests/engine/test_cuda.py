@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from twinpool.worker import loading
 pytest.importorskip("triton", reason="Triton runs only on Linux")
 from twinpool.engine.backends.cuda.backend import CudaBackend
 from twinpool.engine.backends.cuda.ops import GpuOps
+from twinpool.engine.backends.cuda.paged import KernelAttention
 from twinpool.kernels.gpu import attention, matmul, rowwise
 
 ROOT = Path(__file__).parents[2]
@@ -162,23 +164,26 @@ def test_no_tile_is_left_to_compile_on_the_attention_path(target, monkeypatch):
 
 
 def test_transformers_models_attend_with_our_kernel_unless_it_is_wrong(
-    tmp_path, monkeypatch, caplog
+    tmp_path, monkeypatch, caplog, find_in_process
 ):
-    settings = {"family": "gemma2", "sliding_window": 16, "attn_logit_softcapping": 3.0}
-    model, tokens = find(str(tiny.save_model(tmp_path, **settings))), tiny.random_tokens(40)
+    folder = tiny.save_model(tmp_path, **tiny.GEMMA2)
+    model, tokens = find_in_process(str(folder), in_transformers=True), tiny.random_tokens(40)
     backend, calls, attend = tiny.backend(model, "float32"), [], attention.paged_attention
-    backend.use_our_kernel()
+    backend.try_attention(partial(KernelAttention, model.config, backend.caches))
     monkeypatch.setattr(
         attention, "paged_attention", lambda *given: calls.append(1) or attend(*given)
     )
-    logits = backend.run([Slice(0, tokens, 1, [0, 1]), Slice(0, tokens[:9], 1, [2])])
+    logits = backend.run([Slice(0, tokens, 1, [[0, 1]] * 2), Slice(0, tokens[:9], 1, [[2]] * 2)])
     np.testing.assert_allclose(logits, tiny.expected_logits(model, tokens)[[39, 8]], atol=1e-3)
     assert len(calls) == model.config.layers
 
     monkeypatch.setattr(attention, "paged_attention", lambda *given: -attend(*given))
-    backend.use_our_kernel()
+    backend = tiny.backend(model, "float32")
+    backend.try_attention(partial(KernelAttention, model.config, backend.caches))
     assert "The cuda attention kernel is not used" in caplog.text
-    np.testing.assert_allclose(backend.run([Slice(0, tokens, 1, [0, 1])]), logits[:1], atol=1e-3)
+    np.testing.assert_allclose(
+        backend.run([Slice(0, tokens, 1, [[0, 1]] * 2)]), logits[:1], atol=1e-3
+    )
 
 
 def test_kernels_that_differ_from_the_reference_are_not_used(target, monkeypatch, tmp_path, caplog):

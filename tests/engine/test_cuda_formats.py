@@ -76,9 +76,9 @@ def test_logits_are_those_of_the_cpus_weights_in_the_memory_that_is_planned(
     for weight in packed:  # A few groups have two scales that are equally good.
         on_cpu, on_card = (each.read(weight, torch.float32) for each in (unpacked, rounded))
         assert ((on_cpu - on_card).abs() > 1e-4).float().mean() < 0.02
-    reference = TorchBackend(config, rounded, cache_for(config), CAPACITY, 1)
-    backend = CudaBackend(config, source, cache_for(config), CAPACITY, precision)
-    for step in Slice(0, [3, 250, 7], 3, [0]), Slice(3, [9], 1, [0]):
+    reference = TorchBackend(config, rounded, [cache_for(config)], CAPACITY, 1)
+    backend = CudaBackend(config, source, [cache_for(config)], CAPACITY, precision)
+    for step in Slice(0, [3, 250, 7], 3, [[0]]), Slice(3, [9], 1, [[0]]):
         ours, expected = np.array(backend.run([step])), np.array(reference.run([step]))
         assert np.linalg.norm(ours - expected) < 0.001 * np.linalg.norm(expected)
 
@@ -93,9 +93,9 @@ def test_only_attentions_output_and_the_heads_input_are_rotated_by_a_launch_of_t
 ):
     checkpoint, rotate, widths = checkpoint_of(tmp_path, WHOLE), rowwise.rotate, []
     config = checkpoint.config
-    backend = CudaBackend(config, Tensors(checkpoint), cache_for(config), CAPACITY, "int8")
+    backend = CudaBackend(config, Tensors(checkpoint), [cache_for(config)], CAPACITY, "int8")
     monkeypatch.setattr(rowwise, "rotate", lambda x: widths.append(x.shape[1]) or rotate(x))
-    backend.run([Slice(0, [3], 1, [0])])
+    backend.run([Slice(0, [3], 1, [[0]])])
     assert widths == [128, 256]
 
 

@@ -12,7 +12,9 @@ SERIALS = count()
 
 
 def scheduler_of(slots, blocks=100):
-    return Scheduler(Blocks(blocks), Limits(slots, decode_rows=slots, chunk=40))
+    return Scheduler(
+        [Blocks(blocks)], Limits(slots, decode_rows=slots, chunk=40), [lambda *_: None]
+    )
 
 
 def add(scheduler, samples=1, length=20, priority=0):
@@ -119,7 +121,7 @@ def test_when_blocks_run_out_an_extra_sample_or_a_worse_priority_goes(samples, p
     assert scheduler.admit() == youngest
     for sequence in scheduler.running:
         sequence.computed = 32
-    youngest[0].tokens += [0] * 32 * (scheduler.blocks.free + 1)
+    youngest[0].tokens += [0] * 32 * (scheduler.kv.pools[0].free + 1)
     assert scheduler.plan({}, 40).preempted == older[-1:]
 
 

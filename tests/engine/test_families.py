@@ -38,17 +38,29 @@ NATIVE = {
     "smollm3": {"family": "smollm3", "no_rope_layer_interval": 2} | WINDOWED,
     "granite": tiny.GRANITE | {"tie_word_embeddings": True},
     "granite experts": tiny.GRANITE | {"family": "granitemoe", "num_local_experts": 5},
+    "qwen3 dense layers": {"family": "qwen3_moe", "moe_intermediate_size": 70, "num_experts": 3}
+    | {"num_experts_per_tok": 2, "mlp_only_layers": [1]},
+    "gemma 2": tiny.GEMMA2 | {"query_pre_attn_scalar": 30},
+    "gemma 3": tiny.GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma 4": tiny.GEMMA4_SMALL,
+    "gemma 4 experts": tiny.GEMMA4_EXPERTS,
+    "glm": tiny.GLM,
+    "gpt-oss": tiny.GPT_OSS | {"swiglu_limit": 1.5},
+    "phi 4": tiny.PHI | tiny.long_rope(128) | {"sliding_window": 37},
 }
-PLAIN_HEADS = {"head_dim": None, "hidden_size": 96}
-LONG = {"short_factor": [1.5] * 12, "long_factor": [4.0] * 12}
 OTHERS = {
-    "gemma 2": {"family": "gemma2", "sliding_window": 21, "attn_logit_softcapping": 0.5},
-    "gemma 3": {"family": "gemma3_text", "sliding_window": 21, "sliding_window_pattern": 2},
-    "neox": {"family": "gpt_neox", "num_key_value_heads": None} | PLAIN_HEADS,
-    "phi 2": {"family": "phi", "head_dim": None, "hidden_size": 80},
-    "phi 3": {"family": "phi3", "sliding_window": 37, "original_max_position_embeddings": 128}
-    | PLAIN_HEADS
-    | rotary("longrope", **LONG),
+    "cohere 2": {"family": "cohere2", "sliding_window": 21, "sliding_window_pattern": 2}
+    | {"head_dim": None, "hidden_size": 64},
+    "gpt-2": {"family": "gpt2", "num_key_value_heads": None, "head_dim": None, "hidden_size": 64},
+    "neox": {
+        "family": "gpt_neox",
+        "num_key_value_heads": None,
+        "head_dim": None,
+        "hidden_size": 96,
+    },
+    "olmoe": {"family": "olmoe", "num_experts": 4, "num_experts_per_tok": 2, "head_dim": None}
+    | {"hidden_size": 64, "intermediate_size": 96},
+    "phi 2": {"family": "phi", "head_dim": None, "hidden_size": 128},
 }
 
 
@@ -57,7 +69,7 @@ def model(request, tmp_path_factory, find_in_process):
     settings = (NATIVE | OTHERS)[request.param]
     found = find_in_process(str(tiny.save_model(tmp_path_factory.mktemp("family"), **settings)))
     assert found.config.is_native == (request.param in NATIVE)
-    assert found.config.context == (128 if request.param == "phi 3" else 256)
+    assert found.config.context == 256 or request.param == "gpt-oss"
     return found, tiny.expected_logits(found, TOKENS)
 
 
@@ -68,26 +80,27 @@ def test_every_back_end_that_claims_it_gives_its_logits(model):
         tiny.backend(checkpoint, "float32", block_tokens=64), TOKENS, 37, [5, 1]
     )
     np.testing.assert_allclose(ours, expected, atol=2e-4)
-    if not checkpoint.config.is_native:
+    if checkpoint.config.head_size % 16:
         return
     int8 = tiny.logits_in_chunks(tiny.backend(checkpoint), TOKENS, 37)
     errors = np.linalg.norm(int8 - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    if checkpoint.config.experts > 1:  # Rounding picks another expert where two are almost tied.
+    if "moe" in checkpoint.config.family or checkpoint.config.experts > 1:
+        # Rounding picks another expert where two are almost tied.
         assert np.quantile(errors, 0.8) < 0.08
     else:
         assert np.linalg.norm(int8 - expected) < 0.08 * np.linalg.norm(expected)
-    assert np.array_equal(
-        int8, tiny.logits_in_chunks(tiny.backend(checkpoint, threads=2), TOKENS, 1)
-    )
     int4 = tiny.backend(checkpoint, "int4")
     ours = tiny.logits_in_chunks(int4, TOKENS, 37)
     errors = np.linalg.norm(ours - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert np.median(errors) < 0.5
-    assert np.array_equal(ours, tiny.logits_in_chunks(int4, TOKENS, 1))
+    if checkpoint.config.is_native:
+        alone = tiny.logits_in_chunks(tiny.backend(checkpoint, threads=2), TOKENS, 1)
+        assert np.array_equal(int8, alone)
+        assert np.array_equal(ours, tiny.logits_in_chunks(int4, TOKENS, 1))
 
     pytest.importorskip("triton", reason="Triton runs only on Linux")
     storage, capacity = Storage("cuda", "float32", 32), Capacity(64, 64, 128)
-    interpreted = load_backend(checkpoint, storage, capacity, 4, tiny.processor())
+    interpreted = load_backend(checkpoint, storage, capacity, [4] * 2, tiny.processor())
     ours = tiny.logits_in_chunks(interpreted, TOKENS[:50], 45, [3, 1])
     np.testing.assert_allclose(ours, expected[:50], atol=2e-4)
 
@@ -105,6 +118,35 @@ def test_every_path_gives_its_logprobs_across_unlike_blocks(model, drafter):
         expected = logits.max(-1) - np.log(np.exp(logits).sum(-1))
         np.testing.assert_allclose([each.logprob for each in answer.logprobs], expected, atol=1e-3)
     assert answer.sample.cached == 69
+
+
+def test_every_path_gives_the_same_tokens_in_int8(model, drafter):
+    checkpoint, _ = model
+    if checkpoint.config.is_native:
+        cluster, paths = Cluster(checkpoint, drafter, chunk=24), ("split", "draft", "attention")
+        sampling = Sampling(1.0, seed=3)
+        local, *others = (cluster.generate(TOKENS, 25, p, sampling) for p in ("local", *paths))
+        assert [each.tokens for each in others] == [local.tokens] * 3
+        assert cluster.counts["remote_ffn_rows"] and not cluster.counts["local_ffn_rows"]
+
+
+@pytest.mark.parametrize("path", ["split", "draft", "attention", "local"])
+@pytest.mark.parametrize("prompt", [50, 64, 90])
+def test_long_rope_changes_its_angles_where_transformers_does(long_phi, drafter, path, prompt):
+    cluster = Cluster(long_phi, drafter, precision="float32", draft_tokens=3)
+    cluster.generate(TOKENS[:45], 2, path, salt="")  # Its KV is of no use to a long sequence.
+    answer = cluster.generate(TOKENS[:prompt], 20, path, Sampling(logprobs=0), salt="")
+    tokens = TOKENS[:prompt] + answer.tokens
+    short, long = (tiny.expected_logits(long_phi, some) for some in (tokens[:64], tokens))
+    logits = np.vstack([short, long[64:]])[prompt - 1 : -1]
+    expected = logits.max(-1) - np.log(np.exp(logits).sum(-1))
+    np.testing.assert_allclose([each.logprob for each in answer.logprobs], expected, atol=1e-3)
+
+
+@pytest.fixture(scope="module")
+def long_phi(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("phi")
+    return find(str(tiny.save_model(folder, **tiny.PHI | tiny.long_rope(64))))
 
 
 def test_every_native_family_is_tested_here():
@@ -152,6 +194,10 @@ def test_stacked_experts_are_found_by_any_name_that_transformers_gives(tmp_path,
     [
         ("granite experts", {"num_local_experts": 4}, r"is \[5, .*implies \[4, "),
         ("granite experts", {"quantization_config": {"quant_method": "fp8"}}, "stacked experts"),
+        ("gemma 4", {"num_kv_shared_layers": 3}, "the KV of no layer before them"),
+        ("gemma 4", {"per_layer_config": {"0": {"head_dim": 32}}}, "settings of their own"),
+        ("gpt-oss", {"quantization_config": {"quant_method": "fp8"}}, "stacked experts"),
+        ("phi 4", tiny.long_rope(64) | {"partial_rotary_factor": 0.5}, "must list 8 numbers"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers must list every layer"),
     ],
 )

@@ -64,7 +64,7 @@ def test_the_cuda_kernels_store_and_read_it_as_torch_does(tmp_path):
     logits = []
     for kernels in "cuda", "torch":
         storage = Storage(kernels, "float32", 64, kv_precision="int8")
-        backend = load_backend(checkpoint, storage, Capacity(32, 32, 64), 1, tiny.processor())
+        backend = load_backend(checkpoint, storage, Capacity(32, 32, 64), [1] * 2, tiny.processor())
         logits.append(tiny.logits_in_chunks(backend, TOKENS[:22], 20, [0]))
     np.testing.assert_allclose(*logits, atol=2e-3)
 
@@ -80,11 +80,11 @@ def test_logits_are_the_same_bits_at_any_chunk_size_and_over_stale_blocks(target
 
 def test_the_cpu_kernels_and_torch_read_each_others_cache(target):
     ours, reference = (tiny.backend(target, each, kv="int8") for each in ("int8", "float32"))
-    kv, step = ours.cache.format, [Slice(70, [5], 1, [0, 1, 2])]
+    kv, step = ours.caches[0].format, [Slice(70, [5], 1, [[0, 1, 2]] * 2)]
     region = Region(range(kv.layers), range(kv.heads), range(70))
     for source, destination in (ours, reference), (reference, ours):
         tiny.logits_in_chunks(source, TOKENS[:70], 70, [3, 4, 5])
-        destination.cache.write([0, 1, 2], region, source.cache.read([3, 4, 5], region))
+        destination.caches[0].write([0, 1, 2], region, source.caches[0].read([3, 4, 5], region))
         expected = tiny.expected_logits(target, [*TOKENS[:70], 5])[-1]
         assert error_of(np.array(destination.run(step)[0]), expected) < 0.06
 
@@ -103,8 +103,9 @@ def test_the_cache_and_the_transfer_take_a_byte_for_each_number_and_four_for_a_h
     assert cluster.sent_bytes["KvChunk"] // len(TOKENS) in range(token_bytes, token_bytes + 16)
     storage = Storage("portable", "int8", kv_precision="int8")
     planned = footprint(config, storage, Capacity(1, 1, 1))
-    cache = tiny.backend(target, kv="int8").cache
-    assert cache.keys.nbytes + cache.values.nbytes == 32 * planned.block == 32 * 32 * token_bytes
+    cache = tiny.backend(target, kv="int8").caches[0]
+    assert cache.keys.nbytes + cache.values.nbytes == 32 * 32 * token_bytes
+    assert planned.pools[0].block_bytes == 32 * token_bytes
     floats = footprint(config, replace(storage, kv_precision=None), Capacity(1, 1, 1))
     assert planned.weights == floats.weights
 

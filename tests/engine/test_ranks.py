@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
 from twinpool.checkpoint.config import CheckpointError
+from twinpool.engine.backends.attention import Scoring
 from twinpool.engine.executors.ranks import ring
 from twinpool.engine.loader import storage_for
 
@@ -33,6 +34,11 @@ MODELS = {
     },
     "one KV head": {"num_key_value_heads": 1, "tie_word_embeddings": True, "num_hidden_layers": 1},
     "stacked experts": tiny.GRANITE | {"family": "granitemoe", "num_local_experts": 3},
+    "soft caps": tiny.GEMMA2,
+    "per-layer embeddings": tiny.GEMMA4_SMALL | {"hidden_size_per_layer_input": 4},
+    "norms after experts": tiny.GEMMA4_EXPERTS | {"num_global_key_value_heads": 2},
+    "shared experts": tiny.GLM,
+    "sinks and biases": tiny.GPT_OSS,
 }
 
 
@@ -67,7 +73,7 @@ def test_a_group_gives_one_ranks_logits_and_kv_in_a_share_of_the_memory(folders,
         if kind == "context":
             assert result["kv"] == 1 / ranks
         elif folder != folders[2]:
-            assert result["weights"] < 1.2 / ranks and result["kv"] == 1 / 2
+            assert result["weights"] < 1.3 / ranks and result["kv"] == 1 / 2
 
 
 class EfficientKernel(TorchDispatchMode):
@@ -99,7 +105,7 @@ def test_the_ring_attends_as_torch_does(monkeypatch, on_gpu, dtype, kv_heads, ke
     query, key, value = (x.to(dtype) for x in (query, key, value))
     visible = torch.arange(keys) >= keys - torch.arange(5)[:, None]  # The first row sees nothing.
     with EfficientKernel():
-        mixed, weight = ring.attend(query, key, value, visible)
+        mixed, weight = ring.attend(query, key, value, visible, Scoring())
 
     query, key, value = (x.float().transpose(0, 1) for x in (query[1:], key, value))
     expected = scaled_dot_product_attention(query, key, value, visible[1:], enable_gqa=True)
@@ -125,7 +131,7 @@ def test_on_a_gpu_the_ring_holds_no_scores_and_copies_no_kv():
         query, (key, value) = torch.empty(100, 32, 128), torch.empty(2, 16_000, 8, 128)
         visible = torch.empty(100, 16_000, dtype=torch.bool)
     with Sizes():
-        mixed, weight = ring.attend(query, key, value, visible)
+        mixed, weight = ring.attend(query, key, value, visible, Scoring())
     assert (mixed.shape, weight.shape) == (query.shape, (100, 32))
     assert max(sizes) == visible.numel()
 

@@ -24,13 +24,13 @@ def counts(plan):
 
 
 def test_a_short_prompt_joins_the_next_chunk_of_a_long_one():
-    scheduler = Scheduler(Blocks(100), LIMITS)
+    scheduler = Scheduler([Blocks(100)], LIMITS, [lambda *_: None])
     long, short = add(scheduler, 1000, computed=80), add(scheduler, 12)
     assert counts(scheduler.plan({}, 40)) == {long: 28, short: 12}
 
 
 def test_a_long_prompt_advances_however_many_short_ones_wait():
-    scheduler = Scheduler(Blocks(100), LIMITS)
+    scheduler = Scheduler([Blocks(100)], LIMITS, [lambda *_: None])
     long = add(scheduler, 1000)
     for _ in range(7):
         add(scheduler, 20)
@@ -40,17 +40,17 @@ def test_a_long_prompt_advances_however_many_short_ones_wait():
 
 
 def test_a_fork_shares_whole_blocks_until_both_let_go():
-    scheduler = Scheduler(Blocks(10), LIMITS)
+    scheduler = Scheduler([Blocks(10)], LIMITS, [lambda *_: None])
     parent = add(scheduler, 80, computed=79)
     child = Sequence("child", [0] * 71, 10_000, Sampling(), computed=70)
     assert scheduler.fork(parent, child)
-    assert (child.blocks[:2], scheduler.blocks.in_use) == (parent.blocks[:2], 4)
+    assert (child.blocks[0][:2], scheduler.kv.in_use) == (parent.blocks[0][:2], 4)
     scheduler.remove(parent)
-    assert scheduler.blocks.in_use == 3
+    assert scheduler.kv.in_use == 3
 
 
 def test_short_prompts_overtake_a_long_one_that_lacks_blocks_without_delaying_it():
-    scheduler = Scheduler(Blocks(30), LIMITS)
+    scheduler = Scheduler([Blocks(30)], LIMITS, [lambda *_: None])
     first, second = add(scheduler, 16 * 32), add(scheduler, 20 * 32)
     short = [add(scheduler, 40) for _ in range(6)]
     assert scheduler.running == [first, *short[:3]]
@@ -59,18 +59,18 @@ def test_short_prompts_overtake_a_long_one_that_lacks_blocks_without_delaying_it
 
 
 def test_the_youngest_sequence_is_preempted_when_blocks_run_out():
-    scheduler = Scheduler(Blocks(3), LIMITS)
+    scheduler = Scheduler([Blocks(3)], LIMITS, [lambda *_: None])
     old, young = add(scheduler, 32), add(scheduler, 32)
     for sequence in old, young:
         sequence.computed = 32
         sequence.tokens.append(0)
     plan = scheduler.plan({old: [], young: []}, 40)
-    assert (counts(plan), plan.preempted, scheduler.blocks.in_use) == ({old: 1}, [young], 2)
+    assert (counts(plan), plan.preempted, scheduler.kv.in_use) == ({old: 1}, [young], 2)
 
 
 def test_a_draft_is_cut_to_the_blocks_the_rows_and_the_limit():
     def planned(blocks, limit):
-        scheduler = Scheduler(Blocks(blocks), LIMITS)
+        scheduler = Scheduler([Blocks(blocks)], LIMITS, [lambda *_: None])
         chat = add(scheduler, 30, computed=29)
         chat.limit = limit
         return len(scheduler.plan({chat: [1] * 20}, 40).work[0].draft)

@@ -29,8 +29,9 @@ def policy(step, row, config=LLAMA_8B, storage=BFLOAT16):
 
 def next_step(slo, prompts, chats=0):
     """Of a GPU's prefill pool. Each of `prompts` is how many of its tokens are computed."""
-    backend = Mock(cores=1, samples_on_device=False, cache=Mock(block_tokens=32))
-    engine = Engine(LLAMA_8B, backend, 20_000, PREFILL.gpu_limits, LLAMA_8B.context, slo)
+    cache = Mock(block_tokens=32, format=Mock(window=0))
+    backend = Mock(cores=1, samples_on_device=False, caches=[cache])
+    engine = Engine(LLAMA_8B, backend, [20_000], PREFILL.gpu_limits, LLAMA_8B.context, slo)
     engine.executors.append(executor := LocalExecutor(engine, deque()))
     for request, (computed, pending) in enumerate([(n, 5000) for n in prompts] + [(9, 1)] * chats):
         tokens = [request] * (computed + pending)

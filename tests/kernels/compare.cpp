@@ -1,5 +1,6 @@
 // Runs every kernel of the fastest table and of the portable one on the same random data, and
 // fails if they differ by more than rounding. It is built for CPUs that must be emulated.
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstring>
@@ -71,10 +72,12 @@ std::vector<float> exercise(const Kernels& kernels) {
     }
 
     const int width = 150;
-    std::vector<float> fed(2 * width);
+    std::vector<float> fed(3 * width);
     auto x = floats(2 * width);
     kernels.norm(x.data(), &x[width], 1e-5f, width, &fed[0]);
-    kernels.swiglu(x.data(), width, &fed[width]);
+    kernels.glu(x.data(), &x[width], {1.6f, 0.07f, 1.5f, 1}, width, &fed[width]);
+    std::copy_n(x.data(), width, &fed[2 * width]);
+    kernels.softcap(&fed[2 * width], 0.7f, width);
     results.insert(results.end(), fed.begin(), fed.end());
 
     const int dim = 80, tokens = 70, stride = 3 * kBlock;
@@ -84,14 +87,16 @@ std::vector<float> exercise(const Kernels& kernels) {
         LayerCache cache{keys.data(), values.data(), 3, dim, is_int8};
         auto qkv = floats(tokens * 3 * dim);
         for (int t = 0; t < tokens; t++) {
-            kernels.store_kv(&qkv[t * 3 * dim], floats(dim).data(), {1, 1}, cache,
+            kernels.store_kv(&qkv[t * 3 * dim], {floats(dim).data(), dim - 20}, {1, 1}, cache,
                              blocks[t / kBlock], t % kBlock);
         }
         for (int count = 1; count <= kMaxQueries; count++) {
             std::vector<float> out(count * dim), scores(kMaxQueries * stride);
-            Queries queries{.count = count, .head = 0, .blocks = blocks, .window = count % 2 * 20};
+            const float sink = 2;
+            const Scoring scoring{count % 2 * 20, 0, count % 3 * 2.f, count > 3 ? &sink : nullptr};
+            Queries queries{.count = count, .head = 0, .blocks = blocks, .scoring = scoring};
             for (int q = 0; q < count; q++) {
-                queries.position[q] = 61 + q;
+                queries.position[q] = 61 + q, queries.sinks[q] = sink;
                 queries.in[q] = &qkv[(61 + q) * 3 * dim], queries.out[q] = &out[q * dim];
             }
             kernels.attend(queries, cache, scores.data(), stride);

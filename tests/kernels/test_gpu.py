@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from twinpool.engine.backends.attention import PagedAttention
+from twinpool.engine.backends.attention import PagedAttention, Scoring
 from twinpool.engine.backends.base import CHOICES, Capacity, SamplingParams, Slice
 from twinpool.engine.sampling import Sampler
 from twinpool.kvcache.device import DeviceCache
@@ -23,10 +23,10 @@ TILING = tiling.Tiling.of(32, 8, 256, H100)
 
 def ranked_on_device(logits, all_params):
     rows, vocabulary = len(all_params), len(logits)
-    layout = Layout(Capacity(rows, rows, 64), 64, TILING)
+    layout = Layout(Capacity(rows, rows, 64), 64, [TILING])
     inputs, slices = (
         np.zeros(layout.size, np.int32),
-        [Slice(0, [0], 1, [0], (p,)) for p in all_params],
+        [Slice(0, [0], 1, [[0]], (p,)) for p in all_params],
     )
     layout.write(slices, Shape(rows, rows, False), inputs)
     inputs, sampler = torch.from_numpy(inputs), sampling.Sampler(rows, vocabulary, CHOICES, CPU)
@@ -97,17 +97,18 @@ def test_a_long_context_among_short_ones_is_divided_the_most():
 )
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_attention_agrees_with_torchs(block, window, cap, dtype):
-    config = ModelConfig(1, 64, 64, 3, 1, 24, 64, 2048, 1e-5, 1e4)
+    config = ModelConfig(1, 64, 64, 3, 1, 24, 64, 2048, 1e-5, 1e4, windows=(window,))
     cache = DeviceCache(KvFormat(dtype, 1, 1, 24), 64, block, CPU, "float32")
     seeded = torch.Generator().manual_seed(0)
     cache.kv[:] = cache.encoded(torch.randn(*cache.kv.shape[:-1], 24, generator=seeded))
     blocks = torch.randperm(64, generator=seeded).tolist()
     spans = (700, 1), (0, 3), (600, 50), (63, 9)
     tables = blocks[:24], blocks[24:25], blocks[25:50], blocks[50:]
-    slices = [Slice(at, [0] * n, 1, table) for (at, n), table in zip(spans, tables, strict=True)]
-    qkv = [torch.randn(63, heads, 24, generator=seeded) for heads in (3, 1, 1)]
+    slices = [Slice(at, [0] * n, 1, [table]) for (at, n), table in zip(spans, tables, strict=True)]
+    query, *kv = (torch.randn(63, heads, 24, generator=seeded) for heads in (3, 1, 1))
+    scoring = Scoring(0.3, cap, torch.tensor([6.0, -1.0, 3.0]) if block == 64 else None)
     ours, expected = (
-        step(0, *qkv, window, 0.3, cap)
-        for step in (KernelAttention(config, cache, slices), PagedAttention(cache, slices))
+        step(config, [cache], slices)(0, query, kv, scoring)
+        for step in (KernelAttention, PagedAttention)
     )
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from twinpool.checkpoint.config import Glu
 from twinpool.engine.quantization.packing import PackedMatrix, layout_of
 from twinpool.engine.quantization.rounding import values_of
 from twinpool.kernels.native import best_isa, cpu, zeros
@@ -73,7 +74,7 @@ def test_a_gated_matrix_may_have_a_format_for_each_part(most_fused, monkeypatch)
     (down, (down_values,)), x = stack_of("int4", 1, 20, 64), noise(3, 256)
     arrivals = matmul.arrival_counters(CPU)
     gate_up = matmul.multiply(x, [stack[0] for stack, _ in parts], None, arrivals)
-    ours = matmul.multiply(rowwise.swiglu(gate_up, True), [down[0]], None, arrivals, True)
+    ours = matmul.multiply(rowwise.glu(gate_up, Glu(), True), [down[0]], None, arrivals, True)
     gate, up = (x @ torch.cat([values[0] for _, values in parts]).T).chunk(2, 1)
     assert_close(ours, (gate * gate.sigmoid() * up) @ down_values.T)
 

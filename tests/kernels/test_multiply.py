@@ -47,7 +47,7 @@ def repacked(isa, stored):
 
 
 def multiply(isa, x, matrix, threads=1):
-    program = cpu.Program(isa, cpu.Team([(-1, -1)] * threads), len(x), len(x), 512, 16, 1)
+    program = cpu.Program(isa, cpu.Team([(-1, -1)] * threads), len(x), len(x), 512, [], 1)
     out = zeros((len(x), matrix.layout.outputs), np.float32)
     program.multiply(x.astype(np.float32), matrix.layout, matrix.bytes, out, order=matrix.order)
     program.end_segment()

@@ -52,7 +52,7 @@ from twinpool.kernels.native import best_isa, cpu, zeros
 isa, layout, ones = best_isa(), cpu.Layout(1, 64, 8, 64, 64), np.ones((1, 64), np.float32)
 packed, out = zeros((layout.bytes,), np.uint8), zeros((1, 1), np.float32)
 cpu.quantize(isa, layout, packed, 0, ones)
-program = cpu.Program(isa, cpu.Team([(-1, -1)] * 2), 1, 1, 1, 1, 1)
+program = cpu.Program(isa, cpu.Team([(-1, -1)] * 2), 1, 1, 1, [], 1)
 program.multiply(ones, layout, packed, out)
 program.end_segment()
 program.replay(0, 1)

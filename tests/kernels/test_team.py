@@ -17,7 +17,7 @@ from twinpool.kernels.native import best_isa, cpu
 
 def backend_of(target, team):
     storage, processor = Storage(best_isa(), "int8"), Processor(best_isa(), team, 1)
-    return load_backend(target, storage, Capacity(200, 1, 256), 8, processor)
+    return load_backend(target, storage, Capacity(200, 1, 256), [8], processor)
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="reads each thread's time from /proc")
@@ -28,7 +28,7 @@ def test_a_borrowed_core_is_used_only_while_its_owner_is_idle(target):
     def work_for(seconds):
         until = time.thread_time() + seconds
         while time.thread_time() < until:
-            backend.run([Slice(0, tiny.random_tokens(200), 1, list(range(8)))])
+            backend.run([Slice(0, tiny.random_tokens(200), 1, [list(range(8))])])
 
     busy, before = np.array([0, 1], np.uint8), threads()
     team = cpu.Team([(-1, -1), (-1, 1)], busy)
@@ -46,7 +46,7 @@ def test_a_borrowed_core_is_used_only_while_its_owner_is_idle(target):
 @pytest.mark.skipif(not psutil.LINUX or len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_a_borrowed_core_is_left_to_a_process_that_keeps_taking_it(tmp_path):
     def free_seats_after_a_step():
-        backend.run([Slice(0, tiny.random_tokens(200), 1, list(range(8)))])
+        backend.run([Slice(0, tiny.random_tokens(200), 1, [list(range(8))])])
         return team.free_seats
 
     own, borrowed = sorted(os.sched_getaffinity(0))[:2]

@@ -26,11 +26,11 @@ from twinpool.engine.backends.base import Capacity
 from twinpool.engine.backends.cuda import weights
 from twinpool.engine.backends.cuda.inputs import Shape
 from twinpool.engine.backends.cuda.step import FixedStep
+from twinpool.engine.backends.on_torch import device_caches
 from twinpool.engine.backends.storage import Storage
 from twinpool.kernels.gpu import launch, matmul
 from twinpool.kernels.gpu.layout import Layout
 from twinpool.kernels.gpu.packed import Packed
-from twinpool.kvcache.device import DeviceCache
 from weight_formats import OURS, STORED
 
 DENSE = ModelConfig(1, 4096, 14336, 32, 8, 128, 128256, 1024, 1e-6, 1e6, family="qwen2")
@@ -87,8 +87,8 @@ def run_steps():
     """A fake tensor raises if it is read back, or meets a tensor of another device."""
     for config, storage, shapes in STEPS:
         with FakeTensorMode(allow_non_fake_inputs=True), patch.object(weights, "_fill"):
-            cache = DeviceCache(storage.kv_format(config), 16, 64, CARD, storage.dtype)
-            step = FixedStep(config, Empty(), cache, Capacity(512, 64, 1024), storage.precision)
+            caches = device_caches(config, replace(storage, block_tokens=64), [16, 16], CARD)
+            step = FixedStep(config, Empty(), caches, Capacity(512, 64, 1024), storage.precision)
             for shape in shapes:
                 step.run(shape)
             assert step.logprobs(range(1), 5).device == CARD

@@ -101,6 +101,7 @@ class Cluster:
         threads=1,
         chunk=None,
         blocks=None,
+        window_blocks=None,
         context=256,
         tiers=NO_TIERS,
         storages=(),
@@ -146,9 +147,12 @@ class Cluster:
                     dict(kv_precisions).get(pool.name),
                 ),
             )
-            for engine in loaded.models.engines if blocks else ():
-                engine.scheduler.blocks.total = blocks
-                del engine.scheduler.blocks._empty[:-blocks]
+            for own in (
+                own for engine in loaded.models.engines for own in engine.scheduler.kv.pools
+            ):
+                if total := window_blocks if own.window and window_blocks else blocks:
+                    own.total = total
+                    del own._empty[:-total]
             for engine in loaded.models.engines:  # As for a large model: the weights set the pace.
                 costs = engine.slo.costs
                 costs._latest = replace(costs.on(0), kv_share=1e-9, attention_share=1e-9)

@@ -6,12 +6,13 @@ is a toy whose every logit depends on all the KV before it, so wrong KV shows as
     python tests/support/simulation.py FIRST_SEED [COUNT]
 """
 
+import dataclasses
 import logging
 import random
 import sys
 from collections import Counter, deque
 from concurrent.futures import Future
-from functools import cache
+from functools import cache, partial
 from unittest.mock import Mock
 
 import numpy as np
@@ -35,13 +36,15 @@ from twinpool.bridge.messages import (
 from twinpool.checkpoint.config import ModelConfig
 from twinpool.costs.model import CostModel, Roofline
 from twinpool.decode.role import DECODE
-from twinpool.engine.backends.base import FfnInput
+from twinpool.engine.backends.base import FfnInput, FfnOutput
 from twinpool.engine.grammar import GrammarPool
 from twinpool.engine.loop import Engine
+from twinpool.engine.offload import Offload
 from twinpool.engine.scheduler import Limits
 from twinpool.engine.slo import SloPolicy
 from twinpool.grammar.sandbox import Sandbox
 from twinpool.kvcache.layout import KvFormat, block_bytes
+from twinpool.kvcache.manager import window_blocks
 from twinpool.kvcache.paged import PagedCache
 from twinpool.kvcache.tiers import HostMemory, Tiers
 from twinpool.prefill.role import PREFILL
@@ -55,7 +58,10 @@ from twinpool.worker.worker import Worker
 
 VOCABULARY, END, CONTEXT = 257, 256, 160
 CONFIG = ModelConfig(1, 64, 64, 1, 1, 1, VOCABULARY, CONTEXT, 1e-6, 1e4, True, frozenset([END]))
-FORMAT = KvFormat("float32", 1, 1, 1)
+WINDOW, SHORT_CONTEXT = 20, 75
+# Each world has one of these: the windows of its KV groups, and whether it has LongRoPE.
+KINDS = ((0,), False), ((0, WINDOW), False), ((0,), False), ((WINDOW,), False), ((0,), True)
+LONG_ROPE = {"kind": "longrope", "original_max_position_embeddings": SHORT_CONTEXT}
 LOGITS = 3 * np.random.default_rng(0).normal(size=(509, VOCABULARY)).astype(np.float32)
 BLURRED = LOGITS + np.random.default_rng(1).normal(size=LOGITS.shape).astype(np.float32)
 IDENTITY = {"weights": "toy"}
@@ -86,35 +92,42 @@ def grammars():
 class ToyBackend:
     cores, samples_on_device = 1, False
 
-    def __init__(self, blocks, logits):
-        self.cache, self.progress, self._logits = PagedCache(FORMAT, blocks), 0, logits
+    def __init__(self, windows, blocks, logits):
+        formats = (KvFormat("float32", 1, 1, 1, window) for window in windows)
+        self.caches, self.progress, self._logits = [*map(PagedCache, formats, blocks)], 0, logits
 
     def run(self, slices):
         rows = self.attend_layer(slices, 0, None).rows
-        return self.finish(rows + self.run_ffn(0, [], rows))
+        return self.finish(slices, FfnOutput(rows + self.run_ffn(0, [], rows)))
 
     def run_ffn(self, layer, groups, rows):
         self.progress += 1
         return 3 * rows + 1
 
-    def finish(self, rows):
-        return self._logits[rows[:, 0].astype(int) % len(self._logits)]
+    def finish(self, slices, last):
+        return self._logits[last.rows[:, 0].astype(int) % len(self._logits)]
 
-    def attend_layer(self, slices, layer, rows):
-        keys, values = self.cache.keys[0, 0, :, 0], self.cache.values[0, 0, :, :, 0]
+    def attend_layer(self, slices, layer, before):
         rows = []
         for part in slices:
-            past = (keys[part.blocks] ^ values[part.blocks]).ravel()[: part.start]
-            state, states = int(past.sum()), []
-            for position, token in enumerate(part.tokens, part.start):
-                key, value = hash((state, token)) % 2**32, position
-                at = part.blocks[position // 32], position % 32
-                keys[at], values[at] = key, value
-                state += key ^ value
-                states.append(state % len(self._logits))
-            rows += states[len(states) - part.outputs :]
+            states = sum(map(partial(self._states, part), self.caches, part.tables))
+            rows += (states % len(self._logits)).tolist()[len(states) - part.outputs :]
         self.progress += 1
-        return FfnInput.dense(np.repeat(np.array(rows, np.float32)[:, None], CONFIG.hidden_size, 1))
+        return FfnInput.unrouted(np.repeat(np.array(rows, np.float32)[:, None], 64, 1))
+
+    def _states(self, part, cache, table):
+        """For each token, the sum of the KV that it sees in this cache."""
+        keys, values = cache.keys[0, 0, :, 0], cache.values[0, 0, :, :, 0]
+        seen = (keys[table] ^ values[table]).ravel()[: part.start].tolist()
+        window, states = cache.format.window, []
+        for position, token in enumerate(part.tokens, part.start):
+            state = sum(seen[1 - window :] if window else seen)
+            key, value = hash((state, token, part.rope_row)) % 2**32, position
+            at = table[position // 32], position % 32
+            keys[at], values[at] = key, value
+            seen.append(key ^ value)
+            states.append(state + seen[-1])
+        return np.array(states)
 
 
 class LazyThread:
@@ -198,11 +211,15 @@ class Node:
         self.blocks, self.threads = chance.choice([5, 6, 10, 30]), []
         limits = Limits(4, 12, chance.choice([7, 40]))
         tuning = Tuning(draft_tokens=chance.choice([None, 0, 3]))
+        windows, has_long_rope = world.kind
+        config = dataclasses.replace(CONFIG, rope_scaling=LONG_ROPE if has_long_rope else {})
+        fewest = window_blocks(WINDOW, limits.step_tokens, 32)
+        blocks = [chance.choice([fewest, 6, 30]) if window else self.blocks for window in windows]
         target, drafter = (
             Engine(
-                CONFIG,
-                ToyBackend(self.blocks, logits),
-                self.blocks,
+                config,
+                ToyBackend(windows, blocks, logits),
+                blocks,
                 limits,
                 CONTEXT,
                 SloPolicy(CostModel(Roofline.guessed(CONFIG), 1), tuning),
@@ -210,9 +227,8 @@ class Node:
             for logits in (LOGITS, BLURRED)
         )
         if chance.random() < 0.5:
-            cache, blocks = target.backend.cache, target.scheduler.blocks
-            host = HostMemory(np.empty((4, block_bytes(cache)), np.uint8), blocks.index.events)
-            target.tiers = Tiers(cache, blocks, host, None, self._thread)
+            tiers = map(self._tiers, target.backend.caches, target.scheduler.kv.pools)
+            target.offload = Offload(target.scheduler, list(tiers))
         ffn_model = FfnModel(CONFIG, target.backend, range(1), target.slo.costs)
         self.models = Models(target, drafter, grammars=grammars(), ffn_model=ffn_model)
         self.task, self.frozen_until = None, 0
@@ -221,6 +237,10 @@ class Node:
     @property
     def is_idle(self):
         return not (self.worker.kv_blocks_in_use or self.worker.sequences)
+
+    def _tiers(self, cache, blocks):
+        host = HostMemory(np.empty((4, block_bytes(cache)), np.uint8), blocks.index.events)
+        return Tiers(cache, blocks, host, None, lambda: self.world.now, self._thread)
 
     def _thread(self):
         self.threads.append(LazyThread())
@@ -297,8 +317,8 @@ class RecordingListener:
 
 
 class World:
-    def __init__(self, seed, pools=(PREFILL, DECODE)):
-        self.chance, self.now = random.Random(seed), 100.0
+    def __init__(self, seed, pools=(PREFILL, DECODE), kind=KINDS[0]):
+        self.chance, self.now, self.kind = random.Random(seed), 100.0, kind
         self.transports, self.names, self.cut, self.seen = {}, [], {}, Counter()
         self.noise, self.delay = 0.0, self.chance.choice([0, 0.1])
         observer = Mock(on_heartbeat=self._count_work)
@@ -403,8 +423,8 @@ class World:
 
 
 @cache
-def undisturbed(prompt, count, kind, index, scored):
-    world = World(0, pools=[PREFILL])
+def undisturbed(prompt, count, kind, index, scored, model=KINDS[0]):
+    world = World(0, [PREFILL], model)
     (sample,) = world.submit(
         list(prompt), count, [replace(SAMPLINGS[kind], sample=index)], "local", scored
     )
@@ -414,7 +434,7 @@ def undisturbed(prompt, count, kind, index, scored):
 
 def simulate(seed):
     """Raises AssertionError if a rule is broken. Returns counts of what happened."""
-    world = World(seed)
+    world = World(seed, kind=KINDS[seed % len(KINDS)])
     world.noise = world.chance.choice([0, 0, 0.004])
     for move in range(40):
         if move < 2 or world.chance.random() < 0.06:
@@ -428,7 +448,9 @@ def simulate(seed):
         spec, answer = sample.spec, sample.spec.listener
         kind = SAMPLINGS.index(replace(spec.sampling, sample=0))
         count = spec.limit - len(spec.prompt)
-        alone = undisturbed(tuple(spec.prompt), count, kind, spec.sampling.sample, spec.scored)
+        alone = undisturbed(
+            tuple(spec.prompt), count, kind, spec.sampling.sample, spec.scored, world.kind
+        )
         (end,) = answer.ends  # Rule 3: one end.
         whole = end != "abort" and not (isinstance(end, Exception) and sample.failovers >= 4)
         world.seen["whole"] += whole

@@ -21,6 +21,31 @@ TEMPLATE = (
 )
 GRANITE = {"family": "granite", "attention_multiplier": 0.09, "embedding_multiplier": 3.0}
 GRANITE |= {"residual_multiplier": 0.4, "logits_scaling": 1.7, "rms_norm_eps": 0.01}
+GEMMA = {"sliding_window": 21, "query_pre_attn_scalar": 48, "final_logit_softcapping": 4.0}
+GEMMA2 = GEMMA | {"family": "gemma2", "attn_logit_softcapping": 0.5}
+GEMMA3 = GEMMA | {"family": "gemma3_text", "sliding_window_pattern": 2}
+_GEMMA4 = {"family": "gemma4_text", "sliding_window": 21, "global_head_dim": 64}
+_KINDS = ["sliding_attention", "full_attention"]
+GEMMA4_SMALL = _GEMMA4 | {"num_hidden_layers": 4, "layer_types": _KINDS * 2}
+GEMMA4_SMALL |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_SMALL |= {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY}
+GEMMA4_EXPERTS = _GEMMA4 | {"layer_types": _KINDS, "hidden_size_per_layer_input": 0}
+GEMMA4_EXPERTS |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+GEMMA4_EXPERTS |= {"moe_intermediate_size": 64, "final_logit_softcapping": 4.0}
+GLM = {"family": "glm4_moe", "num_hidden_layers": 3, "n_routed_experts": 5, "use_qk_norm": True}
+GLM |= {"num_experts_per_tok": 2, "moe_intermediate_size": 64, "attention_bias": True}
+GLM |= {"routed_scaling_factor": 1.5}
+GPT_OSS = {"family": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2}
+GPT_OSS |= {"sliding_window": 21}
+PHI = {"family": "phi3", "head_dim": None, "hidden_size": 128, "partial_rotary_factor": 0.75}
+
+
+def long_rope(short_context):
+    """For `PHI`."""
+    factors = {"short_factor": [1 + n / 8 for n in range(12)], "long_factor": [4.0] * 12}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4} | factors
+    return {"original_max_position_embeddings": short_context, "rope_parameters": rope}
 
 
 def byte_tokenizer(controls=(), added=()):
@@ -67,6 +92,11 @@ def save_model(
         for name, parameter in model.named_parameters():
             spread = 0.2 if "norm" in name or "bias" in name else 0
             parameter += torch.randn_like(parameter) * spread + torch.randn_like(parameter) * blur
+        for name, tensor in model.state_dict().items():
+            if name.endswith(("sinks", "scale", "scalar", "correction_bias")):
+                tensor += torch.randn_like(tensor) * (1 if name.endswith("sinks") else 0.2)
+            if family == "gemma4_text" and "q_norm" in name:  # It has no other scale of its scores.
+                tensor *= 0.2
     model.save_pretrained(folder, max_shard_size=shard)
     tokenizer.save(str(folder / "tokenizer.json"))
     tokenizer_settings = {"chat_template": template}
@@ -89,18 +119,20 @@ def processor(threads=1, isa=None):
     return Processor(isa or best_isa(), cpu.Team([(-1, -1)] * threads), threads)
 
 
-def backend(checkpoint, precision="int8", threads=1, isa=None, block_tokens=None, kv=None):
+def backend(
+    checkpoint, precision="int8", threads=1, isa=None, block_tokens=None, kv=None, context=256
+):
     own = processor(threads, isa)
     storage = storage_for(checkpoint, own, precision, block_tokens, kv)
     assert precision not in QUANTIZED or storage.kernels == own.isa, "the kernels failed a trial"
-    return load_backend(checkpoint, storage, Capacity(256, 256, 256), 32, own)
+    return load_backend(checkpoint, storage, Capacity(256, 256, context), [32] * 2, own)
 
 
 def logits_in_chunks(backend, tokens, chunk, blocks=tuple(range(8))):
     parts = [(start, tokens[start : start + chunk]) for start in range(0, len(tokens), chunk)]
     return np.vstack(
         [
-            np.array(backend.run([Slice(start, part, len(part), list(blocks))]))
+            np.array(backend.run([Slice(start, part, len(part), [list(blocks)] * 2)]))
             for start, part in parts
         ]
     )

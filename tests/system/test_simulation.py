@@ -43,7 +43,7 @@ def test_the_simulation_notices_wrong_kv(monkeypatch):
 
     def spoil(incoming, chunk):
         store(incoming, chunk)
-        incoming._cache.keys[0, 0, incoming._blocks[-1], 0, 0] ^= 1
+        incoming._caches[0].keys[0, 0, incoming._tables[0][-1], 0, 0] ^= 1
 
     monkeypatch.setattr(Incoming, "store", spoil)
     with pytest.raises(AssertionError):

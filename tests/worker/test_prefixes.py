@@ -79,7 +79,7 @@ def test_the_disk_outlives_its_workers_and_serves_only_their_like(target, drafte
         cluster = Cluster(model, tiers=TierSettings(0, tmp_path, 2**30), **settings)
         answer = cluster.generate(PROMPT, 5, "split", salt="")
         for worker in cluster.workers.values():
-            worker.target.tiers.flush(30)
+            worker.target.offload.flush(30)
         return answer.tokens, answer.sample.cached, cluster.sent_bytes["KvChunk"] // TOKEN_BYTES
 
     tokens, *_ = turn(target)
@@ -92,7 +92,7 @@ def test_the_disk_outlives_its_workers_and_serves_only_their_like(target, drafte
 def test_each_request_heals_all_its_damaged_entries(target, tmp_path):
     def cached():
         cluster = Cluster(target, tiers=TierSettings(0, tmp_path, 2**30))
-        tiers, go = cluster.workers["prefill"].target.tiers, threading.Event()
+        tiers, go = cluster.workers["prefill"].target.offload.tiers[0], threading.Event()
         tiers._writer.submit(go.wait, 60)  # So the first has not healed when the second misses.
         answers = [cluster.submit(PROMPT, 5, "local", salt=salt) for salt in "ab"]
         cluster.settle()

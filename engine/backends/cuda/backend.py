@@ -24,6 +24,7 @@ from ...quantization.source import Source
 from ..base import (
     Capacity,
     FfnInput,
+    FfnOutput,
     Groups,
     Logits,
     Outputs,
@@ -67,12 +68,12 @@ class CudaBackend:
         self,
         config: ModelConfig,
         source: Source,
-        cache: DeviceCache,
+        caches: Sequence[DeviceCache],
         capacity: Capacity,
         precision: str,
         wrap: WrapOps = lambda ops: ops,
     ) -> None:
-        self.cache = cache
+        self.caches, cache = caches, caches[0]
         self._steps = 0
         self.steps_ahead = 0  # That were asked for.
         self._config = config
@@ -82,7 +83,7 @@ class CudaBackend:
             for prefills, sizes in ((False, _DECODE_ROWS), (True, (*_PREFILL_ROWS, capacity.rows)))
             for rows in sorted({min(rows, capacity.rows) for rows in sizes})
         ]
-        self._step = step = FixedStep(config, source, cache, capacity, precision, wrap)
+        self._step = step = FixedStep(config, source, caches, capacity, precision, wrap)
         with step.on_device():
             pinned = partial(torch.zeros, pin_memory=cache.kv.is_cuda)
             self._mixed_rows = pinned(config.experts, dtype=torch.int64)
@@ -123,14 +124,13 @@ class CudaBackend:
             for output in range(first, first + part.outputs)
         ]
 
-    def attend_layer(self, slices: Sequence[Slice], layer: int, rows: Rows | None) -> FfnInput:
-        self._ahead, self._steps = None, self._steps + 1
-        step, shape, is_last = self._step, self._shape_of(slices), layer == self._config.layers - 1
+    def attend_layer(
+        self, slices: Sequence[Slice], layer: int, before: FfnOutput | None
+    ) -> FfnInput:
+        step, is_last = self._step, layer == self._config.layers - 1
         count = sum(part.outputs if is_last else len(part.tokens) for part in slices)
         with step.on_device():
-            self._stage([replace(part, sampling_params=()) for part in slices], shape)
-            if rows is not None:
-                step.hidden[: len(rows)] = step.to_device(rows)
+            shape = self._resume(slices, before)
             if shape.prefills:  # There would be thousands of graphs.
                 step.attend_layer(shape, layer)
             else:
@@ -140,18 +140,27 @@ class CudaBackend:
     def run_ffn(self, layer: int, groups: Groups, rows: Rows) -> Rows:
         return self._step.run_ffn(layer, groups, rows)
 
-    def finish(self, rows: Rows) -> Logits:
+    def finish(self, slices: Sequence[Slice], last: FfnOutput) -> Logits:
         with self._step.on_device():
-            return to_host(self._step.model.logits(self._step.ops, self._step.to_device(rows)))
+            return to_host(self._step.logits(self._resume(slices, last))[: len(last.rows)])
+
+    def _resume(self, slices: Sequence[Slice], before: FfnOutput | None) -> Shape:
+        self._ahead, self._steps = None, self._steps + 1
+        step, shape = self._step, self._shape_of(slices)
+        self._stage([replace(part, sampling_params=()) for part in slices], shape)
+        for buffer, rows in zip((step.hidden, step.mixed), before or (), strict=False):
+            if rows is not None:
+                buffer[: len(rows)] = step.to_device(rows)
+        return shape
 
     def _launched_ahead(self, slices: Sequence[Slice]) -> tuple[_Launched, list[int]] | None:
         """The step that is under way, and each slice's output in it, if it has them all."""
         if not (ahead := self._ahead):
             return None
-        places = {(each.owner, each.blocks[-1]): at for at, each in enumerate(ahead.slices)}
+        places = {(each.owner, each.tables[0][-1]): at for at, each in enumerate(ahead.slices)}
         outputs: list[int] = []
         for part in map(self._trimmed, slices):
-            at = places.get((part.owner, part.blocks[-1]))
+            at = places.get((part.owner, part.tables[0][-1]))
             if at is None or part != ahead.slices[at]:
                 return None
             outputs.append(at)
@@ -179,8 +188,9 @@ class CudaBackend:
         return _Launched(slices, sampled, staging)
 
     def _trimmed(self, part: Slice) -> Slice:
-        """With a list of blocks that is its own, and ends where its tokens do."""
-        return replace(part, blocks=part.blocks[: blocks_for(part.end, self.cache.block_tokens)])
+        """With block tables that are its own, and end where its tokens do."""
+        count = blocks_for(part.end, self.caches[0].block_tokens)
+        return replace(part, tables=[table[:count] for table in part.tables])
 
     def _launch(self, slices: Sequence[Slice]) -> _Launched:
         step, shape = self._step, self._shape_of(slices)
@@ -219,5 +229,5 @@ class CudaBackend:
             self._graphs.run(shape, partial(self._step.run, shape))
             torch.cuda.synchronize()
         self._step.logprobs(range(1), 1)
-        self._step.compile_ffn(range(self._config.layers * self._config.experts))
+        self._step.compile_ffn(range(self._config.shards))
         torch.cuda.empty_cache()

@@ -35,37 +35,30 @@ def pick_of(output: int) -> int:
 
 
 class Layout:
-    def __init__(self, capacity: Capacity, block_tokens: int, tiling: Tiling) -> None:
-        self._block_tokens, self._tiling = block_tokens, tiling
+    """Each KV group has a tiling, and sections of its own, such as `slots 0` and `plan 0`."""
+
+    def __init__(self, capacity: Capacity, block_tokens: int, tilings: Sequence[Tiling]) -> None:
+        self._block_tokens, self._tilings = block_tokens, tilings
         rows, outputs = capacity.rows, capacity.outputs
         sizes = {
             "tokens": rows,
-            "positions": rows,
-            "slots": rows,
+            "rope rows": rows,
             "outputs": outputs,
             "sampling": outputs * sampling.FIELDS.value,
-            "plan": tiling.most_numbers(rows),
         }
+        for group, tiling in enumerate(tilings):
+            sizes |= {f"slots {group}": rows, f"plan {group}": tiling.most_numbers(rows)}
         *starts, self._fixed = accumulate((-(-size // 4) * 4 for size in sizes.values()), initial=0)
         self.starts = dict(zip(sizes, starts, strict=True))
-        tables = outputs * blocks_for(
-            capacity.context, block_tokens
-        )  # An output for each sequence.
-        self.size = self._fixed + tables + _PROCESSORS_SIZE
+        tables = outputs * len(tilings)  # There is an output for each sequence.
+        self.size = self._fixed + tables * blocks_for(capacity.context, block_tokens)
+        self.size += _PROCESSORS_SIZE
 
     def write(
         self, slices: Sequence[Slice], shape: Shape, inputs: NDArray[np.int32]
     ) -> tuple[int, list[SamplingParams | None]]:
         """Returns how much of `inputs` is in use, and how the card will sample each output."""
         tail, size = _Tail(inputs, self._fixed), self._block_tokens
-        sequences: list[Queries] = []
-        outputs: list[int] = []
-        row = 0
-        for part in slices:
-            table = tail.add(part.blocks[: blocks_for(part.end, size)])
-            sequences.append(Queries(row, len(part.tokens), part.start, table))
-            row += len(part.tokens)
-            outputs += range(row - part.outputs, row)
 
         def fill(
             name: str, values: Sequence[int] | NDArray[np.int32], count: int, pad: int
@@ -73,14 +66,22 @@ class Layout:
             section = inputs[self.starts[name] :][:count]
             section[: len(values)], section[len(values) :] = values, pad
 
-        first_rows, counts, starts, tables = np.array(sequences, np.int32).reshape(-1, 4).T
-        positions = np.arange(row, dtype=np.int32) + (starts - first_rows).repeat(counts)
-        blocks = inputs[tables.repeat(counts) + positions // size]
+        def by_row(values: Sequence[int]) -> NDArray[np.int32]:
+            return np.array(values, np.int32).repeat(counts)
+
+        counts, starts = [len(part.tokens) for part in slices], [part.start for part in slices]
+        *first_rows, rows = edges = [*accumulate(counts, initial=0)]
+        positions = np.arange(rows, dtype=np.int32) + by_row(starts) - by_row(first_rows)
+        outputs = (range(end - p.outputs, end) for p, end in zip(slices, edges[1:], strict=True))
         fill("tokens", [*chain.from_iterable(part.tokens for part in slices)], shape.rows, 0)
-        fill("positions", positions, shape.rows, 0)
-        fill("slots", blocks * size + positions % size, shape.rows, -1)
-        fill("outputs", outputs, shape.outputs, -1)
-        fill("plan", plan := self._tiling.plan(sequences), len(plan), 0)
+        fill("rope rows", positions + by_row([part.rope_row for part in slices]), shape.rows, 0)
+        fill("outputs", [*chain.from_iterable(outputs)], shape.outputs, -1)
+        for group, tiling in enumerate(self._tilings):
+            tables = [tail.add(p.tables[group][: blocks_for(p.end, size)]) for p in slices]
+            blocks = inputs[by_row(tables) + positions // size]
+            fill(f"slots {group}", blocks * size + positions % size, shape.rows, -1)
+            plan = tiling.plan(map(Queries, first_rows, counts, starts, tables))
+            fill(f"plan {group}", plan, len(plan), 0)
 
         sampled: list[SamplingParams | None] = []
         records: list[bytes] = []

@@ -48,7 +48,7 @@ class GpuOps(EagerOps):
             return tuple(segment.layout for matrix in matrices for segment in matrix)
 
         for shard in {formats(shard): shard for shard in shards}.values():
-            expert, layer = divmod(shard, self._config.layers)
+            layer, expert = self._config.layer_and_expert(shard)
             for count in range(1, max_ffn_rows(self._config) + 1, 16):
                 rows = np.zeros((count, self._config.hidden_size), np.float32)
                 self.run_ffn(layer, [(expert, count)], rows)
@@ -68,27 +68,27 @@ class GpuOps(EagerOps):
         weights = self._floats[matrix.parts].T
         return x @ weights if add_to is None else add_to.addmm_(x, weights)
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        return rowwise.swiglu(gate_up, self._swiglu_rotates)
+    def glu(self, gate_up: Tensor) -> Tensor:
+        return rowwise.glu(gate_up, self._config.glu, self._glu_rotates)
 
     def _segments(self, weight: Weight) -> list[Segment]:
         return self._recipe.segments(weight) if self._recipe.precision in QUANTIZED else []
 
     def _plan_rotations(self) -> None:
-        """A norm or SwiGLU rotates its own result, where all that reads it wants it rotated."""
+        """A norm or GLU rotates its own result, where all that reads it wants it rotated."""
 
         def is_rotated(matrix: Weight) -> bool:
             rotations = {segment.format.is_rotated for segment in self._segments(matrix)}
             return rotations == {True} and not matrix.columns % ROTATED
 
         model = self._recipe.model
-        downs = [mlp.down for ffn in model.ffns for mlp in ffn.experts]
-        self._swiglu_rotates = all(map(is_rotated, downs))
+        downs = [mlp.down for _, mlp in model.mlps()]
+        self._glu_rotates = all(map(is_rotated, downs))
         pairs = [(attention.norm, attention.qkv) for attention in model.attentions]
-        pairs += [(ffn.norm, ffn.experts[0].gate_up) for ffn in model.ffns if not ffn.gate]
+        pairs += [(ffn.norm, mlp.gate_up) for ffn, mlp in model.mlps() if not ffn.router]
         # The norms that rotate, and the matrices whose inputs come rotated.
         self._rotated_early = {weight for pair in pairs if is_rotated(pair[1]) for weight in pair}
-        self._rotated_early.update(downs if self._swiglu_rotates else ())
+        self._rotated_early.update(downs if self._glu_rotates else ())
 
     def _hold(self, weight: Weight, source: Source) -> None:
         if not self._segments(weight):

@@ -4,6 +4,7 @@ So it can be captured as a CUDA graph. Under Triton's interpreter it also runs o
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +16,9 @@ from ....kernels.gpu.attention import Paged, paged_attention
 from ....kernels.gpu.launch import card_of
 from ....kernels.gpu.tiling import Tiling
 from ....kvcache.device import DeviceCache
-from ...models.layers import FeedForward
+from ...models.layers import FeedForward, Mlp
 from ...models.ops import Attention, Weight
-from ...models.rope import rope_cache
+from ...models.rope import rope_caches
 from ...quantization.source import Source
 from ..base import CHOICES, Capacity
 from ..eager import WrapOps
@@ -27,8 +28,17 @@ from .weights import pack_stack
 
 
 def tiling_for(config: ModelConfig, cache: DeviceCache) -> Tiling:
-    head_bytes = config.head_size * cache.like.element_size()
-    return Tiling.of(config.heads, config.kv_heads, head_bytes, card_of(cache.kv.device))
+    head_bytes = cache.format.head_size * cache.like.element_size()
+    return Tiling.of(config.heads, cache.format.heads, head_bytes, card_of(cache.kv.device))
+
+
+class _Experts(NamedTuple):
+    """A layer's experts lie together, so that one launch serves whichever are picked."""
+
+    gate_up: matmul.Stack
+    down: matmul.Stack
+    gate_up_bias: Tensor | None  # [expert][output]
+    down_bias: Tensor | None
 
 
 class FixedStep(GpuOps):
@@ -36,40 +46,46 @@ class FixedStep(GpuOps):
         self,
         config: ModelConfig,
         source: Source,
-        cache: DeviceCache,
+        caches: Sequence[DeviceCache],
         capacity: Capacity,
         precision: str,
         wrap: WrapOps = lambda ops: ops,
     ) -> None:
-        super().__init__(config, source, (), cache.like, precision)
-        self._cache, self.ops, device = cache, wrap(self), cache.kv.device
-        # A layer's experts lie together, so that one launch serves whichever are picked.
-        self._stacks: list[list[matmul.Stack]] = []
-        for ffn in self.model.ffns if config.experts > 1 else ():
-            kinds = [mlp.gate_up for mlp in ffn.experts], [mlp.down for mlp in ffn.experts]
-            self._stacks.append([self._stacked(matrices, source) for matrices in kinds])
+        super().__init__(config, source, (), like := caches[0].like, precision)
+        self._caches, self.ops, device = caches, wrap(self), like.device
+        routed = (ffn for ffn in self.model.ffns if ffn.router)
+        self._experts = {ffn.layer: self._stack_experts(ffn.experts, source) for ffn in routed}
         for weight in self.model.weights():
             self._hold(weight, source)
-        self._rope_cache = torch.from_numpy(rope_cache(config, capacity.context)).to(device)
-        self._tiling = tiling_for(config, cache)
-        self.layout = Layout(capacity, cache.block_tokens, self._tiling)
+        self._rope_caches = rope_caches(
+            config, capacity.context, lambda rows: torch.from_numpy(rows).to(device)
+        )
+        self._tilings = [tiling_for(config, cache) for cache in caches]
+        self.layout = Layout(capacity, caches[0].block_tokens, self._tilings)
         self.inputs = torch.zeros(self.layout.size, dtype=torch.int32, device=device)
-        self.hidden = cache.like.new_zeros(capacity.rows, config.hidden_size)  # Between layers.
+        # Between layers: the residual stream, and the sum of the experts' outputs.
+        self.hidden, self.mixed = like.new_zeros(2, capacity.rows, config.hidden_size)
         self.mixed_rows = torch.zeros(config.experts, dtype=torch.int64, device=device)
         choices = min(CHOICES, config.vocab_size)
         self.sampler = sampling.Sampler(capacity.outputs, config.vocab_size, choices, device)
 
     def run(self, shape: Shape) -> None:
-        self._shape, self._live = shape, self._input("slots", shape.rows)
+        self._begin(shape)
         logits = self.model.forward(self.ops)
         self.sampler.run(logits, self._live, self._records(shape.outputs), self.inputs)
 
     def attend_layer(self, shape: Shape, layer: int) -> None:
-        """From `hidden` to `hidden`."""
-        self._shape = shape
-        x = self.hidden[: shape.rows] if layer else self.model.embed(self.ops)
+        """From `hidden` and `mixed`, to `hidden`."""
+        self._begin(shape)
+        x = self._finish(layer - 1, shape.rows) if layer else self.model.embed(self.ops)
         x = self.model.attend(self.ops, layer, x)
         self.hidden[: len(x)] = x
+
+    def logits(self, shape: Shape) -> Tensor:
+        """From `hidden` and `mixed`, after the last layer's experts."""
+        self._begin(shape)
+        self._keep_tokens()
+        return self.model.logits(self.ops, self._finish(-1, shape.outputs))
 
     def logprobs(self, span: range, count: int) -> Tensor:
         """For each: its token's logprob and rank, the likeliest tokens, and their logprobs."""
@@ -81,61 +97,87 @@ class FixedStep(GpuOps):
         ranks = 1 + (logprobs > own).sum(1, keepdim=True, dtype=torch.int32)
         return torch.cat([own, ranks, likeliest, best], 1)
 
-    def embed(self, table: Weight) -> Tensor:
-        tokens = self._input("tokens", self._shape.rows)
-        picks = self.sampler.ranked[:, 0, 0].index_select(0, (-1 - tokens).clamp(min=0))
-        tokens = tokens.where(tokens >= 0, picks.int())
+    def embed(self, table: Weight, part: int = 0) -> Tensor:
+        ids, parts = self._tokens, table.rows // self._config.vocab_size
+        ids = ids if parts == 1 else ids * parts + part
         if self._segments(table):
             (packed,) = self._packed[self._recipe.holder(table)]
-            return matmul.embed(tokens, packed, self._like.dtype)
-        return functional.embedding(tokens, self._floats[table.parts])
+            return matmul.embed(ids, packed, self._like.dtype)
+        return functional.embedding(ids, self._floats[table.parts])
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
-        cache, config, shape = self._cache, self._config, self._shape
-        keys, values = cache.keys[attention.layer], cache.values[attention.layer]
-        bias, qk_norm = (
-            self._floats[w.parts] if w else None for w in (attention.bias, attention.qk_norm)
+        config, layer, rows = self._config, attention.layer, self._shape.rows
+        spec, (group, place) = config.kv_spec(layer), config.kv_place(layer)
+        cache, heads = self._caches[group], qkv.unflatten(1, (-1, spec.head_size))
+        keys, values = cache.kv[:, place]
+        bias, qk_norm, sinks = (
+            self._floats[w.parts] if w else None
+            for w in (attention.bias, attention.qk_norm, attention.sinks)
         )
-        places = self._input("positions", shape.rows), self._input("slots", shape.rows)
-        rope_cache = self._rope_cache if attention.has_rope else None
         rowwise.store_kv(
-            qkv,
-            config.head_size,
-            bias,
-            qk_norm,
-            config.norm_epsilon,
-            rope_cache,
-            *places,
-            keys,
-            values,
-        )
-        query = qkv.unflatten(1, (-1, config.head_size))[:, : config.heads]
-        plan = self.inputs[self.layout.starts["plan"] :]
-        paged = Paged(self._tiling, plan, self.inputs, cache.block_tokens, shape.prefills)
-        return paged_attention(
-            query, keys, values, paged, attention.window, attention.scale
-        ).flatten(1)
+            heads, config.heads, bias, qk_norm, attention.has_value_norm, config.norm_epsilon,
+            self._rope_caches[layer], self._input("rope rows", rows),
+            self._input(f"slots {group}", rows), keys, values,
+        )  # fmt: skip
+        plan, prefills = self.inputs[self.layout.starts[f"plan {group}"] :], self._shape.prefills
+        paged = Paged(self._tilings[group], plan, self.inputs, cache.block_tokens, prefills)
+        scoring = spec.window, config.attention_scale, config.attention_softcap, sinks
+        return paged_attention(heads[:, : config.heads], keys, values, paged, *scoring).flatten(1)
 
     def keep_outputs(self, x: Tensor) -> Tensor:
-        self._live = self._input("outputs", self._shape.outputs)
+        self._keep_tokens()
         return x.index_select(0, self._live.clamp(min=0))
 
     def feed_forward(self, x: Tensor, ffn: FeedForward) -> Tensor:
-        if ffn.gate:
+        if ffn.router or not (ffn.experts and ffn.adds_in_place):
             return super().feed_forward(x, ffn)
         return ffn.experts[0].forward(self, self.norm(x, ffn.norm), add_to=x)
 
+    def _begin(self, shape: Shape) -> None:
+        self._shape, self._live = shape, self._input("slots 0", shape.rows)
+        tokens = self._input("tokens", shape.rows)
+        picks = self.sampler.ranked[:, 0, 0].index_select(0, (-1 - tokens).clamp(min=0))
+        self._tokens = tokens.where(tokens >= 0, picks.int())
+
+    def _keep_tokens(self) -> None:
+        self._live = self._input("outputs", self._shape.outputs)
+        if self._config.per_layer_size:  # No other model looks its tokens up again.
+            self._tokens = self._tokens.index_select(0, self._live.clamp(min=0))
+
+    def _finish(self, layer: int, rows: int) -> Tensor:
+        ffn, x = self.model.ffns[layer], self.hidden[:rows]
+        return ffn.finish(self.ops, x, x if ffn.adds_in_place else self.mixed[:rows])
+
     def _mix(self, h: Tensor, ffn: FeedForward, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """Rows are sorted by expert on the device. Padding goes last, to none."""
-        experts, (gate_up, down) = self._config.experts, self._stacks[ffn.layer]
+        experts, own = self._config.experts, self._experts[ffn.layer]
         topk_ids, order = topk_ids.where(self._live[:, None] >= 0, experts).flatten().sort()
         edges = torch.searchsorted(topk_ids, torch.arange(experts + 1, device=h.device)).int()
         self.mixed_rows += edges.diff()
-        inner = matmul.multiply_groups(h[order // self._config.top_k], gate_up, edges)
-        output = matmul.multiply_groups(self.swiglu(inner), down, edges, self._swiglu_rotates)
+
+        def biased(x: Tensor, bias: Tensor | None) -> Tensor:
+            return x if bias is None else x + bias[topk_ids.clamp(max=experts - 1)]
+
+        inner = matmul.multiply_groups(h[order // self._config.top_k], own.gate_up, edges)
+        inner = self.glu(biased(inner, own.gate_up_bias))
+        output = biased(
+            matmul.multiply_groups(inner, own.down, edges, self._glu_rotates), own.down_bias
+        )
         output = torch.empty_like(output).index_copy_(0, order, output)
         output = output.unflatten(0, topk_weights.shape)
         return (output * topk_weights[..., None]).sum(1).to(h.dtype)
+
+    def _stack_experts(self, experts: Sequence[Mlp], source: Source) -> _Experts:
+        def biases(weights: list[Weight | None]) -> Tensor | None:
+            given = [weight for weight in weights if weight]
+            return self._stacked_floats(given, source).flatten(1) if given else None
+
+        return _Experts(
+            self._stacked([mlp.gate_up for mlp in experts], source),
+            self._stacked([mlp.down for mlp in experts], source),
+            biases([mlp.gate_up_bias for mlp in experts]),
+            biases([mlp.down_bias for mlp in experts]),
+        )
 
     def _stacked(self, matrices: Sequence[Weight], source: Source) -> matmul.Stack:
         """Each matrix is then held as a view of the stack."""
@@ -144,6 +186,9 @@ class FixedStep(GpuOps):
             views = ([each[i] for each in run] for run in runs for i in range(len(run[0].words)))
             self._packed |= zip(matrices, views, strict=True)
             return runs
+        return self._stacked_floats(matrices, source)
+
+    def _stacked_floats(self, matrices: Sequence[Weight], source: Source) -> Tensor:
         for matrix in matrices:
             self._hold(matrix, source)
         stack = torch.stack([self._floats[matrix.parts] for matrix in matrices])

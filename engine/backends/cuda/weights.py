@@ -115,7 +115,7 @@ def try_formats(recipe: Recipe, ranks: int, like: Tensor) -> None:
     """Try a rank's share of the checkpoint's own formats, which the trial's small model lacks."""
     formats = {
         narrowed(segment.format, weight.columns_per_rank(ranks))
-        for weight in recipe.model.weights()
+        for weight in recipe.weights
         for segment in recipe.segments(weight)
     }
     for format in (format for format in formats if not format.is_rotated):

@@ -13,10 +13,9 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from ....checkpoint.files import Checkpoint, find
-from ....kvcache.device import DeviceCache
-from ...backends.base import Capacity, FfnInput, Groups, Logits, Outputs, Rows, Slice
+from ...backends.base import Capacity, FfnInput, FfnOutput, Groups, Logits, Outputs, Rows, Slice
 from ...backends.head import with_stored_head
-from ...backends.on_torch import tensor_backend, tensor_ffn_backend
+from ...backends.on_torch import device_caches, tensor_backend, tensor_ffn_backend
 from ...backends.storage import Storage
 from ...quantization.tensors import Tensors
 from .cache import Copy, GroupCache, Move
@@ -30,7 +29,7 @@ class LoadModel(Struct, tag=True):
     revision: str | None
     storage: Storage
     capacity: Capacity | None  # With none, it holds only the feed-forward `shards`.
-    blocks: int = 0
+    blocks: tuple[int, ...] = ()
     shards: tuple[int, int] = (0, 0)
 
 
@@ -39,7 +38,7 @@ class BackendCall(Struct, tag=True):
     slices: list[Slice] = []
     layer: int = 0
     groups: list[tuple[int, int]] = []
-    rows: bytes | None = None
+    rows: list[bytes] = []  # Those of `run_ffn`, or the arrays of an `FfnOutput`.
 
 
 class GroupBackend:
@@ -58,18 +57,17 @@ class GroupBackend:
             shards, device = range(*command.shards), str(group.device)
             self._own = tensor_ffn_backend(config, source, storage, shards, device, threads)
         else:
-            size, whole = storage.block_tokens, storage.kv_format(checkpoint.config)
-            own_size = size // storage.context_ranks
-            own = storage.kv_format(config)
-            cache = DeviceCache(own, command.blocks, own_size, group.device, storage.dtype)
-            self.cache = GroupCache(cache, whole, size, group)
+            caches = device_caches(config, storage, command.blocks, group.device)
+            group.caches = self.caches = [
+                GroupCache(number, caches[number], whole, storage.block_tokens, group)
+                for number, whole in enumerate(storage.kv_formats(checkpoint.config))
+            ]
             if storage.context_ranks > 1:
-                self._own = RingBackend(config, source, cache, capacity, threads, group)
+                self._own = RingBackend(config, source, caches, capacity, threads, group)
             else:
-                wrap = partial(TensorParallelOps, group=group)
-                self._own = tensor_backend(config, source, storage, cache, capacity, threads, wrap)
+                wrap = partial(TensorParallelOps, config=checkpoint.config, group=group)
+                self._own = tensor_backend(config, source, storage, caches, capacity, threads, wrap)
             self.samples_on_device: bool = self._own.samples_on_device
-            group.cache = self.cache
         with group.together():
             dist.barrier(group.steps.group)
         group.is_loading = False
@@ -89,29 +87,33 @@ class GroupBackend:
     def run(self, slices: Sequence[Slice]) -> Outputs:
         return self._command(BackendCall("run", list(slices)))
 
-    def attend_layer(self, slices: Sequence[Slice], layer: int, rows: Rows | None) -> FfnInput:
-        data = None if rows is None else rows.tobytes()
-        return self._command(BackendCall("attend_layer", list(slices), layer, rows=data))
+    def attend_layer(
+        self, slices: Sequence[Slice], layer: int, before: FfnOutput | None
+    ) -> FfnInput:
+        return self._command(BackendCall("attend_layer", list(slices), layer, rows=_sent(before)))
 
-    def finish(self, rows: Rows) -> Logits:
-        return self._command(BackendCall("finish", rows=rows.tobytes()))
+    def finish(self, slices: Sequence[Slice], last: FfnOutput) -> Logits:
+        return self._command(BackendCall("finish", list(slices), rows=_sent(last)))
 
     def run_ffn(self, layer: int, groups: Groups, rows: Rows) -> Rows:
-        return self._command(BackendCall("run_ffn", [], layer, list(groups), rows.tobytes()))
+        return self._command(BackendCall("run_ffn", [], layer, list(groups), [rows.tobytes()]))
 
     def obey(self, call: BackendCall) -> Any:
         if self._group.device.type == "cuda":
             torch.cuda.set_device(self._group.device)  # A setting of the calling thread.
-        rows = call.rows and np.frombuffer(call.rows, np.float32).reshape(-1, self._hidden_size)
+        rows = [
+            np.frombuffer(each, np.float32).reshape(-1, self._hidden_size) for each in call.rows
+        ]
         match call.method:
             case "run":
                 return self._own.run(call.slices)
             case "attend_layer":
-                return self._own.attend_layer(call.slices, call.layer, rows)
+                before = FfnOutput(*rows) if rows else None
+                return self._own.attend_layer(call.slices, call.layer, before)
             case "finish":
-                return self._own.finish(rows)
+                return self._own.finish(call.slices, FfnOutput(*rows))
             case "run_ffn":
-                output = self._own.run_ffn(call.layer, call.groups, rows)
+                output = self._own.run_ffn(call.layer, call.groups, *rows)
                 dist.all_reduce(torch.from_numpy(output), group=self._group.steps.group)
                 return output
 
@@ -121,19 +123,23 @@ class GroupBackend:
             return self.obey(call)
 
 
+def _sent(output: FfnOutput | None) -> list[bytes]:
+    return [rows.tobytes() for rows in output or () if rows is not None]
+
+
 def lead(
     group: Group,
     threads: int,
     checkpoint: Checkpoint,
     storage: Storage,
     capacity: Capacity | None = None,
-    blocks: int = 0,
+    blocks: Sequence[int] = (),
     shards: range = range(0),
 ) -> GroupBackend:
     """Load a model on every rank."""
     checkpoint.weight_files()  # Downloaded once, if the ranks share a folder.
     name, held = checkpoint.shared_name, (shards.start, shards.stop)
-    command = LoadModel(name, checkpoint.revision, storage, capacity, blocks, held)
+    command = LoadModel(name, checkpoint.revision, storage, capacity, tuple(blocks), held)
     with group.together():
         group.steps.tell(command)
     return GroupBackend(command, checkpoint, group, threads)
@@ -146,7 +152,7 @@ def follow(group: Group, threads: int) -> NoReturn:
     def move_kv() -> None:
         with group.together():
             while command := group.kv.listen(Copy | Move):
-                group.cache.obey(command)
+                group.caches[command.cache].obey(command)
 
     Thread(target=move_kv, name="kv", daemon=True).start()
     while True:
@@ -155,7 +161,7 @@ def follow(group: Group, threads: int) -> NoReturn:
             if isinstance(command, BackendCall):
                 backend.obey(command)
             else:
-                backend = group.cache = None
+                backend, group.caches = None, []
                 gc.collect()  # A back end and its operations refer to each other.
                 torch.cuda.empty_cache()
                 checkpoint = with_stored_head(find(command.name, command.revision))

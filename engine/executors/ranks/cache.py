@@ -16,11 +16,13 @@ from .tensor import shard_of
 
 
 class Copy(Struct, tag=True):
+    cache: int  # Which of the model's.
     source: int
     destination: int
 
 
 class Move(Struct, tag=True):
+    cache: int
     blocks: list[int]
     spans: list[tuple[int, int]]  # A region's layers, heads and tokens.
     inward: bool
@@ -30,22 +32,24 @@ class GroupCache:
     """A rank has some heads of every token, or all heads of some. Only the leader's is called."""
 
     def __init__(
-        self, own: DeviceCache, kv_format: KvFormat, block_tokens: int, group: Group
+        self, number: int, own: DeviceCache, kv_format: KvFormat, block_tokens: int, group: Group
     ) -> None:
         self.format, self.block_tokens = kv_format, block_tokens
-        self._own, self._group = own, group
+        self._number, self._own, self._group = number, own, group
         self._stride = block_tokens // own.block_tokens
 
     def copy(self, source: int, destination: int) -> None:
-        self._command(Copy(source, destination))
+        self._command(Copy(self._number, source, destination))
 
     def read(self, blocks: Sequence[int], region: Region) -> NDArray[Any]:
         portable = np.zeros(self.format.shape(region), self.format.storage)
-        self._command(Move(list(blocks), region.spans, inward=False), portable)
+        self._command(Move(self._number, list(blocks), region.spans, inward=False), portable)
         return portable
 
     def write(self, blocks: Sequence[int], region: Region, portable: NDArray[Any]) -> None:
-        self._command(Move(list(blocks), region.spans, inward=True), np.array(portable))
+        self._command(
+            Move(self._number, list(blocks), region.spans, inward=True), np.array(portable)
+        )
 
     def save(self, block: int, data: NDArray[np.uint8]) -> None:
         data[:] = self.read([block], self._block).view(np.uint8).ravel()
@@ -83,7 +87,7 @@ class GroupCache:
 
     def _command(self, command: Copy | Move, portable: NDArray[Any] | None = None) -> None:
         with self._group.kv.lock:
-            if self._group.cache is not self:  # A lower tier's thread can outlive its model.
+            if self not in self._group.caches:  # A lower tier's thread can outlive its model.
                 raise LookupError("the group has loaded another model")
             with self._group.together():
                 self._group.kv.tell(command)

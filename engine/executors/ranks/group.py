@@ -45,7 +45,7 @@ class Group:
         self.device = torch.device(device)
         self.is_loading = True  # A rank may then be silent for long.
         self.wants_to_stop = False  # Set on any rank, it reaches the leader as SIGUSR2.
-        self.cache: Any = None  # Of the model that is loaded. Only this one may use `kv`.
+        self.caches: list[Any] = []  # Of the model that is loaded. Only these may use `kv`.
         self._die = die
         self.steps, self.kv = Broadcast(), Broadcast()  # KV moves while a step runs.
         self.tensors: Any = self.steps.group

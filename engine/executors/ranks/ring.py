@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from ....checkpoint.config import ModelConfig
 from ....kvcache.device import DeviceCache
-from ...backends.attention import PagedAttention, slots_of
+from ...backends.attention import PagedAttention, Scoring, attend_unfused, slots_of
 from ...backends.base import MOST_SCORES, Capacity, Logits, Slice
 from ...backends.eager import to_host
 from ...backends.reference import TorchBackend
@@ -32,120 +32,146 @@ _Tile = tuple[slice, slice, Tensor]
 
 
 class RingBackend(TorchBackend):
-    """Its cache has blocks of this rank's tokens alone."""
+    """Its caches have blocks of this rank's tokens alone."""
 
     def __init__(
         self,
         config: ModelConfig,
         source: Source,
-        cache: DeviceCache,
+        caches: Sequence[DeviceCache],
         capacity: Capacity,
         threads: int,
         group: Group,
     ) -> None:
-        super().__init__(config, source, cache, capacity, threads)
+        super().__init__(config, source, caches, capacity, threads)
         self._group = group
-        self._whole = DeviceCache(
-            cache.format, SHORT_TOKENS, 1, cache.kv.device, cache.compute_dtype
-        )
+        self._wholes = [
+            DeviceCache(cache.format, SHORT_TOKENS, 1, cache.kv.device, cache.compute_dtype)
+            for cache in caches
+        ]
 
     def run(self, slices: Sequence[Slice]) -> Logits:
-        torch.set_num_threads(self.cores)
         if sum(part.end for part in slices) <= SHORT_TOKENS:
             return self._run_whole(slices)
-        self._step = RingAttention(self.cache, slices, self._group)
+        self._serve(RingAttention(self._config, self.caches, slices, self._group))
         return to_host(self.model.forward(self))
 
-    def keep_outputs(self, x: Tensor) -> Tensor:
+    def _kept(self, rows: Tensor) -> Tensor:
         if not isinstance(step := self._step, RingAttention):
-            return super().keep_outputs(x)
-        kept = x.new_zeros(step.all_outputs, x.shape[1])
-        kept[step.output_places] = x[step.outputs]
+            return super()._kept(rows)
+        kept = rows.new_zeros(step.all_outputs, *rows.shape[1:])
+        kept[step.output_places] = rows[step.outputs]
         return self._group.summed(kept) if len(kept) else kept
 
     def _run_whole(self, slices: Sequence[Slice]) -> Logits:
         """Every rank computes every row, and keeps the KV of its own."""
-        group, kv, whole = self._group, self.cache.kv, self._whole.kv
+        group, device = self._group, self._like.device
         moved: list[Slice] = []
-        places: list[tuple[Tensor, Tensor]] = []  # Of this rank's tokens: in `kv`, and in `whole`.
         for part in slices:
             first = sum(each.end for each in moved)
-            moved.append(replace(part, blocks=list(range(first, first + part.end))))
-            there = torch.tensor(moved[-1].blocks[group.rank :: group.size], dtype=torch.int64)
-            places.append((slots_of(self.cache, part.blocks, len(there)), there.to(kv.device)))
-        cached = [len(range(group.rank, part.start, group.size)) for part in slices]
+            table = list(range(first, first + part.end))
+            moved.append(replace(part, tables=[table] * len(self.caches)))
+
+        def pairs(is_new: bool) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+            """This rank's tokens: a cache and their slots in it, and the same for its whole."""
+            for part, whole in zip(slices, moved, strict=True):
+                own = whole.tables[0][group.rank :: group.size]
+                there = torch.tensor(own, dtype=torch.int64, device=device)
+                cached = len(range(group.rank, part.start, group.size))
+                wanted = slice(cached, None) if is_new else slice(cached)
+                for cache, its, table in zip(self.caches, self._wholes, part.tables, strict=False):
+                    yield cache.kv, slots_of(cache, table, len(own))[wanted], its.kv, there[wanted]
+
         if any(part.start for part in slices):
-            whole.zero_()
-            for (here, there), count in zip(places, cached, strict=True):
-                whole[:, :, there[:count]] = kv[:, :, here[:count]]
-            used = whole[:, :, : sum(part.end for part in slices)]
-            used.copy_(group.summed(used))
-        self._step = PagedAttention(self._whole, moved)
+            used = [whole.kv.zero_()[:, :, : sum(p.end for p in slices)] for whole in self._wholes]
+            for kv, here, whole, there in pairs(is_new=False):
+                whole[:, :, there] = kv[:, :, here]
+            for each in used:
+                each.copy_(group.summed(each))
+        self._serve(PagedAttention(self._config, self._wholes, moved))
         logits = self.model.forward(self)
-        for (here, there), count in zip(places, cached, strict=True):
-            kv[:, :, here[count:]] = whole[:, :, there[count:]]
+        for kv, here, whole, there in pairs(is_new=True):
+            kv[:, :, here] = whole[:, :, there]
         # Or the leader might ask for KV that is not yet there.
-        group.summed(self.cache.like.new_zeros(1)).cpu()
+        group.summed(self._like.new_zeros(1)).cpu()
         return to_host(logits)
 
 
 class RingAttention:
     """Serves one step, as `PagedAttention` does."""
 
-    def __init__(self, cache: DeviceCache, slices: Sequence[Slice], group: Group) -> None:
-        self._cache, self._slices, self._group = cache, slices, group
+    def __init__(
+        self,
+        config: ModelConfig,
+        caches: Sequence[DeviceCache],
+        slices: Sequence[Slice],
+        group: Group,
+    ) -> None:
+        self._config, self._caches, self._slices, self._group = config, caches, slices, group
         self._own: list[range] = []  # The positions that this rank computes, in each slice.
-        tokens, outputs, places, held, written = [], [], [], [], []
+        tokens, rope_rows, outputs, places = [], [], [], []
         self._masks: dict[tuple[int, int], list[_Tile]] = {}  # For every layer.
         self.all_outputs = 0
         for part in slices:
-            every = range(group.rank, part.end, group.size)
-            self._own.append(own := every[len(range(group.rank, part.start, group.size)) :])
-            held.append(slots_of(cache, part.blocks, len(every)))
-            written.append(held[-1][len(every) - len(own) :])
+            self._own.append(own := self._held_by(group.rank, part.start, part.end))
             for position in own:
                 if (place := position - (part.end - part.outputs)) >= 0:
                     outputs.append(len(tokens))
                     places.append(self.all_outputs + place)
                 tokens.append(part.tokens[position - part.start])
+                rope_rows.append(part.rope_row + position)
             self.all_outputs += part.outputs
-        self._held, self._written = torch.cat(held), torch.cat(written)
-        self.tokens, self.positions, self.outputs, self.output_places = (
-            torch.tensor(rows, dtype=torch.int64, device=cache.kv.device)
-            for rows in (tokens, [at for own in self._own for at in own], outputs, places)
+        positions = [at for own in self._own for at in own]
+        self.tokens, self._positions, self.rope_rows, self.outputs, self.output_places = (
+            torch.tensor(rows, dtype=torch.int64, device=caches[0].kv.device)
+            for rows in (tokens, positions, rope_rows, outputs, places)
         )
+        self._written = [self._slots(number, 1) for number in range(len(caches))]
+        self._seen = [self._slots(n, each.spec.window) for n, each in enumerate(config.kv_groups)]
 
-    def __call__(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        window: int,
-        scale: float | None,
-    ) -> Tensor:
-        if scale:  # `attend` divides the scores by the square root of the head size.
-            query = query * (scale * query.shape[-1] ** 0.5)
-        kv = self._cache.kv[:, layer]
-        kv[0, self._written], kv[1, self._written] = map(self._cache.encoded, (key, value))
+    def __call__(self, layer: int, query: Tensor, kv: Sequence[Tensor], scoring: Scoring) -> Tensor:
+        (number, place), window = self._config.kv_place(layer), self._config.kv_spec(layer).window
+        cache = self._caches[number]
+        for half, heads in zip(cache.kv[:, place], kv, strict=False):
+            half[self._written[number]] = cache.encoded(heads)
         mixed = torch.zeros(query.shape, device=query.device)
         weight = torch.full(query.shape[:2], _HIDDEN, device=query.device)  # Its logarithm.
-        for owner, visiting in self._round(kv.index_select(1, self._held)):
+        if scoring.sinks is not None:
+            weight[:] = scoring.sinks
+        seen_here = cache.kv[:, place].index_select(1, self._seen[number])
+        for owner, visiting in self._round(seen_here, window):
             if (owner, window) not in self._masks:
-                self._masks[owner, window] = list(self._tiles(owner, window))
+                self._masks[owner, window] = list(self._tiles(owner, window, bool(scoring.softcap)))
             for rows, seen, visible in self._masks[owner, window]:
-                keys, values = self._cache.decoded(visiting[:, seen])
-                part, its_weight = attend(query[rows], keys, values, visible)
+                keys, values = cache.decoded(visiting[:, seen])
+                part, its_weight = attend(query[rows], keys, values, visible, scoring)
                 share = torch.sigmoid(its_weight - weight[rows])
                 mixed[rows] = mixed[rows].lerp(part.float(), share[..., None])
                 weight[rows] = torch.logaddexp(weight[rows], its_weight)
         return mixed.to(query.dtype)
 
-    def _round(self, visiting: Tensor) -> Iterator[tuple[int, Tensor]]:
+    def _held_by(self, rank: int, first: int, end: int) -> range:
+        size = self._group.size
+        return range(first + (rank - first) % size, end, size)
+
+    def _visible(self, rank: int, part: Slice, window: int) -> range:
+        """The positions that a rank holds, of those that some row of the slice sees."""
+        return self._held_by(rank, max(0, part.start - window + 1) if window else 0, part.end)
+
+    def _slots(self, number: int, window: int) -> Tensor:
+        """Of this rank's visible tokens, in a group's cache. A window of 1 gives the new ones."""
+        cache, slots = self._caches[number], []
+        for part in self._slices:
+            own = self._visible(self._group.rank, part, window)
+            first = own.start // own.step
+            slots.append(slots_of(cache, part.tables[number], first + len(own))[first:])
+        return torch.cat(slots)
+
+    def _round(self, visiting: Tensor, window: int) -> Iterator[tuple[int, Tensor]]:
         """Each rank's KV in turn. The next is on its way while the caller works."""
         rank, size, ring = self._group.rank, self._group.size, self._group.tensors
         for hop in range(size - 1):
-            count = sum(len(range((rank - hop - 1) % size, p.end, size)) for p in self._slices)
+            count = sum(len(self._visible(rank - hop - 1, p, window)) for p in self._slices)
             following = visiting.new_empty(2, count, *visiting.shape[2:])
             moves = (dist.isend, visiting, rank + 1), (dist.irecv, following, rank - 1)
             operations = [
@@ -158,27 +184,34 @@ class RingAttention:
             visiting = following
         yield (rank + 1) % size, visiting
 
-    def _tiles(self, owner: int, window: int) -> Iterator[_Tile]:
+    def _tiles(self, owner: int, window: int, is_unfused: bool) -> Iterator[_Tile]:
         row = first = 0
+        copies = self._config.heads if is_unfused else 1  # In a fused kernel, heads share a bias.
         for part, own in zip(self._slices, self._own, strict=True):
-            theirs = range(owner, part.end, self._group.size)
-            if theirs:
-                seen = torch.arange(owner, part.end, theirs.step, device=self.tokens.device)
-                most = max(1, MOST_SCORES // len(theirs))  # All heads share a tile's bias.
+            if theirs := self._visible(owner, part, window):
+                seen = torch.arange(theirs.start, part.end, theirs.step, device=self.tokens.device)
+                most = max(1, MOST_SCORES // (copies * len(theirs)))
                 for start in range(row, row + len(own), most):
                     rows = slice(start, min(start + most, row + len(own)))
-                    positions = self.positions[rows, None]
+                    positions = self._positions[rows, None]
                     visible = (seen <= positions) & (seen > positions - (window or part.end))
                     yield rows, slice(first, first + len(theirs)), visible
             row, first = row + len(own), first + len(theirs)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scoring: Scoring
+) -> tuple[Tensor, Tensor]:
     """For [row][head][dim]: the result, and the logarithm of each row's and head's total weight.
 
     `visible` is [row][key]. A row that sees no key gets zeros, and a weight of `_HIDDEN`.
     torch's public function keeps the weight to itself, so this calls the fused kernels behind it.
     """
+    if scoring.softcap:
+        mixed, weight = attend_unfused(query, key, value, visible, scoring)
+        return mixed, weight.clamp(min=_HIDDEN)
+    if scoring.scale:  # The kernels divide the scores by the square root of the head size.
+        query = query * (scoring.scale * query.shape[-1] ** 0.5)
     rows, keys = visible.shape
     bias = query.new_full((rows, keys + -keys % _ALIGNMENT), -torch.inf)[:, :keys]
     bias.masked_fill_(visible, 0.0)

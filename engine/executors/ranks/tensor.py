@@ -15,7 +15,7 @@ from ...backends.eager import EagerOps
 from ...models import build_model
 from ...models.layers import FeedForward
 from ...models.ops import Ops, Weight
-from ...quantization.sharding import shard
+from ...quantization.sharding import shard, whole_weights
 from ...quantization.tensors import Tensors
 from .group import Group
 
@@ -31,9 +31,10 @@ class ShardedSource:
 
     def __init__(self, tensors: Tensors, config: ModelConfig, group: Group) -> None:
         self._tensors, self._group = tensors, group
-        own, whole = build_model(config.per_rank(group.size)), build_model(config)
-        self._whole = dict(zip(own.weights(), whole.weights(), strict=True))
-        self._shapes = {name: (rows, w.columns) for w in whole.weights() for name, rows in w.parts}
+        self._whole, model = whole_weights(config, group.size), build_model(config)
+        self._shapes = {name: (rows, w.columns) for w in model.weights() for name, rows in w.parts}
+        # These are added before the ranks' results are summed, so each rank adds a share.
+        self._summed = {mlp.down_bias for ffn in model.ffns for mlp in ffn.experts}
 
     def read(self, weight: Weight, dtype: torch.dtype | None) -> Tensor:
         whole, group = self._whole[weight], self._group
@@ -45,7 +46,8 @@ class ShardedSource:
             ).to(dtype=dtype)
             for (name, rows), (_, all_rows) in zip(weight.parts, whole.parts, strict=True)
         ]
-        return torch.cat(parts)  # Also a copy, so that the whole can leave memory.
+        own = torch.cat(parts)  # Also a copy, so that the whole can leave memory.
+        return own / group.size if whole in self._summed else own
 
     def slabs(self, weight: Weight) -> Iterator[Tensor | Quantized]:
         group = self._group
@@ -60,22 +62,34 @@ class ShardedSource:
 class TensorParallelOps:
     """Every rank has the same residual stream. The vocabulary's matrices are divided by columns."""
 
-    def __init__(self, own: Ops[Tensor], group: Group) -> None:
-        self._own, self._group = own, group
+    def __init__(self, own: Ops[Tensor], config: ModelConfig, group: Group) -> None:
+        self._own, self._group, self._whole = own, group, whole_weights(config, group.size)
         # These need nothing from other ranks.
-        self.norm, self.swiglu, self.scale = own.norm, own.swiglu, own.scale
-        self.attend, self.keep_outputs = own.attend, own.keep_outputs
+        self.norm, self.post_norm, self.glu, self.gated = (
+            own.norm,
+            own.post_norm,
+            own.glu,
+            own.gated,
+        )
+        self.add, self.add_bias, self.scale = own.add, own.add_bias, own.scale
+        self.attend, self.keep_outputs, self.softcap = own.attend, own.keep_outputs, own.softcap
 
-    def embed(self, table: Weight) -> Tensor:
-        return self._group.side_by_side(self._own.embed(table))
+    def embed(self, table: Weight, part: int = 0) -> Tensor:
+        own = self._own.embed(table, part)
+        return self._group.side_by_side(own) if table.is_vocabulary else own
 
     def linear(self, x: Tensor, matrix: Weight, add_to: Tensor | None = None) -> Tensor:
         if matrix.is_vocabulary:
             x = x.chunk(self._group.size, dim=1)[self._group.rank].contiguous()
             return self._group.summed(self._own.linear(x, matrix).float())
         product = self._own.linear(x, matrix)
-        return product if add_to is None else add_to + self._group.summed(product)
+        if matrix.columns < self._whole[matrix].columns:
+            product = self._group.summed(product)
+        return product if add_to is None else add_to + product
 
     def feed_forward(self, x: Tensor, ffn: FeedForward) -> Tensor:
         assert isinstance(self._own, EagerOps)
-        return x + self._group.summed(self._own.ffn_output(x, ffn))
+        if not ffn.experts:
+            return x
+        mixed = self._group.summed(self._own.ffn_output(x, ffn))
+        return x + mixed if ffn.adds_in_place else mixed

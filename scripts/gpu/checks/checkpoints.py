@@ -26,7 +26,7 @@ transformers.logging.disable_progress_bar()
 
 # While transformers builds a model, it changes torch's defaults for all threads.
 TRANSFORMERS_LOCK = Lock()
-NOT_NATIVE = "gemma2"
+NOT_NATIVE = "cohere2"
 
 _SHARDS, _WRITERS = 16, 4
 _QUERY_SCALE = 2  # Or attention would be so even that a wrong key or position changed little.
@@ -46,6 +46,11 @@ _GRANITE = {
 }
 # What sets a family apart. One that is not listed has transformers' defaults.
 _FAMILIES: dict[str, Json] = {
+    "gemma2": {"head_dim": 256, "sliding_window": 100, "attn_logit_softcapping": 2.0},
+    "gemma3_text": {"head_dim": 256, "sliding_window": 100, "sliding_window_pattern": 2},
+    "gemma4_text": {"head_dim": 256, "sliding_window": 100, "hidden_size_per_layer_input": 0},
+    "glm4_moe": {"n_routed_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256},
+    "gpt_oss": {"num_local_experts": 8, "sliding_window": 100},
     "granite": _GRANITE,
     "granitemoe": _GRANITE,
     "llama": {"rope_parameters": _LLAMA_3_ROPE},
@@ -54,7 +59,7 @@ _FAMILIES: dict[str, Json] = {
     "qwen2": {"num_attention_heads": 14},  # Seven to a KV head, as in Qwen2.5 7B.
     "qwen3_moe": {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256},
     "smollm3": {"no_rope_layer_interval": 2},
-    NOT_NATIVE: {"head_dim": 256, "sliding_window": 100, "attn_logit_softcapping": 2.0},
+    NOT_NATIVE: {"sliding_window": 100, "sliding_window_pattern": 2},
 }
 
 
@@ -118,7 +123,10 @@ class Checkpoints:
             self._write_shards(model, folder)
         else:  # transformers alone knows under which names a family stores its experts.
             tensors = {key: self._draw(model, key) for key, _ in model.named_parameters()}
-            model.load_state_dict(tensors, assign=True)
+            buffers = {
+                k: torch.ones(v.shape) for k, v in model.state_dict().items() if k not in tensors
+            }
+            model.load_state_dict(tensors | buffers, assign=True)
             with TRANSFORMERS_LOCK:
                 model.save_pretrained(folder)
 
@@ -146,8 +154,9 @@ class Checkpoints:
         seeded = torch.Generator(self._device).manual_seed(zlib.crc32(key.encode()))
         tensor = torch.randn(shape, generator=seeded, device=self._device, dtype=torch.bfloat16)
         tensor *= shape[-1] ** -0.5 if len(shape) > 1 else 0.2
-        if "norm" in key and not model.config.model_type.startswith("gemma"):  # It adds 1 itself.
+        kind = model.config.model_type
+        if "norm" in key and not kind.startswith(("gemma2", "gemma3")):  # Those add 1 themselves.
             tensor += 1
         if key.endswith(("q_proj.weight", "q_norm.weight")):
-            tensor *= _QUERY_SCALE
+            tensor *= 0.1 if kind == "gemma4_text" else _QUERY_SCALE  # It does not scale scores.
         return tensor.cpu()

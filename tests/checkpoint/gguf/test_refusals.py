@@ -18,7 +18,7 @@ FLOATS = np.ones(192, np.float32), Type.F32
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"general.architecture": "gemma3"}, "architecture 'gemma3'.*only for .*llama, qwen2"),
+        ({"general.architecture": "mamba"}, "architecture 'mamba'.*only for .*llama, .*qwen2"),
         ({"general.type": "adapter"}, "LoRA adapter"),
         ({"tokenizer.ggml.model": "t5"}, "the tokenizer 't5'"),
         ({"tokenizer.ggml.pre": "viking"}, "the pre-tokenizer 'viking'"),

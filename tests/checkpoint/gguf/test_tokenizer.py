@@ -209,5 +209,6 @@ def test_a_gguf_and_a_folder_with_one_vocabulary_draft_for_each_other(target, tm
     (padded.folder / "added_tokens.json").write_text('{"<tool>": 258}')
     extended = find(str(convert(padded, tmp_path / "b.gguf")))
     check_drafter(extended, padded)
+    check_drafter(extended, target)  # The target has no row for that token.
     with pytest.raises(CheckpointError, match="another vocabulary"):
-        check_drafter(extended, target)
+        check_drafter(extended, model)

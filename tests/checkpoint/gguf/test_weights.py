@@ -16,6 +16,7 @@ from fidelity import from_gguf
 from tiny_gguf import ROUNDED, convert
 from twinpool.checkpoint.families import FAMILIES
 from twinpool.checkpoint.files import find
+from twinpool.checkpoint.gguf.blocks import FLOAT_TYPES
 from twinpool.engine.quantization.packed_file import map_packed
 from twinpool.engine.quantization.packing import matrices
 from twinpool.engine.quantization.recipe import Recipe
@@ -46,6 +47,15 @@ MODELS = {
     "smollm3": {"family": "smollm3", "num_hidden_layers": 5},
     "granite": tiny.GRANITE,
     "granite experts": tiny.GRANITE | {"family": "granitemoe", "num_local_experts": 4},
+    "qwen3 dense layers": {"family": "qwen3_moe", "moe_intermediate_size": 64, "num_experts": 3}
+    | {"num_experts_per_tok": 2, "norm_topk_prob": True, "mlp_only_layers": [0]},
+    "gemma 2": tiny.GEMMA2,
+    "gemma 3": tiny.GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma 4": tiny.GEMMA4_SMALL,
+    "gemma 4 experts": tiny.GEMMA4_EXPERTS,
+    "glm": tiny.GLM,
+    "gpt-oss": tiny.GPT_OSS | rotary("yarn", truncate=False, **TRAINED),
+    "phi 4": tiny.PHI | tiny.long_rope(128) | {"sliding_window": 37},
 }
 
 
@@ -68,7 +78,7 @@ def test_each_type_keeps_its_values_in_the_reader_and_in_the_kernels(kind, tmp_p
         for rows in slice(None), slice(37, 101), slice(120, 9999):
             assert np.array_equal(as_floats(reader.read(name, rows)).float(), weight[rows]), name
     assert getattr(model.config.quantization, "name", None) == (
-        kind.name if "Q" in kind.name else None
+        None if kind in FLOAT_TYPES else kind.name
     )
 
     recipe = Recipe(model.config, "int8")

@@ -139,7 +139,7 @@ def test_any_rows_are_read_with_their_makers_values(kind):
 
 
 def test_the_kernels_hold_those_values_even_in_a_narrower_precision(kind, monkeypatch):
-    monkeypatch.setattr(tensors, "_SLAB_WEIGHTS", 4000)
+    monkeypatch.setattr(tensors, "SLAB_WEIGHTS", 4000)
     source, config = Tensors(kind.checkpoint), kind.checkpoint.config
     recipe = Recipe(config, "int4")
     for weight in recipe.holders(recipe.model.weights()):
@@ -165,7 +165,7 @@ def test_both_back_ends_give_the_logits_of_transformers_on_those_values(kind):
 
 
 def test_a_tensor_parallel_rank_reads_its_share_of_those_values(kind, monkeypatch):
-    monkeypatch.setattr(tensors, "_SLAB_WEIGHTS", 4000)
+    monkeypatch.setattr(tensors, "SLAB_WEIGHTS", 4000)
     rank, config = SimpleNamespace(rank=3, size=4), kind.checkpoint.config
     ours, floats = (ShardedSource(Tensors(c), config, rank) for c in (kind.checkpoint, kind.floats))
     for weight in build_model(config.per_rank(4)).weights():
@@ -221,7 +221,7 @@ def test_weights_are_packed_anew_once_their_config_is_corrected(original, tmp_pa
 
 
 def test_loading_unpacks_a_few_rows_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(tensors, "_SLAB_WEIGHTS", 1 << 14)
+    monkeypatch.setattr(tensors, "SLAB_WEIGHTS", 1 << 14)
     sizes = {"hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 1}
     method = gptq(is_projection, desc_act=True, sym=False)
     folder, _ = save_quantized(tiny.save_model(tmp_path / "large", **sizes), tmp_path, method)

@@ -66,8 +66,8 @@ def test_a_config_is_refused_before_any_weights_are_read(original, settings, nam
 def test_mlx_and_families_that_run_through_transformers_are_refused():
     with pytest.raises(CheckpointError, match="MLX"):
         config_of("model", {"model_type": "llama", "quantization": {"bits": 4, "group_size": 64}})
-    with pytest.raises(CheckpointError, match=r"AWQ weights.*'gemma2'.*through transformers"):
-        config_of("model", {"model_type": "gemma2", "quantization_config": AWQ})
+    with pytest.raises(CheckpointError, match=r"AWQ weights.*'cohere2'.*through transformers"):
+        config_of("model", {"model_type": "cohere2", "quantization_config": AWQ})
 
 
 def damaged(original, tmp_path, method, tensor, change):

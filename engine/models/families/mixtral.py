@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from ...checkpoint.config import ModelConfig
+from ....checkpoint.config import ModelConfig
+from ..layers import FeedForward, Mlp, Model
+from ..ops import ExpertRouter, Weight
 from . import llama
-from .layers import FeedForward, Mlp, Model
-from .ops import Weight
 
 
 def moe(config: ModelConfig, layer: int) -> FeedForward:
@@ -18,8 +18,9 @@ def moe(config: ModelConfig, layer: int) -> FeedForward:
         )
         for own in (f"{at}.experts.{number}" for number in range(config.experts))
     ]
-    gate = Weight("vector", ((f"{at}.gate.weight", config.experts),), hidden)
-    return replace(llama.feed_forward(config, layer), experts=experts, gate=gate)
+    dense = llama.feed_forward(config, layer)
+    router = ExpertRouter(dense.norm, llama.gate(config, f"{at}.gate.weight"))
+    return replace(dense, experts=experts, router=router)
 
 
 def build(config: ModelConfig) -> Model:

@@ -3,32 +3,40 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...checkpoint.config import ModelConfig
-from .layers import FeedForward, Mlp, Model, SelfAttention
-from .ops import Attention, Weight
+from ....checkpoint.config import ModelConfig
+from ..layers import FeedForward, Mlp, Model, SelfAttention
+from ..ops import Attention, Weight
 
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def embeddings(config: ModelConfig) -> Weight:
+    table = Weight.table(EMBEDDINGS, config.vocab_size, config.hidden_size)
+    return replace(table, is_vocabulary=True)
 
 
 def self_attention(
     config: ModelConfig, layer: int, bias: Weight | None = None, qk_norm: Weight | None = None
 ) -> SelfAttention:
     at, hidden, kv = f"model.layers.{layer}", config.hidden_size, config.kv_spec(layer)
-    queries, keys = config.heads * config.head_size, kv.heads * kv.head_size
+    queries, keys = config.heads * kv.head_size, kv.heads * kv.head_size
     return SelfAttention(
         norm=Weight.vector(hidden, f"{at}.input_layernorm.weight"),
         qkv=Weight.matrix(f"{at}.self_attn", hidden, q_proj=queries, k_proj=keys, v_proj=keys),
-        attention=Attention(
-            layer, kv.window, bias, qk_norm, layer not in config.nope_layers, config.attention_scale
-        ),
+        attention=Attention(layer, bias, qk_norm),
         output=Weight.matrix(f"{at}.self_attn", queries, o_proj=hidden),
     )
 
 
-def mlp(config: ModelConfig, at: str) -> Mlp:
-    hidden, intermediate = config.hidden_size, config.intermediate_size
-    gate_up = Weight.matrix(at, hidden, gate_proj=intermediate, up_proj=intermediate)
-    return Mlp(gate_up, Weight.matrix(at, intermediate, down_proj=hidden))
+def mlp(config: ModelConfig, at: str, size: int = 0) -> Mlp:
+    hidden, size = config.hidden_size, size or config.intermediate_size
+    gate_up = Weight.matrix(at, hidden, gate_proj=size, up_proj=size)
+    return Mlp(gate_up, Weight.matrix(at, size, down_proj=hidden))
+
+
+def gate(config: ModelConfig, name: str) -> Weight:
+    """Of a router."""
+    return Weight("vector", ((name, config.experts),), config.hidden_size)
 
 
 def feed_forward(config: ModelConfig, layer: int) -> FeedForward:
@@ -42,16 +50,15 @@ def build(
     attention: Callable[[ModelConfig, int], SelfAttention] = self_attention,
     ffn: Callable[[ModelConfig, int], FeedForward] = feed_forward,
 ) -> Model:
-    def vocabulary(name: str) -> Weight:
-        return Weight("matrix", ((name, config.vocab_size),), config.hidden_size, True)
-
-    embeddings = vocabulary(EMBEDDINGS)
+    table = embeddings(config)
+    head = table.parts if config.tied_head else ((HEAD, config.vocab_size),)
     return Model(
-        embeddings=replace(embeddings, use="table"),
+        embeddings=table,
         attentions=[attention(config, layer) for layer in range(config.layers)],
         ffns=[ffn(config, layer) for layer in range(config.layers)],
         norm=Weight.vector(config.hidden_size, "model.norm.weight"),
-        head=embeddings if config.tied_head else vocabulary(HEAD),
+        head=replace(table, use="matrix", parts=head),
         embedding_multiplier=config.embedding_multiplier,
         logits_multiplier=config.logits_multiplier,
+        logits_softcap=config.logits_softcap,
     )

@@ -1,0 +1,194 @@
+"""Where a GGUF keeps each of transformers' tensors, as llama.cpp's converter lays them out."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from gguf import GGML_QUANT_SIZES
+
+from ..config import ModelConfig, refusal
+from .header import TensorInfo, damaged
+
+EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
+
+# In these families' files, RoPE's pairs are neighbours in each head, and not its two halves.
+_INTERLEAVED = "granite", "granitemoe", "llama", "mistral", "mixtral", "smollm3"
+_GEMMA_NORMS = {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
+_RENAMED_NORM = {"post_attention_layernorm": "post_attention_norm"}
+_LAYER_NORMS = {
+    **dict.fromkeys(["gemma2", "gemma3_text", "gemma4_text"], _GEMMA_NORMS),
+    **dict.fromkeys(["glm4_moe", "gpt_oss"], _RENAMED_NORM),
+}
+_BRANCH_NORMS = {  # Of Gemma 4's MoE.
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+    "post_feedforward_layernorm_1": "post_ffw_norm_1",
+    "post_feedforward_layernorm_2": "post_ffw_norm_2",
+}
+_MIXTRAL_NAMES = {"gate": "w1", "down": "w2", "up": "w3"}
+
+
+@dataclass(frozen=True)
+class Place:
+    """Consecutive rows of a tensor, counting through all its axes but the last."""
+
+    tensor: str
+    shape: tuple[int, ...]
+    whole: tuple[int, ...] = ()  # The tensor's shape, if that is another.
+    first_row: int = 0
+    interleaved: int = 0  # If not zero, the size of the heads whose pairs are neighbours.
+
+
+_Named = Iterator[tuple[str, Place]]
+
+
+def places(name: str, config: ModelConfig, tensors: Mapping[str, TensorInfo]) -> dict[str, Place]:
+    """By transformers' names. The file must have just these, or it is another kind of model."""
+    found, unused = {}, {tensor for tensor in tensors if not _is_ignored(config, tensor)}
+    for key, place in _expected(config, tensors):
+        if place.tensor not in tensors:
+            raise damaged(name, f"it lacks the tensor {place.tensor}")
+        if (stored := tensors[place.tensor].shape) != (shape := place.whole or place.shape):
+            raise damaged(name, f"{place.tensor} is {list(stored)}, and not {list(shape)}")
+        if place.shape[-1] % GGML_QUANT_SIZES[tensors[place.tensor].type][0]:
+            raise refusal(name, f"blocks that run across the layers of {place.tensor}")
+        found[key] = place
+        unused.discard(place.tensor)
+    if unused:
+        raise refusal(name, f"the tensor {min(unused)!r:.80}")
+    return found
+
+
+def _is_ignored(config: ModelConfig, tensor: str) -> bool:
+    """RoPE's factors, GLM's layer for drafting, and what a layer with shared KV does not use."""
+    if not (match := re.match(r"blk\.(\d{1,4})\.(attn_[kv])?", tensor)):
+        return tensor.startswith("rope_")
+    is_drafting = config.family == "glm4_moe" and int(match[1]) >= config.layers
+    is_shared = int(match[1]) in range(config.layers - config.shared_kv_layers, config.layers)
+    return is_drafting or (is_shared and bool(match[2]))
+
+
+def _expected(config: ModelConfig, tensors: Mapping[str, TensorInfo]) -> _Named:
+    table, size = (config.vocab_size, config.hidden_size), config.per_layer_size
+    yield "model.embed_tokens.weight", Place(EMBEDDINGS, table)
+    yield "model.norm.weight", Place("output_norm.weight", (config.hidden_size,))
+    if not config.tied_head:
+        yield "lm_head.weight", Place(HEAD, table)
+    if size:
+        shapes = (
+            (config.vocab_size * config.layers, size),
+            (config.vocab_size, config.layers * size),
+        )
+        yield "model.embed_tokens_per_layer.weight", Place("per_layer_token_embd.weight", *shapes)
+        yield "model.per_layer_projection_norm.weight", Place("per_layer_proj_norm.weight", (size,))
+    for layer in range(config.layers):
+        parts = _norms(config), _attention(config, layer), _feed_forward(config, layer, tensors)
+        for key, place in (each for part in parts for each in part):
+            yield (
+                f"model.layers.{layer}.{key}",
+                replace(place, tensor=f"blk.{layer}.{place.tensor}"),
+            )
+        if size:
+            shapes = (size, config.hidden_size), (config.layers * size, config.hidden_size)
+            place = Place("per_layer_model_proj.weight", *shapes, first_row=layer * size)
+            yield f"model.layers.{layer}.per_layer_model_projection.weight", place
+
+
+def _norms(config: ModelConfig) -> _Named:
+    """With the rest of what Gemma 4 has around a layer's two branches."""
+    hidden, size = config.hidden_size, config.per_layer_size
+    names = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
+    names |= _LAYER_NORMS.get(config.family, {})
+    if config.family == "gemma4_text":
+        names |= _BRANCH_NORMS if config.experts > 1 else {}
+        yield "layer_scalar", Place("layer_output_scale.weight", (1,))
+    if size:
+        names["post_per_layer_input_norm"] = "post_norm"
+        yield "per_layer_input_gate.weight", Place("inp_gate.weight", (size, hidden))
+        yield "per_layer_projection.weight", Place("proj.weight", (hidden, size))
+    for ours, theirs in names.items():
+        yield f"{ours}.weight", Place(f"{theirs}.weight", (hidden,))
+
+
+def _attention(config: ModelConfig, layer: int) -> _Named:
+    hidden, kv, family = config.hidden_size, config.kv_spec(layer), config.family
+    rows = {"q": config.heads * kv.head_size}
+    if config.stores_kv(layer):
+        has_values = kv.window or not config.variant.keys_are_values
+        rows |= dict.fromkeys("kv" if has_values else "k", kv.heads * kv.head_size)
+    has_bias = family in ("qwen2", "gpt_oss") or config.variant.has_qkv_bias
+    has_norm = family.startswith(("qwen3", "gemma3", "gemma4")) or config.variant.has_qk_norm
+    first = 0
+    for x, count in rows.items():
+        interleaved = kv.head_size * (x != "v" and family in _INTERLEAVED)
+        place = Place(f"attn_{x}.weight", (count, hidden), interleaved=interleaved)
+        if family == "phi3":
+            place = Place("attn_qkv.weight", place.shape, (sum(rows.values()), hidden), first)
+        yield f"self_attn.{x}_proj.weight", place
+        if has_bias:
+            yield f"self_attn.{x}_proj.bias", Place(f"attn_{x}.bias", (count,))
+        if has_norm and x != "v":
+            yield f"self_attn.{x}_norm.weight", Place(f"attn_{x}_norm.weight", (kv.head_size,))
+        first += count
+    yield "self_attn.o_proj.weight", Place("attn_output.weight", (hidden, rows["q"]))
+    if family == "gpt_oss":
+        yield "self_attn.o_proj.bias", Place("attn_output.bias", (hidden,))
+        yield "self_attn.sinks", Place("attn_sinks.weight", (config.heads,))
+
+
+def _feed_forward(config: ModelConfig, layer: int, tensors: Mapping[str, TensorInfo]) -> _Named:
+    shared = config.shared_sizes[layer] if config.shared_sizes else 0
+    if is_routed := config.experts > 1 and layer not in config.dense_layers:
+        yield from _router(config)
+        yield from _experts(config, f"blk.{layer}.ffn_gate_up_exps.weight" in tensors)
+    if shared or not is_routed:
+        is_shexp = is_routed and config.family == "glm4_moe"
+        at, suffix = ("mlp.shared_experts", "_shexp") if is_shexp else ("mlp", "")
+        for matrix, shape in _shapes(config, shared or config.expert_size(layer)).items():
+            place = Place(f"ffn_{matrix}{suffix}.weight", shape)
+            if config.family == "phi3" and matrix != "down":
+                whole, first = (2 * shape[0], shape[1]), shape[0] * (matrix == "up")
+                place = Place("ffn_up.weight", shape, whole, first)
+            yield f"{at}.{matrix}_proj.weight", place
+
+
+def _router(config: ModelConfig) -> _Named:
+    gate, each = (config.experts, config.hidden_size), (config.experts,)
+    name = {"gpt_oss": "mlp.router", "gemma4_text": "router.proj"}.get(config.family)
+    yield f"{name or f'{_moe_module(config)}gate'}.weight", Place("ffn_gate_inp.weight", gate)
+    if config.family == "gpt_oss":
+        yield "mlp.router.bias", Place("ffn_gate_inp.bias", each)
+    if config.family == "glm4_moe":
+        yield "mlp.gate.e_score_correction_bias", Place("exp_probs_b.bias", each)
+    if config.family == "gemma4_text":
+        yield "router.scale", Place("ffn_gate_inp.scale", (config.hidden_size,))
+        yield "router.per_expert_scale", Place("ffn_down_exps.scale", each)
+
+
+def _experts(config: ModelConfig, is_fused: bool) -> _Named:
+    """A layer's are stacked in a tensor for each matrix."""
+    module = _moe_module(config)
+    for matrix, (rows, columns) in _shapes(config, config.intermediate_size).items():
+        own = _MIXTRAL_NAMES[matrix] if module == "block_sparse_moe." else f"{matrix}_proj"
+        stack, height, first = f"ffn_{matrix}_exps", rows, 0
+        if is_fused and matrix != "down":
+            stack, height, first = "ffn_gate_up_exps", 2 * rows, rows * (matrix == "up")
+        for expert in range(config.experts):
+            at, whole = f"{module}experts.{expert}.{own}", (config.experts, height, columns)
+            first_row = expert * height + first
+            yield f"{at}.weight", Place(f"{stack}.weight", (rows, columns), whole, first_row)
+            if config.family == "gpt_oss":
+                yield f"{at}.bias", Place(f"{stack}.bias", (rows,), whole[:2], expert)
+
+
+def _moe_module(config: ModelConfig) -> str:
+    own = {"gemma4_text": "", "granitemoe": "block_sparse_moe.", "mixtral": "block_sparse_moe."}
+    return own.get(config.family, "mlp.")
+
+
+def _shapes(config: ModelConfig, size: int) -> dict[str, tuple[int, int]]:
+    hidden = config.hidden_size
+    return {"gate": (size, hidden), "up": (size, hidden), "down": (hidden, size)}

@@ -1,0 +1,1 @@
+"""Any other attention model: transformers' own modules, with our attention and products in them."""

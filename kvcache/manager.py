@@ -1,0 +1,204 @@
+"""A sequence's blocks, in a pool for each group of layers that cache alike.
+
+A group with a sliding window holds only the blocks that the sequence's next steps can see. Those
+that it leaves behind stay in the prefix cache until they are evicted. A prefix is a hit if the full
+groups have all of it, and the others the window at its end.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from .blocks import Blocks
+from .prefix import SPAN, BlockKey, blocks_for, first_seen, in_window
+
+Counts = list[int]  # Of blocks, in each pool.
+
+
+def window_blocks(window: int, step_tokens: int, block_tokens: int) -> int:
+    """The most that a sequence holds in a group with this window."""
+    return blocks_for(window + step_tokens, block_tokens) + 1
+
+
+@dataclass
+class BlockTable:
+    blocks: list[int]  # By position. Those before `first` are not held, and may be any blocks.
+    first: int = 0
+    start: int = 0  # The first token that it has, or is to be given, KV for.
+
+    @property
+    def held(self) -> list[int]:
+        return self.blocks[self.first :]
+
+
+@dataclass(frozen=True)
+class Match:
+    """A cached prefix. The last block is only partly of use, unless `length` fills it."""
+
+    tables: list[list[int]]  # For each pool, by position.
+    length: int
+
+
+class KvManager:
+    """A sequence's `position` is where it will go on from, which is what its windows end at."""
+
+    def __init__(
+        self, pools: list[Blocks], step_tokens: int, copies: Sequence[Callable[[int, int], None]]
+    ) -> None:
+        """`step_tokens` is the most that a step adds. `copies` copy one block's KV to another."""
+        self.pools, self.size = pools, pools[0].size
+        self.has_windows = any(pool.window for pool in pools)
+        self._step_tokens, self._copies = step_tokens, copies
+
+    @property
+    def in_use(self) -> int:
+        return sum(pool.in_use for pool in self.pools)
+
+    @property
+    def windows_are_full(self) -> bool:
+        """Whether a pool with a window lacks the blocks for one more."""
+        windowed = (pool for pool in self.pools if pool.window)
+        return any(pool.free < min(pool.total, pool.needed_for(pool.window)) for pool in windowed)
+
+    def growth(self, sequences: int) -> Counts:
+        """The most that so many running sequences take for one step."""
+        prompt = blocks_for(self._step_tokens, self.size) * bool(sequences)
+        return [sequences + prompt * bool(pool.window) for pool in self.pools]
+
+    def report(self) -> tuple[list[bytes], list[bytes]]:
+        """As `KvEvents.report`, of all pools."""
+        gained, lost = [], []
+        for pool in self.pools:
+            for all_of, own in zip((gained, lost), pool.index.events.report(), strict=True):
+                all_of += map(in_window, own) if pool.window else own
+        return gained, lost
+
+    def match(
+        self, hashes: list[bytes], tokens: Sequence[int], most: int, position: int | None = None
+    ) -> Match:
+        """The longest prefix, up to `most`, that will do to go on from its end or `position`."""
+        tables: list[list[int]] = []
+        for pool in self.pools:  # A shorter prefix suits the full group, which comes first, too.
+            blocks, first = [], None
+            while (start := first_seen(position or most, pool.window)) < most:
+                if first == (first := start // self.size):
+                    break
+                blocks, most = pool.index.match(hashes, tokens, first, most)
+            tables.append([0] * (first or 0) + blocks)
+        return Match(tables, most)
+
+    def needed(self, match: Match | None, position: int, length: int) -> Counts:
+        """The free blocks that `start` would take, for a sequence of this length."""
+        counts = [len(self._span(pool, position, length)) for pool in self.pools]
+        if match:
+            for number, pool in enumerate(self.pools):
+                counts[number] -= sum(map(pool.is_held, self._shared(number, match, position)))
+        return counts
+
+    def start(self, match: Match, position: int, length: int) -> list[BlockTable]:
+        """They share the whole blocks of `match`, and have a copy of the partial one."""
+        tables: list[BlockTable] = []
+        for number, pool in enumerate(self.pools):
+            span, start = self._span(pool, position, length), first_seen(position, pool.window)
+            shared = pool.share(self._shared(number, match, position))
+            own = pool.take(len(span) - len(shared))
+            if (is_continued := start < match.length) and match.length % self.size:
+                self._copies[number](match.tables[number][match.length // self.size], own[0])
+            first_token = span.start * self.size if is_continued else start
+            tables.append(BlockTable([0] * span.start + shared + own, span.start, first_token))
+        return tables
+
+    def slide(self, tables: list[BlockTable], position: int) -> None:
+        """Release the blocks that lie behind the windows."""
+        for pool, table in zip(self.pools, tables, strict=True):
+            if (
+                pool.window
+                and (first := first_seen(position, pool.window) // self.size) > table.first
+            ):
+                for block in table.blocks[table.first : first]:  # The oldest is evicted first.
+                    pool.release([block])
+                table.blocks += [0] * (first - len(table.blocks))
+                table.first, table.start = first, max(table.start, first * self.size)
+
+    def lacking(self, tables: list[BlockTable], position: int, length: int) -> Counts:
+        """What it takes to go on from `position`, for a sequence of this length."""
+        return [
+            self._span(pool, position, length).stop - len(table.blocks)
+            for pool, table in zip(self.pools, tables, strict=True)
+        ]
+
+    def has_free(self, counts: Counts) -> bool:
+        return all(count <= pool.free for pool, count in zip(self.pools, counts, strict=True))
+
+    def grow(self, tables: list[BlockTable], counts: Counts) -> None:
+        for pool, table, count in zip(self.pools, tables, counts, strict=True):
+            if count > 0:
+                table.blocks += pool.take(count)
+
+    def reach(self, tables: list[BlockTable]) -> int:
+        """The length that they would hold with every free block."""
+        pairs = zip(self.pools, tables, strict=True)
+        return self.size * min(len(table.blocks) + pool.free for pool, table in pairs)
+
+    def skip(self, tables: list[BlockTable], computed: int, position: int, length: int) -> bool:
+        """Move the windows on, to take KV from `computed` up to `position`, if there is room."""
+        if not self.covers(tables, position):  # They have gone past it.
+            return False
+        for pool, table in zip(self.pools, tables, strict=True):
+            span = self._span(pool, position, length)
+            freed = pool.freed_by(table.blocks[table.first : span.start])
+            if span.stop - max(span.start, len(table.blocks)) > pool.free + freed:
+                return False
+        self.slide(tables, position)
+        self.grow(tables, self.lacking(tables, position, length))
+        for pool, table in zip(self.pools, tables, strict=True):
+            if (start := first_seen(position, pool.window)) > computed:
+                table.start = start
+        return True
+
+    def covers(self, tables: list[BlockTable], position: int) -> bool:
+        """False after a skip to a later position."""
+        pairs = zip(self.pools, tables, strict=True)
+        return all(table.start <= first_seen(position, pool.window) for pool, table in pairs)
+
+    def publish(
+        self, tables: list[BlockTable], hashes: list[bytes], tokens: list[int], new: range
+    ) -> None:
+        """Let others find the blocks that have the KV of these tokens."""
+        size = self.size
+        for first in range(new.start // size * size, new.stop, size):
+            own, at = tuple(tokens[first : min(new.stop, first + size)]), first // SPAN
+            ended = tuple(hashes[at + 1 : at + 1 + size // SPAN]) if len(own) == size else ()
+            for pool, table in zip(self.pools, tables, strict=True):
+                if first >= table.start:
+                    pool.index.put(table.blocks[first // size], BlockKey(hashes[at], own, ended))
+
+    def lend(self, match: Match, first_token: int, in_hand: int) -> list[BlockTable] | None:
+        """Hold what another worker lacks of a match, if that leaves `in_hand` blocks free."""
+        tables: list[BlockTable] = []
+        for pool, blocks in zip(self.pools, match.tables, strict=True):
+            start = max(first_token, first_seen(match.length, pool.window))
+            table = BlockTable(blocks[: pool.needed_for(match.length)], start // self.size, start)
+            if sum(not pool.is_held(block) for block in table.held) > pool.free - in_hand:
+                return None
+            tables.append(table)
+        for pool, table in zip(self.pools, tables, strict=True):
+            pool.share(table.held)
+        return tables
+
+    def release(self, tables: list[BlockTable]) -> None:
+        for pool, table in zip(self.pools, tables, strict=False):
+            pool.release(table.held)
+
+    def _span(self, pool: Blocks, position: int, length: int) -> range:
+        """The places in a table that are held. A window takes all that it will need at once."""
+        end = blocks_for(length, self.size)
+        if not pool.window:
+            return range(end)
+        first = first_seen(position, pool.window) // self.size
+        most = window_blocks(pool.window, self._step_tokens, self.size)
+        return range(first, min(end, first + most))
+
+    def _shared(self, number: int, match: Match, position: int) -> list[int]:
+        start = first_seen(position, self.pools[number].window)
+        whole = match.tables[number][start // self.size : match.length // self.size]
+        return whole if start < match.length else []
