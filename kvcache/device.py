@@ -29,8 +29,7 @@ class DeviceCache:
         self.like = torch.empty(0, dtype=getattr(torch, self.compute_dtype), device=device)
         slots, width = blocks * block_tokens, kv_format.head_bytes // held.itemsize
         shape = 2, kv_format.layers, slots, kv_format.heads, width
-        self.kv = torch.zeros(shape, dtype=held, device=device)
-        self.keys, self.values = self.kv  # Each is [layer][slot][head][dim].
+        self.kv = torch.zeros(shape, dtype=held, device=device)  # Keys, then values.
         on_gpu = device.type == "cuda" and torch.cuda.is_available()
         self._side = torch.cuda.Stream(device) if on_gpu else None
 

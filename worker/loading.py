@@ -259,6 +259,8 @@ def _storages(
     precision = settings.precision or deployment.precision
     kv = settings.kv_precision or deployment.kv_precision
     target = storage_for(checkpoints["target"], processor, precision, settings.block_tokens, kv)
+    if target.kernels == "portable":
+        log.warning("This CPU has no tuned kernels, so this worker will be slow.")
     if not (drafter := checkpoints.get("drafter")):
         return {"target": target}
     unable = target.is_quantized and quantization_obstacle(drafter.config, processor.device)

@@ -107,8 +107,6 @@ def run_worker(
         """Across any loss of the router, until it wants other weights loaded."""
         busy.fill(True)
         loaded = load(pool, welcome, budget, processor, settings.loading)
-        if loaded.info.kernels == "portable":
-            log.warning("This CPU has no tuned kernels; the %s pool will be slow.", pool.name)
         if group and loaded.info.ranks == 1:
             log.warning("This worker holds only the drafter, so all its ranks but one are idle.")
             group.is_loading = False

@@ -8,14 +8,13 @@ import numpy as np
 import torch
 
 from ...checkpoint.config import ModelConfig
+from ...kvcache.device import DeviceCache
 from ...kvcache.prefix import blocks_for
 from ..models.ops import Weight
 from ..quantization.recipe import NARROW_HIDDEN_SIZE
 from ..quantization.source import Source
 from .base import Backend, Capacity, Sampled, SamplingParams, Slice
-from .on_torch import device_caches
 from .reference import TorchBackend
-from .storage import Storage
 
 CAPACITY = Capacity(rows=320, outputs=40, context=320)
 
@@ -91,9 +90,11 @@ def disagreement(
     backend: Backend, config: ModelConfig, source: Source, device: torch.device, precision: str
 ) -> float:
     """The worst row's relative error, for a back end that holds `config` with these weights."""
-    storage = Storage("torch", "float32", backend.caches[0].block_tokens)
-    counts = blocks_needed(config, storage.block_tokens)
-    caches = device_caches(config, storage, counts, device)
+    counts = blocks_needed(config, size := backend.caches[0].block_tokens)
+    caches = [
+        DeviceCache(replace(cache.format, dtype="float32"), count, size, device)
+        for cache, count in zip(backend.caches, counts, strict=True)
+    ]
     reference = TorchBackend(config, source, caches, CAPACITY, 1)
     tokens = np.random.default_rng(0).integers(config.vocab_size, size=(3, CAPACITY.context))
     starts, errors = [0, 0, 0], []

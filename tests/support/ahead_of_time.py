@@ -3,6 +3,7 @@
 python tests/support/ahead_of_time.py [--all] CAPABILITY ...
 
 Each card compiles a few of the pairs of a weight format and a kernel, or with --all, every pair.
+Without --all, only the card with the least shared memory compiles `OTHER_HEADS`.
 """
 
 import re
@@ -21,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from twinpool.checkpoint.config import ModelConfig
+from twinpool.checkpoint.config import Glu, KvSpec, ModelConfig
 from twinpool.engine.backends.base import Capacity
 from twinpool.engine.backends.cuda import weights
 from twinpool.engine.backends.cuda.inputs import Shape
@@ -35,6 +36,10 @@ from weight_formats import OURS, STORED
 
 DENSE = ModelConfig(1, 4096, 14336, 32, 8, 128, 128256, 1024, 1e-6, 1e6, family="qwen2")
 EXPERTS = replace(DENSE, family="qwen3_moe", intermediate_size=768, experts=2, top_k=2)
+WINDOWED = replace(DENSE, layers=2, windows=(128, 0))
+GEMMA = replace(WINDOWED, family="gemma4_text", heads=8, kv_heads=4, head_size=256)
+GEMMA = replace(GEMMA, global_kv=KvSpec(2, 512, 0), glu=Glu(1.596, 0.0714), logits_softcap=30)
+SINKS = replace(WINDOWED, family="gpt_oss", head_size=64, experts=2, glu=Glu(1.702, 0, 7, 1))
 ONE, SOME, PROMPT = Shape(1, 1, False), Shape(64, 64, False), Shape(512, 1, True)
 STEPS = [
     (DENSE, Storage("cuda", "int4"), [ONE, SOME, PROMPT]),
@@ -43,6 +48,7 @@ STEPS = [
     (DENSE, Storage("cuda", "float32"), [PROMPT]),
     (DENSE, Storage("cuda", "int4", kv_precision="int8"), [PROMPT]),
 ]
+OTHER_HEADS = [(each, Storage("cuda", "bfloat16"), [ONE, PROMPT]) for each in (GEMMA, SINKS)]
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}
 CARD = torch.device("meta")  # A CPU build of torch cannot slice a fake CUDA tensor.
 
@@ -83,9 +89,9 @@ def recording(capability, made):
         yield
 
 
-def run_steps():
+def run_steps(steps):
     """A fake tensor raises if it is read back, or meets a tensor of another device."""
-    for config, storage, shapes in STEPS:
+    for config, storage, shapes in steps:
         with FakeTensorMode(allow_non_fake_inputs=True), patch.object(weights, "_fill"):
             caches = device_caches(config, replace(storage, block_tokens=64), [16, 16], CARD)
             step = FixedStep(config, Empty(), caches, Capacity(512, 64, 1024), storage.precision)
@@ -113,7 +119,8 @@ def uses_of(format):
 def launches(capability, has_all):
     made = {}
     with recording(capability, made):
-        run_steps()
+        has_least = SHARED_BYTES[capability] == min(SHARED_BYTES.values())
+        run_steps(STEPS + OTHER_HEADS * (has_all or has_least))
         uses = [use for format in (STORED | OURS).values() for use in uses_of(format)]
         first = 7 * list(SHARED_BYTES).index(capability)
         for use in uses if has_all else uses[first::30]:

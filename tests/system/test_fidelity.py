@@ -64,7 +64,7 @@ def test_gpt2_with_distilgpt2_drafting_gives_the_text_of_transformers_on_every_p
     output = AutoModelForCausalLM.from_pretrained(name).generate(**inputs, max_new_tokens=24)
     options = "--draft-model", "distilbert/distilgpt2", "--draft-tokens", 2, "--max-context", 128
     find_in_process("distilbert/distilgpt2")  # The server then asks transformers only about gpt2.
-    with serving(name, *options) as server:
+    with serving(name, "--precision", "float32", *options) as server:
         for path in "split", "draft", "local":
             reply = server.complete(prompt, path, temperature=0, max_tokens=24)
             assert prompt + reply.choices[0].text == tokenizer.decode(output[0])

@@ -129,6 +129,14 @@ def test_options_come_from_the_environment_and_the_key_guards_the_api(target):
         assert "secret" not in server.process.output()
 
 
+def test_model_impl_runs_a_native_family_in_transformers(target, find_in_process):
+    find_in_process(target.name, in_transformers=True)  # So the server need not ask transformers.
+    with serving(target.name, "--model-impl", "transformers") as server:
+        worker = server.worker("decode")
+        assert worker["precision"] == "int8" and "transformers" in worker["kernels"]
+        assert server.complete("Hi", max_tokens=3).usage.completion_tokens == 3
+
+
 def test_it_serves_without_the_calls_that_only_linux_has(target, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import mmap, os, psutil\n"

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import json
 import textwrap
 from pydoc_data.topics import topics
 
@@ -11,7 +12,7 @@ from gguf import TokenType
 from huggingface_hub import hf_hub_download
 from served import Served
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import Qwen2Tokenizer
+from transformers import GemmaTokenizer, Qwen2Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 import tiny
@@ -41,6 +42,10 @@ TEKKEN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# OpenAI's o200k keeps a contraction with its word, and takes up to three digits.
+O200K = TEKKEN.replace("{M}]+|", "{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|").replace(
+    r"{M}]*|\p{N}", r"{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}"
+)
 
 
 def ours(fields):
@@ -60,14 +65,14 @@ def trained():
     return tokenizer.to_str()
 
 
-@pytest.mark.parametrize("pre", ["llama-bpe", "tekken", "qwen2"])
+@pytest.mark.parametrize("pre", ["llama-bpe", "glm4", "gpt-4o", "tekken", "qwen2"])
 def test_each_kind_divides_words_as_its_makers_do(trained, pre):
     original = Tokenizer.from_str(trained)
     if pre == "qwen2":
         makers = Qwen2Tokenizer().backend_tokenizer
         original.normalizer, original.pre_tokenizer = makers.normalizer, makers.pre_tokenizer
     else:
-        words = Regex(TEKKEN if pre == "tekken" else TikTokenConverter().pattern)
+        words = Regex({"tekken": TEKKEN, "gpt-4o": O200K}.get(pre, TikTokenConverter().pattern))
         steps = [pre_tokenizers.Split(words, "isolated"), original.pre_tokenizer]
         original.pre_tokenizer, original.model.ignore_merges = pre_tokenizers.Sequence(steps), True
     built = ours(tokenizer_fields(original, pre)).build()
@@ -126,6 +131,25 @@ def test_sentencepiece_gives_the_ids_of_its_library(pieces):
     assert bare.encode(" the").ids == original.encode("the", add_bos=True)
 
 
+def test_gemma4s_listed_merges_give_the_ids_of_transformers(pieces):
+    _, fields = pieces
+    model = json.loads(ours(fields).build().to_str())["model"]
+    merges = [tuple(pair) for pair in reversed(model["merges"])]  # Not in the scores' order.
+    original = GemmaTokenizer(model["vocab"], merges, bos_token="<s>", eos_token="</s>")
+    gemma = {"model": "gemma4", "merges": [" ".join(pair) for pair in merges]}
+    gemma |= {"add_space_prefix": False, "add_bos_token": False}
+    built = ours(fields | {f"tokenizer.ggml.{key}": value for key, value in gemma.items()}).build()
+    for text in TEXTS:
+        assert built.encode(text).ids == [1, *original.encode(text, add_special_tokens=False)]
+
+
+def test_phis_markers_take_the_spaces_after_them(pieces):
+    _, fields = pieces
+    phi = ours(fields | {"general.architecture": "phi3"}).build()
+    assert phi.encode("</s>\nHi").ids == phi.encode("</s>Hi").ids
+    assert phi.encode("<s>\nHi").ids != phi.encode("<s>Hi").ids
+
+
 def test_a_grammar_knows_the_bytes_of_sentencepieces_tokens(pieces, tmp_path):
     original, fields = pieces
     folder = tiny.save_model(tmp_path, vocab_size=len(original))
@@ -167,6 +191,14 @@ def test_end_tokens_are_those_that_the_file_gives_and_those_known_by_name():
     assert {id: token.content for id, token in added.items() if not token.special} == {
         263: "<think>"
     }
+
+
+@pytest.mark.parametrize(
+    ("markers", "ends"),
+    [(["</s>"], {tiny.END, 258}), (["</s>", "<eos>"], {tiny.END, 259}), (["<|call|>"], {258})],
+)
+def test_a_known_end_is_none_beside_one_that_overrules_it(markers, ends):
+    assert ours(tokenizer_fields(tiny.byte_tokenizer(markers))).end_tokens() == ends
 
 
 def test_templates_and_sampling_defaults_come_from_the_file(target, tmp_path):

@@ -12,6 +12,8 @@ FAMILIES = {
     "mixtral": {"family": "mixtral", "num_local_experts": 3, "num_experts_per_tok": 3},
     "qwen3 experts": {"family": "qwen3_moe", "moe_intermediate_size": 64, "num_experts": 8}
     | {"num_experts_per_tok": 8},
+    "phi": tiny.PHI,  # It fuses the projections that share an input.
+    "gemma": tiny.GEMMA3,
     "narrow": {"hidden_size": 100, "intermediate_size": 144},
 }
 

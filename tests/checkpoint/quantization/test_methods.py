@@ -164,6 +164,15 @@ def test_both_back_ends_give_the_logits_of_transformers_on_those_values(kind):
     assert np.array_equal(ours, tiny.logits_in_chunks(cpu, TOKENS, 1))
 
 
+@pytest.mark.parametrize("method", [awq(), gptq(desc_act=True)], ids=["awq", "gptq"])
+@pytest.mark.parametrize("family", ["phi", "gemma"])
+def test_so_do_families_whose_tensors_are_rearranged(original, tmp_path, family, method):
+    ours, floats = (find(str(f)) for f in save_quantized(original(family), tmp_path, method))
+    expected = tiny.expected_logits(floats, TOKENS)
+    logits = tiny.logits_in_chunks(tiny.backend(ours), TOKENS, 37)
+    assert np.linalg.norm(logits - expected) < 0.06 * np.linalg.norm(expected)
+
+
 def test_a_tensor_parallel_rank_reads_its_share_of_those_values(kind, monkeypatch):
     monkeypatch.setattr(tensors, "SLAB_WEIGHTS", 4000)
     rank, config = SimpleNamespace(rank=3, size=4), kind.checkpoint.config
