@@ -186,9 +186,10 @@ class Recorder(RowRecorder):
         program = self._program
         if mixed is None:
             program.clear(mixed := self.floats(h.shape[1]))
-        for number, expert in enumerate(ffn.experts):
-            program.gather(h, self.topk_ids, number, its_rows := self.floats(h.shape[1]))
-            program.scatter(output := expert.forward(self, its_rows), self.topk_weights, mixed)
+        for expert in ffn.experts:
+            program.begin_expert(its_rows := self.floats(h.shape[1]))
+            program.end_expert(output := expert.forward(self, its_rows))
             self.used_up(output)
+        program.mix(h, self.topk_ids, self.topk_weights, mixed)
         self.used_up(h)
         return mixed

@@ -1,13 +1,17 @@
 // A program's operations for a mixture of experts. Rows are grouped by expert, so each expert's
-// weights are read once in a step, and not at all if no row picked it.
+// weights are read once in a step, and not at all if no row picked it. Several experts run
+// together, each on its own rows of the same buffers, since one alone is often too small to share.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "program.h"
 
 namespace twinpool {
 namespace {
+
+constexpr int kGroupedRows = 128;  // Of the experts that run together, so that they stay in cache.
 
 // The sum of a * b * c, in an order that a compiler can vectorise without changing it.
 float triple_dot(const float* a, const float* b, const float* c, int width) {
@@ -71,36 +75,96 @@ void Program::route(Matrix<float> x, const Router& router, Matrix<int32_t> topk_
     });
 }
 
-void Program::gather(Matrix<float> x, Matrix<int32_t> topk_ids, int expert, Matrix<float> out) {
-    check(x), check(out);
-    require(!gathered_top_k_ && topk_ids.rows >= recorded_rows_ && topk_ids.width > 0 &&
-                out.width == x.width,
-            "wrong topk_ids shape");
-    gathered_top_k_ = topk_ids.width;
-    operations_.push_back([=, this] {
-        gathered_.clear();
-        for (int row = 0; row < live_; row++) {
-            const int32_t* ids = topk_ids[row];
-            const int place = int(std::find(ids, ids + topk_ids.width, expert) - ids);
-            if (place < topk_ids.width) gathered_.push_back({row, place});
-        }
-        live_before_gather_ = live_, live_ = int(gathered_.size());
-    });
-    record_for_each_row([=, this](int i) { std::copy_n(x[gathered_[i].row], x.width, out[i]); });
+void Program::begin_expert(Matrix<float> input) {
+    check(input);
+    require(!is_in_expert_, "an expert has not ended");
+    experts_.push_back({input, {}, {}});
+    is_in_expert_ = true;
 }
 
-void Program::scatter(Matrix<float> output, Matrix<float> topk_weights, Matrix<float> add_to) {
-    check(output), check(topk_weights), check(add_to);
-    require(
-        gathered_top_k_ && topk_weights.width == gathered_top_k_ && output.width == add_to.width,
-        "wrong topk_weights shape");
-    gathered_top_k_ = 0;
-    record_for_each_row([=, this](int i) {
-        const auto [row, place] = gathered_[i];
-        const float share = topk_weights[row][place];
-        for (int j = 0; j < output.width; j++) add_to[row][j] += share * output[i][j];
+void Program::end_expert(Matrix<float> output) {
+    check(output);
+    require(is_in_expert_, "no expert has begun");
+    experts_.back().output = output;
+    is_in_expert_ = false;
+}
+
+void Program::mix(Matrix<float> x, Matrix<int32_t> topk_ids, Matrix<float> topk_weights,
+                  Matrix<float> add_to) {
+    check(x), check(topk_weights), check(add_to);
+    require(!is_in_expert_, "an expert has not ended");
+    require(topk_ids.rows >= recorded_rows_ && topk_ids.width == topk_weights.width,
+            "wrong topk_ids shape");
+    size_t stages = 0;
+    for (const Expert& expert : experts_) {
+        require(expert.input.width == x.width && expert.output.width == add_to.width,
+                "wrong expert shape");
+        stages = std::max(stages, expert.stages.size());
+    }
+    auto gather = [=, this](int first, int end, int) {
+        for (int i = first; i < end; i++) {
+            std::copy_n(x[picks_[i].row], x.width, picks_[i].expert->input[i]);
+        }
+    };
+    // A row adds its experts in rising order, whichever of them ran together.
+    auto scatter = [=, this](int first, int end, int) {
+        for (size_t i = 0; i < picks_.size(); i++) {
+            const auto [row, place, expert] = picks_[i];
+            if (row < first || row >= end) continue;
+            const float share = topk_weights[row][place], *output = expert->output[i];
+            for (int j = 0; j < add_to.width; j++) add_to[row][j] += share * output[j];
+        }
+    };
+    const int most_rows = std::min(recorded_rows_, kGroupedRows);
+    operations_.push_back([=, this, experts = std::exchange(experts_, {})] {
+        for (size_t next = 0; next < experts.size();) {
+            next = group_rows(experts, next, topk_ids, most_rows);
+            team_.share(int(picks_.size()), 8, gather);
+            for (size_t stage = 0; stage < stages; stage++) run_grouped(stage);
+            team_.share(live_, 8, scatter);
+        }
     });
-    operations_.push_back([this] { live_ = live_before_gather_; });
+}
+
+size_t Program::group_rows(std::span<const Expert> experts, size_t first, Matrix<int32_t> topk_ids,
+                           int most_rows) {
+    groups_.clear(), picks_.clear();
+    for (size_t number = first; number < experts.size(); number++) {
+        const int before = int(picks_.size());
+        for (int row = 0; row < live_; row++) {
+            const int32_t* ids = topk_ids[row];
+            const int place = int(std::find(ids, ids + topk_ids.width, int(number)) - ids);
+            if (place < topk_ids.width) picks_.push_back({row, place, &experts[number]});
+        }
+        const int count = int(picks_.size()) - before;
+        if (before && before + count > most_rows) {
+            picks_.resize(before);
+            return number;
+        }
+        if (count) groups_.push_back({&experts[number], {before, count}});
+    }
+    return experts.size();
+}
+
+// One job, whose tiles are those of each group in turn.
+void Program::run_grouped(size_t stage) {
+    auto for_each_group = [&](auto visit) {
+        for (const auto& [expert, rows] : groups_) {
+            if (stage < expert->stages.size()) visit(expert->stages[stage], rows);
+        }
+    };
+    int tiles = 0, longest = INT_MAX;
+    for_each_group([&](const Stage& own, RowRange rows) {
+        tiles += own.tiles(rows);
+        longest = std::min(longest, own.longest_claim(rows));
+    });
+    team_.share(tiles, longest, [&](int first, int end, int) {
+        for_each_group([&](const Stage& own, RowRange rows) {
+            const int count = own.tiles(rows);
+            if (first < count && end > 0) own.work(rows, std::max(first, 0), std::min(end, count));
+            first -= count, end -= count;
+        });
+    });
 }
 
 }  // namespace twinpool

@@ -263,17 +263,18 @@ void bind_program(nb::module_& module) {
             "epsilon"_a, exact("gate"), "is_sigmoid"_a, "normalises"_a, exact("bias"),
             exact("correction"), exact("scales"))
         .def(
-            "gather",
-            [](Recording& r, Rows x, ExpertIds topk_ids, int expert, Rows out) {
-                r.program.gather(r.floats(x), matrix(r.hold(topk_ids)), expert, r.floats(out));
-            },
-            exact("x"), exact("topk_ids"), "expert"_a, exact("out"))
+            "begin_expert", [](Recording& r, Rows x) { r.program.begin_expert(r.floats(x)); },
+            exact("input"))
         .def(
-            "scatter",
-            [](Recording& r, Rows output, Rows topk_weights, Rows add_to) {
-                r.program.scatter(r.floats(output), r.floats(topk_weights), r.floats(add_to));
+            "end_expert", [](Recording& r, Rows x) { r.program.end_expert(r.floats(x)); },
+            exact("output"))
+        .def(
+            "mix",
+            [](Recording& r, Rows x, ExpertIds topk_ids, Rows topk_weights, Rows add_to) {
+                r.program.mix(r.floats(x), matrix(r.hold(topk_ids)), r.floats(topk_weights),
+                              r.floats(add_to));
             },
-            exact("output"), exact("topk_weights"), exact("add_to"))
+            exact("x"), exact("topk_ids"), exact("topk_weights"), exact("add_to"))
         .def("end_segment", [](Recording& r) { return r.program.end_segment(); })
         .def("replay",
              [](Recording& r, int segment, int rows) {

@@ -24,13 +24,27 @@ Program::Program(const Kernels& kernels, Team& team, Shape shape)
     rows_.reserve(shape.rows);
     outputs_.reserve(shape.rows);
     slices_.reserve(shape.rows);
-    gathered_.reserve(shape.rows);
+    groups_.reserve(shape.rows);
+    picks_.reserve(2 * shape.rows);
     tables_.resize(shape.blocks.size() * shape.rows * pieces(shape.context, kBlock));
     scores_.resize(size_t(team.size()) * kMaxQueries * padded_context(shape));
 }
 
 void Program::check(Matrix<float> buffer) const {
     require(buffer.rows >= recorded_rows_, "a buffer has too few rows");
+}
+
+int Program::Stage::longest_claim(RowRange rows) const {
+    return panels ? kClaim / (depth * std::max(rows.count, kFreeRows)) : 8;
+}
+
+void Program::record(Stage stage) {
+    if (is_in_expert_) return experts_.back().stages.push_back(stage);
+    operations_.push_back([this, stage] {
+        const RowRange rows{0, live_};
+        team_.share(stage.tiles(rows), stage.longest_claim(rows),
+                    [&](int first, int end, int) { stage.work(rows, first, end); });
+    });
 }
 
 std::function<int(int)> Program::table_rows(int rows, int part) {
@@ -88,17 +102,21 @@ void Program::multiply(Matrix<float> x, Weights weights, std::span<const int32_t
         order.empty() || (order.size() == size_t(x.width) &&
                           std::ranges::all_of(order, [&](uint32_t i) { return i < order.size(); })),
         "wrong order of inputs");
-    inputs_.resize(std::max(inputs_.size(), size_t(recorded_rows_) * layout.depth()));
+    deepest_ = std::max(deepest_, layout.depth());
+    inputs_.resize(size_t(shape_.rows) * deepest_);
     const int32_t* reordered = order.empty() ? nullptr : order.data();
-    record_for_each_row([=, this](int row) {
-        kernels_.quantize_inputs(x[row], reordered, layout, &inputs_[row], live_);
-    });
-    operations_.push_back([=, this] {
-        if (live_ == 0) return;
-        Product product{weights, inputs_.data(), out.data + first_column, live_, out.width, add};
-        team_.share(layout.panels(), kClaim / (layout.depth() * std::max(live_, kFreeRows)),
-                    [&](int first, int end, int) { kernels_.multiply(product, first, end); });
-    });
+    record({[=, this](RowRange rows, int first, int end) {
+        for (int i = first; i < end; i++) {
+            kernels_.quantize_inputs(x[rows.first + i], reordered, layout, inputs_of(rows) + i,
+                                     rows.count);
+        }
+    }});
+    auto multiply_panels = [=, this](RowRange rows, int first, int end) {
+        float* corner = out[rows.first] + first_column;
+        const Product product{weights, inputs_of(rows), corner, rows.count, out.width, add};
+        kernels_.multiply(product, first, end);
+    };
+    record({multiply_panels, layout.panels(), layout.depth()});
 }
 
 void Program::clear(Matrix<float> x) {
@@ -214,7 +232,7 @@ void Program::keep_outputs(Matrix<float> x) {
 }
 
 int Program::end_segment() {
-    require(!gathered_top_k_, "a segment cannot end within an expert");
+    require(experts_.empty(), "a segment cannot end before its experts are mixed");
     segments_.push_back({operations_.size(), kept_outputs_});
     return int(segments_.size()) - 2;
 }

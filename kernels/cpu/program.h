@@ -81,9 +81,12 @@ class Program {
     // Each row's experts, in rising order, and their weights. `loads` counts each expert's rows.
     void route(Matrix<float> x, const Router& router, Matrix<int32_t> topk_ids,
                Matrix<float> topk_weights, std::span<int64_t> loads);
-    // From here to the next `scatter`, only the rows that picked this expert.
-    void gather(Matrix<float> x, Matrix<int32_t> topk_ids, int expert, Matrix<float> out);
-    void scatter(Matrix<float> output, Matrix<float> topk_weights, Matrix<float> add_to);
+    // What is recorded between these two is a layer's next expert. It waits for `mix`.
+    void begin_expert(Matrix<float> input);
+    void end_expert(Matrix<float> output);
+    // Runs each of those experts on the rows that picked it, and adds up their weighted outputs.
+    void mix(Matrix<float> x, Matrix<int32_t> topk_ids, Matrix<float> topk_weights,
+             Matrix<float> add_to);
 
     // Returns its number.
     int end_segment();
@@ -105,8 +108,33 @@ class Program {
         bool only_outputs = false, reads_step = false;
     };
 
+    struct RowRange {
+        int first, count;
+    };
+
+    // An operation on some rows of its buffers. Its tiles are those rows, or a product's panels.
+    struct Stage {
+        std::function<void(RowRange rows, int first_tile, int end_tile)> work;
+        int panels = 0, depth = 0;
+
+        int tiles(RowRange rows) const { return panels && rows.count ? panels : rows.count; }
+        int longest_claim(RowRange rows) const;
+    };
+
+    struct Expert {
+        Matrix<float> input, output;
+        std::vector<Stage> stages;
+    };
+
+    // The rows of the buffers that an expert has, and so of `picks_`.
+    struct Group {
+        const Expert* expert;
+        RowRange rows;
+    };
+
     struct Pick {
         int row, place;
+        const Expert* expert;
     };
 
     void begin(std::span<const int32_t> tokens, std::span<const Slice> slices,
@@ -117,13 +145,17 @@ class Program {
     // Gives a live row's row of a table, for the next operation to be recorded.
     std::function<int(int)> table_rows(int rows, int part);
     void check(Matrix<float> buffer) const;
+    // Fills `groups_` and `picks_` with experts from `first` on, and returns the next one.
+    size_t group_rows(std::span<const Expert> experts, size_t first, Matrix<int32_t> topk_ids,
+                      int most_rows);
+    void run_grouped(size_t stage);
+    InputCell* inputs_of(RowRange rows) { return &inputs_[size_t(rows.first) * deepest_]; }
+    void record(Stage stage);
     template <class Work>
     void record_for_each_row(Work work) {
-        operations_.push_back([this, work] {
-            team_.share(live_, 8, [&](int first, int end, int) {
-                for (int row = first; row < end; row++) work(row);
-            });
-        });
+        record({[work](RowRange rows, int first, int end) {
+            for (int row = first; row < end; row++) work(rows.first + row);
+        }});
     }
 
     const Kernels& kernels_;
@@ -132,18 +164,21 @@ class Program {
     int recorded_rows_;  // The most rows that the next recorded operation can meet.
     bool kept_outputs_ = false;
     int rope_rows_ = INT_MAX;  // Of the shortest cache.
-    int gathered_top_k_ = 0;  // For each row, while an expert is being recorded.
+    int deepest_ = 0;          // Of the products, in cells.
+    bool is_in_expert_ = false;
+    std::vector<Expert> experts_;  // Recorded since the last `mix`.
     std::vector<std::function<void()>> operations_;
     std::vector<Segment> segments_{{0}};  // The last is still being recorded.
 
     // The step being run.
-    int live_ = 0, live_before_gather_ = 0;
-    std::vector<Pick> gathered_;
+    int live_ = 0;
+    std::vector<Group> groups_;
+    std::vector<Pick> picks_;
     std::vector<Row> rows_;
     std::vector<int> outputs_;  // The rows that want logits.
     std::vector<Slice> slices_;
     std::vector<int32_t> tables_;
-    std::vector<InputCell> inputs_;  // Of the product that is running.
+    std::vector<InputCell> inputs_;  // Of the products that are running.
     std::vector<float> scores_;      // [thread][kMaxQueries][padded context]
 };
 

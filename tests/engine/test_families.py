@@ -206,3 +206,12 @@ def test_a_config_that_cannot_be_followed_is_named(tmp_path, family, fields, cau
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
     with pytest.raises(CheckpointError, match=cause):
         tiny.backend(find(str(tmp_path)), "float32")
+
+
+def test_experts_give_the_same_bits_whichever_of_them_run_together(tmp_path):
+    """In one chunk, each has more rows than may run together. In the others, several or all do."""
+    experts = {"num_local_experts": 7, "num_experts_per_tok": 5}
+    model, tokens = find(str(tiny.save_model(tmp_path, family="mixtral", **experts))), TOKENS * 2
+    backend = tiny.backend(model, threads=2)
+    alone, *chunked = (tiny.logits_in_chunks(backend, tokens, chunk) for chunk in (1, 50, 220))
+    assert all(np.array_equal(alone, each) for each in chunked)
