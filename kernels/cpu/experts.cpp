@@ -11,7 +11,7 @@
 namespace twinpool {
 namespace {
 
-constexpr int kGroupedRows = 128;  // Of the experts that run together, so that they stay in cache.
+constexpr int kRowsAtOnce = 128;  // Of the experts that run together, so that they stay in cache.
 
 // The sum of a * b * c, in an order that a compiler can vectorise without changing it.
 float triple_dot(const float* a, const float* b, const float* c, int width) {
@@ -60,7 +60,7 @@ void Program::route(Matrix<float> x, const Router& router, Matrix<int32_t> topk_
                     Matrix<float> topk_weights, std::span<int64_t> loads) {
     const size_t experts = router.gate.rows;
     const int top_k = topk_ids.width;
-    check(x), check(topk_weights);
+    check(x), check(topk_weights), check_outside_expert();
     require(router.norm.size() == size_t(x.width) && router.gate.width == x.width && 0 < top_k &&
                 size_t(top_k) <= experts && experts <= kMostExperts &&
                 topk_ids.rows >= recorded_rows_ && topk_weights.width == top_k &&
@@ -76,8 +76,7 @@ void Program::route(Matrix<float> x, const Router& router, Matrix<int32_t> topk_
 }
 
 void Program::begin_expert(Matrix<float> input) {
-    check(input);
-    require(!is_in_expert_, "an expert has not ended");
+    check(input), check_outside_expert();
     experts_.push_back({input, {}, {}});
     is_in_expert_ = true;
 }
@@ -91,8 +90,7 @@ void Program::end_expert(Matrix<float> output) {
 
 void Program::mix(Matrix<float> x, Matrix<int32_t> topk_ids, Matrix<float> topk_weights,
                   Matrix<float> add_to) {
-    check(x), check(topk_weights), check(add_to);
-    require(!is_in_expert_, "an expert has not ended");
+    check(x), check(topk_weights), check(add_to), check_outside_expert();
     require(topk_ids.rows >= recorded_rows_ && topk_ids.width == topk_weights.width,
             "wrong topk_ids shape");
     size_t stages = 0;
@@ -111,24 +109,24 @@ void Program::mix(Matrix<float> x, Matrix<int32_t> topk_ids, Matrix<float> topk_
         for (size_t i = 0; i < picks_.size(); i++) {
             const auto [row, place, expert] = picks_[i];
             if (row < first || row >= end) continue;
-            const float share = topk_weights[row][place], *output = expert->output[i];
-            for (int j = 0; j < add_to.width; j++) add_to[row][j] += share * output[j];
+            const float weight = topk_weights[row][place], *output = expert->output[i];
+            for (int j = 0; j < add_to.width; j++) add_to[row][j] += weight * output[j];
         }
     };
-    const int most_rows = std::min(recorded_rows_, kGroupedRows);
+    const int most_rows = std::min(recorded_rows_, kRowsAtOnce);
     operations_.push_back([=, this, experts = std::exchange(experts_, {})] {
         for (size_t next = 0; next < experts.size();) {
-            next = group_rows(experts, next, topk_ids, most_rows);
+            next = fill_batches(experts, next, topk_ids, most_rows);
             team_.share(int(picks_.size()), 8, gather);
-            for (size_t stage = 0; stage < stages; stage++) run_grouped(stage);
+            for (size_t stage = 0; stage < stages; stage++) run_stage(stage);
             team_.share(live_, 8, scatter);
         }
     });
 }
 
-size_t Program::group_rows(std::span<const Expert> experts, size_t first, Matrix<int32_t> topk_ids,
-                           int most_rows) {
-    groups_.clear(), picks_.clear();
+size_t Program::fill_batches(std::span<const Expert> experts, size_t first,
+                             Matrix<int32_t> topk_ids, int most_rows) {
+    batches_.clear(), picks_.clear();
     for (size_t number = first; number < experts.size(); number++) {
         const int before = int(picks_.size());
         for (int row = 0; row < live_; row++) {
@@ -141,25 +139,25 @@ size_t Program::group_rows(std::span<const Expert> experts, size_t first, Matrix
             picks_.resize(before);
             return number;
         }
-        if (count) groups_.push_back({&experts[number], {before, count}});
+        if (count) batches_.push_back({&experts[number], {before, count}});
     }
     return experts.size();
 }
 
-// One job, whose tiles are those of each group in turn.
-void Program::run_grouped(size_t stage) {
-    auto for_each_group = [&](auto visit) {
-        for (const auto& [expert, rows] : groups_) {
+// One job, whose tiles are those of each batch in turn.
+void Program::run_stage(size_t stage) {
+    auto for_each_batch = [&](auto visit) {
+        for (const auto& [expert, rows] : batches_) {
             if (stage < expert->stages.size()) visit(expert->stages[stage], rows);
         }
     };
     int tiles = 0, longest = INT_MAX;
-    for_each_group([&](const Stage& own, RowRange rows) {
+    for_each_batch([&](const Stage& own, RowRange rows) {
         tiles += own.tiles(rows);
         longest = std::min(longest, own.longest_claim(rows));
     });
     team_.share(tiles, longest, [&](int first, int end, int) {
-        for_each_group([&](const Stage& own, RowRange rows) {
+        for_each_batch([&](const Stage& own, RowRange rows) {
             const int count = own.tiles(rows);
             if (first < count && end > 0) own.work(rows, std::max(first, 0), std::min(end, count));
             first -= count, end -= count;

@@ -24,8 +24,8 @@ Program::Program(const Kernels& kernels, Team& team, Shape shape)
     rows_.reserve(shape.rows);
     outputs_.reserve(shape.rows);
     slices_.reserve(shape.rows);
-    groups_.reserve(shape.rows);
-    picks_.reserve(2 * shape.rows);
+    batches_.reserve(shape.rows);
+    picks_.reserve(2 * shape.rows);  // With those of an expert that turns out not to fit.
     tables_.resize(shape.blocks.size() * shape.rows * pieces(shape.context, kBlock));
     scores_.resize(size_t(team.size()) * kMaxQueries * padded_context(shape));
 }
@@ -168,7 +168,7 @@ void Program::norm_heads(Matrix<float> qkv, Matrix<const float> weights, float e
 
 void Program::attend(Matrix<float> qkv, Matrix<const float> rope_cache, Heads heads, int group,
                      LayerCache cache, Scoring scoring, Matrix<float> out) {
-    check(qkv), check(out);
+    check(qkv), check(out), check_outside_expert();
     const Heads given{heads.queries, qkv.width == out.width ? 0 : heads.kv};
     require(cache.dim % kScratchPadding == 0, "the head size must be a multiple of 16");
     require(size_t(group) < shape_.blocks.size() && cache.blocks == shape_.blocks[group],
@@ -222,7 +222,7 @@ void Program::attend_tiles(Matrix<float> qkv, Heads heads, int group, const Laye
 }
 
 void Program::keep_outputs(Matrix<float> x) {
-    check(x);
+    check(x), check_outside_expert();
     recorded_rows_ = std::min(shape_.rows, shape_.outputs);
     kept_outputs_ = segments_.back().reads_step = true;
     operations_.push_back([=, this] {

@@ -127,7 +127,7 @@ class Program {
     };
 
     // The rows of the buffers that an expert has, and so of `picks_`.
-    struct Group {
+    struct Batch {
         const Expert* expert;
         RowRange rows;
     };
@@ -145,10 +145,11 @@ class Program {
     // Gives a live row's row of a table, for the next operation to be recorded.
     std::function<int(int)> table_rows(int rows, int part);
     void check(Matrix<float> buffer) const;
-    // Fills `groups_` and `picks_` with experts from `first` on, and returns the next one.
-    size_t group_rows(std::span<const Expert> experts, size_t first, Matrix<int32_t> topk_ids,
-                      int most_rows);
-    void run_grouped(size_t stage);
+    void check_outside_expert() const { require(!is_in_expert_, "an expert has not ended"); }
+    // Fills `batches_` and `picks_` with experts from `first` on, and returns the next one.
+    size_t fill_batches(std::span<const Expert> experts, size_t first, Matrix<int32_t> topk_ids,
+                        int most_rows);
+    void run_stage(size_t stage);
     InputCell* inputs_of(RowRange rows) { return &inputs_[size_t(rows.first) * deepest_]; }
     void record(Stage stage);
     template <class Work>
@@ -172,7 +173,7 @@ class Program {
 
     // The step being run.
     int live_ = 0;
-    std::vector<Group> groups_;
+    std::vector<Batch> batches_;
     std::vector<Pick> picks_;
     std::vector<Row> rows_;
     std::vector<int> outputs_;  // The rows that want logits.

@@ -209,9 +209,12 @@ def test_a_config_that_cannot_be_followed_is_named(tmp_path, family, fields, cau
 
 
 def test_experts_give_the_same_bits_whichever_of_them_run_together(tmp_path):
-    """In one chunk, each has more rows than may run together. In the others, several or all do."""
+    """The more rows a chunk has, the fewer experts fit in the buffers at once."""
     experts = {"num_local_experts": 7, "num_experts_per_tok": 5}
     model, tokens = find(str(tiny.save_model(tmp_path, family="mixtral", **experts))), TOKENS * 2
     backend = tiny.backend(model, threads=2)
     alone, *chunked = (tiny.logits_in_chunks(backend, tokens, chunk) for chunk in (1, 50, 220))
     assert all(np.array_equal(alone, each) for each in chunked)
+    storage = Storage(tiny.processor().isa, "int8")
+    narrow = load_backend(model, storage, Capacity(8, 8, 256), [32], tiny.processor(2))
+    assert np.array_equal(alone, tiny.logits_in_chunks(narrow, tokens, 8))

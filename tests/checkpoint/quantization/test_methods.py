@@ -72,6 +72,14 @@ KINDS = {
     "gptq v2 that is called v1, 8 bits": (mislabelled(8), "llama", {8}),
     "gptq, groups of 16": (gptq(group_size=16), "llama", {6}),
     "gptq, experts": (gptq(desc_act=True), "qwen3 experts", {4}),
+    "gptq, unlike experts": (
+        gptq(
+            lambda m: is_projection(m) and "experts.1.up" not in m,
+            dynamic={r"-:.*experts\.1\.up": {}, r"-:.*\.gate$": {}},
+        ),
+        "qwen3 experts",
+        {4, 8},
+    ),
     "gptq, head": (gptq(lambda m: "embed" not in m, lm_head=True, desc_act=True), "llama", {4}),
     "gptq, dynamic": (
         gptq(lambda m: in_layers(m) and "1.mlp.down" not in m, dynamic_overrides, dynamic=DYNAMIC),
