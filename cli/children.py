@@ -140,10 +140,10 @@ class WorkerProcess:
 async def start_failure(
     children: list[WorkerProcess], joined: Callable[[], Collection[int]]
 ) -> str | None:
-    """If any has exited, the reason of the first in the list that does, and not of the quickest.
+    """Why start-up failed, or None. It waits briefly for workers that are earlier in the list.
 
-    That is a prefill worker's, if it has one. Its steps are the largest, so the memory limit that
-    it names is enough for the others too.
+    So a prefill worker's error is preferred. Its steps are the largest, so where the pools hold
+    the model alike, the memory limit that it names is enough for the others too.
     """
 
     def exited() -> list[WorkerProcess]:

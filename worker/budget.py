@@ -28,7 +28,7 @@ PROCESS_BYTES = 448 << 20  # Python 45 MB, torch's CUDA build 225; the rest is c
 _TRANSFORMERS_BYTES = 192 << 20
 _TOKENIZER_BYTES = 2048  # For each token of the vocabulary.
 _SCORES_BYTES = 48  # For each thread and token of context: attention's, for two models.
-# On a limit that we name. What the router takes varies by 15 MB, and a health check adds 10.
+# On a limit that we name: about twice the 15 MB by which the router varies and a health check's 10.
 _LIMIT_MARGIN = 48 << 20
 
 ROLE_NAMES = {"target": "the model", "drafter": "the draft model"}
