@@ -21,7 +21,7 @@ from msgspec.structs import replace
 
 from ..bridge.messages import PoolName
 from ..engine.quantization.recipe import QUANTIZED
-from ..worker.budget import PROCESS_BYTES, gpu_share
+from ..worker.budget import PROCESS_BYTES, gpu_share, named_limit
 from ..worker.machine.addresses import dialled
 from ..worker.machine.cgroups import MemoryLimit, memory_limit
 from ..worker.machine.devices import Gpus, assign, check_group, gpus
@@ -140,20 +140,18 @@ class WorkerProcess:
 async def start_failure(
     children: list[WorkerProcess], joined: Callable[[], Collection[int]]
 ) -> str | None:
-    """Why start-up failed, or None. It waits briefly for workers that are earlier in the list.
+    """Why start-up failed, or None. It waits briefly for the workers that are still starting.
 
-    So a prefill worker's error is preferred. Its steps are the largest, so where the pools hold
-    the model alike, the memory limit that it names is enough for the others too.
+    Pools may need different memory limits, and only the largest is enough for all. Otherwise the
+    reason is the first worker's, so that it is the same from one start to the next.
     """
-
-    def exited() -> list[WorkerProcess]:
-        return [child for child in children if child.process.poll() is not None]
-
     deadline = time.monotonic() + _STRAGGLER_SECONDS
-    while failed := exited():
-        earlier = children[: children.index(failed[0])]
-        if all(child.process.pid in joined() for child in earlier) or time.monotonic() > deadline:
-            return failed[0].exit_reason()
+    while failed := [child for child in children if child.process.poll() is not None]:
+        reason = max((child.exit_reason() for child in failed), key=named_limit)
+        awaited = children if named_limit(reason) else children[: children.index(failed[0])]
+        is_settled = all(child in failed or child.process.pid in joined() for child in awaited)
+        if is_settled or time.monotonic() > deadline:
+            return reason
         await asyncio.sleep(0.05)
     return None
 

@@ -1,5 +1,6 @@
 """What fits in a worker's memory: which models, how many blocks, and how long a context."""
 
+import re
 import sys
 from bisect import bisect_right
 from collections.abc import Mapping
@@ -131,6 +132,11 @@ def _over(limit: MemoryLimit, pool: Pool, needed: int, what: str) -> str:
     )
 
 
+def named_limit(error: str) -> int:
+    """The MiB that a worker's error asks the limit to be, or zero if it is about something else."""
+    return int(named[1]) if (named := re.search(r"needs one of (\d+)MiB", error)) else 0
+
+
 def _contexts(config: ModelConfig, max_context: int | None) -> tuple[int, int]:
     """The shortest that will do, and the longest that is of use."""
     return max_context or min(config.context, _SMALLEST_CONTEXT), max_context or config.context
@@ -153,7 +159,7 @@ def fit(pool: Pool, models: Stored, max_context: int | None, budget: Budget) -> 
         return held, _memory(pool, own, "target" in roles, shared, _total(held, held[0].useful))
 
     def advice(roles: tuple[ModelRole, ...]) -> str:
-        for other in storage.quantized_alternatives:
+        for other in storage.quantized_alternatives(budget.on_gpu):
             with suppress(BudgetError):
                 own = _with_common(pool, config, other, max_context, budget)
                 held, memory = sizes(roles, other, own)

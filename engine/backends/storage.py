@@ -57,12 +57,12 @@ class Storage:
     def is_quantized(self) -> bool:
         return self.precision in QUANTIZED
 
-    @property
-    def quantized_alternatives(self) -> list[Self]:
-        """The same kernels in each precision that they quantise to, from the widest."""
-        if self.kernels in ("torch", "transformers"):
+    def quantized_alternatives(self, on_gpu: bool) -> list[Self]:
+        """How its device would hold the model in each integer precision, from the widest."""
+        kernels = "cuda" if on_gpu and self.kernels == "transformers" else self.kernels
+        if kernels in ("torch", "transformers"):
             return []
-        return [replace(self, precision=precision) for precision in QUANTIZED]
+        return [replace(self, kernels=kernels, precision=precision) for precision in QUANTIZED]
 
     @property
     def dtype(self) -> str:

@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 
-from twinpool.checkpoint.config import ModelConfig
+from twinpool.checkpoint.config import ListedTensor, ModelConfig
 from twinpool.cli.options import parse_size
 from twinpool.decode.role import DECODE
 from twinpool.engine.backends.base import Capacity
@@ -207,6 +207,14 @@ def test_a_gpu_is_told_the_widest_precision_that_fits():
     budget = Budget(3 * GIB, 64 * GIB, 1, "--memory", on_gpu=True)
     with pytest.raises(BudgetError, match=r"it would fit with --precision int6$"):
         fit(PREFILL, models, None, budget)
+
+
+def test_a_gpu_is_told_that_a_model_of_transformers_would_fit_in_int8():
+    tensors = (ListedTensor("model.proj.weight", "matrix", 1 << 18, 1 << 13),)
+    config = replace(CONFIGS["target"], family="olmo2", parameters=1 << 31, tensors=tensors)
+    models = {"target": (config, Storage("transformers", "bfloat16", 64))}
+    with pytest.raises(BudgetError, match=r"it would fit with --precision int8$"):
+        fit(PREFILL, models, None, Budget(4 * GIB, 64 * GIB, 1, "--memory", on_gpu=True))
 
 
 def test_pools_that_map_different_files_keep_within_free_memory():
