@@ -1,6 +1,7 @@
 """A model's configuration, reduced to what we compute with."""
 
 import json
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import gcd, inf
@@ -192,7 +193,7 @@ class ModelConfig:
         return self.intermediate_size * (2 if layer >= self.layers - self.wide_layers else 1)
 
     def shard(self, layer: int, expert: int) -> int:
-        return expert * len(self.expert_layers) + self.expert_layers.index(layer)
+        return expert * len(self.expert_layers) + bisect_left(self.expert_layers, layer)
 
     def layer_and_expert(self, shard: int) -> tuple[int, int]:
         expert, place = divmod(shard, len(self.expert_layers))
@@ -214,11 +215,15 @@ class ModelConfig:
             for spec in sorted(set(specs), key=lambda spec: spec.window)
         ]
 
-    def kv_place(self, layer: int) -> tuple[int, int]:
-        """The group whose KV a layer reads, and which of that group's layers."""
-        number = [group.spec for group in self.kv_groups].index(self.kv_spec(layer))
-        layers = self.kv_groups[number].layers
-        return number, layers.index(layer) if self.stores_kv(layer) else len(layers) - 1
+    @cached_property
+    def kv_places(self) -> list[tuple[int, int]]:
+        """For each layer: the group whose KV it reads, and which of that group's layers."""
+        numbers = {group.spec: number for number, group in enumerate(self.kv_groups)}
+        groups = (numbers[self.kv_spec(layer)] for layer in range(self.layers))
+        return [
+            (group, bisect_right(self.kv_groups[group].layers, layer) - 1)
+            for layer, group in enumerate(groups)
+        ]
 
 
 def read_json(path: Path) -> dict[str, Any]:

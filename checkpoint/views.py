@@ -1,10 +1,10 @@
 """Weights that a family's files hold fused or stacked, read as if each were a tensor."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from .config import CheckpointError
+from .config import CheckpointError, ModelConfig
 from .quantization.format import Quantized
 from .tensors import TensorReader
 
@@ -37,6 +37,25 @@ class View(NamedTuple):
         """The tensor's numbers in the order that `rows` counts, and in the same memory."""
         own = stored if self.expert is None else stored[self.expert]
         return own.view(-1, self.width) if self.width else own.T if self.is_transposed else own
+
+
+def stacked_experts(
+    config: ModelConfig,
+    gate_up: tuple[str, ...],
+    down: tuple[str, ...],
+    at: str,
+    matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+) -> Iterator[tuple[str, View]]:
+    """Each expert's `matrices` under `at`, from the two tensors that hold a layer's experts."""
+    experts, hidden, size = config.experts, config.hidden_size, config.intermediate_size
+    views = (
+        View(gate_up, (experts, 2 * size, hidden), range(size)),
+        View(gate_up, (experts, 2 * size, hidden), range(size, 2 * size)),
+        View(down, (experts, hidden, size), range(hidden)),
+    )
+    for expert in range(experts):
+        for matrix, view in zip(matrices, views, strict=True):
+            yield f"{at}.{expert}.{matrix}.weight", view._replace(expert=expert)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Self
 
 from ..bridge.messages import Attempt, Sampling
 from ..kvcache.manager import BlockTable
-from ..kvcache.prefix import root_hash
+from ..kvcache.prefix import is_long, root_hash
 from .grammar import Grammar
 from .speculation.proposer import Proposer
 
@@ -74,7 +74,7 @@ class Sequence:
 
     @classmethod
     def of(cls, attempt: Attempt, kind: Kind, short_context: int = 0) -> Self:
-        is_long = 0 < short_context < len(attempt.tokens)
+        long = is_long(len(attempt.tokens), short_context)
         return cls(
             attempt.id,
             list(attempt.tokens),
@@ -85,9 +85,9 @@ class Sequence:
             request=attempt.request,
             priority=attempt.priority,
             kind=kind,
-            kv_limit=short_context if short_context and not is_long else sys.maxsize,
-            rope_row=short_context * is_long,
-            hashes=[root_hash(attempt.salt, is_long)],
+            kv_limit=short_context if short_context and not long else sys.maxsize,
+            rope_row=short_context * long,
+            hashes=[root_hash(attempt.salt, long)],
         )
 
     def packed(self, draft: list[int]) -> bytes:

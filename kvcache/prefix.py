@@ -25,9 +25,14 @@ def _digest(data: bytes, kind: bytes = b"") -> bytes:
     return blake2b(data, digest_size=16, person=kind).digest()
 
 
-def root_hash(salt: str, is_long: bool = False) -> bytes:
+def is_long(length: int, short_context: int) -> bool:
+    """Whether a sequence has LongRoPE's long angles. Other models have no `short_context`."""
+    return 0 < short_context < length
+
+
+def root_hash(salt: str, long: bool = False) -> bytes:
     """With LongRoPE, a long sequence and a short one share no KV."""
-    return _digest(salt.encode(), b"long salt" if is_long else b"salt")
+    return _digest(salt.encode(), b"long salt" if long else b"salt")
 
 
 def in_window(block_hash: bytes) -> bytes:

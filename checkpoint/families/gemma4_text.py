@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ..config import KvSpec, ModelConfig, Variant, refusal
 from ..hf_config import HfConfig
-from ..views import View
+from ..views import View, stacked_experts
 from . import gemma2
 
 _GLOBAL_ROPE = {"partial_rotary_factor": 0.25, "rope_theta": 1e6}
@@ -60,7 +60,8 @@ def views(config: ModelConfig) -> Iterator[tuple[str, View]]:
             own = range(layer * size, (layer + 1) * size)
             yield f"{at}.per_layer_model_projection.weight", View(*whole, own)
         if config.experts > 1:
-            yield from _expert_views(config, f"{at}.experts")
+            at += ".experts"
+            yield from stacked_experts(config, (f"{at}.gate_up_proj",), (f"{at}.down_proj",), at)
 
 
 def _global_kv(hf: HfConfig, config: ModelConfig) -> KvSpec:
@@ -88,13 +89,3 @@ def _with_experts(hf: HfConfig, config: ModelConfig) -> ModelConfig:
         shared_sizes=tuple(map(config.expert_size, range(config.layers))),
         wide_layers=0,
     )
-
-
-def _expert_views(config: ModelConfig, at: str) -> Iterator[tuple[str, View]]:
-    experts, hidden, size = config.experts, config.hidden_size, config.intermediate_size
-    gate_up = (f"{at}.gate_up_proj",), (experts, 2 * size, hidden)
-    down = (f"{at}.down_proj",), (experts, hidden, size)
-    for expert in range(experts):
-        yield f"{at}.{expert}.gate_proj.weight", View(*gate_up, range(size), expert)
-        yield f"{at}.{expert}.up_proj.weight", View(*gate_up, range(size, 2 * size), expert)
-        yield f"{at}.{expert}.down_proj.weight", View(*down, range(hidden), expert)

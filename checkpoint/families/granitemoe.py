@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..config import ModelConfig, refusal
 from ..hf_config import HfConfig, NotNative
-from ..views import View
+from ..views import View, stacked_experts
 from . import granite
 
 
@@ -19,16 +19,10 @@ def parse(hf: HfConfig) -> ModelConfig:
 
 def views(config: ModelConfig) -> Iterator[tuple[str, View]]:
     """They have Mixtral's names. A stored tensor has IBM's name, or the one in transformers 5."""
-    experts, hidden, size = config.experts, config.hidden_size, config.intermediate_size
     for layer in range(config.layers):
         at = f"model.layers.{layer}.block_sparse_moe"
         router = f"{at}.router.layer.weight", f"{at}.router.weight"
-        inputs = f"{at}.input_linear.weight", f"{at}.experts.gate_up_proj"
-        outputs = f"{at}.output_linear.weight", f"{at}.experts.down_proj"
-        gate_up, down = (inputs, (experts, 2 * size, hidden)), (outputs, (experts, hidden, size))
-        yield f"{at}.gate.weight", View.whole(router, experts, hidden)
-        for expert in range(experts):
-            own = f"{at}.experts.{expert}"
-            yield f"{own}.w1.weight", View(*gate_up, range(size), expert)
-            yield f"{own}.w3.weight", View(*gate_up, range(size, 2 * size), expert)
-            yield f"{own}.w2.weight", View(*down, range(hidden), expert)
+        gate_up = f"{at}.input_linear.weight", f"{at}.experts.gate_up_proj"
+        down = f"{at}.output_linear.weight", f"{at}.experts.down_proj"
+        yield f"{at}.gate.weight", View.whole(router, config.experts, config.hidden_size)
+        yield from stacked_experts(config, gate_up, down, f"{at}.experts", ("w1", "w3", "w2"))

@@ -49,7 +49,7 @@ class PagedStep(ABC):
 
     def __call__(self, layer: int, query: Tensor, kv: Sequence[Tensor], scoring: Scoring) -> Tensor:
         """All are [row][head][dim]. `kv` is the keys and the values, if the layer has its own."""
-        group, place = self._config.kv_place(layer)
+        group, place = self._config.kv_places[layer]
         cache, window = self._caches[group], self._config.kv_spec(layer).window
         for half, heads in zip(cache.kv[:, place], kv, strict=False):
             half[self._written[group]] = cache.encoded(heads)

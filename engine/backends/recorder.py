@@ -123,7 +123,7 @@ class Recorder(RowRecorder):
 
     def attend(self, qkv: Rows, attention: Attention) -> Rows:
         config, layer = self._config, attention.layer
-        kv, (group, place) = config.kv_spec(layer), config.kv_place(layer)
+        kv, (group, place) = config.kv_spec(layer), config.kv_places[layer]
         if attention.bias:
             self.add_bias(qkv, attention.bias)
         if attention.qk_norm:

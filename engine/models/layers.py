@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, is_dataclass
 from itertools import chain
 
+from ...checkpoint.config import ModelConfig
 from .ops import Attention, ExpertRouter, Ops, Part, RowOps, T, Weight
 
 
@@ -61,14 +62,12 @@ class FeedForward:
 
 @dataclass(frozen=True)
 class Model:
+    config: ModelConfig
     embeddings: Weight
     attentions: list[SelfAttention]
     ffns: list[FeedForward]
     norm: Weight
     head: Weight
-    embedding_multiplier: float = 1.0
-    logits_multiplier: float = 1.0
-    logits_softcap: float = 0.0
 
     def forward(self, ops: Ops[T]) -> T:
         """The logits of a step. The `attention` path makes these same calls, in two pools."""
@@ -79,7 +78,7 @@ class Model:
         return self.logits(ops, x)
 
     def embed(self, ops: Ops[T]) -> T:
-        return _scaled(ops, ops.embed(self.embeddings), self.embedding_multiplier)
+        return _scaled(ops, ops.embed(self.embeddings), self.config.embedding_multiplier)
 
     def attend(self, ops: Ops[T], layer: int, x: T) -> T:
         x = self.attentions[layer].forward(ops, x)
@@ -87,9 +86,9 @@ class Model:
         return ops.keep_outputs(x) if layer == len(self.attentions) - 1 else x
 
     def logits(self, ops: Ops[T], x: T) -> T:
-        h = _scaled(ops, ops.norm(x, self.norm), self.logits_multiplier)
-        logits = ops.linear(h, self.head)
-        return ops.softcap(logits, self.logits_softcap) if self.logits_softcap else logits
+        h = _scaled(ops, ops.norm(x, self.norm), self.config.logits_multiplier)
+        logits, cap = ops.linear(h, self.head), self.config.logits_softcap
+        return ops.softcap(logits, cap) if cap else logits
 
     def weights(self) -> list[Weight]:
         """All of them, in about the order in which a step reads them."""
@@ -110,10 +109,8 @@ class Model:
         return {mlp.down.parts[0]: ffn.layer for ffn, mlp in self.mlps()}
 
     def shard(self, shard: int) -> tuple[FeedForward, Mlp]:
-        """As `ModelConfig.shard` counts."""
-        ffns = [ffn for ffn in self.ffns if ffn.experts]
-        expert, place = divmod(shard, len(ffns))
-        return ffns[place], ffns[place].experts[expert]
+        layer, expert = self.config.layer_and_expert(shard)
+        return self.ffns[layer], self.ffns[layer].experts[expert]
 
     def shard_weights(self, shards: range) -> list[Weight]:
         parts = [[ffn.norm, mlp] for ffn, mlp in map(self.shard, shards)]

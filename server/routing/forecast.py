@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ...costs.model import StepLoad
 from ...costs.remote import MOST_MICRO_BATCHES, RemoteFfnRound
-from ...kvcache.prefix import SPAN, extend_hashes, first_seen, in_window, root_hash
+from ...kvcache.prefix import SPAN, extend_hashes, first_seen, in_window, is_long, root_hash
 from .registry import WorkerState
 from .shards import held_share
 
@@ -25,8 +25,8 @@ class Job:
 
 def cached_lengths(tokens: list[int], salt: str, workers: list[WorkerState]) -> dict[str, int]:
     """In whole spans."""
-    is_long = any(0 < worker.info.short_context < len(tokens) for worker in workers)
-    hashes = [root_hash(salt, is_long)]
+    long = any(is_long(len(tokens), worker.info.short_context) for worker in workers)
+    hashes = [root_hash(salt, long)]
     lengths = {worker.id: _cached_length(worker, hashes, tokens) for worker in workers}
     return {id: length for id, length in lengths.items() if length}
 

@@ -107,7 +107,7 @@ class FixedStep(GpuOps):
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
         config, layer, rows = self._config, attention.layer, self._shape.rows
-        spec, (group, place) = config.kv_spec(layer), config.kv_place(layer)
+        spec, (group, place) = config.kv_spec(layer), config.kv_places[layer]
         cache, heads = self._caches[group], qkv.unflatten(1, (-1, spec.head_size))
         keys, values = cache.kv[:, place]
         bias, qk_norm, sinks = (

@@ -14,6 +14,7 @@ from ....checkpoint.files import Checkpoint
 from ....kvcache.layout import Cache
 from ..attention import Scoring
 from ..base import Logits, Running, Slice
+from ..trial import tolerance
 
 log = logging.getLogger(__name__)
 
@@ -136,7 +137,7 @@ class TransformersBackend:
         (ours,) = self.run([Slice(len(prompt), [last], 1, tables)])
         ours, expected = (each - each.mean() for each in (torch.from_numpy(ours), self._expected))
         error = (ours - expected).norm() / expected.norm()
-        if not error < (1e-3 if self.caches[0].format.dtype == "float32" else 0.1):
+        if not error < tolerance(self.caches[0].format.dtype):
             raise ArithmeticError("its logits change")
 
 

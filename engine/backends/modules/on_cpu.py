@@ -119,7 +119,7 @@ class _Kernels:
         qkv = self._buffer("in", rows, (heads + 2 * spec.heads) * size)
         program, out = self._program(rows), self._buffer("out", rows, heads * size)
         if layer not in self._attention_segments:
-            group, place = self._config.kv_place(layer)
+            group, place = self._config.kv_places[layer]
             keys, values = self._caches[group].keys[place], self._caches[group].values[place]
             how = spec.window, scoring.scale or 0, scoring.softcap or 0, None
             program.attend(qkv, None, group, keys, values, out, *how)

@@ -130,7 +130,7 @@ class RingAttention:
         self._seen = [self._slots(n, each.spec.window) for n, each in enumerate(config.kv_groups)]
 
     def __call__(self, layer: int, query: Tensor, kv: Sequence[Tensor], scoring: Scoring) -> Tensor:
-        (number, place), window = self._config.kv_place(layer), self._config.kv_spec(layer).window
+        (number, place), window = self._config.kv_places[layer], self._config.kv_spec(layer).window
         cache = self._caches[number]
         for half, heads in zip(cache.kv[:, place], kv, strict=False):
             half[self._written[number]] = cache.encoded(heads)

@@ -53,12 +53,10 @@ def build(
     table = embeddings(config)
     head = table.parts if config.tied_head else ((HEAD, config.vocab_size),)
     return Model(
+        config,
         embeddings=table,
         attentions=[attention(config, layer) for layer in range(config.layers)],
         ffns=[ffn(config, layer) for layer in range(config.layers)],
         norm=Weight.vector(config.hidden_size, "model.norm.weight"),
         head=replace(table, use="matrix", parts=head),
-        embedding_multiplier=config.embedding_multiplier,
-        logits_multiplier=config.logits_multiplier,
-        logits_softcap=config.logits_softcap,
     )
