@@ -98,6 +98,7 @@ class ConversationBody(GenerationBody, TemplateFields, FormatFields):
             # Held to a format that it never learned, a model repeats its call instead of ending.
             calls = replace(calls, parallel=False)
         grammar, warnings = preprocessor.grammars.build(answer_format, wanted, calls)
+        answer_format = answer_format.under_grammar() if grammar else answer_format
         sampling = self.sampling(grammar, logprobs)
         preprocessor.check_sampling(sampling, max_tokens, self.n)
         warnings = self._warnings(messages) + warnings

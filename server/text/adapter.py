@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import ApiError
 from .tools import history
+from .tools.arguments import dumps
 from .tools.formats import CallFormat
 
 Json = dict[str, Any]
@@ -55,9 +56,10 @@ class Adapter:
             messages = self._with_result_role(messages)
         else:
             messages = history.with_results_as_text(messages)
-        if tools and not self._shows_tools:
+        listed = self._listed(tools)
+        if tools and not listed:
             is_plain = not self._shows_results
-            messages, tools = history.with_tools_as_text(messages, tools, self._calls, is_plain), []
+            messages = history.with_tools_as_text(messages, tools, self._calls, is_plain)
         if not self._shows_system:
             messages = _joined(
                 [_as_user(m) if m["role"] == "system" else m for m in messages], "user"
@@ -65,8 +67,16 @@ class Adapter:
         # Each attempt changes more than the one before, and builds on it.
         for mend in list, history.with_short_ids, _in_order, _alternating:
             with suppress(ApiError):
-                return self._render(messages := mend(messages), tools, options)
-        return self._render(self._as_plain_text(messages), tools, options)
+                return self._render(messages := mend(messages), listed, options)
+        return self._render(self._as_plain_text(messages), listed, options)
+
+    def _listed(self, tools: list[Json]) -> list[Json]:
+        """The tools as the template can list them, or none. It may fail on some schemas."""
+        for mend in (list, _with_text_defaults) if tools and self._shows_tools else ():
+            with suppress(ApiError):
+                self._render([_QUESTION], listed := mend(tools), {})
+                return listed
+        return []
 
     def _shows(self, messages: list[Json], text: str) -> bool:
         for tools in [_TOOL], []:  # A template may need them, or fail on them.
@@ -102,6 +112,18 @@ def _exchange(count: int) -> list[Json]:
     ]
     results = ({"role": "tool", "tool_call_id": c["id"], "content": "PROBE_RESULT"} for c in calls)
     return [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+
+
+def _with_text_defaults(value: Any) -> Any:
+    """gpt-oss's template joins the default of an `enum` or a `oneOf` to a string, as it is."""
+    match value:
+        case list():
+            return [_with_text_defaults(each) for each in value]
+        case {"default": default} if value.keys() & {"enum", "oneOf"} and type(default) is not str:
+            return _with_text_defaults(value | {"default": dumps(default)})
+        case dict():
+            return {key: _with_text_defaults(each) for key, each in value.items()}
+    return value
 
 
 def _as_user(message: Json) -> Json:

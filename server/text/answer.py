@@ -44,6 +44,10 @@ class AnswerFormat:
     def with_functions(self, functions: Mapping[str, Json]) -> Self:
         return replace(self, functions=functions)
 
+    def under_grammar(self) -> Self:
+        """No tag is forgotten then, so a string may hold what looks like the next one."""
+        return replace(self, calls=replace(self.calls, forgets_end_tags=False))
+
 
 class AnswerParser:
     def __init__(self, answer_format: AnswerFormat) -> None:
@@ -91,8 +95,18 @@ class AnswerParser:
     def _harmony(self) -> Reading[None]:
         """gpt-oss writes messages. A header names a channel, and may name a function."""
         scanner, end = self._scanner, "<|end|>"
+        begun: set[str] = set()
+
+        def text(kind: Literal["content", "reasoning"]) -> Reading[None]:
+            self._emit(kind, "\n\n" * (kind in begun))
+            begun.add(kind)
+            if kind == "reasoning":
+                yield from self._reasoning(end)
+            else:
+                yield from scanner.until(any_of([end]), partial(self._emit, kind))
+
         if self._format.continues:
-            yield from scanner.until(any_of([end]), partial(self._emit, "content"))
+            yield from text("content")
         while (yield from scanner.until(any_of(["<|message|>"]), (pieces := []).append)):
             header = "".join(pieces)
             recipient = regex.search(r"to=(?:functions\.)?([\w.:-]+)", header)
@@ -100,10 +114,8 @@ class AnswerParser:
                 yield from scanner.skip()
                 yield from self._arguments(recipient[1], any_of([end]))
                 yield from scanner.until(any_of([end]), lambda _: None)
-            elif "<|channel|>analysis" in header:
-                yield from self._reasoning(end)
             else:
-                yield from scanner.until(any_of([end]), partial(self._emit, "content"))
+                yield from text("reasoning" if "<|channel|>analysis" in header else "content")
         if "<|" not in (rest := "".join(pieces)):  # So it is no header that was cut short.
             self._emit("content", rest)
 
@@ -156,9 +168,9 @@ class AnswerParser:
 
     def _arguments(self, name: str, stop: str) -> Reading[None]:
         self._parts.append(Part("call", name))
-        self.is_in_arguments, syntax = True, self._format.calls.syntax
+        self.is_in_arguments, calls = True, self._format.calls
         schema, emit = self._format.functions[name], partial(self._emit, "arguments")
-        is_whole = yield from read_arguments(self._scanner, syntax, schema, stop, emit)
+        is_whole = yield from read_arguments(self._scanner, calls, schema, stop, emit)
         self.is_in_arguments = not is_whole
 
     def _take_whole(self, text: str) -> bool:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from msgspec import structs
@@ -115,20 +115,31 @@ class GrammarBuilder:
         answer_format: AnswerFormat,
         calls: AllowedCalls,
         results: dict[Constraint, JobResult],
-    ) -> str:
-        """All that follows the trigger."""
+    ) -> dict[str, str]:
+        """All that follows each trigger."""
         style, literal = answer_format.calls, rules.literal
-        alternatives: list[str] = []
+        arguments: dict[str, str] = {}
         for name, schema in calls.arguments.items():
             result = results[schema]
             if result.fault and not schema.strict:
                 result = self._results((ANY_OBJECT,))[ANY_OBJECT]
-            arguments = rules.named(_rule(result, f"The schema of the function {name!r}", "tools"))
-            alternatives.append(f"{literal(style.head, name)} {arguments}")
-        call = rules.named(f"({' | '.join(alternatives)}) {literal(style.tail)}")
+            subject = f"The schema of the function {name!r}"
+            arguments[name] = rules.named(_rule(result, subject, "tools"))
+
+        @cache
+        def call(head: str) -> str:
+            alternatives = (f"{literal(head, name)} {rule}" for name, rule in arguments.items())
+            return rules.named(f"({' | '.join(alternatives)}) {literal(style.tail)}")
+
         between = style.between if calls.parallel else None
-        more = "" if between is None else f"({literal(between)} {call})*"
-        return rules.named(f"{literal(style.opening)} {call} {more} {literal(style.end)}")
+        more = "" if between is None else f"({literal(between)} {call(style.head)})*"
+        return {
+            trigger: rules.named(
+                f"{literal(style.opening)} {call(style.head_after(trigger))} {more} "
+                f"{literal(style.end)}"
+            )
+            for trigger in style.triggers
+        }
 
     def _tokens_in(self, texts: Iterable[str]) -> SpecialTokens:
         joined = "\0".join(texts)
@@ -164,10 +175,10 @@ def _thinking(rules: Rules, answer_format: AnswerFormat) -> str:
 
 
 def _with_calls(
-    rules: Rules, style: CallFormat, calls: str, opening: str, allows_text: bool
+    rules: Rules, style: CallFormat, after: dict[str, str], opening: str, allows_text: bool
 ) -> list[str]:
     """The alternatives for a whole answer. `opening` begins one that is text."""
-    trigger = rules.literal(style.trigger)
+    trigger, calls = rules.literal(style.trigger), after[style.trigger]
     if style.bare:
         # The parser would take an object at the start for a call, or one after another trigger.
         others = "".join(f" & ~(TEXT {json.dumps(each)} TEXT)" for each in style.other_triggers)
@@ -178,7 +189,7 @@ def _with_calls(
         return [f"{trigger} {calls}"]
     if opening:
         return [f"{trigger} {calls}", f"{opening} TEXT"]
-    return [*(f"{rules.text_until(each)} {calls}" for each in style.triggers), "TEXT"]
+    return [*(f"{rules.text_until(each)} {after[each]}" for each in style.triggers), "TEXT"]
 
 
 def _rule(result: JobResult, subject: str, param: str) -> str:

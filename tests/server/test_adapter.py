@@ -68,6 +68,24 @@ def test_tools_that_a_template_does_not_list_come_with_an_example_in_the_models_
     assert "<tool_response>" not in prompt
 
 
+@pytest.mark.parametrize(
+    ("schema", "expected"),
+    [
+        ({"enum": ["a"], "default": "a"}, "[default a]"),
+        ({"enum": [1], "default": 1}, "[default 1]"),
+        ({"oneOf": [{}], "default": None}, "[default null]"),
+        ({"default": 1}, '<tools>\n{"name": "f", "parameters": {"default": 1}}'),
+    ],
+)
+def test_a_schema_that_a_template_fails_on_is_still_shown(schema, expected):
+    listing = (
+        "{# <tool_call> #}{% for f in (tools or []) | map(attribute='function') %}"
+        "{{ f.description }}[{{ 'default ' + f.parameters.get('default', '') }}]{% endfor %}"
+    )
+    tools = [{"function": {"name": "f", "parameters": schema}}]
+    assert expected in rendered(listing + EACH % "", [say("user", "u")], tools)
+
+
 def test_phi_gets_its_tools_in_the_system_message_and_results_in_a_role_of_their_own():
     prompt = rendered(templates.PHI, [say("user", "u"), calling("x"), result("x")], TOOLS)
     assert prompt.startswith('<|start|>system\n<|tool|>[{"name": "f"')

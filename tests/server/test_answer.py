@@ -86,6 +86,34 @@ def form(calls=tools.HERMES, **settings):
             [F[0], ("arguments", '{"s": "ab"')],
         ),
         (
+            form(tools.QWEN3_CODER),
+            'So.\n\n<function=f>\n<parameter=s>\n 4\n"<2>\n\n<parameter=n>\n42\n'
+            '<parameter=b>\nTrue\n</parameter>\n<parameter=o>\n{"a": [1, "x"]}\n'
+            "</function>\n</tool_call>\n<function=g>\n</function>",
+            [("content", "So."), *TYPED, *G],
+        ),
+        (
+            form(tools.QWEN3_CODER),
+            "<function=f><parameter=s>\na\n<parameter=z>\n</function>\n</parameter></function>",
+            [F[0], ("arguments", '{"s": "a\\n<parameter=z>\\n</function>"}')],
+        ),
+        (
+            form(tools.QWEN3_CODER).under_grammar(),
+            "<function=f><parameter=s>\na\n<parameter=n>\n</parameter></function>",
+            [F[0], ("arguments", '{"s": "a\\n<parameter=n>"}')],
+        ),
+        (
+            form(tools.GEMMA4),
+            '<|tool_call>call:g{o:{xml:lang:<|"|>en<|"|>,a:b:1},u:[http://x.y],t:12:30}',
+            [
+                G[0],
+                (
+                    "arguments",
+                    '{"o": {"xml:lang": "en", "a:b": 1}, "u": ["http://x.y"], "t": "12:30"}',
+                ),
+            ],
+        ),
+        (
             form(tools.GLM45),
             '<tool_call>f\n<arg_key>s</arg_key>\n<arg_value> 4\n"<2>\n</arg_value>\n'
             "<arg_key>n</arg_key><arg_value>42</arg_value><arg_key>b</arg_key><arg_value>true"
@@ -142,6 +170,11 @@ def form(calls=tools.HERMES, **settings):
         ),
         (form(tools.HARMONY), " to=functions.g<|channel|>commentary json<|message|>{}", G),
         (form(tools.HARMONY), "<|channel|>final<|message|>Yes. ", [("content", "Yes. ")]),
+        (
+            form(tools.HARMONY),
+            "<|channel|>commentary<|message|>One.<|end|><|channel|>final<|message|>Two.",
+            [("content", "One.\n\nTwo.")],
+        ),
         (form(tools.HARMONY), "<|channel|>fin", []),
         (form(tools.HARMONY, continues=True), " and so on", [("content", " and so on")]),
         (THINKING, "Hm.</think>\n\nYes. ", [("reasoning", "Hm."), ("content", "Yes. ")]),
@@ -162,6 +195,7 @@ def test_calls_and_thinking_are_read_in_each_format(form, text, expected):
         "x\n<tool_call>{broken} <tool_c",
         ' {"name": ["f"], "age": 3} and more',
         '{"name": "f", "description": "a letter"}',
+        "<function=unknown>\n</function>, or <function=f> alone",
         "<tool_call>f is how I would call it.",
         " <thin air, not <think>",
         "<tool_call>" + "words " * 100,

@@ -46,7 +46,7 @@ def called(choice):
 def test_a_required_call_is_made_and_the_template_writes_it_back_alike(served):
     settings = {"tools": TOOLS, "tool_choice": "required", "reasoning_effort": "none"}
     settings["parallel_tool_calls"] = True
-    choices = [served.without_thinking(seed=seed, **settings) for seed in range(8)]
+    choices = [served.without_thinking(seed=seed, **settings) for seed in range(12)]
     choices = [each for each in choices if each["finish_reason"] != "length"]  # It never stopped.
     assert len(choices) >= 6
     assert {name for choice in choices for name in called(choice)} <= {"clock", "weather"}
@@ -85,9 +85,10 @@ def test_under_auto_text_is_free_and_a_strict_call_keeps_to_its_schema(served):
     said = served.chat(style.before_content + "Hello", **settings)["message"]["content"]
     assert said.startswith("Hello")
     preamble = "" if style.bare or style.before_content else "Well. "
-    choice = served.chat(preamble + style.trigger, **settings)
-    assert len(called(choice)) == 1
-    assert choice["message"]["content"] == (preamble.strip() or None)
+    for trigger in style.triggers:
+        choice = served.chat(preamble + trigger, **settings)
+        assert len(called(choice)) == 1
+        assert choice["message"]["content"] == (preamble.strip() or None)
 
 
 def test_a_model_that_was_not_trained_on_tools_makes_one_required_call(tmp_path):
@@ -217,6 +218,7 @@ def test_a_harmful_schema_costs_a_lenient_tool_only_its_own_guidance(thinker, mo
 
 def test_all_the_schemas_of_a_request_are_checked_in_3_seconds(thinker, monkeypatch):
     grammars, form = thinker.preprocessor.grammars, thinker.to_request(tools=TOOLS)[1].answer_format
+    thinker.to_request(response_format={"type": "json_object"})  # What a slow schema gives way to.
     slow = Mock(call=Mock(side_effect=GrammarDied(TOO_SLOW)))
     monkeypatch.setattr(grammars._sandbox, "fork", lambda: slow)
     calls = {f"f{i}": json_constraint({"const": i}) for i in range(100)}

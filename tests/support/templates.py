@@ -69,6 +69,8 @@ GLM = chat(
     + each_argument("<arg_key>{{ k }}</arg_key><arg_value>" + VALUE + "</arg_value>")
     + "</tool_call>"
 )
+GLM45 = GLM.replace(NAME, NAME + "{{ '\\n' }}").replace("</arg_key>", "</arg_key>\n")
+GLM45 = GLM45.replace("</arg_value>", "</arg_value>\n")
 GEMMA = "{# <channel|> #}" + chat(
     f"<|tool_call>call:{NAME}{{{{ '{{' }}}}"
     + each_argument('{{ k }}:<|"|>{{ v }}<|"|>')
@@ -80,6 +82,9 @@ DEEPSEEK = chat(
     f"<｜tool▁call▁begin｜>{NAME}<｜tool▁sep｜>{ARGUMENTS}<｜tool▁call▁end｜>",
     tools=False,
     around=DEEPSEEK_TOKENS[:2],
+)
+DEEPSEEK_V3 = DEEPSEEK.replace(
+    f"{NAME}<｜tool▁sep｜>{ARGUMENTS}", f"function<｜tool▁sep｜>{NAME}\n```json\n{ARGUMENTS}\n```"
 )
 DSML = chat(
     f'<｜DSML｜invoke name="{NAME}">\n'
@@ -110,9 +115,12 @@ FAMILIES = {
         [],
         [f"<{s}{tag}>" for tag in ("tool_call", "arg_key", "arg_value") for s in ("", "/")],
     ),
+    "glm 4.5": (GLM45, [], []),
     "gemma": (GEMMA, ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"], []),
     "deepseek": (DEEPSEEK, [], DEEPSEEK_TOKENS),
+    "deepseek v3": (DEEPSEEK_V3, [], DEEPSEEK_TOKENS),
     "dsml": (DSML, ["｜DSML｜"], []),
+    "dsml v4": (DSML.replace("function_calls", "tool_calls"), ["｜DSML｜"], []),
     "granite": (GRANITE, ["<|tool_call|>"], []),
     "phi": (PHI, ["<|tool|>", "<|/tool|>", "<|tool_call|>", "<|/tool_call|>"], []),
     "harmony": (HARMONY, ["<|channel|>", "<|constrain|>", "<|message|>", "<|call|>"], []),

@@ -1,6 +1,7 @@
 """A call's arguments, between JSON and a family's own syntax. Readers give JSON as they go."""
 
 import json
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -8,10 +9,12 @@ import regex
 
 from ....grammar.arguments import alternatives, is_text, type_of
 from ....grammar.messages import Quotes, Syntax, Tags
-from ..scanner import Reading, Scanner, Sink, loosely
+from ..scanner import Reading, Scanner, Sink, any_of, loosely
+from .formats import CallFormat
 
 Json = dict[str, Any]
 
+_MOST_KEYS = 256  # In a pattern, which the router's loop waits to compile.
 _FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}  # As Jinja prints them.
 _OPEN_STRING = r'"(?:[^"\\\n]|\\.)*+'
 _ENDS_IN_JSON_STRING = regex.compile(
@@ -33,13 +36,13 @@ def write_arguments(syntax: Syntax | None, arguments: object) -> str:
 
 
 def read_arguments(
-    scanner: Scanner, syntax: Syntax | None, schema: Json, stop: str, sink: Sink
+    scanner: Scanner, calls: CallFormat, schema: Json, stop: str, sink: Sink
 ) -> Reading[bool]:
     """False if the text ends first, or `stop` matches outside a string."""
-    if isinstance(syntax, Quotes):
+    if isinstance(syntax := calls.syntax, Quotes):
         return (yield from _read_quoted(scanner, syntax.quote, stop, sink))
     if isinstance(syntax, Tags) and not (yield from scanner.take(r"\s*+(?=\{)")):
-        return (yield from _read_tags(scanner, syntax, schema, sink))
+        return (yield from _read_tags(scanner, calls, syntax, schema, sink))
     return (yield from read_object(scanner, stop, sink))
 
 
@@ -70,13 +73,19 @@ def _read_bare_string(scanner: Scanner, closing: str, sink: Sink) -> Reading[Non
         sink('"')
 
 
-def _read_tags(scanner: Scanner, tags: Tags, schema: Json, sink: Sink) -> Reading[bool]:
-    key, properties = r"(?P<key>[^<>\n\"]{1,256}+)", schema.get("properties")
+def _read_tags(
+    scanner: Scanner, calls: CallFormat, tags: Tags, schema: Json, sink: Sink
+) -> Reading[bool]:
+    key, listed = r"(?P<key>[^<>\n\"]{1,256}+)", schema.get("properties")
+    properties = listed if isinstance(listed, dict) else {}
     opening = loosely(tags.before, s=key)
     if tags.before_json:
         opening = f"(?P<string>{opening})|{loosely(tags.before_json, s=key)}"
     # A line break beside a tag is the format's, and any other whitespace the value's.
     closing = r"\n?" * tags.after.startswith("\n") + loosely(tags.after)
+    if calls.forgets_end_tags:
+        argument = loosely(tags.before, s=any_of(islice(properties, _MOST_KEYS)))
+        closing = rf"(?:{closing}|\n(?={argument}|{loosely(calls.tail)}))"
     separator = ""
     sink("{")
     while found := (yield from scanner.take(rf"\s*+(?:{opening})")):
@@ -84,8 +93,7 @@ def _read_tags(scanner: Scanner, tags: Tags, schema: Json, sink: Sink) -> Readin
         separator = ", "
         if tags.before.endswith("\n"):
             yield from scanner.take(r"\n")
-        own = properties.get(found["key"]) if isinstance(properties, dict) else None
-        allowed = [{}] if tags.before_json else alternatives(own, schema)
+        allowed = [{}] if tags.before_json else alternatives(properties.get(found["key"]), schema)
         is_string = is_text(allowed) and all(type_of(each) == "string" for each in allowed)
         if is_string or found.groupdict().get("string"):
             yield from _read_bare_string(scanner, closing, sink)
@@ -116,21 +124,27 @@ def _read_typed(scanner: Scanner, closing: str, allowed: list[Json], sink: Sink)
 
 
 def _read_quoted(scanner: Scanner, quote: str, stop: str, sink: Sink) -> Reading[bool]:
-    depth, closing = 0, regex.escape(quote)
-    marks = rf"{closing}|[{{}}\[\],:]|(?P<stop>{stop})"
-    while found := (yield from scanner.until(marks, (pieces := []).append)):
+    closing, brackets, is_key = regex.escape(quote), list[str](), False
+    marks = rf"{closing}|[{{}}\[\],]|(?P<stop>{stop})"
+    # A key is bare, and may have colons of its own, as `xml:lang` does.
+    rest_of_key = rf'(?:[^\W\d][\w.-]{{0,255}}+:){{1,8}}?(?={closing}|["{{\[\d-]|true|false|null)'
+    while found := (yield from scanner.until(marks + "|:" * is_key, (pieces := []).append)):
         mark, word = found[0], "".join(pieces).strip()
         if found["stop"]:
             scanner.put_back(mark)
             break
+        if word and mark == ":" and (rest := (yield from scanner.take(rest_of_key))):
+            word += f":{rest[0][:-1]}"
         if word:
             sink(dumps(word) if mark == ":" else _typed(word, [{}]))
         if mark == quote:
             yield from _read_bare_string(scanner, closing, sink)
             continue
         sink(f"{mark} " if mark in ",:" else mark)
-        if not (depth := depth + (mark in "{[") - (mark in "}]")):
+        brackets = brackets[:-1] if mark in "}]" else brackets + [mark] * (mark in "{[")
+        if not brackets:
             return True
+        is_key = mark in "{," and brackets[-1] == "{"
         if (yield from scanner.take(r'\s*+"')):
             sink('"')
             yield from _read_json_string(scanner, sink)

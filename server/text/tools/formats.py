@@ -30,6 +30,7 @@ class CallFormat:
     # What the model may write instead. In a head, %i is a call's id.
     other_triggers: tuple[str, ...] = ()
     other_heads: tuple[str, ...] = ()
+    forgets_end_tags: bool = False  # Of a value. The next argument or the tail then ends it.
     bare: bool = False  # A call that begins the answer needs no trigger.
     before_content: str = ""  # What begins an answer that is no call.
     tools_field: str = ""  # The template reads the tools from this field of the system message.
@@ -56,6 +57,10 @@ class CallFormat:
             *(self.syntax.texts if self.syntax else ()),
         ]
 
+    def head_after(self, trigger: str) -> str:
+        """A model that leaves its trigger out begins with the head, whose start is then one."""
+        return self.head.partition(trigger)[2] or self.head
+
     @cached_property
     def head_pattern(self) -> str:
         heads = *(_JSON_HEADS if self.is_json else [self.head]), *self.other_heads
@@ -79,7 +84,7 @@ class CallFormat:
     def closing_pattern(self) -> str:
         """Any of the tags that follow a call."""
         others = (trigger.replace("<", "</", 1) for trigger in self.other_triggers)
-        return any_of([*re.findall(r"<[^<>]+>|```", self.tail + self.end), *others])
+        return any_of(re.findall(r"<[^<>]+>|```", "".join([self.tail, self.end, *others])))
 
 
 class ThinkingFormat(NamedTuple):
@@ -114,6 +119,9 @@ QWEN3_CODER = replace(
     head="\n<function=%s>\n",
     tail="</function>\n</tool_call>",
     syntax=Tags("<parameter=%s>\n", "\n</parameter>\n"),
+    other_triggers=("<function=",),
+    other_heads=("%s>",),
+    forgets_end_tags=True,
 )
 GLM45 = replace(
     HERMES,
