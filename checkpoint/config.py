@@ -133,8 +133,8 @@ class ModelConfig:
     @property
     def short_context(self) -> int:
         """With LongRoPE, a longer sequence has other angles from its first token on. Else zero."""
-        is_long = self.rope_scaling.get("kind") == "longrope"
-        return self.rope_scaling["original_max_position_embeddings"] if is_long else 0
+        is_longrope = self.rope_scaling.get("kind") == "longrope"
+        return self.rope_scaling["original_max_position_embeddings"] if is_longrope else 0
 
     @cached_property
     def expert_layers(self) -> list[int]:

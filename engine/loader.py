@@ -129,8 +129,7 @@ def storage_for(
         if not (fault := _fault_of(storage, config, processor)):
             return storage
         log.warning("The %s kernels are not used on %s: %s.", storage.kernels, device, fault)
-    plain = "torch" if config.is_native else "transformers"
-    return storage_on(plain, "bfloat16" if precision in QUANTIZED else precision)
+    return storage_on("torch", "bfloat16" if precision in QUANTIZED else precision)
 
 
 def _gpu_default(config: ModelConfig, device: str) -> Precision:

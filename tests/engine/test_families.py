@@ -62,6 +62,7 @@ OTHERS = {
     | {"hidden_size": 64, "intermediate_size": 96},
     "phi 2": {"family": "phi", "head_dim": None, "hidden_size": 128},
 }
+QUANTIZED_ON_CUDA = "gemma 4", "glm", "gpt-oss", "olmoe"  # The interpreter is slow at it.
 
 
 @pytest.fixture(scope="module", params=[*NATIVE, *OTHERS])
@@ -73,36 +74,48 @@ def model(request, tmp_path_factory, find_in_process):
     return found, tiny.expected_logits(found, TOKENS)
 
 
+def row_errors(ours, expected):
+    return np.linalg.norm(ours - expected, axis=1) / np.linalg.norm(expected, axis=1)
+
+
 @pytest.mark.usefixtures("wide_recipe")
-def test_every_back_end_that_claims_it_gives_its_logits(model):
+def test_it_gives_its_logits_in_every_precision(model):
     checkpoint, expected = model
     ours = tiny.logits_in_chunks(
         tiny.backend(checkpoint, "float32", block_tokens=64), TOKENS, 37, [5, 1]
     )
     np.testing.assert_allclose(ours, expected, atol=2e-4)
+    ours = tiny.logits_in_chunks(tiny.backend(checkpoint, "bfloat16"), TOKENS, 37)
+    assert np.median(row_errors(ours, expected)) < 0.04
     if checkpoint.config.head_size % 16:
         return
-    int8 = tiny.logits_in_chunks(tiny.backend(checkpoint), TOKENS, 37)
-    errors = np.linalg.norm(int8 - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    for precision, most in ("int4", 0.5), ("int6", 0.16), ("int8", 0.07):
+        ours = tiny.logits_in_chunks(tiny.backend(checkpoint, precision), TOKENS, 37)
+        assert np.median(row_errors(ours, expected)) < most
+        if checkpoint.config.is_native:
+            alone = tiny.logits_in_chunks(tiny.backend(checkpoint, precision, 2), TOKENS, 1)
+            assert np.array_equal(ours, alone)
     if "moe" in checkpoint.config.family or checkpoint.config.experts > 1:
         # Rounding picks another expert where two are almost tied.
-        assert np.quantile(errors, 0.8) < 0.08
+        assert np.quantile(row_errors(ours, expected), 0.8) < 0.08
     else:
-        assert np.linalg.norm(int8 - expected) < 0.08 * np.linalg.norm(expected)
-    int4 = tiny.backend(checkpoint, "int4")
-    ours = tiny.logits_in_chunks(int4, TOKENS, 37)
-    errors = np.linalg.norm(ours - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    assert np.median(errors) < 0.5
-    if checkpoint.config.is_native:
-        alone = tiny.logits_in_chunks(tiny.backend(checkpoint, threads=2), TOKENS, 1)
-        assert np.array_equal(int8, alone)
-        assert np.array_equal(ours, tiny.logits_in_chunks(int4, TOKENS, 1))
+        assert np.linalg.norm(ours - expected) < 0.08 * np.linalg.norm(expected)
 
+
+def test_it_gives_its_logits_on_the_cuda_kernels(model, request, monkeypatch):
     pytest.importorskip("triton", reason="Triton runs only on Linux")
-    storage, capacity = Storage("cuda", "float32", 32), Capacity(64, 64, 128)
-    interpreted = load_backend(checkpoint, storage, capacity, [4] * 2, tiny.processor())
-    ours = tiny.logits_in_chunks(interpreted, TOKENS[:50], 45, [3, 1])
-    np.testing.assert_allclose(ours, expected[:50], atol=2e-4)
+    checkpoint, expected = model
+
+    def interpreted(precision, tokens):
+        storage, capacity = Storage("cuda", precision, 32), Capacity(64, 64, 128)
+        backend = load_backend(checkpoint, storage, capacity, [4] * 2, tiny.processor())
+        return tiny.logits_in_chunks(backend, TOKENS[:tokens], 45, [3, 1])
+
+    if not checkpoint.config.head_size % 16:
+        np.testing.assert_allclose(interpreted("float32", 50), expected[:50], atol=2e-4)
+    if request.node.callspec.params["model"] in QUANTIZED_ON_CUDA:
+        monkeypatch.setattr(Storage, "dtype", "float32")  # The interpreter has no 16-bit assembly.
+        assert np.median(row_errors(interpreted("int8", 6), expected[:6])) < 0.07
 
 
 def test_every_path_gives_its_logprobs_across_unlike_blocks(model, drafter):
