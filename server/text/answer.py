@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 import regex
 
 from ..api.body import load_json
-from .scanner import Reading, Scanner, after_blanks, any_of
+from .scanner import Reading, Scanner, Sink, after_blanks, any_of
 from .tools.arguments import dumps, read_arguments, read_object
 from .tools.formats import DEFAULT, HARMONY, CallFormat, ThinkingFormat
 
@@ -73,7 +73,7 @@ class AnswerParser:
         if thinking and (
             self.is_thinking or (yield from scanner.take(after_blanks(any_of([thinking.opening]))))
         ):
-            yield from self._reasoning(thinking.closing)
+            yield from self._reasoning(thinking.closing, partial(self._emit, "reasoning"))
             yield from scanner.skip()
         if (
             thinking
@@ -98,12 +98,18 @@ class AnswerParser:
         begun: set[str] = set()
 
         def text(kind: Literal["content", "reasoning"]) -> Reading[None]:
-            self._emit(kind, "\n\n" * (kind in begun))
-            begun.add(kind)
+            separator = ["\n\n" * (kind in begun)]
+
+            def emit(text: str) -> None:
+                if text:
+                    self._emit(kind, "".join([*separator, text]))
+                    separator.clear()
+                    begun.add(kind)
+
             if kind == "reasoning":
-                yield from self._reasoning(end)
+                yield from self._reasoning(end, emit)
             else:
-                yield from scanner.until(any_of([end]), partial(self._emit, kind))
+                yield from scanner.until(any_of([end]), emit)
 
         if self._format.continues:
             yield from text("content")
@@ -119,12 +125,12 @@ class AnswerParser:
         if "<|" not in (rest := "".join(pieces)):  # So it is no header that was cut short.
             self._emit("content", rest)
 
-    def _reasoning(self, closing: str) -> Reading[None]:
+    def _reasoning(self, closing: str, sink: Sink) -> Reading[None]:
         self.is_thinking = True
         yield from self._scanner.skip()
 
         def emit(text: str) -> None:
-            self._emit("reasoning", text.rstrip() if self._scanner.ended else text)
+            sink(text.rstrip() if self._scanner.ended else text)
 
         found = yield from self._scanner.until(after_blanks(any_of([closing])), emit)
         self.is_thinking = not found
@@ -137,7 +143,8 @@ class AnswerParser:
         while True:
             yield from scanner.skip(_SEPARATORS)
             if found := (yield from scanner.take(self._triggers)):
-                yield from self._call(found[0])
+                if not (yield from self._call(found[0])):
+                    return
             elif (yield from scanner.peek(calls.next_call_pattern)):
                 yield from self._call("")
             elif not (yield from scanner.take(calls.closing_pattern)):
@@ -149,7 +156,7 @@ class AnswerParser:
         """If it is no call after all, what was read becomes content."""
         scanner, calls = self._scanner, self._format.calls
         stop = f"{self._triggers}|{calls.closing_pattern}"
-        head = yield from scanner.take(calls.head_pattern)
+        head = yield from scanner.take(calls.head_pattern(trigger.strip()))
         if head and head["name"] in self._format.functions:
             yield from self._arguments(head["name"], stop)
             if "{" in head[0]:

@@ -11,6 +11,8 @@ Reading = Generator[None, None, T]  # It yields to wait for more text.
 Sink = Callable[[str], object]
 Match = regex.Match[str]
 
+END = r"(?:\Z)"  # In a pattern: the end of the whole text, and not of what has arrived.
+
 
 class Scanner:
     """More text must never lengthen a pattern's match, and no match may lie within another.
@@ -23,7 +25,7 @@ class Scanner:
         self.ended = False
 
     def peek(self, pattern: str) -> Reading[Match | None]:
-        while (found := regex.match(pattern, self.held, partial=not self.ended)) and found.partial:
+        while (found := self._find(regex.match, pattern)) and found.partial:
             yield
         return found
 
@@ -42,7 +44,7 @@ class Scanner:
     def until(self, pattern: str, sink: Sink) -> Reading[Match | None]:
         """Take the next match, and give the text before it to `sink` as soon as that is sure."""
         while True:
-            found = regex.search(pattern, self.held, partial=not self.ended)
+            found = self._find(regex.search, pattern)
             sure = found.start() if found else len(self.held)
             if sure:
                 sink(self.held[:sure])
@@ -56,6 +58,11 @@ class Scanner:
 
     def put_back(self, text: str) -> None:
         self.held = text + self.held
+
+    def _find(self, how: Callable[..., Match | None], pattern: str) -> Match | None:
+        if self.ended:
+            return how(pattern, self.held)
+        return how(pattern.replace(END, f"{END}."), self.held, partial=True)
 
 
 def any_of(texts: Iterable[str]) -> str:

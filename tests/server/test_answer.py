@@ -98,6 +98,33 @@ def form(calls=tools.HERMES, **settings):
             [F[0], ("arguments", '{"s": "a\\n<parameter=z>\\n</function>"}')],
         ),
         (
+            form(tools.QWEN3_CODER),
+            "<function=f>\n<parameter=s>\n<parameter=n>\n4\n</function>\n"
+            "<function=f>\n<parameter=s>\n</function>\n</tool_call>\n"
+            "<function=f>\n<parameter=s>\nab\n</function>",
+            [
+                *(F[0], ("arguments", '{"s": "", "n": 4}')),
+                *(F[0], ("arguments", '{"s": ""}')),
+                *(F[0], ("arguments", '{"s": "ab"}')),
+            ],
+        ),
+        (form(tools.QWEN3_CODER), "<function=g>\n</function>\ng> <b>", [*G, ("content", "g> <b>")]),
+        (
+            form(tools.QWEN3_CODER),
+            "<function=g>\n</function>\n<tool_call>\n<function=z>\n</function>\n</tool_call>",
+            [*G, ("content", "<tool_call>\n<function=z>\n</function>\n</tool_call>")],
+        ),
+        (
+            form(tools.GEMMA4),
+            '<|tool_call>call:f{s:localhost:80,a:b: <|"|>c<|"|>}',
+            [F[0], ("arguments", '{"s": "localhost:80", "a:b": "c"}')],
+        ),
+        (
+            form(tools.HARMONY),
+            "<|channel|>commentary<|message|><|end|><|channel|>final<|message|>Two.",
+            [("content", "Two.")],
+        ),
+        (
             form(tools.QWEN3_CODER).under_grammar(),
             "<function=f><parameter=s>\na\n<parameter=n>\n</parameter></function>",
             [F[0], ("arguments", '{"s": "a\\n<parameter=n>"}')],

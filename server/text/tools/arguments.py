@@ -9,12 +9,12 @@ import regex
 
 from ....grammar.arguments import alternatives, is_text, type_of
 from ....grammar.messages import Quotes, Syntax, Tags
-from ..scanner import Reading, Scanner, Sink, any_of, loosely
+from ..scanner import END, Reading, Scanner, Sink, any_of, loosely
 from .formats import CallFormat
 
 Json = dict[str, Any]
 
-_MOST_KEYS = 256  # In a pattern, which the router's loop waits to compile.
+_MOST_KEYS, _LONGEST_KEY = 256, 64  # In a pattern, which the router's loop waits to compile.
 _FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}  # As Jinja prints them.
 _OPEN_STRING = r'"(?:[^"\\\n]|\\.)*+'
 _ENDS_IN_JSON_STRING = regex.compile(
@@ -40,7 +40,7 @@ def read_arguments(
 ) -> Reading[bool]:
     """False if the text ends first, or `stop` matches outside a string."""
     if isinstance(syntax := calls.syntax, Quotes):
-        return (yield from _read_quoted(scanner, syntax.quote, stop, sink))
+        return (yield from _read_quoted(scanner, syntax.quote, _properties(schema), stop, sink))
     if isinstance(syntax, Tags) and not (yield from scanner.take(r"\s*+(?=\{)")):
         return (yield from _read_tags(scanner, calls, syntax, schema, sink))
     return (yield from read_object(scanner, stop, sink))
@@ -60,6 +60,10 @@ def read_object(scanner: Scanner, stop: str, sink: Sink, depth: int = 0) -> Read
     return False
 
 
+def _properties(schema: Json) -> Json:
+    return listed if isinstance(listed := schema.get("properties"), dict) else {}
+
+
 def _read_json_string(scanner: Scanner, sink: Sink) -> Reading[None]:
     while found := (yield from scanner.until(r'(?s)\\.|"', sink)):
         sink(found[0])
@@ -76,23 +80,27 @@ def _read_bare_string(scanner: Scanner, closing: str, sink: Sink) -> Reading[Non
 def _read_tags(
     scanner: Scanner, calls: CallFormat, tags: Tags, schema: Json, sink: Sink
 ) -> Reading[bool]:
-    key, listed = r"(?P<key>[^<>\n\"]{1,256}+)", schema.get("properties")
-    properties = listed if isinstance(listed, dict) else {}
+    key, properties = r"(?P<key>[^<>\n\"]{1,256}+)", _properties(schema)
     opening = loosely(tags.before, s=key)
     if tags.before_json:
         opening = f"(?P<string>{opening})|{loosely(tags.before_json, s=key)}"
     # A line break beside a tag is the format's, and any other whitespace the value's.
     closing = r"\n?" * tags.after.startswith("\n") + loosely(tags.after)
+    following = any_of([])  # What shows that a value's end tag was left out.
     if calls.forgets_end_tags:
-        argument = loosely(tags.before, s=any_of(islice(properties, _MOST_KEYS)))
-        closing = rf"(?:{closing}|\n(?={argument}|{loosely(calls.tail)}))"
+        keys = islice((key for key in properties if len(key) <= _LONGEST_KEY), _MOST_KEYS)
+        inner, *outer = calls.tail.split()
+        tail = rf"{regex.escape(inner)}\s*+(?:{any_of([*outer, *calls.triggers])}|{END})"
+        following = f"{loosely(tags.before, s=any_of(keys))}|{tail}"
+        closing = rf"(?:{closing}|\n(?={following}))"
     separator = ""
     sink("{")
     while found := (yield from scanner.take(rf"\s*+(?:{opening})")):
         sink(f"{separator}{dumps(found['key'])}: ")
         separator = ", "
-        if tags.before.endswith("\n"):
-            yield from scanner.take(r"\n")
+        has_break = tags.before.endswith("\n") and (yield from scanner.take(r"\n"))
+        if has_break and (yield from scanner.peek(following)):  # It also ends an empty value.
+            scanner.put_back("\n")
         allowed = [{}] if tags.before_json else alternatives(properties.get(found["key"]), schema)
         is_string = is_text(allowed) and all(type_of(each) == "string" for each in allowed)
         if is_string or found.groupdict().get("string"):
@@ -123,17 +131,22 @@ def _read_typed(scanner: Scanner, closing: str, allowed: list[Json], sink: Sink)
     sink(_typed(value, allowed))
 
 
-def _read_quoted(scanner: Scanner, quote: str, stop: str, sink: Sink) -> Reading[bool]:
+def _read_quoted(
+    scanner: Scanner, quote: str, properties: Json, stop: str, sink: Sink
+) -> Reading[bool]:
     closing, brackets, is_key = regex.escape(quote), list[str](), False
     marks = rf"{closing}|[{{}}\[\],]|(?P<stop>{stop})"
     # A key is bare, and may have colons of its own, as `xml:lang` does.
-    rest_of_key = rf'(?:[^\W\d][\w.-]{{0,255}}+:){{1,8}}?(?={closing}|["{{\[\d-]|true|false|null)'
+    value = rf'\s*+(?:{closing}|["{{\[\d-]|true|false|null)'
+    rest_of_key = rf"(?:[^\W\d][\w.-]{{0,255}}+:){{1,8}}?(?={value})"
+    whole_keys = properties.keys() - {key.partition(":")[0] for key in properties if ":" in key}
     while found := (yield from scanner.until(marks + "|:" * is_key, (pieces := []).append)):
         mark, word = found[0], "".join(pieces).strip()
         if found["stop"]:
             scanner.put_back(mark)
             break
-        if word and mark == ":" and (rest := (yield from scanner.take(rest_of_key))):
+        may_go_on = word and mark == ":" and not (len(brackets) == 1 and word in whole_keys)
+        if may_go_on and (rest := (yield from scanner.take(rest_of_key))):
             word += f":{rest[0][:-1]}"
         if word:
             sink(dumps(word) if mark == ":" else _typed(word, [{}]))

@@ -58,12 +58,11 @@ class CallFormat:
         ]
 
     def head_after(self, trigger: str) -> str:
-        """A model that leaves its trigger out begins with the head, whose start is then one."""
-        return self.head.partition(trigger)[2] or self.head
+        """What is left of the head, if the trigger is its start: `%s>` after `<function=`."""
+        return (trigger and self.head.partition(trigger)[2]) or self.head
 
-    @cached_property
-    def head_pattern(self) -> str:
-        heads = *(_JSON_HEADS if self.is_json else [self.head]), *self.other_heads
+    def head_pattern(self, trigger: str = "") -> str:
+        heads = *(_JSON_HEADS if self.is_json else [self.head_after(trigger)]), *self.other_heads
         pattern = "|".join(loosely(head, s=_NAME, i=r"\w{0,64}+") for head in heads)
         arguments = r"(?=\s*+[<{])" if isinstance(self.syntax, Tags) else r"\s*+(?=\{)"
         return rf"[\s\[]*+(?:{pattern}){arguments}"
@@ -77,7 +76,7 @@ class CallFormat:
     def next_call_pattern(self) -> str:
         """What begins a further call that has no trigger of its own."""
         if self.head.lstrip().startswith("<"):
-            return self.head_pattern
+            return self.head_pattern()
         return any_of([] if self.syntax else ["{"])
 
     @cached_property
@@ -120,7 +119,6 @@ QWEN3_CODER = replace(
     tail="</function>\n</tool_call>",
     syntax=Tags("<parameter=%s>\n", "\n</parameter>\n"),
     other_triggers=("<function=",),
-    other_heads=("%s>",),
     forgets_end_tags=True,
 )
 GLM45 = replace(
