@@ -12,10 +12,10 @@ namespace {
     ALWAYS_INLINE void dot(const auto& codes, int group, int column, const InputCell* in, \
                            Ints(&sums)[Rows][Vectors])
 
-// With few rows of 8 bits, AMD's hardware alone is faster.
+// With few rows of 8 bits, the hardware alone is faster on Zen 3 and Zen 4.
 template <Codes C, int Rows, int Vectors>
 ALWAYS_INLINE void prefetch(const auto& codes, Quad quad, int column) {
-    if (Rows >= 3 || C.bits < 8 || is_intel_with_avx512()) {
+    if (Rows >= 3 || C.bits < 8 || wants_prefetched_planes()) {
         codes.template prefetch<Vectors * kLanes>(quad, column);
     }
 }

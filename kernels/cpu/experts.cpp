@@ -13,27 +13,16 @@ namespace {
 
 constexpr int kRowsAtOnce = 128;  // Of the experts that run together, so that they stay in cache.
 
-// The sum of a * b * c, in an order that a compiler can vectorise without changing it.
-float triple_dot(const float* a, const float* b, const float* c, int width) {
-    constexpr int kSums = 16;
-    float sums[kSums] = {};
-    int i = 0;
-    for (; i + kSums <= width; i += kSums) {
-        for (int j = 0; j < kSums; j++) sums[j] += a[i + j] * b[i + j] * c[i + j];
-    }
-    for (; i < width; i++) sums[0] += a[i] * b[i] * c[i];
-    return std::accumulate(sums, sums + kSums, 0.0f);
-}
-
-void pick_experts(const Router& router, const float* x, int top_k, int32_t* ids, float* weights) {
+void pick_experts(const Kernels& kernels, const Router& router, const float* x, int top_k,
+                  int32_t* ids, float* weights) {
     const int experts = router.gate.rows, width = router.gate.width;
     const float squares = std::inner_product(x, x + width, x, 0.0f);
     const float inverse = 1 / std::sqrt(squares / width + router.epsilon);
     float scores[kMostExperts], ranks[kMostExperts];  // With a softmax, a score is still a logit.
     int order[kMostExperts];
+    kernels.router_logits(x, router.norm.data(), router.gate.data, width, experts, scores);
     for (int e = 0; e < experts; e++) {
-        float score = inverse * triple_dot(x, router.norm.data(), router.gate[e], width);
-        score += router.bias[e];
+        const float score = inverse * scores[e] + router.bias[e];
         scores[e] = router.is_sigmoid ? 1 / (1 + std::exp(-score)) : score;
         ranks[e] = scores[e] + router.correction[e];
         if (std::isnan(ranks[e])) scores[e] = ranks[e] = 0;  // Sorting needs an order.
@@ -67,8 +56,8 @@ void Program::route(Matrix<float> x, const Router& router, Matrix<int32_t> topk_
                 loads.size() == experts && router.bias.size() == experts &&
                 router.correction.size() == experts && router.scales.size() == experts,
             "wrong gate shape");
-    record_for_each_row([=](int row) {
-        pick_experts(router, x[row], top_k, topk_ids[row], topk_weights[row]);
+    record_for_each_row([=, this](int row) {
+        pick_experts(kernels_, router, x[row], top_k, topk_ids[row], topk_weights[row]);
     });
     operations_.push_back([=, this] {
         for (int i = 0; i < live_ * top_k; i++) loads[topk_ids.data[i]]++;

@@ -49,11 +49,10 @@ ALWAYS_INLINE float input_scale(const Span& span, int group) {
 }
 
 template <Codes C>
-ALWAYS_INLINE void quantize_span(const Span& span, InputCell& out) {
+ALWAYS_INLINE void quantize_span(const Span& span, const float* scales, InputCell& out) {
     int8_t bytes[kDepth];
-    float scales[kGroups<C>];
     UNROLLED for (int group = 0; group < kGroups<C>; group++) {
-        out.scales[group] = scales[group] = input_scale<C>(span, group);
+        out.scales[group] = scales[group];
         round_to_bytes(span.at + group * C.group, C.group, scales[group], bytes + group * C.group);
     }
     memcpy(out.values, bytes, kDepth);
@@ -72,18 +71,55 @@ ALWAYS_INLINE void quantize_span(const Span& span, InputCell& out) {
     }
 }
 
+// A span is rotated, scaled and rounded. Each waits for the one before, so spans go in batches.
 void quantize_inputs(const float* row, const int32_t* order, const Layout& layout, InputCell* out,
                      int stride) {
+    constexpr int kSpans = 8;
     with_codes(layout.format.codes, [&]<Codes C>() {
-        for (int first = 0; first < layout.inputs; first += kDepth, out += stride) {
-            Span span(row, first, layout.inputs);
-            for (int i = 0; order && i < least(kDepth, layout.inputs - first); i++) {
-                span.at[i] = row[order[first + i]];
+        for (int cell = 0; cell < layout.depth(); cell += kSpans) {
+            const int count = least(kSpans, layout.depth() - cell);
+            Span spans[kSpans];
+            float scales[kSpans][kGroups<C>];
+            ROLLED for (int s = 0; s < count; s++) {
+                const int first = (cell + s) * kDepth;
+                spans[s].read(row, first, layout.inputs);
+                for (int i = 0; order && i < least(kDepth, layout.inputs - first); i++) {
+                    spans[s].at[i] = row[order[first + i]];
+                }
+                if (C.is_rotated()) rotate(spans[s]);
             }
-            if (C.is_rotated()) rotate(span);
-            quantize_span<C>(span, *out);
+            ROLLED for (int s = 0; s < count; s++) {
+                UNROLLED for (int group = 0; group < kGroups<C>; group++) {
+                    scales[s][group] = input_scale<C>(spans[s], group);
+                }
+            }
+            ROLLED for (int s = 0; s < count; s++) {
+                quantize_span<C>(spans[s], scales[s], out[size_t(cell + s) * stride]);
+            }
         }
     });
+}
+
+// Sums run in 16 lanes, so that every instruction set gives the same bits.
+void router_logits(const float* row, const float* norm, const float* gate, int width, int experts,
+                   float* out) {
+    constexpr int kSums = 16;
+    for (int expert = 0; expert < experts; expert++, gate += width) {
+        Floats lanes[kSums / kLanes] = {};
+        int i = 0;
+        for (; i + kSums <= width; i += kSums) {
+            __builtin_prefetch(gate + width + i);
+            UNROLLED for (int v = 0; v < kSums / kLanes; v++) {
+                const int at = i + v * kLanes;
+                lanes[v] += load(row + at) * load(norm + at) * load(gate + at);
+            }
+        }
+        float sums[kSums], sum = 0;
+        memcpy(sums, lanes, sizeof sums);
+        for (; i < width; i++) sums[0] += row[i] * norm[i] * gate[i];
+        for (float each : sums) sum += each;
+        out[expert] = sum;
+    }
 }
 
 }  // namespace

@@ -12,8 +12,8 @@ namespace twinpool::isa {
 
 extern const Kernels ISA;
 constinit const Kernels ISA = {
-    NAME_OF(ISA), has_planes,      quantize_weights, repack,   dequantize, norm, glu,
-    softcap,      quantize_inputs, multiply,         store_kv, attend,     rank,
+    NAME_OF(ISA), has_planes,    quantize_weights, repack,   dequantize, norm,   glu,
+    softcap,      router_logits, quantize_inputs,  multiply, store_kv,   attend, rank,
 };
 
 }  // namespace twinpool::isa

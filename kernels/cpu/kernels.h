@@ -93,6 +93,9 @@ struct Kernels {
     void (*norm)(const float* row, const float* weight, float epsilon, int width, float* out);
     void (*glu)(const float* gate, const float* up, const Glu&, int width, float* out);
     void (*softcap)(float* row, float cap, int width);
+    // For each expert, the sum of row * norm * that expert's row of `gate`.
+    void (*router_logits)(const float* row, const float* norm, const float* gate, int width,
+                          int experts, float* out);
 
     // Fills InputCells that lie `stride` apart. With an `order`, input i is row[order[i]].
     void (*quantize_inputs)(const float* row, const int32_t* order, const Layout&, InputCell* out,

@@ -18,8 +18,10 @@ struct alignas(kLine) Span {
     Span() = default;
     Span(const Span&) = delete;
 
+    ALWAYS_INLINE Span(const float* row, int first, int width) { read(row, first, width); }
+
     // From `first` on, padded with zeros past the row's end.
-    ALWAYS_INLINE Span(const float* row, int first, int width) {
+    ALWAYS_INLINE void read(const float* row, int first, int width) {
         if (width - first >= kDepth) {
             UNROLLED for (int i = 0; i < kDepth; i += kLanes) store(at + i, load(row + first + i));
         } else {

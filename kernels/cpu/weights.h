@@ -46,17 +46,26 @@ constexpr int middle(Codes codes) {
     return codes.has_table && !kNarrowLanes ? 128 : 1 << (codes.bits - 1);
 }
 
-ALWAYS_INLINE bool is_intel_with_avx512() {
+// Zen 5 or later. It is AMD's first core with AVX512-VP2INTERSECT.
+ALWAYS_INLINE bool is_zen5() {
 #if defined(ISA_AVX512_VNNI)
-    return __builtin_cpu_is("intel");
+    return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect");
+#else
+    return false;
+#endif
+}
+
+// Intel's cores and Zen 5 read four prefetched streams faster than one. Zen 4 does not.
+ALWAYS_INLINE bool wants_prefetched_planes() {
+#if defined(ISA_AVX512_VNNI)
+    return __builtin_cpu_is("intel") || is_zen5();
 #else
     return kLanes == 16;  // Only Intel has made it without VNNI.
 #endif
 }
 
-// A core of Zen 3 or Ice Lake reads four streams a third faster than one, so there a cell is
-// divided among planes. Zen 4 reads one stream fastest.
-ALWAYS_INLINE bool has_planes() { return kLanes == 8 || is_intel_with_avx512(); }
+// Whether a cell is divided among planes. Zen 3 also reads four streams a third faster than one.
+ALWAYS_INLINE bool has_planes() { return kLanes == 8 || wants_prefetched_planes(); }
 
 constexpr uint32_t in_each_byte(uint32_t value) { return value * 0x01010101u; }
 
@@ -145,6 +154,8 @@ struct CellCodes {
     static constexpr int kSlotBytes = 4 * kPanel, kPartBytes = kSlots * kSlotBytes;
 
     size_t step, plane;  // From a cell to the next, and from a part to the next.
+    // How far `prefetch` reaches, in bytes. Zen 5 reads fastest when that is half as far again.
+    size_t ahead = (is_zen5() ? 24 : 16) / Bits * step;
     Byte* first;
 
     CellCodes(const Layout& layout, Byte* matrix, int panel)
@@ -178,7 +189,6 @@ struct CellCodes {
     // Past the matrix's end this names the next matrix, or an address that a prefetch may name.
     template <int Columns>
     ALWAYS_INLINE void prefetch(Quad quad, int column) const {
-        const size_t ahead = 16 / Bits * step;
         if (quad.place >= kSlots) return;
         UNROLLED for (int byte = 0; byte < 4 * Columns; byte += kLine) {
             __builtin_prefetch(slot(quad.part, quad.place, column) + byte + ahead);

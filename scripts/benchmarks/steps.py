@@ -60,6 +60,13 @@ def random_weights(recipe: Recipe, isa: str) -> Weights:
     return weights
 
 
+def read_by_one_token(recipe: Recipe) -> list[Weight]:
+    """Its matrices. In an MoE, each layer's first `top_k` experts stand for the picked ones."""
+    experts = (mlp for ffn in recipe.model.ffns for mlp in ffn.experts[recipe.config.top_k :])
+    unused = {matrix for mlp in experts for matrix in (mlp.gate_up, mlp.down)}
+    return [w for w in recipe.model.weights() if w.use == "matrix" and w not in unused]
+
+
 def main(
     models: list[str],
     precision: Annotated[list[str] | None, typer.Option()] = None,
@@ -111,7 +118,7 @@ def main(
     rows_of_table = zip(backends, times.transpose(1, 2, 0), strict=True)
     for (count, model, recipe), own in sorted(rows_of_table, key=lambda row: row[0][0]):
         middle = [median(each) for each in own]
-        read = packed_bytes(recipe, [w for w in recipe.model.weights() if w.use == "matrix"])
+        read = packed_bytes(recipe, read_by_one_token(recipe))
         operations = 2 * recipe.config.active_parameters * _ROWS[-1]
         cells = "".join(f"{1000 * each:8.1f}" for each in middle)
         rates = f"{read / middle[0] / 1e9:11.1f}{operations / middle[-1] / 1e9:13.0f}"
