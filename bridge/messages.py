@@ -5,9 +5,10 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 # Raise when a message is added or changed. Peers of different versions refuse each other.
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 MAX_LOGPROBS = 20
 HEARTBEAT_SECONDS = 0.25
+LOOPBACK = "127.0.0.1"
 
 PoolName = Literal["prefill", "decode"]
 Precision = Literal["int4", "int6", "int8", "bfloat16", "float32"]
@@ -101,6 +102,22 @@ class FfnShards(Struct, frozen=True):
         return f"experts {first // self.layers} to {(end - 1) // self.layers} of {experts}{partly}"
 
 
+class StageInfo(Struct, frozen=True):
+    """One stage of a worker's pipeline. If it has several ranks, this is of the first."""
+
+    layers: tuple[Count, Count]  # [first, end)
+    host: Id
+    device: Id
+    kernels: Id
+    precision: Precision
+    cores: Count
+    memory: int
+
+    @property
+    def in_words(self) -> str:
+        return f"layers {self.layers[0]} to {self.layers[1] - 1}"
+
+
 class WorkerInfo(Struct, frozen=True):
     """What a worker holds, once it has loaded."""
 
@@ -130,6 +147,9 @@ class WorkerInfo(Struct, frozen=True):
     window: Count = 0  # Some of the target's layers keep only so many tokens.
     window_token_bytes: Count = 0  # Their part of `token_bytes`.
     short_context: Count = 0  # As the target's config has it.
+    stages: list[StageInfo] = []  # If it is a pipeline, from the first layer on.
+    runs_layerwise: bool = True  # It can stop at each layer, as the `attention` path needs.
+    holds_experts: bool = True  # If not, it serves only that path.
 
 
 class Hello(Message, frozen=True):
@@ -148,6 +168,30 @@ class Join(Message, frozen=True):
 
 class Joined(Message, frozen=True):
     pass
+
+
+class JoinGroup(Message, frozen=True):
+    """One command's ranks look for the others of their worker. It is sent until they are found."""
+
+    name: Id
+    member: Id  # New at each start.
+    size: Positive  # Of the whole group.
+    ranks: Positive  # That this command starts.
+    options: dict[Id, Id]  # That every command must have alike.
+    machine: Annotated[str, Meta(max_length=512)]
+    memory: int
+    host: Id  # Where its ranks listen,
+    port: Count  # and where it would run the group's store.
+
+
+class GroupIncomplete(Message, frozen=True):
+    missing: Count  # Ranks.
+
+
+class GroupFormed(Message, frozen=True):
+    first_rank: Count  # Of this command's.
+    host: Id  # Of the store, which rank 0 runs.
+    port: Count
 
 
 class Refused(Message, frozen=True):

@@ -125,10 +125,38 @@ class ModelConfig:
     per_layer_size: int = 0  # Of the embedding that each layer has for a token.
     variant: Variant = Variant()
     quantization: Quantization | None = None
+    # The rest says which part of the model one process holds.
+    stage: range | None = None  # The layers of a pipeline's stage.
+    tensor_rank: int = 0
+    tensor_ranks: int = 1
+    holds_experts: bool = True  # If not, only FFN workers can run them.
 
     @property
     def is_native(self) -> bool:
         return not self.parameters
+
+    @property
+    def is_whole(self) -> bool:
+        return self.stage is None and self.tensor_ranks == 1 and self.holds_experts
+
+    @property
+    def own_layers(self) -> range:
+        return self.stage or range(self.layers)
+
+    @property
+    def is_first_stage(self) -> bool:
+        return 0 in self.own_layers
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.layers - 1 in self.own_layers
+
+    @property
+    def stage_edges(self) -> list[int]:
+        """Where a stage may begin or end. A layer stays with the one whose KV it reads."""
+        sharers = self.kv_places[self.layers - self.shared_kv_layers :]
+        sources = (self.kv_groups[group].layers[place] for group, place in sharers)
+        return [*range(1 + min(sources, default=self.layers - 1)), self.layers]
 
     @property
     def short_context(self) -> int:
@@ -145,13 +173,18 @@ class ModelConfig:
         """Of one expert, over all layers."""
         return 3 * self.hidden_size * sum(map(self.expert_size, self.expert_layers))
 
+    def layer_parameters(self, layer: int) -> int:
+        """Those of a layer that one token is multiplied by."""
+        kv, shared = self.kv_spec(layer), self.shared_sizes[layer] if self.shared_sizes else 0
+        attention = 2 * kv.head_size * (self.heads + kv.heads * self.stores_kv(layer))
+        routed = self.top_k * self.expert_size(layer) * (layer not in self.dense_layers)
+        return self.hidden_size * (attention + 3 * (routed + shared + self.per_layer_size))
+
     @property
     def active_parameters(self) -> int:
         """The parameters that one token is multiplied by."""
-        queries = sum(self.heads * self.kv_spec(layer).head_size for layer in range(self.layers))
-        rows = 2 * queries + self.token_kv_numbers + 3 * sum(self.shared_sizes) + self.vocab_size
-        rows += 3 * self.layers * self.per_layer_size
-        return rows * self.hidden_size + self.top_k * self.expert_parameters
+        head = self.vocab_size * self.hidden_size * self.is_last_stage
+        return head + sum(map(self.layer_parameters, self.own_layers))
 
     @property
     def ffn_row_bytes(self) -> int:
@@ -170,6 +203,11 @@ class ModelConfig:
         return self.experts * len(self.expert_layers)
 
     @property
+    def own_shards(self) -> range:
+        """Those that its back end can run apart from a step."""
+        return range(self.shards if self.holds_experts and not self.stage else 0)
+
+    @property
     def tensor_sizes(self) -> list[int]:
         """The tensor-parallel sizes that divide the model. Several ranks may share a KV head."""
         common = gcd(self.heads, self.hidden_size, self.intermediate_size, *self.shared_sizes)
@@ -177,11 +215,13 @@ class ModelConfig:
         kv_heads = [group.spec.heads for group in self.kv_groups]
         return [size for size in sizes if not any(n % size and size % n for n in kv_heads)]
 
-    def per_rank(self, ranks: int) -> "ModelConfig":
+    def per_rank(self, ranks: int, rank: int = 0) -> "ModelConfig":
         """The narrower model that each tensor-parallel rank runs."""
         kv = self.global_kv
         return replace(
             self,
+            tensor_rank=rank,
+            tensor_ranks=ranks,
             heads=self.heads // ranks,
             kv_heads=max(1, self.kv_heads // ranks),
             global_kv=kv and replace(kv, heads=max(1, kv.heads // ranks)),
@@ -208,10 +248,10 @@ class ModelConfig:
 
     @cached_property
     def kv_groups(self) -> list[KvGroup]:
-        """Full attention comes first."""
+        """Full attention comes first. A stage has every group, and some may have no layers."""
         specs = [self.kv_spec(layer) for layer in range(self.layers) if self.stores_kv(layer)]
         return [
-            KvGroup(spec, tuple(layer for layer, own in enumerate(specs) if own == spec))
+            KvGroup(spec, tuple(n for n in self.own_layers if specs[n : n + 1] == [spec]))
             for spec in sorted(set(specs), key=lambda spec: spec.window)
         ]
 

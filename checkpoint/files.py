@@ -31,7 +31,15 @@ from .tokens import (
     stored_tokenizer,
 )
 from .views import ViewReader
-from .weights import ADAPTER, GPTQ_SETTINGS, INDEX, preferred_file, weight_names
+from .weights import (
+    ADAPTER,
+    GPTQ_SETTINGS,
+    INDEX,
+    is_in_stage,
+    preferred_file,
+    shards_of_stage,
+    weight_names,
+)
 
 if TYPE_CHECKING:
     from .gguf.model import GgufModel
@@ -78,7 +86,7 @@ class Checkpoint:
         return self.name if self.revision else str(self.folder)
 
     def weight_files(self) -> list[Path]:
-        """They are downloaded if need be, and then checked."""
+        """They are downloaded if need be, and then checked. A stage downloads only its own."""
         paths = [self.folder / name for name in self._weight_names()]
         for path in paths:
             _check_readable(path)
@@ -146,8 +154,10 @@ class Checkpoint:
             if self.revision:
                 hub.list_files(self.name, self.revision)  # If this fails, it is the true cause.
             raise
-        if self.revision and not all((self.folder / name).exists() for name in names):
-            hub.download_weights(self.name, self.revision, names)
+        if self.revision:
+            names = shards_of_stage(self.config, self.folder, names)
+            if not all((self.folder / name).exists() for name in names):
+                hub.download_weights(self.name, self.revision, names)
         return names
 
     def _file_names(self) -> list[str]:
@@ -199,8 +209,12 @@ class GgufCheckpoint(Checkpoint):
         return _digest((self.revision, self.parts)) if self.revision else super()._weights_digest()
 
     def _weight_names(self) -> list[str]:
-        if self.revision and not all((self.folder / part).exists() for part in self.parts):
-            hub.download_weights(self.repository, self.revision, self.parts)
+        weights = self.model.weights
+        own = (place for name, place in weights.places.items() if is_in_stage(self.config, name))
+        wanted = sorted({self.parts[weights.parts[place.tensor]] for place in own})
+        wanted = wanted if self.config.stage else self.parts
+        if self.revision and not all((self.folder / part).exists() for part in wanted):
+            hub.download_weights(self.repository, self.revision, wanted)
         return self.parts
 
 

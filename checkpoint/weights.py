@@ -4,7 +4,8 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from .config import CheckpointError, read_json
+from .config import CheckpointError, ModelConfig, read_json
+from .tensors import without_towers
 
 INDEX, ADAPTER = "model.safetensors.index.json", "adapter_config.json"
 GPTQ_SETTINGS = "quantize_config.json"
@@ -29,6 +30,28 @@ def weight_names(name: str, folder: Path, files: Collection[str]) -> list[str]:
         others = f" and {len(missing) - 1} more of its {len(wanted)} shards" if missing[1:] else ""
         raise CheckpointError(f"{name} lacks {missing[0]}{others}; copy or download it again")
     return wanted
+
+
+def shards_of_stage(config: ModelConfig, folder: Path, names: list[str]) -> list[str]:
+    """Of a checkpoint's `weight_names`, those that have a tensor of the config's stage."""
+    index = read_json(folder / INDEX).get("weight_map") if config.stage else None
+    if not isinstance(index, dict):
+        return names
+    wanted = {Path(str(file)).name for tensor, file in index.items() if is_in_stage(config, tensor)}
+    return [name for name in names if name in wanted] or names
+
+
+def is_in_stage(config: ModelConfig, tensor: str) -> bool:
+    """Tied embeddings may be stored under either name, so both ends then look at both."""
+    name = without_towers(tensor).removeprefix("model.")
+    if layer := re.match(r"layers\.(\d+)\.", name):
+        return int(layer[1]) in config.own_layers
+    first, last = config.is_first_stage, config.is_last_stage
+    if config.per_layer_size:  # Every layer looks its tokens up.
+        return True
+    if name.startswith("embed_tokens."):
+        return first or (last and config.tied_head)
+    return last or (first and config.tied_head and name.startswith("lm_head."))
 
 
 def preferred_file(folder: Path, files: Collection[str]) -> str | None:

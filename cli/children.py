@@ -215,7 +215,8 @@ def start_workers(local: LocalWorkers, bridge: str, folder: Path) -> Iterator[li
     children: list[WorkerProcess] = []
     try:
         for (pool, index), share in zip(workers, shares, strict=True):
-            check_group(group := devices[share.index : share.index + pool.options.ranks])
+            group = devices[share.index : share.index + pool.options.ranks]
+            check_group(group, pool.options.pipeline_parallel)
             port = pool.first_port + index if pool.first_port and "tcp:" in bridge else None
             own = {
                 "router": bridge.replace("//0.0.0.0:", "//127.0.0.1:"),

@@ -13,7 +13,7 @@ from .options import address, count, duration, file, option, size
 if TYPE_CHECKING:
     from ..bridge.secret import Keys
     from ..server.router import RouterSettings
-    from ..worker.loading import TierSettings
+    from ..worker.tiers import TierSettings
 
 _DISK_CACHE_SIZE = cast(int, "16GiB")  # As --help shows it; typer parses it.
 
@@ -60,7 +60,7 @@ class CacheOptions:
     disk_cache_size: Annotated[int, size("The size limit of --disk-cache.")] = _DISK_CACHE_SIZE
 
     def settings(self) -> "TierSettings":
-        from ..worker.loading import TierSettings
+        from ..worker.tiers import TierSettings
 
         folder = Path(self.disk_cache).expanduser() if self.disk_cache else None
         return TierSettings(self.host_cache, folder, self.disk_cache_size)
@@ -93,11 +93,14 @@ class PoolOptions:
             metavar="N",
         ),
     ] = None
-    tensor_parallel: Annotated[int, count("Ranks in a worker, which divide the model.", 1, 64)] = 1
+    tensor_parallel: Annotated[int, count("Ranks in a worker that divide each layer.", 1, 64)] = 1
+    pipeline_parallel: Annotated[
+        int, count("Stages in a worker, which each hold some of the layers.", 1, 64)
+    ] = 1
 
     @property
     def ranks(self) -> int:
-        return self.tensor_parallel
+        return self.tensor_parallel * self.pipeline_parallel
 
 
 @dataclass(frozen=True)
@@ -108,11 +111,12 @@ class PrefillPoolOptions(PoolOptions):
 
     @property
     def ranks(self) -> int:
-        if self.context_parallel > 1 and self.tensor_parallel > 1:
+        if self.context_parallel > 1 and super().ranks > 1:
+            other = "tensor" if self.tensor_parallel > 1 else "pipeline"
             raise StartError(
-                "a worker is tensor-parallel or context-parallel; leave one of them at 1"
+                f"a worker is {other}-parallel or context-parallel; leave one of them at 1"
             )
-        return self.tensor_parallel * self.context_parallel
+        return super().ranks * self.context_parallel
 
 
 @dataclass(frozen=True)
@@ -140,6 +144,21 @@ class WorkerOptions(PrefillPoolOptions):
     ] = None
     advertise: Annotated[
         str | None, option("The host that other workers dial. Default: ours.", metavar="HOST")
+    ] = None
+    group: Annotated[
+        str | None,
+        option(
+            "Start one rank for each device, and find the worker's others by this name.",
+            metavar="NAME",
+        ),
+    ] = None
+    group_address: Annotated[
+        str | None,
+        option(
+            "This machine's address on a private network, for a --group that spans machines. "
+            "Traffic between ranks is not encrypted.",
+            metavar="HOST",
+        ),
     ] = None
     health_file: Annotated[str | None, file("Keep `joined` or `waiting` in this file.")] = None
 

@@ -1,5 +1,6 @@
-"""Forming a worker's group: from the ranks that torchrun started, or from children of our own."""
+"""Forming a worker's group: from children of our own, torchrun's ranks, or other commands'."""
 
+import logging
 import os
 import shutil
 import signal
@@ -9,30 +10,54 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace as replace_field
 from datetime import timedelta
+from functools import partial
 from threading import Thread
-from typing import TYPE_CHECKING, NoReturn, TextIO
+from typing import TYPE_CHECKING, Literal, NoReturn, TextIO
+from urllib.parse import urlsplit
 
 import msgspec
 from msgspec.structs import replace
 
+from ..bridge.messages import LOOPBACK
+from ..bridge.secret import VARIABLE
+from ..engine.loader import Processor
+from ..worker.machine.health import HealthFile
 from ..worker.machine.host import Share
+from ..worker.meeting import Meeting
+from ..worker.survey import RankSettings, answer
 from . import logs
 from .failure import StartError, describe_exit, report
 
 if TYPE_CHECKING:
     from ..engine.executors.ranks.group import Group
 
+log = logging.getLogger(__name__)
+
 _RENDEZVOUS = timedelta(minutes=10)  # The timeout for every rank to start.
+_AFTER_MEETING = timedelta(minutes=2)  # They have all started by then.
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+Die = Callable[[str], NoReturn]
+
+
+class GroupSpec(msgspec.Struct, frozen=True):
+    """What all the ranks of one command have in common."""
+
+    size: int
+    stages: int
+    parallel: Literal["tensor", "context"]
+    settings: RankSettings
 
 
 class _RankSpec(msgspec.Struct):
+    group: GroupSpec
     rank: int
-    world_size: int
     device: str
     share: Share
-    folder: str  # Of the file store for the rendezvous. Empty under torchrun.
+    store: str  # Where the ranks meet, as torch.distributed names it.
+    folder: str | None = None  # To remove at the end.
 
 
 def ranks_here(ranks: int) -> int:
@@ -41,7 +66,8 @@ def ranks_here(ranks: int) -> int:
         return ranks
     if (started := int(os.environ["WORLD_SIZE"])) != ranks:
         raise StartError(
-            f"torchrun started {started} ranks; give --tensor-parallel or --context-parallel that"
+            f"torchrun started {started} ranks; give --tensor-parallel, --pipeline-parallel or "
+            "--context-parallel that"
         )
     return int(os.environ["LOCAL_WORLD_SIZE"])
 
@@ -50,16 +76,52 @@ def is_under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def form(devices: list[str], share: Share, errors: TextIO) -> "tuple[Group, Share]":
-    """Starts the group. Returns only on rank 0, the leader, with that rank's part of `share`."""
+def form(
+    group: GroupSpec,
+    devices: list[str],
+    share: Share,
+    errors: TextIO,
+    health: HealthFile,
+    meeting: Meeting | None = None,
+) -> "tuple[Group, Share]":
+    """Starts this command's ranks. Returns only on the leader, with its part of `share`."""
+    shares = [_rank_share(share, index, len(devices)) for index in range(len(devices))]
+    die, listener = partial(_exit, stream=errors), None
     if is_under_torchrun():
-        return _join_torchrun(devices, share, errors)
-    folder = tempfile.mkdtemp(prefix="twinpool-ranks-", dir=share.folder)
-    os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
-    specs = [
-        _RankSpec(rank, len(devices), device, _rank_share(share, rank, len(devices)), folder)
-        for rank, device in enumerate(devices)
-    ]
+        rank, local = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK"))
+        own = _RankSpec(group, rank, devices[local], shares[local], "env://")
+        if len(devices) < group.size and not local:
+            _warn_of_open_traffic()
+    else:
+        if meeting:
+            first, host, port = msgspec.structs.astuple(meeting.formed)
+            store, folder, interface = f"tcp://{host}:{port}", None, meeting.interface
+            listener = meeting.listener.detach() if first == 0 else meeting.listener.close()
+            if host != LOOPBACK:
+                _warn_of_open_traffic()
+        else:
+            folder = tempfile.mkdtemp(prefix="twinpool-ranks-", dir=share.folder)
+            first, store, interface = 0, f"file://{folder}/store", _LOOPBACK
+        os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+        own, *others = (
+            _RankSpec(group, first + index, device, shares[index], store, folder)
+            for index, device in enumerate(devices)
+        )
+        die = _start_children(others, folder, errors)
+    if own.rank:
+        _follow(own, die, health)
+    return _init_group(own, die, listener), own.share
+
+
+def _warn_of_open_traffic() -> None:
+    log.warning(
+        "%s does not cover the traffic between this worker's ranks. That holds prompts, and is "
+        "neither encrypted nor authenticated, so keep it on a private network.",
+        VARIABLE,
+    )
+
+
+def _start_children(specs: list[_RankSpec], folder: str | None, errors: TextIO) -> Die:
     children = [
         # Their standard input closes when we end, however that is.
         subprocess.Popen(
@@ -68,29 +130,22 @@ def form(devices: list[str], share: Share, errors: TextIO) -> "tuple[Group, Shar
             stdout=subprocess.DEVNULL,
             pass_fds=logs.descriptors(),
         )
-        for spec in specs[1:]
+        for spec in specs
     ]
 
     def die(reason: str) -> NoReturn:
         for child in children:
             child.kill()  # One that is frozen would never see its input close.
-        shutil.rmtree(folder, ignore_errors=True)
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
         _exit(reason, errors)
 
     def watch(rank: int, child: subprocess.Popen[bytes]) -> None:
         die(f"rank {rank} {describe_exit(child.wait())}")
 
-    for rank, child in enumerate(children, 1):
-        Thread(target=watch, args=[rank, child], daemon=True).start()
-    return _init_group(specs[0], die), specs[0].share
-
-
-def _join_torchrun(devices: list[str], share: Share, errors: TextIO) -> "tuple[Group, Share]":
-    rank, size, local = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-    spec = _RankSpec(rank, size, devices[local], _rank_share(share, local, len(devices)), "")
-    if rank:
-        _follow(spec, lambda reason: _exit(reason, errors))
-    return _init_group(spec, lambda reason: _exit(reason, errors)), spec.share
+    for spec, child in zip(specs, children, strict=True):
+        Thread(target=watch, args=[spec.rank, child], daemon=True).start()
+    return die
 
 
 def _rank_share(share: Share, index: int, count: int) -> Share:
@@ -99,32 +154,44 @@ def _rank_share(share: Share, index: int, count: int) -> Share:
     return replace(share, own=own or [share.own[index % cores]], borrowed=[])
 
 
-def _init_group(spec: _RankSpec, die: Callable[[str], NoReturn]) -> "Group":
+def _init_group(spec: _RankSpec, die: Die, listener: int | None = None) -> "Group":
+    """With a `listener`, this rank runs the store on it. torch's own would be on every address."""
     spec.share.move_in()
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # It warns of each host with no name.
     import torch
     import torch.distributed as dist
+    from torch.distributed import TCPStore  # pyright: ignore[reportPrivateImportUsage]
 
     from ..engine.executors.ranks.group import Group
 
     if spec.device.startswith("cuda"):
         torch.cuda.set_device(spec.device)
-    init_method = f"file://{spec.folder}/store" if spec.folder else "env://"
+    size, address = spec.group.size, urlsplit(spec.store)
     try:
-        dist.init_process_group("gloo", init_method, _RENDEZVOUS, spec.world_size, spec.rank)
-        return Group(spec.device, die)
+        if address.hostname and address.port:
+            server = {"is_master": listener is not None, "master_listen_fd": listener}
+            store = TCPStore(address.hostname, address.port, size, timeout=_AFTER_MEETING, **server)
+            dist.init_process_group("gloo", None, _AFTER_MEETING, size, spec.rank, store)
+        else:
+            dist.init_process_group("gloo", spec.store, _RENDEZVOUS, size, spec.rank)
+        return Group(spec.device, spec.group.stages, die)
     except RuntimeError as error:
         die(f"the ranks did not meet ({' '.join(str(error).split())[:200]})")
 
 
-def _follow(spec: _RankSpec, die: Callable[[str], NoReturn]) -> NoReturn:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # We end with the leader.
+def _follow(spec: _RankSpec, die: Die, health: HealthFile) -> NoReturn:
     group = _init_group(spec, die)
     from ..engine.executors.ranks.backend import follow
 
+    processor = Processor.with_threads(spec.share.seats, None, spec.device)
+    processor = replace_field(processor, group=group, parallel=spec.group.parallel)
+    arguments = group, processor.team, partial(answer, spec.group.settings, processor)
+    log.info("This is rank %d of %d.", spec.rank, group.size)
     # Python runs signal handlers only on this thread, so `follow`, which blocks, gets another.
     signal.signal(signal.SIGTERM, lambda *_: setattr(group, "wants_to_stop", True))
-    Thread(target=follow, args=[group, len(spec.share.own)], daemon=True).start()
+    Thread(target=follow, args=arguments, daemon=True).start()
     while True:
+        health.say(not group.is_loading, time.monotonic())
         time.sleep(0.1)
 
 
@@ -151,7 +218,9 @@ def _run_child(spec: _RankSpec) -> NoReturn:
     logs.configure("json" if logs.is_json() else "text", f"rank-{spec.rank}")
     watcher = Thread(target=exit_with_parent, args=[spec.folder], daemon=True)
     watcher.start()
-    _follow(spec, die)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # We end with our parent.
+    log.setLevel(logging.WARNING)
+    _follow(spec, die, HealthFile(None))
 
 
 if __name__ == "__main__":

@@ -142,6 +142,12 @@ async def _watch(
         announce("Waiting for workers. " * (not children) + _how_to_join(router))
     elif not usual_placement(router.registry, router.settings.path):
         path = router.settings.path or "split"  # Any other deployment can serve `local`.
+        if not all(worker.info.holds_experts for worker in router.registry.pool("prefill")):
+            raise StartError(
+                "the prefill pool has no room for the feed-forward weights, and the decode pool "
+                f"holds {held_share(router.registry.pool('decode')):.0%} of them; "
+                "raise --decode-memory, --decode-workers or --prefill-memory"
+            )
         raise StartError(
             f"the {path} path needs {NEEDS[path]}; "
             "change --path, --draft-model, --decode-workers, --decode-memory or the ranks"
@@ -182,8 +188,9 @@ def _announcement(router: Router, url: str) -> str:
     for worker in router.registry.pool("prefill") + router.registry.pool("decode"):
         info = worker.info
         paths = [p for p in PATHS if serves(worker, p) and usual_placement(router.registry, p)]
-        ranks = f"{info.ranks} ranks, each " if info.ranks > 1 else ""
+        ranks = f"{info.ranks} ranks, the first with " if info.ranks > 1 else ""
         shards = f", {info.ffn_shards.in_words}" if info.ffn_shards and not info.target else ""
+        shards += ", no feed-forward weights" * (not info.holds_experts)
         kv = ", int8 KV" * (info.kv_dtype == "int8")
         weights = info.quantization or info.precision
         if info.quantization and (info.precision != "int8" or info.device != "cpu"):
@@ -192,6 +199,10 @@ def _announcement(router: Router, url: str) -> str:
             f"  {info.pool:8} {info.device} ({info.kernels}, {weights}{kv}), "
             f"{ranks}{info.cores} {'core' if info.cores == 1 else 'cores'}, "
             f"{size_text(info.memory)}, paths: {', '.join(paths)}{shards}"
+        )
+        lines += (
+            f"{'':11}{stage.in_words} on {stage.host}: {stage.device}, {size_text(stage.memory)}"
+            for stage in info.stages
         )
     if 0 < (held := held_share(router.registry.pool("decode"))) < 1:
         lines.append(

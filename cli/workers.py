@@ -7,14 +7,18 @@ import signal
 import sys
 from pathlib import Path
 from threading import Thread
+from typing import TYPE_CHECKING, TextIO
 
 import msgspec
+import psutil
 from msgspec.structs import replace
 
+from ..bridge.links import check_address
 from ..bridge.messages import PoolName
 from ..decode.role import DECODE
 from ..prefill.role import PREFILL
-from ..worker.budget import check_limit
+from ..worker.budget import Budget, check_limit
+from ..worker.dialer import RouterDialer, TurnedAway
 from ..worker.loading import LoadSettings
 from ..worker.machine.addresses import Addresses
 from ..worker.machine.cgroups import cpu_quota, is_main_process, memory_limit
@@ -22,13 +26,21 @@ from ..worker.machine.devices import Gpus, assign, check_group, for_ranks, gpus
 from ..worker.machine.health import HealthFile
 from ..worker.machine.host import Share, free_memory, usable_cores
 from ..worker.machine.lending import paired
-from ..worker.shell import TurnedAway, WorkerSettings, run_worker
+from ..worker.meeting import GroupSettings, meet
+from ..worker.shell import WorkerSettings, run_worker
+from ..worker.survey import RankSettings
 from .failure import StartError, one_line_failures
 from .option_groups import BridgeOptions, CacheOptions, WorkerOptions
-from .ranks import exit_with_parent, form, is_under_torchrun, ranks_here
+from .ranks import GroupSpec, exit_with_parent, form, is_under_torchrun, ranks_here
+
+if TYPE_CHECKING:
+    from ..engine.executors.ranks.group import Group
 
 log = logging.getLogger(__name__)
 
+_LONGEST_NAME = 64
+# The options that all the commands of a group must agree on.
+_ALIKE = "pipeline_parallel", "tensor_parallel", "context_parallel", "kv_precision", "block_size"
 _CHANGED_UNDER_SERVE = "the model's files changed after twinpool started, so restart twinpool"
 _CHANGED_OR_ANOTHER_COPY = (
     "if the model's files changed after the router started, restart the router and its workers, "
@@ -66,11 +78,11 @@ def run_one(
                 logging.getLogger("twinpool").setLevel(logging.WARNING)
                 Thread(target=exit_with_parent, args=[share.folder], daemon=True).start()
             else:
-                share = _own_share(name, settings, own.threads, own.lend_folder)
+                share = _own_share(name, own, settings)
             pool, group = PREFILL if name == "prefill" else DECODE, None
             check_limit(pool, share.memory_limit, len(settings.devices))
             if own.ranks > 1:
-                group, share = form(settings.devices, share, errors)
+                group, share = _form(name, own, settings, share, errors)
             try:
                 run_worker(pool, settings, share, group)
             except TurnedAway as reason:
@@ -82,30 +94,54 @@ def run_one(
         os._exit(1 if stop.code else 0)  # Finalising would wait for a step, or free its buffers.
 
 
+def _form(
+    pool: PoolName, own: WorkerOptions, settings: WorkerSettings, share: Share, errors: TextIO
+) -> "tuple[Group, Share]":
+    here, meeting = len(settings.devices), None
+    rank = RankSettings(Budget.of(share, own.memory, here), settings.loading.precision)
+    if own.group:
+        check_address(own.router, settings.keys)
+        options = {f"--{name.replace('_', '-')}": str(getattr(own, name)) for name in _ALIKE}
+        limit = share.memory_limit.size if share.memory_limit else psutil.virtual_memory().total
+        shape = own.ranks, here, {"the pool": pool} | options
+        named = GroupSettings(own.group, own.group_address, *shape, own.memory or limit // here)
+        dialer = RouterDialer(pool, own.router, settings.keys, settings.health)
+        meeting = meet(named, dialer, settings.addresses)
+    spec = GroupSpec(own.ranks, own.pipeline_parallel, settings.parallel, rank)
+    return form(spec, settings.devices, share, errors, settings.health, meeting)
+
+
 def _devices(
     pool: PoolName, own: WorkerOptions, require_gpu: bool, are_assigned: bool
 ) -> list[str]:
     if own.context_parallel > 1 and pool == "decode":
         raise StartError("only a prefill worker can be context-parallel; use --tensor-parallel")
-    here = ranks_here(own.ranks)
+    if own.group_address and not own.group:
+        raise StartError("--group-address is for the ranks of a --group; give that too")
+    if own.group and (own.ranks == 1 or is_under_torchrun() or len(own.group) > _LONGEST_NAME):
+        raise StartError(
+            f"--group takes a name of up to {_LONGEST_NAME} characters, for a worker with "
+            "--pipeline-parallel or --tensor-parallel, and without torchrun"
+        )
+    here = min(own.ranks, len(own.device.split(","))) if own.group else ranks_here(own.ranks)
     if len(devices := for_ranks(own.device, here, None)) != here:
-        raise StartError("a worker has one device for each rank; add --tensor-parallel")
+        raise StartError(
+            "a worker has one device for each rank; add --tensor-parallel or --pipeline-parallel"
+        )
     if not are_assigned:  # `serve` has already assigned its workers' devices.
         found = Gpus() if own.device == "cpu" else gpus()
         if is_under_torchrun():  # Each rank chooses for itself, and all must agree.
             in_order = sorted(found.free.items(), key=lambda gpu: (len(gpu[0]), gpu[0]))
             found = dataclasses.replace(found, free=dict(in_order))
         devices = assign([(pool, each) for each in devices], found, require_gpu)
-        check_group(devices)
+        check_group(devices, max(1, here * own.pipeline_parallel // own.ranks))
     return devices
 
 
-def _own_share(
-    name: PoolName, settings: WorkerSettings, threads: int | None, lend_folder: str | None
-) -> Share:
+def _own_share(name: PoolName, own: WorkerOptions, settings: WorkerSettings) -> Share:
     """The share of the machine for a worker that `serve` did not start."""
     cores, limit, ranks = len(usable_cores()), memory_limit(), len(settings.devices)
-    if (threads := threads or cores) > (quota := cpu_quota()):
+    if (threads := own.threads or cores) > (quota := cpu_quota()):
         log.warning(
             "The CPU limit is %g cores and --threads is %d, so steps will stall; %s.",
             quota,
@@ -114,9 +150,12 @@ def _own_share(
         )
     if limit and is_main_process():  # Whoever set the limit has divided the machine's memory.
         workers, limit = ranks, replace(limit, taken=0)
+    elif own.group:  # It was brought in for its memory.
+        workers = ranks
     else:  # A worker of the other pool may be starting here too.
         workers = ranks + 1
         if limit and settings.memory is None:
             limit = replace(limit, neighbours=(None,))
     share = Share([-1] * threads, free_memory(), workers, "--memory", memory_limit=limit)
-    return paired(share, name, Path(lend_folder).expanduser(), cores) if lend_folder else share
+    folder = own.lend_folder
+    return paired(share, name, Path(folder).expanduser(), cores) if folder else share

@@ -21,12 +21,11 @@ from ..bridge.messages import KvPrecision, Precision
 from ..checkpoint.config import CheckpointError, ModelConfig
 from ..checkpoint.files import Checkpoint
 from ..checkpoint.store import stored
-from ..kernels.native import best_isa, cpu, zeros
-from ..kvcache.paged import PagedCache
+from ..kernels.native import best_isa, cpu
 from .backends.base import Backend, Capacity, FfnBackend
-from .backends.cpu import CpuBackend, CpuFfnBackend
+from .backends.cpu import CpuBackend, CpuFfnBackend, host_caches
 from .backends.head import with_stored_head
-from .backends.storage import Storage
+from .backends.storage import RankHolding, Storage
 from .quantization.packed_file import map_packed
 from .quantization.packing import pack
 from .quantization.recipe import QUANTIZED, Recipe
@@ -49,8 +48,8 @@ class Processor:
     own_cores: int
     device: str = "cpu"
     borrowed_cores: int = 0
-    group: "Group | None" = None  # That it leads.
-    parallel: Literal["tensor", "context"] = "tensor"  # What the group divides.
+    group: "Group | None" = None  # That it is a rank of.
+    parallel: Literal["tensor", "context"] = "tensor"  # What the ranks of a stage divide.
 
     @classmethod
     def with_threads(
@@ -85,7 +84,8 @@ def storage_for(
 ) -> Storage:
     """Tuned kernels that have agreed with the reference on this device, or else the reference."""
     config, device = checkpoint.config, processor.device
-    size = block_tokens or (cpu.BLOCK if device == "cpu" else _GPU_BLOCK_TOKENS)
+    devices = processor.group.devices if processor.group else [device]
+    size = block_tokens or (cpu.BLOCK if "cpu" in devices else _GPU_BLOCK_TOKENS)
     if kv_precision and (fault := _uneven_heads(config, 4)):
         raise CheckpointError(
             f"{checkpoint.name} cannot have {kv_precision} KV: {fault}; give no --kv-precision"
@@ -96,7 +96,10 @@ def storage_for(
         )
         precision = "int8"
     if group := processor.group:
-        return _group_storage(checkpoint, processor, group.size, precision, size, kv_precision)
+        storage = _group_storage(
+            checkpoint, processor, group.stage_size, precision, size, kv_precision
+        )
+        return replace(storage, stages=group.stages)
     storage_on = partial(
         Storage, block_tokens=size, tensor_ranks=tensor_ranks, kv_precision=kv_precision
     )
@@ -156,27 +159,27 @@ def _group_storage(
             f"{ranks} tensor-parallel ranks do not divide {name}, with its {config.heads} heads "
             f"and {config.kv_heads} KV heads; use {' or '.join(map(str, config.tensor_sizes))}"
         )
-    on_cpu = processor.device == "cpu"
-    if precision in QUANTIZED and (on_cpu or not is_tensor):
-        raise CheckpointError(
-            f"the {precision} back end on {processor.device} cannot be "
-            f"{processor.parallel}-parallel; give this pool the precision float32 or bfloat16, "
-            "or 1 rank"
-        )
-    if is_tensor and not on_cpu:
-        precision = precision or _gpu_default(config, processor.device)
-        obstacle = precision in QUANTIZED and sharding_obstacle(Recipe(config, precision), ranks)
-        if obstacle:
-            raise CheckpointError(
-                f"{ranks} tensor-parallel ranks cannot divide {name}: {obstacle}; "
-                "give this pool the precision bfloat16, or fewer ranks"
-            )
-    precision = precision or ("float32" if on_cpu else "bfloat16")
+    on_cpu, alone = processor.device == "cpu", replace(processor, group=None)
     if not is_tensor:
+        if precision in QUANTIZED:
+            raise CheckpointError(
+                f"the {precision} back end on {processor.device} cannot be context-parallel; "
+                "give this pool the precision float32 or bfloat16, or 1 rank"
+            )
         if (size := lcm(size, ranks)) > _LARGEST_BLOCK:
             raise CheckpointError(f"{ranks} ranks cannot divide such blocks; give no block size")
+        precision = precision or ("float32" if on_cpu else "bfloat16")
         return Storage("torch", precision, size, context_ranks=ranks, kv_precision=kv_precision)
-    alone = replace(processor, group=None)
+    wanted = precision or ("int8" if on_cpu else _gpu_default(config, processor.device))
+    obstacle = wanted in QUANTIZED and sharding_obstacle(Recipe(config, wanted), ranks)
+    if on_cpu and not precision and (obstacle or size != cpu.BLOCK):
+        log.warning("The ranks use float32: %s.", obstacle or f"blocks have {size} tokens")
+        precision = "float32"
+    elif obstacle:
+        raise CheckpointError(
+            f"{ranks} tensor-parallel ranks cannot divide {name}: {obstacle}; "
+            "give this pool the precision bfloat16, or fewer ranks"
+        )
     return storage_for(checkpoint, alone, precision, size, kv_precision, tensor_ranks=ranks)
 
 
@@ -186,24 +189,27 @@ def load_backend(
     capacity: Capacity,
     blocks: Sequence[int],
     processor: Processor,
+    ranks: Sequence[RankHolding] = (),
 ) -> Backend:
-    """`blocks` has a count for each KV group."""
+    """`blocks` has a count for each KV group. With `ranks`, the processor's group holds it."""
+    if processor.group and ranks:
+        from .executors.ranks.backend import lead
+
+        own = with_stored_head(replace(checkpoint, config=ranks[0].of(checkpoint.config)))
+        whole = replace(own, config=replace(own.config, stage=None))
+        return lead(processor.group, processor.team, whole, ranks, capacity, blocks)
     checkpoint = with_stored_head(checkpoint)
     config, threads = checkpoint.config, processor.own_cores
     if storage.is_packed:
         recipe = Recipe(config, storage.precision)
         weights = map_packed(checkpoint, recipe, storage.kernels, recipe.weights)
-        caches = _host_caches(config, storage, blocks)  # Once packing is over.
+        caches = host_caches(config, storage, blocks)  # Once packing is over.
         held = recipe, weights, caches, capacity, processor.team, storage.kernels
         if config.is_native:
             return CpuBackend(*held)
         from .backends.modules.on_cpu import packed_backend
 
         return packed_backend(checkpoint, *held)
-    if processor.group and storage.ranks > 1:
-        from .executors.ranks.backend import lead
-
-        return lead(processor.group, threads, checkpoint, storage, capacity, blocks)
 
     from .backends.on_torch import device_caches, tensor_backend
     from .quantization.tensors import Tensors
@@ -216,24 +222,23 @@ def load_backend(
     return tensor_backend(config, Tensors(checkpoint), storage, caches, capacity, threads)
 
 
-def _host_caches(config: ModelConfig, storage: Storage, blocks: Sequence[int]) -> list[PagedCache]:
-    formats = zip(storage.kv_formats(config), blocks, strict=False)
-    return [PagedCache(kv, count, zeros) for kv, count in formats]
-
-
 def load_ffn_backend(
-    checkpoint: Checkpoint, storage: Storage, shards: range, processor: Processor
+    checkpoint: Checkpoint,
+    storage: Storage,
+    shards: range,
+    processor: Processor,
+    ranks: Sequence[RankHolding] = (),
 ) -> FfnBackend:
     checkpoint = with_stored_head(checkpoint)  # It shares the packed file with other workers.
     config, threads = checkpoint.config, processor.own_cores
+    if processor.group and ranks:
+        from .executors.ranks.backend import lead
+
+        return lead(processor.group, processor.team, checkpoint, ranks, shards=shards)
     if storage.is_packed:
         recipe = Recipe(config, storage.precision)
         packed = map_packed(checkpoint, recipe, storage.kernels, recipe.model.shard_weights(shards))
         return CpuFfnBackend(recipe, packed, shards, processor.team, storage.kernels)
-    if processor.group:
-        from .executors.ranks.backend import lead
-
-        return lead(processor.group, threads, checkpoint, storage, shards=shards)
 
     from .backends.on_torch import tensor_ffn_backend
     from .quantization.tensors import Tensors
@@ -277,7 +282,7 @@ def _try(storage: Storage, config: ModelConfig, processor: Processor) -> None:
         recipe = Recipe(small, storage.precision)
         weights = {weight: pack(source, recipe, weight, isa) for weight in recipe.model.weights()}
         team = cpu.Team([(-1, -1)] * 2)  # The worker's own would pin this thread.
-        caches = _host_caches(small, storage, blocks)
+        caches = host_caches(small, storage, blocks)
         backend = CpuBackend(recipe, weights, caches, trial.CAPACITY, team, isa)
         if storage.precision != "int8":  # Or the rounding of weights would hide a fault.
             source = Unpacked(source, recipe, weights, isa)
@@ -290,7 +295,7 @@ def _try(storage: Storage, config: ModelConfig, processor: Processor) -> None:
         backend = CudaBackend(small, source, caches, trial.CAPACITY, storage.precision)
         source = Rounded(source, Recipe(small, storage.precision))
         if storage.is_quantized:
-            try_formats(Recipe(config, storage.precision), storage.tensor_ranks, caches[0].like)
+            try_formats(Recipe(config, storage.precision), caches[0].like)
     error = trial.disagreement(backend, small, source, device, storage.precision)
     if not error < trial.tolerance(storage.kv_precision or storage.precision):
         raise ArithmeticError(f"their logits differ from the torch back end's by {error:.0%}")

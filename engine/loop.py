@@ -44,11 +44,12 @@ class Engine:
         limits: Limits,
         context: int,
         slo: SloPolicy,
+        runs_layerwise: bool = True,
     ) -> None:
         self.config = config
         self.context = context
         self.backend = backend
-        self.layerwise = cast(LayerwiseBackend, backend) if config.is_native else None
+        self.layerwise = cast(LayerwiseBackend, backend) if runs_layerwise else None
         pools = [
             Blocks(count, cache.block_tokens, cache.format.window)
             for count, cache in zip(blocks, backend.caches, strict=True)
@@ -172,7 +173,7 @@ class Engine:
             if part.outputs and sequence not in self._deferred_free:
                 advances.append(self._outputs.process(work, logits[row : row + part.outputs]))
             self.scheduler.publish(sequence)
-            self._end_step(sequence)
+            self._end_step(work)
             row += part.outputs
         return advances
 
@@ -180,7 +181,7 @@ class Engine:
         """Forget the steps in flight. None of their tasks may be running."""
         for step in [step for executor in self.executors for step in executor.clear()]:
             for work in step.work:
-                self._end_step(work.sequence)
+                self._end_step(work)
 
     def _plan(self, executor: Executor, chunk: int | None, now: float) -> Plan:
         """The executor's next step: a micro-batch with its drafts, and perhaps a prompt chunk."""
@@ -190,11 +191,12 @@ class Engine:
         if not any(sequence.is_active for sequence in self.scheduler.running):
             return Plan()
         own = [sequence for sequence in decoding if self._executor_of(sequence) is executor]
-        elsewhere = {sequence: [] for sequence in set(decoding).difference(own)}
+        here = {sequence for sequence in own if sequence.status is Status.READY}
+        elsewhere = {sequence: [] for sequence in decoding if sequence not in here}
         own = self._fair_share(own)
         batch = [sequence for sequence in own if sequence.status is Status.READY]
         size = min(len(batch), executor.batch_size(own))
-        if executor.takes_prompts and self.scheduler.prompts():  # Nobody should sit a chunk out.
+        if executor.takes_prompts and self.scheduler.next_chunks():  # Nobody should sit one out.
             drafts = self._drafts_for(batch, now)
             chunk = chunk or self._chunk_beside(drafts | elsewhere)
         else:
@@ -203,15 +205,15 @@ class Engine:
         # A step that has begun is not wasted: drafts, prompts and newcomers go in the one after.
         if begun := {sequence: [] for sequence in batch if self._has_begun(sequence)}:
             drafts, chunk = begun, 0
-        plan = self.scheduler.plan(drafts, chunk)
-        if is_plain and executor.takes_prompts and len(plan.work) == len(decoding):
+        plan = self.scheduler.plan(drafts, chunk, self._deferred_free)
+        if is_plain and executor.may_run_ahead and len(plan.work) == len(decoding):
             plan.work = self._running_ahead(plan.work)
-        for sequence, draft in ((work.sequence, work.draft) for work in plan.work):
-            self.scheduler.begin_step(sequence)
+        for work in plan.work:
+            self.scheduler.begin_step(sequence := work.sequence, work.count)
             if sequence.first_step_at is None:
                 sequence.first_step_at = now
             if sequence in drafts:
-                sequence.proposer.verifying(sequence.tokens, draft, now)
+                sequence.proposer.verifying(sequence.tokens, work.draft, now)
         return plan
 
     def _running_ahead(self, work: list[Work]) -> list[Work]:
@@ -228,10 +230,10 @@ class Engine:
     def _has_begun(self, sequence: Sequence) -> bool:
         return self._ahead.get(sequence) == len(sequence.tokens)
 
-    def _end_step(self, sequence: Sequence) -> None:
-        self.scheduler.end_step(sequence)
-        if sequence in self._deferred_free:
-            self.remove(sequence)
+    def _end_step(self, work: Work) -> None:
+        self.scheduler.end_step(work.sequence, work.count)
+        if work.sequence in self._deferred_free:
+            self.remove(work.sequence)
 
     def _executor_of(self, sequence: Sequence) -> Executor:
         return next(executor for executor in self.executors if executor.takes(sequence))

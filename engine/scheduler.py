@@ -1,7 +1,7 @@
 """Which sequences run in the next step, and with how many tokens. No torch and no clock."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from itertools import count as count_up
 from itertools import islice
@@ -23,6 +23,7 @@ class Limits:
     sequences: int  # Admitted at once.
     decode_rows: int  # In one step, drafts included. At least one for each sequence.
     chunk: int  # Prompt tokens in one step, at most.
+    prompt_steps: int = 1  # That one prompt may have in flight. They must end in order.
 
     @property
     def step_tokens(self) -> int:
@@ -50,7 +51,7 @@ class Scheduler:
         self, pools: list[Blocks], limits: Limits, copies: list[Callable[[int, int], None]]
     ) -> None:
         """There is a pool for each KV group, and a function that copies one of its blocks."""
-        self.kv = KvManager(pools, limits.step_tokens, copies)
+        self.kv = KvManager(pools, limits.step_tokens * limits.prompt_steps, copies)
         self.limits = limits
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # In the order of admission.
@@ -172,11 +173,13 @@ class Scheduler:
     def end_loading(self, sequence: Sequence) -> None:
         _move(sequence, Status.LOADING, _first_status(sequence))
 
-    def begin_step(self, sequence: Sequence) -> None:
-        _move(sequence, Status.READY, Status.STEPPING)
+    def begin_step(self, sequence: Sequence, count: int = 1) -> None:
+        _move(sequence, Status.STEPPING if sequence.in_flight else Status.READY, Status.STEPPING)
+        sequence.in_flight += count
 
-    def end_step(self, sequence: Sequence) -> None:
-        _move(sequence, Status.STEPPING, Status.READY)
+    def end_step(self, sequence: Sequence, count: int = 1) -> None:
+        sequence.in_flight -= count
+        _move(sequence, Status.STEPPING, Status.STEPPING if sequence.in_flight else Status.READY)
 
     def pause(self, sequence: Sequence) -> None:
         if sequence.status is Status.READY:
@@ -192,7 +195,18 @@ class Scheduler:
     def prompts(self) -> list[Sequence]:
         return [s for s in self.running if s.pending > 1 and s.can_step]
 
-    def plan(self, drafts: Mapping[Sequence, list[int]], chunk: int) -> Plan:
+    def next_chunks(self) -> dict[Sequence, int]:
+        """The prompts that could be in a further step, and with how many tokens at most."""
+        steps, chunk = self.limits.prompt_steps, self.limits.chunk
+        return {
+            prompt: prompt.pending - prompt.in_flight
+            for prompt in self.prompts()
+            if prompt.in_flight < prompt.pending and prompt.in_flight <= (steps - 1) * chunk
+        }
+
+    def plan(
+        self, drafts: Mapping[Sequence, list[int]], chunk: int, ending: Container[Sequence] = ()
+    ) -> Plan:
         """`drafts` has an entry, perhaps empty, for each decoding sequence that is to go now."""
         plan = Plan()
         roomless = [
@@ -207,7 +221,8 @@ class Scheduler:
             draft = self._fit(sequence, drafts[sequence][: min(spare_rows, sequence.max_draft)])
             spare_rows -= len(draft)
             plan.work.append(Work(sequence, 1, draft))
-        plan.work += self._chunks([s for s in self.prompts() if s not in roomless], chunk)
+        left = {s: n for s, n in self.next_chunks().items() if not (s in roomless or s in ending)}
+        plan.work += self._chunks(left, chunk)
         return plan
 
     def reserve_next(self, sequences: list[Sequence]) -> bool:
@@ -218,7 +233,7 @@ class Scheduler:
         sequence.tables = self.kv.start(match, position, len(sequence.tokens))
         sequence.computed = sequence.cached = match.length
         sequence.published = match.length // self.kv.size * self.kv.size
-        sequence.status = _first_status(sequence)
+        sequence.status, sequence.in_flight = _first_status(sequence), 0
         self.running.append(sequence)
 
     def _enough_of(self, samples: list[Sequence], needed: Counts, priority: int) -> list[Sequence]:
@@ -295,17 +310,17 @@ class Scheduler:
             kv.grow(tables, kv.lacking(tables, sequence.computed, length + len(draft)))
         return draft
 
-    def _chunks(self, prompts: list[Sequence], budget: int) -> list[Work]:
+    def _chunks(self, left: dict[Sequence, int], budget: int) -> list[Work]:
         """Requests take turns, shortest prompt first. A quarter of a chunk is the oldest one's."""
-        if not prompts:
+        if not left:
             return []
-        if any(prompt.score_from for prompt in prompts):
+        if any(prompt.score_from for prompt in left):
             budget = min(budget, self.limits.sequences)  # A step has room for that many logits.
-        counts = dict.fromkeys(prompts, 0)
-        counts[prompts[0]] = min(prompts[0].pending, -(-budget // 4))
-        budget -= counts[prompts[0]]
-        for sequence in in_turns(sorted(prompts, key=lambda s: s.pending)):
-            more = min(budget, sequence.pending - counts[sequence])
+        counts, oldest = dict.fromkeys(left, 0), next(iter(left))
+        counts[oldest] = min(left[oldest], -(-budget // 4))
+        budget -= counts[oldest]
+        for sequence in in_turns(sorted(left, key=left.__getitem__)):
+            more = min(budget, left[sequence] - counts[sequence])
             counts[sequence] += more
             budget -= more
         return [Work(sequence, count) for sequence, count in counts.items() if count]

@@ -32,7 +32,7 @@ class Status(Enum):
     WAITING = auto()  # For blocks. One that has been removed is so too.
     LOADING = auto()  # Another thread is filling its blocks from a lower tier.
     READY = auto()
-    STEPPING = auto()  # It is in a step that has not been committed.
+    STEPPING = auto()  # It is in a step that has not been committed. A prompt may be in several.
     PAUSED = auto()  # It keeps its blocks, and takes no part in steps.
 
 
@@ -60,6 +60,7 @@ class Sequence:
     rope_row: int = 0  # As a slice has it.
 
     computed: int = 0
+    in_flight: int = 0  # Tokens after those, in steps that have not been committed.
     tables: list[BlockTable] = field(default_factory=list)  # For each KV group, once admitted.
     hashes: list[bytes] = field(default_factory=lambda: [root_hash("")])  # Of its prefixes.
     cached: int = 0  # Tokens whose KV it was given.

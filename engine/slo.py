@@ -52,7 +52,10 @@ def micro_batch_load(plain: StepLoad, groups: float, rows_each: float = 1) -> St
 
 
 class SloPolicy:
-    def __init__(self, costs: CostModel, tuning: Tuning, chunk_scale: int = 1) -> None:
+    def __init__(
+        self, costs: CostModel, tuning: Tuning, chunk_scale: int = 1, stages: int = 1
+    ) -> None:
+        self.stages = stages  # Of a pipeline. `costs` are of a step through them all.
         self._chunk_scale = chunk_scale
         self.costs = costs
         self.tuning = tuning
@@ -85,7 +88,7 @@ class SloPolicy:
         roofline = self.costs.assured()
 
         def seconds(count: int) -> float:
-            return roofline.seconds(StepLoad.decoding(count, context))
+            return roofline.seconds(StepLoad.decoding(-(-count // self.stages), context))
 
         limit = self._crowded_seconds(seconds(1))
         return max(1, bisect_right(range(1, most + 1), limit, key=seconds))

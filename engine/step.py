@@ -32,7 +32,9 @@ class Step:
 
 
 def slice_of(work: Work, config: ModelConfig, samples_on_device: bool) -> Slice:
-    sequence, start = work.sequence, work.sequence.computed
+    """Of the last step that has begun for the sequence."""
+    sequence = work.sequence
+    start = sequence.computed + sequence.in_flight - work.count
     tokens = sequence.tokens[start : start + work.count] + work.draft
     end = start + len(tokens)
     outputs = max(0, end - max(start, sequence.logits_from))

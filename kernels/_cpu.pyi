@@ -1,6 +1,6 @@
 """The C++ kernels. Arrays are C-contiguous; kernels/cpu/format.h gives their layouts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -145,6 +145,9 @@ class Program:
     def mix(
         self, x: _Floats, topk_ids: NDArray[np.int32], topk_weights: _Floats, add_to: _Floats
     ) -> None: ...
+    def call(self, callback: Callable[[int], object]) -> None:
+        """At this point of each step, with the count of rows that are left, if there are any."""
+
     def end_segment(self) -> int:
         """Returns its number."""
 

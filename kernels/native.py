@@ -42,6 +42,6 @@ def claim_pages(memory: mmap.mmap, part: range | None = None, *, writable: bool)
 def zeros(shape: tuple[int, ...], dtype: type[T]) -> NDArray[T]:
     """A page-aligned array with all its pages claimed."""
     # Private, because shared anonymous memory gets no huge pages.
-    memory = mmap.mmap(-1, prod(shape) * np.dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, max(1, prod(shape) * np.dtype(dtype).itemsize), flags=mmap.MAP_PRIVATE)
     claim_pages(memory, writable=True)
-    return np.frombuffer(memory, dtype).reshape(shape)
+    return np.frombuffer(memory, dtype, prod(shape)).reshape(shape)

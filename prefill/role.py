@@ -106,8 +106,10 @@ class PrefillRole(Role):
 
     def tick(self, now: float) -> dict[str, LinkState]:
         self._links.tick(now)
-        for peer in self._remote_ffn.late_peers(now) if self._remote_ffn else ():
-            self._mark_unreachable(peer)
+        if self._remote_ffn:
+            for peer in self._remote_ffn.late_peers(now):
+                self._mark_unreachable(peer)
+            self._remote_ffn.retry(now)
         return self._links.report()
 
     def _generate(self, message: Generate, now: float) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Self
 
 from ..checkpoint.config import ModelConfig
 from ..engine.backends.storage import Footprint, Storage, ffn_footprint, footprint, largest_shard
@@ -16,6 +17,7 @@ from ..engine.quantization.recipe import Recipe
 from ..grammar.messages import GRAMMAR_BYTES
 from ..kvcache.prefix import blocks_for
 from .machine.cgroups import MemoryLimit
+from .machine.host import Share
 from .pool import ModelRole, Pool
 
 _SMALLEST_CONTEXT = 1024  # Unless --max-context asks for less, a smaller one is of no use.
@@ -57,6 +59,14 @@ class Budget:
     common: int = 0  # The packed model, if the workers under the limit map it together.
     least: int = 0  # The smallest budget that holds it.
 
+    @classmethod
+    def of(cls, share: Share, chosen: int | None, ranks: int) -> Self:
+        """For each of the `ranks` that have this share of a machine."""
+        known = share.free_memory, share.workers, share.memory_option, share.gpu_memory
+        return cls(
+            chosen, *known, ranks, limit=share.memory_limit, shares_weights=share.shares_weights
+        )
+
     def room(self, holds_model: bool) -> int:
         """The most that the limit allows for this worker's budget and host cache together."""
         if not self.limit:
@@ -92,13 +102,18 @@ class Holding:
 
 
 def for_models(
-    pool: Pool, models: Stored, max_context: int | None, threads: int, budget: Budget
+    pool: Pool,
+    models: Stored,
+    max_context: int | None,
+    threads: int,
+    budget: Budget,
+    leads: bool = True,
 ) -> Budget:
     """`budget`, with what these models cost under its memory limit."""
     configs = [config for config, _ in models.values()]
     overhead = (
         PROCESS_BYTES
-        + GRAMMAR_BYTES
+        + GRAMMAR_BYTES * leads
         + _TRANSFORMERS_BYTES * any(not config.is_native for config in configs)
         + _TOKENIZER_BYTES * max(config.vocab_size for config in configs)
         + _SCORES_BYTES * threads * (max_context or max(config.context for config in configs))
@@ -110,12 +125,17 @@ def _with_common(
     pool: Pool, config: ModelConfig, storage: Storage, max_context: int | None, budget: Budget
 ) -> Budget:
     limit = budget.limit
-    if not (limit and limit.neighbours and limit.are_alike and storage.is_packed):
+    if not (limit and limit.neighbours and limit.are_alike and _is_shared(config, storage)):
         return budget
-    shortest, longest = _contexts(config, max_context)
+    shortest, longest = contexts(config, max_context)
     model = footprint(config, storage, capacity_for(pool.limits, longest))
     least = model.with_blocks(blocks_for(shortest, storage.block_tokens))
     return replace(budget, common=model.weights, least=least)
+
+
+def _is_shared(config: ModelConfig, storage: Storage) -> bool:
+    """Whether it is the one file that all of a machine's workers map."""
+    return storage.is_packed and storage.ranks == 1 and config.is_whole
 
 
 def check_limit(pool: Pool, limit: MemoryLimit | None, ranks: int) -> None:
@@ -137,7 +157,7 @@ def named_limit(error: str) -> int:
     return int(named[1]) if (named := re.search(r"needs one of (\d+)MiB", error)) else 0
 
 
-def _contexts(config: ModelConfig, max_context: int | None) -> tuple[int, int]:
+def contexts(config: ModelConfig, max_context: int | None) -> tuple[int, int]:
     """The shortest that will do, and the longest that is of use."""
     return max_context or min(config.context, _SMALLEST_CONTEXT), max_context or config.context
 
@@ -146,32 +166,44 @@ def _total(held: _Held, blocks: int) -> int:
     return sum(each.with_blocks(blocks) for each in held)
 
 
-def fit(pool: Pool, models: Stored, max_context: int | None, budget: Budget) -> Holding:
-    config, storage = models["target"]
-    (shortest, longest), size = _contexts(config, max_context), storage.block_tokens
+def sizes(
+    pool: Pool, models: Stored, roles: tuple[ModelRole, ...], longest: int, budget: Budget
+) -> tuple[_Held, int]:
+    """What the models in these roles take, and the memory that the worker would have for them."""
+    ranks = models["target"][1].context_ranks
+    limits = {role: pool.limits_of(role, budget.on_gpu, ranks) for role in roles}
+    held = [footprint(*models[role], capacity_for(limits[role], longest)) for role in roles]
+    is_shared = budget.shares_weights and _is_shared(*models["target"])
+    shared = sum(each.weights for each in held) * is_shared
+    return held, _memory(pool, budget, "target" in roles, shared, _total(held, held[0].useful))
 
-    def sizes(roles: tuple[ModelRole, ...], target: Storage, own: Budget) -> tuple[_Held, int]:
-        """What those models take, and the memory that the worker would have for them."""
-        stored: Stored = {**models, "target": (config, target)}
-        limits = {r: pool.limits_of(r, budget.on_gpu, storage.context_ranks) for r in roles}
-        held = [footprint(*stored[r], capacity_for(limits[r], longest)) for r in roles]
-        shared = sum(each.weights for each in held) * (target.is_packed and budget.shares_weights)
-        return held, _memory(pool, own, "target" in roles, shared, _total(held, held[0].useful))
+
+def fit(
+    pool: Pool,
+    models: Stored,
+    max_context: int | None,
+    budget: Budget,
+    most_blocks: int = _MOST_BLOCKS,
+) -> Holding:
+    config, storage = models["target"]
+    (shortest, longest), size = contexts(config, max_context), storage.block_tokens
 
     def advice(roles: tuple[ModelRole, ...]) -> str:
         for other in storage.quantized_alternatives(budget.on_gpu):
             with suppress(BudgetError):
                 own = _with_common(pool, config, other, max_context, budget)
-                held, memory = sizes(roles, other, own)
+                held, memory = sizes(
+                    pool, {**models, "target": (config, other)}, roles, longest, own
+                )
                 if _total(held, fewest) <= memory:
                     return f"; it would fit with --precision {other.precision}"
         return ""
 
     shortfall, fewest = "", blocks_for(shortest, size)
     for roles in (roles for roles in pool.holdings if all(role in models for role in roles)):
-        held, memory = sizes(roles, storage, budget)
+        held, memory = sizes(pool, models, roles, longest, budget)
         if memory >= (needed := _total(held, fewest)):
-            blocks = bisect_right(range(_MOST_BLOCKS), memory, key=partial(_total, held)) - 1
+            blocks = bisect_right(range(1 + most_blocks), memory, key=partial(_total, held)) - 1
             counts = dict[ModelRole, list[int]](
                 zip(roles, (each.counts(blocks) for each in held), strict=True)
             )
@@ -195,7 +227,8 @@ def fit_ffn_shards(
             _too_little(pool, budget, memory, needed, False, "one feed-forward layer")
         )
     # A worker that holds a whole model packs it in the memory that it will then map it in.
-    packing = packing_bytes(Recipe(config, storage.precision)) if storage.is_packed else 0
+    recipe = Recipe(config.per_rank(storage.tensor_ranks), storage.precision)
+    packing = packing_bytes(recipe) if storage.is_packed else 0
     if budget.room(False) < packing:
         raise BudgetError(budget.over_limit(pool, packing, False, "packing the model"))
     return count, one.workspace + count * one.weights

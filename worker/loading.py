@@ -2,14 +2,13 @@
 
 import logging
 import os
-import sys
+import shlex
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from pathlib import Path
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
 
-import numpy as np
+import msgspec
 
 from ..bridge.messages import (
     Deployment,
@@ -17,17 +16,18 @@ from ..bridge.messages import (
     KvPrecision,
     ModelName,
     Precision,
-    Tuning,
+    StageInfo,
     Welcome,
     WorkerInfo,
 )
+from ..bridge.secret import VARIABLE
 from ..checkpoint.config import ModelConfig
 from ..checkpoint.files import Checkpoint, find
 from ..checkpoint.progress import progress
 from ..costs.model import CostModel, Roofline
 from ..engine.backends.base import Running
 from ..engine.backends.head import with_stored_head
-from ..engine.backends.storage import Storage, ffn_footprint
+from ..engine.backends.storage import RankHolding, Storage, ffn_footprint, group_kv_formats
 from ..engine.grammar import GrammarPool
 from ..engine.loader import (
     Processor,
@@ -37,30 +37,28 @@ from ..engine.loader import (
     storage_for,
 )
 from ..engine.loop import Engine, capacity_for
-from ..engine.offload import Offload
 from ..engine.quantization.recipe import DRAFTER_PRECISION, Recipe
 from ..engine.slo import SloPolicy
 from ..grammar.sandbox import Sandbox
-from ..kvcache.disk import Disk, SplittingDisk
-from ..kvcache.events import KvEvents
-from ..kvcache.layout import block_bytes
-from ..kvcache.tiers import HostMemory, Tiers
 from .budget import (
     ROLE_NAMES,
     Budget,
     BudgetError,
     Holding,
     Stored,
-    fit,
     fit_ffn_shards,
     for_models,
     host_cache,
 )
-from .machine.devices import free_memory_of
 from .models import FfnModel, Models
 from .pool import ModelRole, Pool
+from .stages import Division, divide, machines_needed
+from .survey import Rank, RankSettings, Survey, survey
+from .tiers import TierSettings, add_tiers
 
 log = logging.getLogger(__name__)
+
+_USUAL_ROWS = {"prefill": 48, "decode": 4}  # In a step, for comparing the speeds of ranks.
 
 
 @dataclass(frozen=True)
@@ -70,19 +68,12 @@ class Loaded:
 
 
 @dataclass(frozen=True)
-class TierSettings:
-    host_bytes: int | None = 0  # None leaves it to what memory there is to spare.
-    disk: Path | None = None
-    disk_bytes: int = 0
-
-
-@dataclass(frozen=True)
 class LoadSettings:
     """What the user said of how this worker holds its models."""
 
     precision: Precision | None = None
     block_tokens: int | None = None
-    tiers: TierSettings = TierSettings()
+    tiers: TierSettings = field(default_factory=TierSettings)
     kv_precision: KvPrecision | None = None
 
 
@@ -98,56 +89,107 @@ def load(
     checkpoints: dict[ModelRole, Checkpoint] = {
         role: find(m.name, m.revision, m.in_transformers) for role, m in names.items()
     }
-    storages = _storages(checkpoints, processor, settings, deployment)
+    if deployment.ffn_only and processor.group and processor.group.stages > 1:
+        raise BudgetError(
+            "a pipeline does not serve the attention path; choose another --path, or give no "
+            "--pipeline-parallel: decode workers divide the feed-forward layers by themselves"
+        )
+    kv, rows = settings.kv_precision or deployment.kv_precision, _USUAL_ROWS[pool.name]
+    question = Survey(deployment.target, deployment.precision, kv, settings.block_tokens, rows)
+    ranks = survey(
+        question, checkpoints["target"], RankSettings(budget, settings.precision), processor
+    )
+    storages = _storages(checkpoints, processor, ranks[0].storage)
     stored: Stored = {role: (checkpoints[role].config, storages[role]) for role in names}
-    threads = processor.own_cores + processor.borrowed_cores
-    own = budget = for_models(pool, stored, deployment.max_context, threads, budget)
-    if processor.device.startswith("cuda"):
-        free = min(free_memory_of(processor.device), budget.gpu_memory or sys.maxsize)
-        own = replace(budget, free=free, workers=1, ranks=1, on_gpu=True, limit=None)
-    loader = _Loader(pool, checkpoints, storages, own, processor)
+
+    def with_overhead(budget: Budget, cores: int, leads: bool = True) -> Budget:
+        threads = cores + processor.borrowed_cores
+        return for_models(pool, stored, deployment.max_context, threads, budget, leads)
+
+    ranks = [
+        msgspec.structs.replace(rank, budget=with_overhead(rank.budget, rank.cores, not number))
+        for number, rank in enumerate(ranks)
+    ]
+    loader = _Loader(pool, deployment, checkpoints, storages, ranks, processor)
     if ffn_only:
         return loader.ffn_only(welcome.first_shard)
     try:
-        # Weights are downloaded only once they fit. They may then show a second table to hold.
-        for role in fit(pool, stored, deployment.max_context, own).roles:
-            stored[role] = with_stored_head(checkpoints[role]).config, storages[role]
-        holding = fit(pool, stored, deployment.max_context, own)
+        division = loader.division()
     except BudgetError as error:
-        if not (pool.serves_ffn and checkpoints["target"].config.is_native):
+        if not checkpoints["target"].config.is_native or storages["target"].stages > 1:
             raise
-        try:
-            loaded = loader.ffn_only(welcome.first_shard)
-        except BudgetError:
-            raise error from None
-        log.warning("This worker serves only the attention path: %s.", error)
-        return loaded
+        if pool.serves_ffn:
+            return loader.ffn_instead(error, welcome.first_shard)
+        loader, division = loader.attention_instead(error)
 
-    if holding.shortfall:
-        log.info("Holding only %s: %s.", ROLE_NAMES[holding.roles[0]], holding.shortfall)
-    loaded, storage = loader.engines(holding, deployment), storages["target"]
+    loaded, tiers = loader.engines(division), settings.tiers
     if (target := loaded.models.target) and deployment.prefix_cache:
-        arithmetic = storage.arithmetic(checkpoints["target"].config)
-        maker = repr((loaded.info.target, arithmetic, processor.device[:3]))
-        tiers = settings.tiers
-        if own.on_gpu:  # Its budget is of the GPU's memory.
-            host_bytes = host_cache(tiers.host_bytes, 0, replace(budget, chosen=None), True)
+        own, held = with_overhead(budget, processor.own_cores), division.holding.memory
+        if ranks[0].budget.on_gpu:  # Its budget is of the GPU's memory.
+            host_bytes = host_cache(tiers.host_bytes, 0, replace(own, chosen=None), True)
         else:
-            host_bytes = host_cache(tiers.host_bytes, holding.memory, budget, bool(tiers.disk))
-        _add_tiers(target, host_bytes, tiers, maker)
+            host_bytes = host_cache(tiers.host_bytes, held, own, bool(tiers.disk))
+        add_tiers(target, host_bytes, tiers, loader.kv_maker(loaded.info))
     return loaded
 
 
 @dataclass(frozen=True)
 class _Loader:
     pool: Pool
+    deployment: Deployment
     checkpoints: dict[ModelRole, Checkpoint]
     storages: dict[ModelRole, Storage]
-    budget: Budget
+    ranks: list[Rank]
     processor: Processor
 
-    def engines(self, holding: Holding, deployment: Deployment) -> Loaded:
-        engines = {role: self._engine(role, holding, deployment.tuning) for role in holding.roles}
+    @property
+    def stored(self) -> Stored:
+        return {role: (each.config, self.storages[role]) for role, each in self.checkpoints.items()}
+
+    def division(self) -> Division:
+        """Weights are downloaded only once they fit. They may then show a second table to hold."""
+        stored, max_context = dict(self.stored), self.deployment.max_context
+        first = divide(self.pool, stored, max_context, self.ranks)
+        for role in first.holding.roles:
+            if self.storages[role].stages == 1:  # A pipeline has a table at each end anyway.
+                stored[role] = with_stored_head(self.checkpoints[role]).config, self.storages[role]
+        return (
+            first if stored == self.stored else divide(self.pool, stored, max_context, self.ranks)
+        )
+
+    def ffn_instead(self, error: BudgetError, first_shard: int) -> Loaded:
+        try:
+            loaded = self.ffn_only(first_shard)
+        except BudgetError:
+            raise error from None
+        log.warning("This worker serves only the attention path: %s.", error)
+        return loaded
+
+    def attention_instead(self, error: BudgetError) -> tuple["_Loader", Division]:
+        """On that path, the experts can be left to others. Else the error says what would work."""
+        target, max_context, ways = self.checkpoints["target"], self.deployment.max_context, ""
+        target = replace(target, config=replace(target.config, holds_experts=False))
+        loader = replace(self, checkpoints={**self.checkpoints, "target": target})
+        with suppress(BudgetError):
+            if self.processor.parallel == "tensor" and self.deployment.ffn_only:
+                division = loader.division()
+                log.warning("This worker holds no feed-forward weights: %s.", error)
+                return loader, division
+            if self.processor.parallel == "tensor":
+                divide(self.pool, loader.stored, max_context, self.ranks)
+                ways = "; or use --path attention, where decode workers hold most of the weights"
+        is_alone = len(self.ranks) == 1
+        if is_alone and (
+            count := machines_needed(self.pool, self.stored, max_context, *self.ranks)
+        ):
+            ways += _pipeline_commands(self.deployment, count)
+        raise BudgetError(f"{error}{ways}") from None
+
+    def engines(self, division: Division) -> Loaded:
+        holding = division.holding
+        if holding.shortfall:
+            log.info("Holding only %s: %s.", ROLE_NAMES[holding.roles[0]], holding.shortfall)
+        engines = {role: self._engine(role, division) for role in holding.roles}
         target, ffn_model = engines.get("target"), None
         if self.pool.serves_ffn and target and target.layerwise:
             shards = range(target.config.shards)
@@ -155,33 +197,57 @@ class _Loader:
         models = Models(
             target,
             engines.get("drafter"),
-            ngram=deployment.drafter == "ngram",
+            ngram=self.deployment.drafter == "ngram",
             grammars=target and _grammars(self.checkpoints["target"]),
             ffn_model=ffn_model,
         )
-        return Loaded(models, self._info(holding, ffn_model))
+        info = msgspec.structs.replace(
+            self._info(holding, ffn_model), stages=self._stages(division)
+        )
+        return Loaded(models, info)
 
     def ffn_only(self, first: int) -> Loaded:
         checkpoint, storage = self.checkpoints["target"], self.storages["target"]
         config = checkpoint.config
-        count, memory = fit_ffn_shards(self.pool, config, storage, self.budget)
+        count, memory = min(
+            fit_ffn_shards(self.pool, config, r.storage, r.budget) for r in self.ranks
+        )
         shards = range(config.shards)[min(first, config.shards - count) :][:count]
+        ranks = [RankHolding(rank.storage) for rank in self.ranks]
         with self._memory_errors():
-            backend = load_ffn_backend(checkpoint, storage, shards, self.processor)
+            backend = load_ffn_backend(checkpoint, storage, shards, self.processor, ranks)
         ffn_model = FfnModel(config, backend, shards, self._costs(config, storage, backend))
         info = self._info(Holding((), 0, 0, memory), ffn_model)
         return Loaded(Models(None, None, ffn_model=ffn_model), info)
 
-    def _engine(self, role: ModelRole, holding: Holding, tuning: Tuning) -> Engine:
-        checkpoint, storage = self.checkpoints[role], self.storages[role]
-        limits = self.pool.limits_of(role, self.budget.on_gpu, storage.context_ranks)
-        context = min(holding.context, checkpoint.config.context)
+    def kv_maker(self, info: WorkerInfo) -> str:
+        """Differs wherever the same tokens could give another block of KV."""
+        config = self.checkpoints["target"].config
+        kinds = [(rank.storage.arithmetic(config), rank.device[:3]) for rank in self.ranks]
+        unlike = (kinds, [stage.layers for stage in info.stages]) if len(set(kinds)) > 1 else ()
+        return repr((info.target, *kinds[0], *unlike))
+
+    def _engine(self, role: ModelRole, division: Division) -> Engine:
+        checkpoint, storage, holding = self.checkpoints[role], self.storages[role], division.holding
+        config, ranks = checkpoint.config, division.ranks if role == "target" else ()
+        limits = division.pool.limits_of(role, self.ranks[0].budget.on_gpu, storage.context_ranks)
+        context = min(holding.context, config.context)
         capacity, blocks = capacity_for(limits, context), holding.counts[role]
         with self._memory_errors(), _progress(checkpoint, storage):
-            backend = load_backend(checkpoint, storage, capacity, blocks, self.processor)
-        costs = self._costs(checkpoint.config, storage, backend)
-        slo = SloPolicy(costs, tuning, chunk_scale=storage.context_ranks)
-        return Engine(checkpoint.config, backend, blocks, limits, context, slo)
+            backend = load_backend(checkpoint, storage, capacity, blocks, self.processor, ranks)
+        costs = self._costs(config, storage, backend)
+        slo = SloPolicy(costs, self.deployment.tuning, storage.context_ranks, storage.stages)
+        return Engine(config, backend, blocks, limits, context, slo, storage.runs_layerwise(config))
+
+    def _stages(self, division: Division) -> list[StageInfo]:
+        stages: dict[tuple[int, int], StageInfo] = {}
+        for rank, (own, layers), size in zip(
+            self.ranks, division.ranks, division.memories, strict=False
+        ):
+            if layers and layers not in stages:
+                device = rank.device, own.kernels, own.precision, rank.cores
+                stages[layers] = StageInfo(layers, rank.host, *device, size)
+        return [stages[layers] for layers in sorted(stages)]
 
     def _costs(self, config: ModelConfig, storage: Storage, backend: Running) -> CostModel:
         cores = self.processor.own_cores if storage.is_packed else backend.cores
@@ -196,7 +262,7 @@ class _Loader:
             held = shards.start, shards.stop
             layers = len(config.expert_layers)
             ffn_shards = FfnShards(target.identity, held, config.shards, layers, row_bytes)
-        formats = self.storages["target"].kv_formats(config)
+        formats = group_kv_formats(config, [rank.storage for rank in self.ranks])
         return WorkerInfo(
             pool=self.pool.name,
             pid=os.getpid(),
@@ -217,11 +283,13 @@ class _Loader:
             ranks=storage.ranks,
             prefill_only=storage.context_ranks > 1,
             borrowed_cores=processor.borrowed_cores * storage.is_packed,
-            kv_dtype=storage.kv_formats(config)[0].dtype,
+            kv_dtype=formats[0].dtype,
             quantization=config.quantization.name if config.quantization else None,
             window=formats[-1].window,
             window_token_bytes=sum(kv.token_bytes for kv in formats if kv.window),
             short_context=config.short_context,
+            runs_layerwise=storage.runs_layerwise(config),
+            holds_experts=config.holds_experts,
         )
 
     @contextmanager
@@ -231,7 +299,7 @@ class _Loader:
         except RuntimeError as error:  # torch's own kind would need torch to be imported.
             if "out of memory" not in str(error):
                 raise
-            device, option = self.processor.device, self.budget.option
+            device, option = self.processor.device, self.ranks[0].budget.option
             raise BudgetError(
                 f"{device} ran out of memory; give its workers a lower {option}"
             ) from None
@@ -249,16 +317,22 @@ def guessed_roofline(config: ModelConfig, storage: Storage) -> Roofline:
     return Roofline.guessed(config, weight_bytes, kv_bytes, integer_products=storage.is_packed)
 
 
+def _pipeline_commands(deployment: Deployment, machines: int) -> str:
+    router = f"twinpool router {shlex.quote(deployment.target.name)} --bridge tcp://0.0.0.0:8100"
+    rank = (
+        f"twinpool prefill --router tcp://ROUTER:8100 --pipeline-parallel {machines} "
+        "--group big --group-address OWN_ADDRESS"
+    )
+    return (
+        f"; or divide it among {machines} such machines: with one {VARIABLE} on all, run "
+        f"`{router}` on one, and `{rank}` on each"
+    )
+
+
 def _storages(
-    checkpoints: dict[ModelRole, Checkpoint],
-    processor: Processor,
-    settings: LoadSettings,
-    deployment: Deployment,
+    checkpoints: dict[ModelRole, Checkpoint], processor: Processor, target: Storage
 ) -> dict[ModelRole, Storage]:
     """A drafter follows its target as far as it can, but has its own number of bits."""
-    precision = settings.precision or deployment.precision
-    kv = settings.kv_precision or deployment.kv_precision
-    target = storage_for(checkpoints["target"], processor, precision, settings.block_tokens, kv)
     if target.kernels == "portable":
         log.warning("This CPU has no tuned kernels, so this worker will be slow.")
     if not (drafter := checkpoints.get("drafter")):
@@ -267,7 +341,7 @@ def _storages(
     integers = "int8" if drafter.config.quantization else DRAFTER_PRECISION
     precision = None if unable else integers if target.is_quantized else target.precision
     alone = replace(processor, group=None)
-    own = storage_for(drafter, alone, precision, target.block_tokens, kv)
+    own = storage_for(drafter, alone, precision, target.block_tokens, target.kv_precision)
     return {"target": target, "drafter": own}
 
 
@@ -284,34 +358,3 @@ def _grammars(checkpoint: Checkpoint) -> GrammarPool:
         ends = guessing.eos_tokens
     sandbox = Sandbox(checkpoint.tokenizer().to_str(), checkpoint.config.vocab_size, ends)
     return GrammarPool(sandbox, time.monotonic)
-
-
-def _add_tiers(engine: Engine, host_bytes: int, settings: TierSettings, maker: str) -> None:
-    """The KV groups divide the host's memory as they do the device's."""
-    caches, pools = engine.backend.caches, engine.scheduler.kv.pools
-    held = sum(pool.total * block_bytes(cache) for cache, pool in zip(caches, pools, strict=True))
-    slots = [pool.total * host_bytes // held for pool in pools]
-    if not (all(slots) or settings.disk):
-        return
-    tiers: list[Tiers] = []
-    for group, (cache, pool, count) in enumerate(zip(caches, pools, slots, strict=True)):
-        memory, events = np.empty((count, block_bytes(cache)), np.uint8), pool.index.events
-        host = HostMemory(memory, events) if count else None
-        disk = _disk(settings, maker, engine.config, group, events)
-        tiers.append(Tiers(cache, pool, host, disk, time.monotonic))
-    engine.offload = Offload(engine.scheduler, tiers)
-
-
-def _disk(
-    settings: TierSettings, maker: str, config: ModelConfig, group: int, events: KvEvents
-) -> Disk | None:
-    if not settings.disk:
-        return None
-    try:
-        whole = Disk(settings.disk, settings.disk_bytes, maker, events)
-        if len(config.kv_groups) == 1:
-            return whole
-        return SplittingDisk(whole, config.kv_groups[group].layers, config.layers, events)
-    except OSError as error:
-        message = f"cannot use {settings.disk} ({error.strerror}); give --disk-cache another folder"
-        raise BudgetError(message) from None

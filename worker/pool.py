@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Self
 
 from ..bridge.messages import PoolName
 from ..engine.scheduler import Limits
@@ -22,6 +22,12 @@ class Pool:
     # The models that a worker would hold, best first. It takes the first set that fits.
     holdings: tuple[tuple[ModelRole, ...], ...]
     serves_ffn: bool = False  # It runs feed-forward layers for others, and may hold only those.
+
+    def with_prompt_steps(self, steps: int) -> Self:
+        limits, gpu_limits = (
+            replace(x, prompt_steps=steps) for x in (self.limits, self.gpu_limits)
+        )
+        return replace(self, limits=limits, gpu_limits=gpu_limits)
 
     def limits_of(self, role: ModelRole, on_gpu: bool, context_ranks: int = 1) -> Limits:
         if role == "drafter":

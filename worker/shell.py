@@ -8,7 +8,6 @@ import dataclasses
 import gc
 import logging
 import os
-import secrets
 import signal
 import time
 from contextlib import closing
@@ -20,7 +19,7 @@ import zmq
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from ..bridge.channel import Broken, NoHandshake, WrongVersion
+from ..bridge.channel import Broken
 from ..bridge.links import LinkError, Links, check_address
 from ..bridge.messages import (
     HEARTBEAT_SECONDS,
@@ -30,8 +29,6 @@ from ..bridge.messages import (
     Joined,
     Left,
     Message,
-    Peer,
-    Refused,
     Welcome,
 )
 from ..bridge.secret import Keys
@@ -39,6 +36,7 @@ from ..engine.executors.base import Task
 from ..engine.loader import Processor
 from .budget import Budget
 from .compute import Compute
+from .dialer import RouterDialer, stop_if_refused
 from .loading import LoadSettings, load
 from .machine.addresses import Addresses
 from .machine.health import HealthFile
@@ -55,18 +53,12 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.002  # How closely we watch a draft's deadline, or another thread's work.
-# A proxy with no router behind it yet also fails the handshake, so one failure proves nothing.
-_FAILED_HANDSHAKES = 12
 _STEP_SECONDS = 60.0  # For a step to end, once the router has given up on it.
 _BRIEF_SECONDS = 0.025
 _SPIN_SECONDS = 0.01  # After a layer, the next is usually this near, and an idle core wakes slowly.
 _FLUSH_SECONDS = 5.0
 # `serve` sends SIGUSR1 once its router is gone. SIGUSR2 says that another rank got SIGTERM.
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
-
-
-class TurnedAway(Exception):
-    """The worker holds another model than the router. The message names the difference."""
 
 
 @dataclass(frozen=True)
@@ -90,18 +82,9 @@ def run_worker(
     busy = share.own_flags(flags)
     processor = Processor.with_threads(share.seats, flags, settings.devices[0])
     processor = dataclasses.replace(processor, group=group, parallel=settings.parallel)
-    budget = Budget(
-        settings.memory,
-        share.free_memory,
-        share.workers,
-        share.memory_option,
-        min(filter(None, [group and group.gpu_memory, share.gpu_memory]), default=None),
-        len(settings.devices),
-        limit=share.memory_limit,
-        shares_weights=share.shares_weights,
-    )
+    budget = Budget.of(share, settings.memory, len(settings.devices))
     compute = Compute()
-    dialer = _RouterDialer(pool, settings)
+    dialer = RouterDialer(pool.name, settings.addresses.router, settings.keys, settings.health)
 
     def serve(welcome: Welcome) -> Welcome:
         """Across any loss of the router, until it wants other weights loaded."""
@@ -136,13 +119,10 @@ def run_worker(
                 return end
             dialer.failed(end, after_joining=shell.has_joined)
 
-    welcome = dialer.ask_deployment()
+    welcome = dialer.ask(Hello(), Welcome)
     while True:
         welcome = serve(welcome)
         log.info("The router wants other settings or other layers; loading again.")
-        if group:
-            with group.kv.lock:
-                group.caches = []
         gc.unfreeze()
         gc.collect()  # The old models' memory is the new ones' budget.
 
@@ -151,51 +131,6 @@ def _stop(models: Models) -> NoReturn:
     if models.target and models.target.offload:
         models.target.offload.flush(_FLUSH_SECONDS)
     raise SystemExit(0)
-
-
-class _RouterDialer:
-    """Makes links to the router, each under a new identity."""
-
-    def __init__(self, pool: Pool, settings: WorkerSettings) -> None:
-        self._pool, self._settings = pool, settings
-        self._complaint = ""
-
-    def router(self) -> Links:
-        links = Links(f"{self._pool.name}-{secrets.token_hex(4)}", self._settings.keys)
-        links.dial(Peer(ROUTER, self._settings.addresses.router))
-        return links
-
-    def ask_deployment(self) -> Welcome:
-        failed_handshakes = 0
-        while True:
-            with closing(self.router()) as links:
-                links.send(ROUTER, Hello(), time.monotonic())
-                while not (replies := list(links.receive(time.monotonic()))):
-                    links.poller.poll(int(1000 * HEARTBEAT_SECONDS))
-            _, reply = replies[0]
-            if isinstance(reply, Welcome):
-                return reply
-            _stop_if_refused(reply)
-            failed_handshakes = failed_handshakes + 1 if isinstance(reply, NoHandshake) else 0
-            if failed_handshakes == _FAILED_HANDSHAKES:
-                raise LinkError(f"cannot join the router: {reply}")
-            self.failed(reply, after_joining=False)
-
-    def failed(self, reason: Message | Broken, after_joining: bool) -> None:
-        if after_joining or str(reason) != self._complaint:
-            what = "Lost" if after_joining else "Waiting for"
-            log.warning("%s the router at %s: %s.", what, self._settings.addresses.router, reason)
-        self._complaint = str(reason)
-        self._settings.health.say(False, time.monotonic())
-        if not after_joining:
-            time.sleep(HEARTBEAT_SECONDS)
-
-
-def _stop_if_refused(reply: Message | Broken) -> None:
-    if isinstance(reply, WrongVersion):
-        raise LinkError(f"cannot join the router: {reply}; install the same twinpool on both")
-    if isinstance(reply, Refused):
-        raise TurnedAway(reply.reason)
 
 
 class _Shell:
@@ -260,7 +195,7 @@ class _Shell:
             now = time.monotonic()
             for peer, news in links.receive(now):
                 if peer == ROUTER:
-                    _stop_if_refused(news)
+                    stop_if_refused(news)
                     if isinstance(news, Broken | Welcome):
                         return news
                 self._hear(peer, news, now)

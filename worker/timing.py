@@ -31,7 +31,8 @@ def _time_engine(engine: Engine, compute: Compute) -> None:
         engine.backend.run([Slice(0, [0] * count, 1, tables)])
 
     one, many = _seconds(step, rows, compute)
-    engine.slo.costs.begin(cores, one, rows, many)
+    share = 1 if engine.config.holds_experts else 1 - engine.slo.costs.assured().ffn_share
+    engine.slo.costs.begin(cores, one / share, rows, many / share)  # As if it held them.
 
 
 def _time_ffn(ffn_model: FfnModel, compute: Compute) -> None:

@@ -33,6 +33,7 @@ from ..bridge.messages import (
 from ..bridge.transport import Transport
 from ..engine.executors.base import Task
 from ..engine.executors.local import LocalExecutor
+from ..engine.executors.pipeline import PipelineExecutor
 from ..engine.grammar import Grammar
 from ..engine.loop import Engine
 from ..engine.outputs import Advance
@@ -71,8 +72,11 @@ class Worker:
         self._replan_at = -inf
         self._expert_rows = self._count_expert_rows()
         if target := models.target:
-            local = LocalExecutor(target, self.tasks, self._must_interleave)
-            target.executors = [*self.role.executors, local]
+            target.executors = [*self.role.executors]
+            if target.slo.stages > 1:
+                target.executors.append(PipelineExecutor(target, self.tasks))
+            elif target.config.holds_experts:
+                target.executors.append(LocalExecutor(target, self.tasks, self._must_interleave))
         for pool in (pool for engine in models.engines for pool in engine.scheduler.kv.pools):
             pool.index.events.start_over()
 

@@ -1,6 +1,8 @@
 """A weight format as a value, and the one form in which every reader gives quantised weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import gcd
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +31,10 @@ class WeightFormat:
     def bits_per_weight(self) -> float:
         scale_bits = 16 / self.block + 8 * self.has_multipliers / self.group
         return self.bits + scale_bits * (1 + self.has_offsets)
+
+    def narrowed(self, width: int) -> Self:
+        """For a rank with `width` of the inputs. Blocks that it would cut become shorter ones."""
+        return self if self.is_rotated else replace(self, block=gcd(self.block, width))
 
 
 # Its levels are twice its 4-bit floats, to be whole.

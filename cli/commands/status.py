@@ -71,6 +71,7 @@ def _render(state: Json) -> "RenderableType":
     return Group(
         plain(f"{state['model']}: {health}, context {state['context']}, {state['requests']} open"),
         *table([_worker_row(worker) for worker in state["workers"]]),
+        *table([_stage_row(w, stage) for w in state["workers"] for stage in w.get("stages", ())]),
         *table([_link_row(link) for link in state["links"] if link["reachable"]]),
         *(plain(_unreachable(link), "red") for link in state["links"] if not link["reachable"]),
         *table([{"lately": c["path"], "because": c["reason"]} for c in state["choices"][-5:]]),
@@ -92,6 +93,18 @@ def _worker_row(worker: Json) -> dict[str, str]:
         "hits": share("prompt_tokens_cached", "prompt_tokens"),
         "accepted": share("draft_tokens_accepted", "draft_tokens"),
         "step": f"{1000 * worker['step_seconds']:.0f} ms",
+    }
+
+
+def _stage_row(worker: Json, stage: Json) -> dict[str, str]:
+    return {
+        "pipeline": worker["id"],
+        "layers": f"{stage['first_layer']} to {stage['last_layer']}",
+        "host": stage["host"],
+        "device": stage["device"],
+        "weights": stage["precision"],
+        "cores": str(stage["cores"]),
+        "memory": f"{stage['memory_bytes'] / 2**30:.1f} GiB",
     }
 
 

@@ -1,7 +1,7 @@
 """What the engine asks of a back end."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from typing import NamedTuple, Protocol, Self
@@ -128,6 +128,11 @@ class FfnOutput(NamedTuple):
     mixed: Rows | None = None  # The sum of the experts' outputs, unless `rows` has it added.
 
 
+def steps_in_flight(stages: int) -> int:
+    """Of one prompt. A pipeline has one to spare, so that its first stage never waits."""
+    return stages + (stages > 1)
+
+
 def max_ffn_rows(config: ModelConfig) -> int:
     """The most in one call of `run_ffn`. They fit in 4 MiB, and so in a frame."""
     return max(1, min(128, (1 << 20) // config.hidden_size))
@@ -158,13 +163,28 @@ class Backend(Running, Protocol):
         ...
 
 
+class StageBackend(Backend, Protocol):
+    def run_stage(self, slices: Sequence[Slice], rows: Rows | None) -> Outputs:
+        """Its config's layers, on the `rows` of the stage before. Only the last gives logits."""
+        ...
+
+
+class PipelineBackend(Backend, Protocol):
+    def begin(self, slices: Sequence[Slice]) -> Callable[[], tuple[Outputs, float]]:
+        """Starts a step in the first stage. The result, called in its turn, runs the last.
+
+        That gives the outputs, and the seconds that all the stages computed for.
+        """
+        ...
+
+
 class FfnBackend(Running, Protocol):
     def run_ffn(self, layer: int, groups: Groups, rows: Rows) -> Rows:
         """What each row's expert makes of it, before its routing weight is applied."""
         ...
 
 
-class LayerwiseBackend(Backend, FfnBackend, Protocol):
+class LayerwiseBackend(StageBackend, FfnBackend, Protocol):
     """It can also run a step a layer at a time, and keeps nothing but KV between layers."""
 
     @property

@@ -1,15 +1,17 @@
 """The `cpu` back end: the model is recorded once on fixed buffers, and C++ replays it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ...kernels.native import cpu
+from ...checkpoint.config import ModelConfig
+from ...kernels.native import cpu, zeros
 from ...kvcache.paged import PagedCache
 from ...kvcache.prefix import blocks_for
 from ..quantization.recipe import Recipe
 from .base import Capacity, FfnInput, FfnOutput, Groups, Logits, Rows, Slice, max_ffn_rows
 from .recorder import Recorder, RowRecorder, Weights
+from .storage import Storage
 
 
 class CpuFfnBackend:
@@ -63,9 +65,10 @@ class CpuBackend(CpuFfnBackend):
         capacity: Capacity,
         team: cpu.Team,
         isa: str,
+        recorder: Callable[..., Recorder] = Recorder,
     ) -> None:
         config = recipe.config
-        super().__init__(recipe, weights, range(config.shards), team, isa)
+        super().__init__(recipe, weights, config.own_shards, team, isa)
         self.caches = caches
         self._program = cpu.Program(
             isa,
@@ -76,13 +79,18 @@ class CpuBackend(CpuFfnBackend):
             blocks=[cache.keys.shape[2] for cache in caches],
             vocabulary=config.vocab_size,
         )
-        self._recorder = Recorder(self._program, recipe, weights, caches, capacity)
-        self._logits = self.model.forward(self._recorder)
-        self._program.end_segment()
+        self._recorder = recorder(self._program, recipe, weights, caches, capacity)
+        self._result = self.model.forward(self._recorder, self._recorder.input())
+        self._segments = 1 + self._program.end_segment()
         self.expert_rows = self._recorder.expert_rows
 
     def run(self, slices: Sequence[Slice]) -> Logits:
-        return self._logits[: self._replay(slices, 0, 2 * self._config.layers + 1)]
+        return self.run_stage(slices, None)
+
+    def run_stage(self, slices: Sequence[Slice], rows: Rows | None) -> Logits:
+        if rows is not None:
+            self._recorder.stream[: len(rows)] = rows
+        return self._result[: self._replay(slices, 0, self._segments)]
 
     def attend_layer(
         self, slices: Sequence[Slice], layer: int, before: FfnOutput | None
@@ -96,7 +104,7 @@ class CpuBackend(CpuFfnBackend):
         return FfnInput(rows, ids, weights, ffn.adds_in_place)
 
     def finish(self, slices: Sequence[Slice], last: FfnOutput) -> Logits:
-        return self._logits[: self._resume(slices, self._config.layers, last)]
+        return self._result[: self._resume(slices, self._config.layers, last)]
 
     def _resume(self, slices: Sequence[Slice], layer: int, before: FfnOutput | None) -> int:
         if before:
@@ -107,6 +115,11 @@ class CpuBackend(CpuFfnBackend):
 
     def _replay(self, slices: Sequence[Slice], first: int, end: int) -> int:
         return self._program.run(*described(slices, len(self.caches)), first, end)
+
+
+def host_caches(config: ModelConfig, storage: Storage, blocks: Sequence[int]) -> list[PagedCache]:
+    formats = zip(storage.kv_formats(config), blocks, strict=False)
+    return [PagedCache(kv, count, zeros) for kv, count in formats]
 
 
 def described(slices: Sequence[Slice], groups: int) -> tuple[list[int], list[int], list[int]]:

@@ -91,9 +91,13 @@ class EagerOps:
         return self.norm(x, weight) if add_to is None else add_to + self.norm(x, weight)
 
     def feed_forward(self, x: Tensor, ffn: FeedForward) -> Tensor:
-        if not ffn.experts:
+        if not self.runs_experts(ffn):
             return x
         return x + self.ffn_output(x, ffn) if ffn.adds_in_place else self.ffn_output(x, ffn)
+
+    def runs_experts(self, ffn: FeedForward) -> bool:
+        """If FFN workers hold them, a whole step serves only to compile and time the rest."""
+        return bool(ffn.experts) and self._config.holds_experts
 
     def ffn_output(self, x: Tensor, ffn: FeedForward) -> Tensor:
         h = self.norm(x, ffn.norm)

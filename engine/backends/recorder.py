@@ -91,6 +91,13 @@ class Recorder(RowRecorder):
         if buffer is not self.stream:
             super().used_up(buffer)
 
+    def input(self) -> Rows | None:
+        """Where a later stage of a pipeline finds its rows."""
+        if self._config.is_first_stage:
+            return None
+        self.stream = self.floats(self._config.hidden_size)
+        return self.stream
+
     def embed(self, table: Weight, part: int = 0) -> Rows:
         out = self.floats(table.columns)
         if packed := self._matrices(table):
@@ -145,7 +152,9 @@ class Recorder(RowRecorder):
         if ffn.router:
             self._route(x, ffn.router)
         self._program.end_segment()
-        if ffn.router:
+        if not self._config.holds_experts:
+            mixed = self.floats(x.shape[1]) if mixed is None else mixed
+        elif ffn.router:
             mixed = self._mix(self.norm(x, ffn.norm), ffn, mixed)
         elif ffn.experts:
             mixed = ffn.experts[0].forward(self, self.norm(x, ffn.norm), add_to=mixed)

@@ -13,7 +13,7 @@ from ..models.ops import Attention, Weight
 from ..models.rope import rope_caches
 from ..quantization.source import Source
 from .attention import PagedAttention, Scoring
-from .base import Capacity, FfnInput, FfnOutput, Logits, Slice
+from .base import Capacity, FfnInput, FfnOutput, Logits, Rows, Slice
 from .eager import EagerOps, WrapOps, to_host
 
 
@@ -37,8 +37,12 @@ class TorchBackend(EagerOps):
         )
 
     def run(self, slices: Sequence[Slice]) -> Logits:
+        return self.run_stage(slices, None)
+
+    def run_stage(self, slices: Sequence[Slice], rows: Rows | None) -> Logits:
         self._begin(slices)
-        return to_host(self.model.forward(self._ops))
+        x = None if rows is None else self.to_device(rows)
+        return to_host(self.model.forward(self._ops, x))
 
     def attend_layer(
         self, slices: Sequence[Slice], layer: int, before: FfnOutput | None

@@ -1,5 +1,6 @@
 """How a worker holds a model, and what that takes of each rank's memory."""
 
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple, Self
 
@@ -15,8 +16,7 @@ from ..models.ops import Weight
 from ..models.rope import rope_floats
 from ..quantization.packed_file import packed_bytes
 from ..quantization.recipe import QUANTIZED, Recipe
-from ..quantization.sharding import narrowed
-from .base import MOST_SCORES, Capacity, max_ffn_rows
+from .base import MOST_SCORES, Capacity, max_ffn_rows, steps_in_flight
 
 _SPARE_TOKENS = 4096
 _USUAL_WINDOWS = 8  # A long chat takes a whole one.
@@ -32,10 +32,21 @@ class Storage:
     tensor_ranks: int = 1
     context_ranks: int = 1
     kv_precision: KvPrecision | None = None  # None is `dtype`.
+    stages: int = 1  # Of its pipeline.
 
     @property
     def ranks(self) -> int:
-        return self.tensor_ranks * self.context_ranks
+        return self.tensor_ranks * self.context_ranks * self.stages
+
+    def runs_layerwise(self, config: ModelConfig) -> bool:
+        """Whether a step may stop at each layer, as on the `attention` path.
+
+        Tensor-parallel CPUs would then sum an MoE's experts in another order than in a whole step.
+        """
+        sums_otherwise = self.is_packed and self.tensor_ranks > 1 and config.experts > 1
+        return (
+            config.is_native and self.stages == 1 and not (sums_otherwise and config.holds_experts)
+        )
 
     @property
     def is_packed(self) -> bool:
@@ -78,8 +89,24 @@ class Storage:
         return kv_formats(config, self.kv_precision or self.dtype)
 
 
+class RankHolding(NamedTuple):
+    """What one rank of a group holds."""
+
+    storage: Storage
+    layers: tuple[int, int] | None = None  # In a pipeline: [first, end).
+
+    def of(self, config: ModelConfig) -> ModelConfig:
+        return replace(config, stage=range(*self.layers)) if self.layers else config
+
+
 def kv_formats(config: ModelConfig, dtype: str) -> list[KvFormat]:
     return [KvFormat(dtype, len(group.layers), *astuple(group.spec)) for group in config.kv_groups]
+
+
+def group_kv_formats(config: ModelConfig, ranks: Sequence[Storage]) -> list[KvFormat]:
+    """In which a worker gives its KV out. Unlike ranks convert theirs to a common one."""
+    dtype, *others = {storage.kv_precision or storage.dtype for storage in ranks}
+    return kv_formats(config, "bfloat16" if others else dtype)
 
 
 class PoolSize(NamedTuple):
@@ -117,8 +144,9 @@ def footprint(config: ModelConfig, storage: Storage, capacity: Capacity) -> Foot
     useful = blocks_for(capacity.context + _SPARE_TOKENS, size)
 
     def pool(kv: KvFormat) -> PoolSize:
-        enough = window_blocks(_USUAL_WINDOWS * kv.window, capacity.rows + _SPARE_TOKENS, size)
-        slides = 0 < kv.window < capacity.context
+        in_flight = capacity.rows * steps_in_flight(storage.stages)
+        enough = window_blocks(_USUAL_WINDOWS * kv.window, in_flight + _SPARE_TOKENS, size)
+        slides = kv.layers and 0 < kv.window < capacity.context
         return PoolSize(kv.token_bytes * size // storage.context_ranks, enough if slides else None)
 
     weights = 0 if storage.is_quantized else config.parameters * storage.float_bytes
@@ -171,17 +199,14 @@ def _ffn_workspace(config: ModelConfig) -> int:
 def _bytes_of(config: ModelConfig, weights: list[Weight], storage: Storage) -> int:
     if storage.is_packed:
         return packed_bytes(Recipe(config, storage.precision), weights)
-    widths = {w: w.columns_per_rank(storage.tensor_ranks) for w in weights}
     if not storage.is_quantized:
-        once = {weight.parts: weight.rows * width for weight, width in widths.items()}
+        once = {weight.parts: weight.rows * weight.columns for weight in weights}
         return sum(once.values()) * storage.float_bytes
     recipe = Recipe(config, storage.precision)
-    return sum(_card_bytes(recipe, weight, widths[weight]) for weight in recipe.holders(weights))
+    return sum(_card_bytes(recipe, weight) for weight in recipe.holders(weights))
 
 
-def _card_bytes(recipe: Recipe, weight: Weight, width: int) -> int:
-    layouts = [
-        Layout(narrowed(segment.format, width), segment.weight.rows, width)
-        for segment in recipe.segments(weight)
-    ]
+def _card_bytes(recipe: Recipe, weight: Weight) -> int:
+    width = weight.columns
+    layouts = [Layout(each.format, each.weight.rows, width) for each in recipe.segments(weight)]
     return sum(4 * layout.words for layout in layouts) or 2 * weight.rows * width

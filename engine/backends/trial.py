@@ -71,6 +71,7 @@ def miniature(config: ModelConfig, on_gpu: bool = False) -> ModelConfig:
         embedding_multiplier=min(2, config.embedding_multiplier),
         tied_head=False,
         quantization=None,
+        tensor_ranks=1,
         # All are picked, or rounding would choose between two that are almost tied.
         experts=min(2, config.experts),
         top_k=min(2, config.experts),

@@ -24,6 +24,7 @@ class Executor(ABC):
     """Runs the steps of the sequences that it takes. Several may be in flight."""
 
     takes_prompts = False
+    may_run_ahead = False  # Whether its back end may begin a step before the last is committed.
 
     def __init__(self, slo: SloPolicy) -> None:
         self._slo = slo

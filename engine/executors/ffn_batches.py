@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,13 @@ class FfnBatch(NamedTuple):
     groups: list[tuple[int, int]]  # Each expert, and how many consecutive rows are its.
     rows: Rows
     slots: slice | list[int]  # Where they are in the layer's flattened `topk_ids`.
+
+    def by_expert(self) -> Iterator["FfnBatch"]:
+        ends = accumulate(count for _, count in self.groups)
+        for (expert, count), end in zip(self.groups, ends, strict=True):
+            own = slice(end - count, end)
+            slots = self.slots if isinstance(self.slots, slice) else self.slots[own]
+            yield FfnBatch(self.layer, [(expert, count)], self.rows[own], slots)
 
 
 def dispatch(

@@ -39,7 +39,7 @@ class LayerwiseStep:
     placement: FfnPlacement = field(default_factory=FfnPlacement)
 
     _seconds: float = field(default=0.0, init=False)
-    _awaited: int = field(default=0, init=False)  # Batches of the current layer.
+    _awaited: int = field(default=0, init=False)  # Rows of the current layer.
 
     def start(self) -> None:
         self._queue_attention(0, lambda: None)
@@ -54,7 +54,8 @@ class LayerwiseStep:
 
     def absorb(self, batch: FfnBatch, output: Rows) -> None:
         self._results.append((batch, output))
-        if len(self._results) == self._awaited:
+        self._awaited -= len(batch.rows)
+        if not self._awaited:
             self._next_layer(batch.layer + 1)
 
     def _queue_attention(self, layer: int, before: Callable[[], FfnOutput | None]) -> None:
@@ -67,7 +68,7 @@ class LayerwiseStep:
     def _attended(self, layer: int, input: FfnInput, seconds: float, now: float) -> None:
         self._seconds += seconds
         batches = list(dispatch(self.config, layer, input, self.placement.holder_of))
-        self._input, self._awaited = input, len(batches)
+        self._input, self._awaited = input, sum(len(batch.rows) for _, batch in batches)
         self._results: list[tuple[FfnBatch, Rows]] = []
         for holder, batch in batches:
             self.placement.run(self, holder, batch, now)

@@ -21,7 +21,7 @@ _MOST_MICRO_BATCHES = 4
 class LocalExecutor(Executor):
     """One step at a time. While `must_interleave`, it gives up the thread after each layer."""
 
-    takes_prompts = True
+    takes_prompts = may_run_ahead = True
 
     def __init__(
         self,

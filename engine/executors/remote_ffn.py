@@ -1,7 +1,8 @@
-"""The `attention` path: decode steps whose feed-forward layers run on FFN workers. No I/O.
+"""The `attention` path: steps whose feed-forward layers run on FFN workers. No I/O.
 
-While one micro-batch waits for a layer, the next has the compute thread. This worker has the whole
-model, so it computes any layer that nobody holds, or that does not come back sound and in time.
+While one micro-batch waits for a layer, the next has the compute thread. A layer may have no
+holder, or not come back sound and in time. A worker with the whole model then computes it, as it
+does for prompts. One without the experts sends its prompts too, and waits for a holder.
 """
 
 from collections import Counter, deque
@@ -36,6 +37,7 @@ class _Ticket:
     batch: FfnBatch
     peer: str
     since: float
+    moved_at: float  # When it was made, or its peer last answered an earlier one.
 
 
 class MicroBatchExecutor(Executor):
@@ -80,13 +82,17 @@ class RemoteFfnExecutor(MicroBatchExecutor, FfnPlacement):
         self._tickets: dict[int, _Ticket] = {}
         self._unsent: deque[int] = deque()
         self._owed: Counter[str] = Counter()  # Rows, by FFN worker.
+        self._unheld: list[tuple[LayerwiseStep, FfnBatch]] = []
+        self.takes_prompts = not engine.config.holds_experts
 
     @property
     def has_room(self) -> bool:
+        if self.takes_prompts:  # A chunk goes beside the micro-batches.
+            return len(self.in_flight) <= self.micro_batches
         return bool(self.sequences)
 
     def takes(self, sequence: Sequence) -> bool:
-        return sequence in self.sequences and bool(self._ffn_workers())
+        return self.takes_prompts or (sequence in self.sequences and bool(self._ffn_workers()))
 
     def submit(self, step: Step, now: float) -> None:
         super().submit(step, now)
@@ -95,7 +101,7 @@ class RemoteFfnExecutor(MicroBatchExecutor, FfnPlacement):
         LayerwiseStep(step, self._backend, self._config, self._tasks, done, *names, self).start()
 
     def clear(self) -> list[Step]:
-        for state in self._times, self._tickets, self._owed:
+        for state in self._times, self._tickets, self._owed, self._unheld:
             state.clear()
         return super().clear()
 
@@ -111,18 +117,21 @@ class RemoteFfnExecutor(MicroBatchExecutor, FfnPlacement):
 
     def run(self, step: LayerwiseStep, holder: str | None, batch: FfnBatch, now: float) -> None:
         if not holder:
-            self._run_here(step, batch)
+            self._take_back(step, batch)
             return
         self._unsent.append(serial := next(self._serials))
-        self._tickets[serial] = _Ticket(step, batch, holder, now)
+        self._tickets[serial] = _Ticket(step, batch, holder, now, now)
         self.pump(now)
 
     def hear(self, peer: str, reply: FfnReply, now: float) -> None:
         if not (ticket := self._tickets.get(reply.ticket)) or ticket.peer != peer:
             return
         self._close(reply.ticket)
+        for serial, later in self._tickets.items():
+            if later.peer == peer and serial > reply.ticket:
+                later.moved_at = now
         if (rows := activations.rows_of(reply, *ticket.batch.rows.shape)) is None:
-            self._run_here(ticket.step, ticket.batch)
+            self._take_back(ticket.step, ticket.batch)
             return
         crossing = max(0.0, now - ticket.since - reply.seconds - reply.waited)
         self._times[ticket.step.step].add(ticket.batch.layer, peer, reply.seconds, crossing)
@@ -133,10 +142,18 @@ class RemoteFfnExecutor(MicroBatchExecutor, FfnPlacement):
         for serial, ticket in list(self._tickets.items()):
             if ticket.peer == peer:
                 self._close(serial)
-                self._run_here(ticket.step, ticket.batch)
+                self._take_back(ticket.step, ticket.batch)
 
     def late_peers(self, now: float) -> set[str]:
-        return {t.peer for t in self._tickets.values() if now - t.since > FFN_REPLY_SECONDS}
+        return {t.peer for t in self._tickets.values() if now - t.moved_at > FFN_REPLY_SECONDS}
+
+    def retry(self, now: float) -> None:
+        """Offer what waits for a holder again. Its experts may now be with several workers."""
+        unheld, self._unheld = self._unheld, []
+        for step, batch in unheld:
+            for part in batch.by_expert():
+                shard = self._config.shard(part.layer, part.groups[0][0])
+                self.run(step, self.holder_of(shard, len(part.rows)), part, now)
 
     def pump(self, now: float) -> None:
         """Send what the links have room for."""
@@ -154,7 +171,10 @@ class RemoteFfnExecutor(MicroBatchExecutor, FfnPlacement):
         ticket = self._tickets.pop(serial)
         self._owed[ticket.peer] -= len(ticket.batch.rows)
 
-    def _run_here(self, step: LayerwiseStep, batch: FfnBatch) -> None:
+    def _take_back(self, step: LayerwiseStep, batch: FfnBatch) -> None:
+        if not self._config.holds_experts:
+            self._unheld.append((step, batch))
+            return
         self._counts["local_ffn_rows"] += len(batch.rows)
         step.run_here(batch)
 

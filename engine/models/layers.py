@@ -1,8 +1,7 @@
 """The layers that families share. They are given their weights, and know no tensor's name."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, is_dataclass
-from itertools import chain
+from dataclasses import dataclass, is_dataclass, replace
 
 from ...checkpoint.config import ModelConfig
 from .ops import Attention, ExpertRouter, Ops, Part, RowOps, T, Weight
@@ -69,13 +68,16 @@ class Model:
     norm: Weight
     head: Weight
 
-    def forward(self, ops: Ops[T]) -> T:
-        """The logits of a step. The `attention` path makes these same calls, in two pools."""
-        x = self.embed(ops)
-        for layer, ffn in enumerate(self.ffns):
-            x = self.attend(ops, layer, x)
+    def forward(self, ops: Ops[T], x: T | None = None) -> T:
+        """The logits of a step. The `attention` path makes these same calls, in two pools.
+
+        In a pipeline, each stage passes the residual stream to the next, as `x`.
+        """
+        x = self.embed(ops) if x is None else x
+        for layer in self.config.own_layers:
+            x, ffn = self.attend(ops, layer, x), self.ffns[layer]
             x = ffn.finish(ops, x, ops.feed_forward(x, ffn))
-        return self.logits(ops, x)
+        return self.logits(ops, x) if self.config.is_last_stage else x
 
     def embed(self, ops: Ops[T]) -> T:
         return _scaled(ops, ops.embed(self.embeddings), self.config.embedding_multiplier)
@@ -91,9 +93,17 @@ class Model:
         return ops.softcap(logits, cap) if cap else logits
 
     def weights(self) -> list[Weight]:
-        """All of them, in about the order in which a step reads them."""
-        layers = chain.from_iterable(zip(self.attentions, self.ffns, strict=True))
-        return list(dict.fromkeys(_weights_in([self.embeddings, *layers, self.norm, self.head])))
+        """Those that the config says are held, in about the order in which a step reads them."""
+        config = self.config
+        parts: list[object] = [self.embeddings] if config.is_first_stage else []
+        for layer in config.own_layers:
+            ffn = self.ffns[layer]
+            parts += (
+                self.attentions[layer],
+                ffn if config.holds_experts else replace(ffn, experts=[]),
+            )
+        parts += (self.norm, self.head) if config.is_last_stage else ()
+        return list(dict.fromkeys(_weights_in(parts)))
 
     def mlps(self) -> Iterator[tuple[FeedForward, Mlp]]:
         return ((ffn, mlp) for ffn in self.ffns for mlp in (*ffn.experts, ffn.shared) if mlp)

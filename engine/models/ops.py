@@ -38,10 +38,6 @@ class Weight:
     def rows(self) -> int:
         return sum(rows for _, rows in self.parts)
 
-    def columns_per_rank(self, ranks: int) -> int:
-        """The columns that a rank holds. `ModelConfig.per_rank` divides all but a vocabulary's."""
-        return self.columns // ranks if self.is_vocabulary else self.columns
-
 
 @dataclass(frozen=True)
 class Attention:

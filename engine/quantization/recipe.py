@@ -68,8 +68,10 @@ class Recipe:
     @property
     def digest(self) -> str:
         """Names each matrix's format, so that nothing stored is used under another recipe."""
-        segments = self._segments_of(self.weights)
-        return hashlib.sha256(repr(segments).encode()).hexdigest()[:16]
+        return self.digest_of(self.weights)
+
+    def digest_of(self, weights: Iterable[Weight]) -> str:
+        return hashlib.sha256(repr(self._segments_of(weights)).encode()).hexdigest()[:16]
 
     @property
     def bits_per_weight(self) -> float:
@@ -123,6 +125,6 @@ class Recipe:
 
     def _format(self, part: Part, columns: int) -> WeightFormat:
         if self._quantization and (stored := self._quantization.format_of(part[0], columns)):
-            return stored
+            return stored.narrowed(columns) if self.config.tensor_ranks > 1 else stored
         bits = self._bits_by_part.get(part, self._bits.most)
         return WeightFormat(bits, _GROUP, _GROUP, is_rotated=True)

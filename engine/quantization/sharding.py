@@ -1,11 +1,9 @@
 """A tensor-parallel rank's part of a checkpoint's quantised rows, with the same values."""
 
-from dataclasses import replace
-from math import gcd
 from typing import TYPE_CHECKING
 
 from ...checkpoint.config import ModelConfig
-from ...checkpoint.quantization.format import Quantized, WeightFormat
+from ...checkpoint.quantization.format import Quantized
 from ..models import build_model
 from ..models.ops import Weight
 from .recipe import Recipe
@@ -20,15 +18,16 @@ def whole_weights(config: ModelConfig, ranks: int) -> dict[Weight, Weight]:
     return dict(zip(own.weights(), whole.weights(), strict=True))
 
 
-def narrowed(format: WeightFormat, width: int) -> WeightFormat:
-    """For a rank with `width` of the inputs. Blocks that it would cut become shorter ones."""
-    return format if format.is_rotated else replace(format, block=gcd(format.block, width))
+def shard_of(size: int, own: int, config: ModelConfig) -> slice:
+    """A rank's `own` of `size`. If the ranks' sum to more, neighbours have the same."""
+    first = config.tensor_rank * size // config.tensor_ranks // own * own
+    return slice(first, first + own)
 
 
 def shard(slab: "torch.Tensor | Quantized", columns: slice) -> "torch.Tensor | Quantized":
     if not isinstance(slab, Quantized):
         return slab[:, columns]
-    format = narrowed(slab.format, columns.stop - columns.start)
+    format = slab.format.narrowed(columns.stop - columns.start)
     blocks, groups = (
         slice(columns.start // size, columns.stop // size) for size in (format.block, format.group)
     )
@@ -40,7 +39,7 @@ def shard(slab: "torch.Tensor | Quantized", columns: slice) -> "torch.Tensor | Q
 def sharding_obstacle(recipe: Recipe, ranks: int) -> str | None:
     """Why some rank's inputs are not whole groups of the checkpoint's."""
     for share, weight in whole_weights(recipe.config, ranks).items():
-        width = share.columns_per_rank(ranks)
+        width = share.columns
         for segment in recipe.segments(weight) if width < weight.columns else ():
             format, tensor = segment.format, segment.weight.parts[0][0]
             if format.is_reordered:

@@ -5,12 +5,13 @@ from functools import reduce
 
 import torch
 
-from ...checkpoint.config import CheckpointError
+from ...checkpoint.config import CheckpointError, ModelConfig
 from ...checkpoint.files import Checkpoint
 from ...checkpoint.quantization.format import Quantized, WeightFormat
 from ..models import build_model
 from ..models.families.llama import EMBEDDINGS, HEAD
 from ..models.ops import Weight
+from .sharding import shard, shard_of, whole_weights
 
 SLAB_WEIGHTS = 1 << 20
 
@@ -98,6 +99,43 @@ class Tensors:
 
     def _format(self, name: str, width: int) -> WeightFormat | None:
         return self._quantization.format_of(name, width) if self._quantization else None
+
+
+class ShardedTensors:
+    """Reads only one tensor-parallel rank's part of each tensor."""
+
+    def __init__(self, checkpoint: Checkpoint, own: ModelConfig) -> None:
+        self._tensors, self._own = Tensors(checkpoint), own
+        model = build_model(checkpoint.config)
+        self._whole = whole_weights(checkpoint.config, own.tensor_ranks)
+        weights = *model.weights(), model.head  # A first stage may hold a tied table as the head.
+        self._shapes = {name: (rows, w.columns) for w in weights for name, rows in w.parts}
+        # These are added before the ranks' results are summed, so each rank adds a share.
+        self._summed = {mlp.down_bias for ffn in model.ffns for mlp in ffn.experts}
+
+    def read(self, weight: Weight, dtype: torch.dtype | None) -> torch.Tensor:
+        whole = self._whole[weight]
+        columns = shard_of(whole.columns, weight.columns, self._own)
+        parts = [
+            self._tensors.part(
+                name, all_rows, whole.columns, dtype, (shard_of(all_rows, rows, self._own), columns)
+            ).to(dtype=dtype)
+            for (name, rows), (_, all_rows) in zip(weight.parts, whole.parts, strict=True)
+        ]
+        own = torch.cat(parts)  # Also a copy, so that the whole can leave memory.
+        return own / self._own.tensor_ranks if whole in self._summed else own
+
+    def slabs(self, weight: Weight) -> Iterator[torch.Tensor | Quantized]:
+        for name, rows in weight.parts:
+            all_rows, all_columns = self._shapes[name]
+            own = shard_of(all_rows, rows, self._own)
+            for slab in self._tensors.part_slabs(name, all_rows, all_columns, own):
+                yield shard(slab, shard_of(all_columns, weight.columns, self._own))
+
+
+def tensors_of(checkpoint: Checkpoint, own: ModelConfig) -> Tensors | ShardedTensors:
+    """`own` is the checkpoint's config, or that of one of its tensor-parallel ranks."""
+    return ShardedTensors(checkpoint, own) if own.tensor_ranks > 1 else Tensors(checkpoint)
 
 
 def as_floats(stored: torch.Tensor | Quantized) -> torch.Tensor:

@@ -1,6 +1,7 @@
 // The Python face of the kernels. _cpu.pyi documents it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -275,6 +276,8 @@ void bind_program(nb::module_& module) {
                               r.floats(add_to));
             },
             exact("x"), exact("topk_ids"), exact("topk_weights"), exact("add_to"))
+        .def("call",
+             [](Recording& r, std::function<void(int)> callback) { r.program.call(callback); })
         .def("end_segment", [](Recording& r) { return r.program.end_segment(); })
         .def("replay",
              [](Recording& r, int segment, int rows) {

@@ -231,6 +231,13 @@ void Program::keep_outputs(Matrix<float> x) {
     });
 }
 
+void Program::call(std::function<void(int)> callback) {
+    check_outside_expert();
+    operations_.push_back([=, this] {
+        if (live_) callback(live_);
+    });
+}
+
 int Program::end_segment() {
     require(experts_.empty(), "a segment cannot end before its experts are mixed");
     segments_.push_back({operations_.size(), kept_outputs_});

@@ -88,6 +88,9 @@ class Program {
     void mix(Matrix<float> x, Matrix<int32_t> topk_ids, Matrix<float> topk_weights,
              Matrix<float> add_to);
 
+    // Hands the count of live rows to `callback`, which may change the buffers.
+    void call(std::function<void(int)> callback);
+
     // Returns its number.
     int end_segment();
 

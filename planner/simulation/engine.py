@@ -81,8 +81,8 @@ class SimulatedEngine(Engine):
         tuning = Tuning(layout.tbt_target, True, layout.draft, None, layout.micro_batches)
         slo = SloPolicy(costs, tuning, machine.context_ranks)
         config = replace(question.model.config, rope_scaling={})  # No sequence outgrows its KV.
-        super().__init__(config, backend, [blocks], machine.limits, machine.kv_tokens, slo)
-        self.layerwise = None  # `remote` stands for the steps that would run a layer at a time.
+        # `remote` stands for the steps that would run a layer at a time.
+        super().__init__(config, backend, [blocks], machine.limits, machine.kv_tokens, slo, False)
         self.remote = MicroBatchExecutor(slo)
         self.machine, self._question, self._layout = machine, question, layout
         self.step_seconds, self.stride = 0.0, 1  # Of the steps in flight.
@@ -156,7 +156,7 @@ class SimulatedEngine(Engine):
                 self._proposers[sequence].ready_at = now + wait * (self._chance.random() >= ahead)
                 advances.append(self._sample(sequence, len(work.draft), now))
             sequence.stepped_at = now
-            self._end_step(sequence)
+            self._end_step(work)
         return advances
 
     def _draft_wait(self, step: Step) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 from msgspec.structs import asdict
 
+from ...bridge.messages import StageInfo
 from ...kvcache.prefix import SPAN
 from ..api.fields import Json
 from ..router import Router
@@ -54,6 +55,19 @@ def _steps(worker: WorkerState) -> Json:
     return {"steps": [{"kind": s.name, "seconds": s.seconds, **s.details} for s in worker.steps]}
 
 
+def _stage(stage: StageInfo) -> Json:
+    return {
+        "first_layer": stage.layers[0],
+        "last_layer": stage.layers[1] - 1,
+        "host": stage.host,
+        "device": stage.device,
+        "kernels": stage.kernels,
+        "precision": stage.precision,
+        "cores": stage.cores,
+        "memory_bytes": stage.memory,
+    }
+
+
 def _worker(worker: WorkerState) -> Json:
     info, speeds = worker.info, {"own": worker.speed, **worker.heartbeat.other_speeds}
     return {
@@ -69,6 +83,7 @@ def _worker(worker: WorkerState) -> Json:
         "quantization": info.quantization,
         "block_tokens": info.block_tokens,
         "ranks": info.ranks,
+        "stages": [_stage(stage) for stage in info.stages],
         "cores": info.cores,
         "memory_bytes": info.memory,
         "context": info.context,

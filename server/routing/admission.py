@@ -88,7 +88,8 @@ class _Backlog:
         prefill, decode = placement.prefill_worker, placement.decode_worker
         own = job.new_to(placement.kv_source or prefill)  # The shortest prompt goes first.
         tokens = self.prefill_tokens + sum(min(left, own) for left in self.last_prompts)
-        step = StepLoad.decoding(self.decode_slots, self.decode_context)
+        tokens //= prefill.stages
+        step = StepLoad.decoding(-(-self.decode_slots // decode.stages), self.decode_context)
 
         def phases(prefill: Roofline, decode: Roofline) -> tuple[float, float]:
             prefilling = prefill.prefill_seconds(tokens, self.prefill_context)

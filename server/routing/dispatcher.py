@@ -31,7 +31,7 @@ from ..errors import ApiError
 from .admission import AnswerLengths, OpenPrompts, QueueLimit
 from .forecast import Job, cached_lengths
 from .membership import Membership
-from .placement import NEEDS, Path, Placement, last_resort, place
+from .placement import NEEDS, Path, Placement, awaiting_ffn_workers, last_resort, place
 from .registry import WorkerRegistry, WorkerState
 from .sample import AttemptState, Sample, SampleSpec
 
@@ -253,7 +253,7 @@ class Dispatcher:
         placement = place(self.registry, wanted, job)
         if not placement and wanted and any_path and (other := place(self.registry, None, job)):
             return other.because(f"{wanted} lacks a worker; {other.reason}")
-        return placement
+        return placement or (awaiting_ffn_workers(self.registry, job) if any_path else None)
 
     def _place_waiting(self, now: float) -> None:
         on_trial = self._suspect is not None

@@ -56,12 +56,12 @@ def prefill_seconds(worker: WorkerState, new: int, length: int) -> float:
     """Seconds to the first token. Shorter prompts go first, so a long one ahead counts in part."""
     roofline, load = worker.roofline, worker.load
     tokens = new + min(load.pending_tokens, load.prompts * new)
-    seconds = roofline.prefill_seconds(tokens, length - new / 2)
+    seconds = roofline.prefill_seconds(tokens, length - new / 2) / worker.stages
     return max(roofline.read, seconds / (_CHUNK_SHARE if load.decoding > load.prompts else 1))
 
 
 def step_seconds(worker: WorkerState, sequences: int, length: int) -> float:
-    return worker.roofline.seconds(StepLoad.decoding(sequences, length))
+    return worker.roofline.seconds(StepLoad.decoding(-(-sequences // worker.stages), length))
 
 
 def remote_ffn_seconds(worker: WorkerState, ffn_workers: list[WorkerState], length: int) -> float:

@@ -11,6 +11,7 @@ from ...bridge.messages import (
     Hello,
     Join,
     Joined,
+    JoinGroup,
     Left,
     Message,
     Peers,
@@ -20,6 +21,7 @@ from ...bridge.messages import (
 )
 from ...bridge.transport import Transport
 from .registry import WorkerRegistry
+from .rendezvous import Rendezvous
 from .shards import ShardPlanner, held_share
 
 log = logging.getLogger(__name__)
@@ -36,12 +38,15 @@ class Membership:
         self._deployment, self._registry, self._transport = deployment, registry, transport
         self._on_lost = on_lost
         self._shards = ShardPlanner()
+        self._rendezvous = Rendezvous()
 
     def hear(self, peer: str, message: Message, now: float) -> None:
         is_stranger = peer not in self._registry.workers
         match message:
             case Hello():
                 self._answer_stranger(peer, Welcome(self._deployment), now)
+            case JoinGroup():
+                self._answer_stranger(peer, self._rendezvous.answer(message, now), now)
             case Join(_, deployment) if deployment != self._deployment:
                 self.hear(peer, Hello(), now)
             case Join(info) if reason := self._registry.objection(info):

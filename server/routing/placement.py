@@ -8,6 +8,7 @@ from ...bridge.messages import Attempt, Generate
 from . import forecast
 from .forecast import Job
 from .registry import WorkerRegistry, WorkerState
+from .shards import held_share
 
 Path = Literal["split", "draft", "attention", "local"]
 PATHS: tuple[Path, ...] = "split", "draft", "attention", "local"
@@ -16,7 +17,7 @@ NEEDS: dict[Path, str] = {
     "split": "a prefill worker that can reach a decode worker that holds the model",
     "draft": "a prefill worker that can reach a decode worker that holds a draft model",
     "attention": "a prefill worker that can reach a decode worker that holds feed-forward weights",
-    "local": "a prefill worker that is not context-parallel",
+    "local": "a prefill worker that holds the whole model and is not context-parallel",
 }
 
 # No forecast counts what `split` is for: that prompts which come later will not slow this answer.
@@ -57,13 +58,15 @@ class Placement:
         """For the prefill worker. Workers know their parts, and never a path's name."""
         others = self.kv_target, self.drafter, self.kv_source
         kv_target, drafter, kv_source = [worker and worker.peer for worker in others]
-        return Generate(attempt, kv_target, drafter, kv_source, remote_ffn=bool(self.ffn_workers))
+        return Generate(attempt, kv_target, drafter, kv_source, self.path == "attention")
 
 
 def serves(worker: WorkerState, path: Path) -> bool:
     info = worker.info
     if info.pool == "prefill":
-        return path == "split" or not info.prefill_only
+        if path == "attention":
+            return info.runs_layerwise and not info.prefill_only
+        return info.holds_experts and (path == "split" or not info.prefill_only)
     held = {"split": info.target, "draft": info.drafter, "attention": info.ffn_shards}
     return held.get(path) is not None
 
@@ -75,6 +78,11 @@ def place(registry: WorkerRegistry, wanted: Path | None, job: Job) -> Placement 
         return options.best()
     option: _Option | None = getattr(options, wanted)()
     return option and option.because("asked for")
+
+
+def awaiting_ffn_workers(registry: WorkerRegistry, job: Job) -> Placement | None:
+    """On a prefill worker that lacks the experts, where it waits until others hold them all."""
+    return _Options([w for w in registry.workers.values() if not w.draining], job).awaiting()
 
 
 def last_resort(registry: WorkerRegistry, job: Job) -> Placement | None:
@@ -135,8 +143,11 @@ class _Options:
         self._decoders = [w for w in fitting if w.info.pool == "decode"]
         self._drafters = [w for w in able if w.info.pool == "decode" and w.info.drafter]
         self._ffn_workers = [w for w in able if w.info.pool == "decode" and w.info.ffn_shards]
-        self._prefills = [self._alone(w) for w in fitting if w.info.pool == "prefill"]
-        self._locals = [own for own in self._prefills if not own.prefill_worker.info.prefill_only]
+        every = [self._alone(w) for w in fitting if w.info.pool == "prefill"]
+        self._prefills, self._locals, self._attenders = (
+            [own for own in every if serves(own.prefill_worker, path)]
+            for path in ("split", "local", "attention")
+        )
 
     def local(self) -> _Option | None:
         return _quickest(self._locals)
@@ -160,11 +171,20 @@ class _Options:
         return replace(own, path="draft", drafter=min(own.reachable(self._drafters), key=delay))
 
     def attention(self) -> _Option | None:
-        able = (own for own in self._locals if own.reachable(self._ffn_workers))
-        return _quickest(map(self._with_remote_ffn, able))
+        def is_able(own: _Option) -> bool:
+            held = held_share(own.reachable(self._ffn_workers))
+            return held > 0 if own.prefill_worker.info.holds_experts else held == 1
+
+        return _quickest(map(self._with_remote_ffn, filter(is_able, self._attenders)))
+
+    def awaiting(self) -> Placement | None:
+        own = _quickest(o for o in self._attenders if not o.prefill_worker.info.holds_experts)
+        return own and replace(own, path="attention", reason="it waits for an FFN worker")
 
     def best(self) -> Placement | None:
         usual, local = self._best_without_remote_ffn(), self.local()
+        if not usual and (remote := self.attention()):
+            return remote.because("the prefill pool holds no feed-forward weights")
         if not (usual and local and usual.path != "split" and (remote := self.attention())):
             return usual
         info = local.prefill_worker.info  # Left alone, it has the cores of an idle decode pool too.

@@ -62,6 +62,11 @@ class WorkerState:
         return Peer(self.id, self.info.address, ffn_shards.shards if ffn_shards else (0, 0))
 
     @property
+    def stages(self) -> int:
+        """So many steps run at once, each in the time that `roofline` gives."""
+        return max(1, len(self.info.stages))
+
+    @property
     def free_tokens(self) -> float:
         used = self.heartbeat.kv_blocks_in_use / max(1, self.info.kv_blocks)
         return 0 if self.heartbeat.windows_are_full else self.info.kv_tokens * (1 - used)

@@ -1,5 +1,7 @@
 """What is downloaded from a hub. Its library reads its settings on import, so a process asks."""
 
+import json
+import re
 import shutil
 
 import pytest
@@ -127,3 +129,31 @@ def test_an_interrupted_download_is_not_served_offline(hub):
     (never_fetched,) = hub.home.glob("hub/*stale/snapshots/*/generation_config.json")
     never_fetched.unlink()
     assert "generation_config.json" in ask(hub, "org/stale", HF_HUB_OFFLINE="1")["org/stale"]
+
+
+STAGE = """
+import json, sys
+from dataclasses import replace
+from twinpool.checkpoint.files import find
+from twinpool.engine.quantization.packed_file import map_packed
+from twinpool.engine.quantization.recipe import Recipe
+from twinpool.kernels.native import best_isa
+
+model = find(sys.argv[1])
+stage = replace(model, config=replace(model.config, stage=range(1, 3)))
+recipe = Recipe(stage.config, "int8")
+packed = map_packed(stage, recipe, best_isa(), recipe.weights)
+print(json.dumps([name for weight in packed for name, _ in weight.parts]))
+"""
+
+
+def test_a_stage_downloads_and_packs_only_its_own_layers(tmp_path):
+    folder = tiny.save_model(tmp_path / "model", shard="150KB", num_hidden_layers=5)
+    files = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    own = {name: file for name, file in files.items() if re.search(r"layers\.[12]\.", name)}
+    with serving_hub("127.0.0.1", folders={"test/deep": folder}) as server:
+        server.home = tmp_path / "home"
+        assert sorted(ask_in_process(server, STAGE, "test/deep")) == sorted(own)
+    downloaded = {file for _, file in server.downloads if file.endswith(".safetensors")}
+    assert downloaded == set(own.values()) and len(downloaded) < 0.6 * len(set(files.values()))
+    assert len([*(server.home / "twinpool").glob("*.int8-v1")]) == 2

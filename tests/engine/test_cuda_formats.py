@@ -1,7 +1,6 @@
 """Whole models on the cuda back end, in our precisions and in a checkpoint's own formats."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,11 +14,10 @@ from twinpool.engine.backends import trial
 from twinpool.engine.backends.base import Capacity, Slice
 from twinpool.engine.backends.reference import TorchBackend
 from twinpool.engine.backends.storage import Storage, footprint
-from twinpool.engine.executors.ranks.tensor import ShardedSource
 from twinpool.engine.quantization.packing import pack
 from twinpool.engine.quantization.recipe import Recipe
 from twinpool.engine.quantization.rounding import Rounded
-from twinpool.engine.quantization.tensors import Tensors
+from twinpool.engine.quantization.tensors import Tensors, tensors_of
 from twinpool.engine.quantization.unpacked import Unpacked
 from twinpool.kernels.native import best_isa
 from twinpool.kvcache.device import DeviceCache
@@ -105,8 +103,7 @@ def test_tensor_parallel_ranks_keep_a_checkpoints_values_even_within_a_block(tmp
     config, like = checkpoint.config.per_rank(2), torch.empty(0)
     planned = footprint(checkpoint.config, Storage("cuda", "int8", tensor_ranks=2), CAPACITY)
     for rank in range(2):
-        group = SimpleNamespace(rank=rank, size=2)
-        source = ShardedSource(Tensors(checkpoint), checkpoint.config, group)
+        source = tensors_of(checkpoint, checkpoint.config.per_rank(2, rank))
         ops = GpuOps(config, source, Recipe(config, "int8").model.weights(), like, "int8")
         for weight in ops._packed:
             values = source.read(weight, torch.float32)
@@ -122,7 +119,7 @@ def test_tensor_parallel_ranks_keep_a_checkpoints_values_even_within_a_block(tmp
 )
 def test_ranks_that_would_have_to_round_a_checkpoint_again_are_refused(target, format, size, said):
     checkpoint = replace(target, config=replace(target.config, intermediate_size=size))
-    leader = replace(tiny.processor(), device="cuda:0", group=SimpleNamespace(size=2))
+    leader = replace(tiny.processor(), device="cuda:0", group=tiny.group(2, "cuda:0"))
     with pytest.raises(CheckpointError, match=f"{said}.*bfloat16"):
         loader.storage_for(stored_as(checkpoint, {"down_proj": format}), leader, None, None)
 
@@ -139,16 +136,16 @@ def test_a_quantised_checkpoint_stays_quantised_on_a_card_unless_told(target, mo
 def test_a_checkpoints_formats_are_tried_before_they_are_used(tmp_path, monkeypatch):
     recipe = Recipe(checkpoint_of(tmp_path, WHOLE, {"down_proj": "Q5_1"}).config, "int8")
     monkeypatch.setattr(matmul, "FUSED_ROWS", 40)
-    weights.try_formats(recipe, 1, torch.empty(0))
+    weights.try_formats(recipe, torch.empty(0))
     monkeypatch.setattr(matmul, "embed", lambda *_: torch.zeros(2, 512))
     with pytest.raises(ArithmeticError, match="5-bit"):
-        weights.try_formats(recipe, 1, torch.empty(0))
+        weights.try_formats(recipe, torch.empty(0))
 
 
 def test_a_groups_trial_knows_its_ranks(target, monkeypatch):
     tried = []
     monkeypatch.setattr(loader, "_fault_of", lambda storage, *_: tried.append(storage))
-    leader = replace(tiny.processor(), device="cuda:0", group=SimpleNamespace(size=2))
+    leader = replace(tiny.processor(), device="cuda:0", group=tiny.group(2, "cuda:0"))
     assert [loader.storage_for(target, leader, None, None)] == tried
     assert tried[0].tensor_ranks == 2
 

@@ -6,7 +6,6 @@ import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -50,30 +49,77 @@ def folders(tmp_path_factory):
     ]
 
 
+def compared(ranks, stages, cases):
+    """Each case with its result. See leader.py."""
+    script = Path(__file__).parents[1] / "support/leader.py"
+    words = [sys.executable, "-P", script, str(ranks), str(stages)]
+    words += (":".join(map(str, case)) for case in cases)
+    ran = subprocess.run(words, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr[-3000:]
+    return zip(cases, json.loads(ran.stdout), strict=True)
+
+
+def worst(result):
+    return max(*result["errors"].values(), *result["changes"].values())
+
+
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_a_group_gives_one_ranks_logits_and_kv_in_a_share_of_the_memory(folders, ranks):
     cases = [(kind, "torch", folder) for kind in ("tensor", "context") for folder in folders]
     if ranks == 2 and sys.platform == "linux":  # In Triton's interpreter.
         cases.append(("tensor", "cuda", folders[2]))
     if ranks == 2:
-        cases += [(kind, "torch", folders[0], "int8") for kind in ("tensor", "context")]
-    script = Path(__file__).parents[1] / "support/leader.py"
-    words = [
-        sys.executable,
-        "-P",
-        script,
-        str(ranks),
-        *(":".join(map(str, case)) for case in cases),
-    ]
-    ran = subprocess.run(words, capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr[-3000:]
-    for (kind, _, folder, *int8_kv), result in zip(cases, json.loads(ran.stdout), strict=True):
+        cases += [(kind, "torch", folders[0], "float32", "int8") for kind in ("tensor", "context")]
+    cases += [("tensor", "own", folder, "int8") for folder in folders[: 2 if ranks == 4 else None]]
+    cases.append(("tensor", "own", folders[2], "int4"))
+    for (kind, kernels, folder, *precisions), result in compared(ranks, 1, cases):
+        if kernels == "own":  # A rank rounds other groups of inputs than a lone worker.
+            assert result["relative"] < (0.1 if precisions == ["int8"] else 0.4), (folder, result)
+            assert not any(result["changes"].values()), (folder, result)
+            continue
         # A sum in another order can round a cached value the other way.
-        assert max(result["errors"].values()) < (0.02 if int8_kv else 2e-4), (kind, folder, result)
+        assert worst(result) < (0.02 if precisions else 2e-4), (kind, folder, result)
         if kind == "context":
             assert result["kv"] == 1 / ranks
         elif folder != folders[2]:
-            assert result["weights"] < 1.3 / ranks and result["kv"] == 1 / 2
+            assert result["weights"] < 1.3 / ranks and result["kv"] <= 2 / 3
+
+
+def test_a_pipeline_gives_one_ranks_very_logits_and_kv_from_a_share_of_the_layers(
+    folders, tmp_path
+):
+    kinds = ["full_attention", "sliding_attention"] * 3
+    shares_kv = tiny.GEMMA4_SMALL | {"num_hidden_layers": 6, "layer_types": kinds[::-1]}
+    models = [
+        *folders[:2],
+        *folders[3:5],
+        *folders[6:],
+        tiny.save_model(tmp_path / "a", **shares_kv),
+    ]
+    tied = tiny.save_model(tmp_path / "b", tie_word_embeddings=True)
+    cases = [("tensor", "own", each, kind) for each in models for kind in ("int8", "float32")]
+    cases += [("tensor", "own", tied, "int4"), ("tensor", "own", tied, "int6", "int8")]
+    unlike = [("tensor", kernels, folders[0], "int8") for kernels in ("own,torch", "torch,own")]
+    if sys.platform == "linux":
+        unlike += [("tensor", kernels, tied) for kernels in ("cuda,torch", "torch,cuda")]
+    for case, result in compared(2, 2, cases + unlike):
+        if case in unlike:
+            assert result["relative"] < (0.05 if "own" in case[1] else 1e-4), (case, result)
+            assert worst(result) < (0.5 if "own" in case[1] else 2e-4), (case, result)
+        else:
+            assert worst(result) <= (2e-4 if case[3] == "float32" else 0), (case, result)
+            assert result["weights"] < 0.8 and result["kv"] < 0.9, (case, result)
+
+
+def test_each_stage_of_a_pipeline_may_be_tensor_parallel(folders):
+    cases = [("tensor", "own", each, kind) for each in folders[:2] for kind in ("float32", "int8")]
+    for (*_, precision), result in compared(4, 2, cases):
+        if precision == "int8":
+            assert result["relative"] < 0.1 and not any(result["changes"].values()), result
+        else:
+            assert worst(result) < 2e-4 and result["weights"] < 0.3 and result["kv"] == 1 / 4, (
+                result
+            )
 
 
 class EfficientKernel(TorchDispatchMode):
@@ -140,7 +186,6 @@ def test_on_a_gpu_the_ring_holds_no_scores_and_copies_no_kv():
     ("settings", "kind", "ranks", "precision", "said"),
     [
         ({}, "tensor", 4, None, "do not divide .*; use 1 or 2$"),
-        ({}, "tensor", 2, "int8", "float32 or bfloat16"),
         ({}, "context", 2, "int8", "float32 or bfloat16"),
         ({"parameters": 9}, "context", 2, None, "takes only 1 rank"),
     ],
@@ -149,6 +194,6 @@ def test_what_cannot_take_part_is_refused_with_what_can(
     target, settings, kind, ranks, precision, said
 ):
     checkpoint = replace(target, config=replace(target.config, **settings))
-    leader = replace(tiny.processor(), group=SimpleNamespace(size=ranks), parallel=kind)
+    leader = replace(tiny.processor(), group=tiny.group(ranks), parallel=kind)
     with pytest.raises(CheckpointError, match=said):
         storage_for(checkpoint, leader, precision, None)

@@ -28,7 +28,8 @@ from twinpool.server.routing.dispatcher import Dispatcher
 from twinpool.server.routing.registry import WorkerRegistry
 from twinpool.server.routing.sample import SampleSpec
 from twinpool.worker.budget import Budget
-from twinpool.worker.loading import LoadSettings, TierSettings, load
+from twinpool.worker.loading import LoadSettings, load
+from twinpool.worker.tiers import TierSettings
 from twinpool.worker.worker import Worker
 
 GREEDY = Sampling()
@@ -109,6 +110,7 @@ class Cluster:
         waits_for_masks=True,
         kv_precisions=(),
         max_queue_seconds=600,
+        prefill_memory=None,
         **pinned,
     ):
         self.random = random.Random(seed)
@@ -173,7 +175,7 @@ class Cluster:
             add(name, DECODE, one.workspace + shards * one.weights)
 
         self.add_ffn_worker, self.add_prefill = add_ffn_worker, lambda name: add(name, PREFILL)
-        add("prefill", PREFILL)
+        add("prefill", PREFILL, prefill_memory)
         for index, shards in enumerate(ffn_workers):
             add_ffn_worker(f"decode{index or ''}", shards)
         if not ffn_workers:

@@ -1,6 +1,8 @@
 """Leads a real group through some checkpoints, beside one rank alone, and prints what differs.
 
-python tests/support/leader.py RANKS KIND:KERNELS:FOLDER ...
+python tests/support/leader.py RANKS STAGES KIND:KERNELS:FOLDER[:PRECISION[:KV]] ...
+
+KERNELS may name one for each rank, with commas between.
 """
 
 import json
@@ -11,12 +13,17 @@ from dataclasses import replace
 import numpy as np
 
 from twinpool.checkpoint.files import find
-from twinpool.cli.ranks import form
+from twinpool.cli.ranks import GroupSpec, form
 from twinpool.engine.backends.base import Capacity, Slice
+from twinpool.engine.backends.storage import RankHolding
 from twinpool.engine.executors.ffn_batches import combine, dispatch
 from twinpool.engine.loader import Processor, load_backend, storage_for
-from twinpool.kvcache.layout import Region
+from twinpool.kvcache.layout import Region, converted
+from twinpool.worker.budget import Budget
+from twinpool.worker.machine.health import HealthFile
 from twinpool.worker.machine.host import Share
+from twinpool.worker.stages import balanced
+from twinpool.worker.survey import RankSettings
 
 # Each step's (sequence, tokens, outputs). Short ones come first, and lengths divide by nothing.
 STEPS = (
@@ -34,16 +41,20 @@ def blocks(sequence):
 
 
 def logits(backend):
-    starts, rows = [0, 0, 0], []
+    """In a pipeline, every step has begun before the first ends."""
+    starts, steps = [0, 0, 0], []
     for step in STEPS:
-        slices = []
+        steps.append([])
         for which, count, outputs in step:
             start, starts[which] = starts[which], starts[which] + count
-            slices.append(
+            steps[-1].append(
                 Slice(start, TOKENS[which][start : start + count], outputs, [blocks(which)] * 2)
             )
-        rows += map(np.array, backend.run(slices))
-    return np.array(rows)
+    if hasattr(backend, "begin"):
+        outputs = (end()[0] for end in [*map(backend.begin, steps)])
+    else:
+        outputs = map(backend.run, steps)
+    return np.array([np.array(row) for rows in outputs for row in rows])
 
 
 def next_logits(backend, table):
@@ -56,7 +67,10 @@ def moved(source, destination, table):
         for heads in filter(None, (range(1), range(1, ours.format.heads))):
             for tokens in range(45), range(45, 46), range(46, 141):
                 region = Region(range(ours.format.layers), heads, tokens)
-                theirs.write(table, region, ours.read(blocks(0), region))
+                portable = ours.read(blocks(0), region)
+                theirs.write(
+                    table, region, converted(portable, ours.format.dtype, theirs.format.dtype)
+                )
     return next_logits(destination, table)
 
 
@@ -71,27 +85,44 @@ def by_layer(backend, config):
 
 def sizes(backend):
     own = getattr(backend, "_own", backend)
+    if hasattr(own, "_recorder"):
+        weights = sum(weight.nbytes for weight in own._recorder._weights.values())
+        return np.array([weights, sum(cache.keys.nbytes for cache in own.caches)])
     weights = getattr(own, "_floats", None) or own._step._floats
-    return np.array(
-        [sum(w.untyped_storage().nbytes() for w in weights.values()), own.caches[0].kv.nbytes]
-    )
+    weights = sum(weight.untyped_storage().nbytes() for weight in weights.values())
+    return np.array([weights, sum(cache.kv.nbytes for cache in own.caches)])
 
 
-def compare(group, kind, kernels, folder, kv=None):
+def holdings(group, config, storage, kernels):
+    """`kernels` of `own` are those that the precision implies."""
+    stages, layers = group.stages, config.layers
+    division = balanced([1] * layers, [1] * stages, config.stage_edges, [layers] * stages)[::-1]
+    ranks = []
+    for rank, name in enumerate((kernels.split(",") * group.size)[: group.size]):
+        own, held = division[rank // group.stage_size], storage
+        if name != "own":
+            held = replace(storage, kernels=name, precision="float32")
+        ranks.append(RankHolding(held, (own.start, own.stop) if stages > 1 else None))
+    return ranks
+
+
+def compare(group, kind, kernels, folder, precision="float32", kv=None):
     checkpoint, alone = find(folder), Processor.with_threads([(-1, -1)])
     leader = replace(alone, group=group, parallel=kind)
-    storage = replace(storage_for(checkpoint, leader, "float32", None, kv), kernels=kernels)
-    many = load_backend(checkpoint, storage, CAPACITY, [BLOCKS] * 2, leader)
+    storage = storage_for(checkpoint, leader, precision, None, kv)
+    ranks = holdings(group, checkpoint.config, storage, kernels)
+    many = load_backend(checkpoint, storage, CAPACITY, [BLOCKS] * 2, leader, ranks)
     one = load_backend(
         checkpoint,
-        storage_for(checkpoint, alone, "float32", None, kv),
+        storage_for(checkpoint, alone, precision, None, kv),
         CAPACITY,
         [BLOCKS] * 2,
         alone,
     )
     assert group.caches is many.caches
-    errors = {"logits": logits(many) - logits(one)}
-    expected = next_logits(one, blocks(0))
+    ours, theirs = logits(many), logits(one)
+    expected, own = next_logits(one, blocks(0)), next_logits(many, blocks(0))
+    errors = {"logits": ours - theirs}
     errors["sent"] = moved(many, one, blocks(3)) - expected
     errors["received"] = moved(one, many, blocks(3)) - expected
     for cache in many.caches:
@@ -99,14 +130,21 @@ def compare(group, kind, kernels, folder, kv=None):
         cache.save(blocks(0)[0], saved)
         cache.restore(blocks(1)[0], saved)
         cache.copy(blocks(0)[1], blocks(1)[1])
-    errors["copied"] = next_logits(many, blocks(1)[:2] + blocks(0)[2:]) - expected
-    if kind == "tensor":
-        errors["by layer"] = by_layer(many, checkpoint.config) - expected
-    shares = dict(zip(("weights", "kv"), (sizes(many) / sizes(one)).tolist(), strict=True))
-    return shares | {"errors": {name: float(np.abs(error).max()) for name, error in errors.items()}}
+    # These compare the group with itself.
+    changes = {"copied": next_logits(many, blocks(1)[:2] + blocks(0)[2:]) - own}
+    beside = [Slice(0, TOKENS[2][:9], 2, [blocks(2)] * 2), Slice(141, [5], 1, [blocks(0)] * 2)]
+    changes["in a batch"] = many.run(beside)[-1] - own
+    if kind == "tensor" and storage.runs_layerwise(checkpoint.config):
+        changes["by layer"] = by_layer(many, checkpoint.config) - own
+    result = dict(zip(("weights", "kv"), (sizes(many) / sizes(one)).tolist(), strict=True))
+    for name, each in ("errors", errors), ("changes", changes):
+        result[name] = {name: float(np.abs(error).max()) for name, error in each.items()}
+    return result | {"relative": float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))}
 
 
 if __name__ == "__main__":
-    group, _ = form(["cpu"] * int(sys.argv[1]), Share([-1], 0, 1, ""), sys.stderr)
-    print(json.dumps([compare(group, *each.split(":")) for each in sys.argv[2:]]), flush=True)
+    size, stages = map(int, sys.argv[1:3])
+    spec = GroupSpec(size, stages, "tensor", RankSettings(Budget(None, 0, 1, "")))
+    group, _ = form(spec, ["cpu"] * size, Share([-1], 0, 1, ""), sys.stderr, HealthFile(None))
+    print(json.dumps([compare(group, *each.split(":")) for each in sys.argv[3:]]), flush=True)
     os._exit(0)

@@ -36,7 +36,7 @@ from twinpool.bridge.messages import (
 from twinpool.checkpoint.config import ModelConfig
 from twinpool.costs.model import CostModel, Roofline
 from twinpool.decode.role import DECODE
-from twinpool.engine.backends.base import FfnInput, FfnOutput
+from twinpool.engine.backends.base import FfnInput, FfnOutput, steps_in_flight
 from twinpool.engine.grammar import GrammarPool
 from twinpool.engine.loop import Engine
 from twinpool.engine.offload import Offload
@@ -61,6 +61,8 @@ CONFIG = ModelConfig(1, 64, 64, 1, 1, 1, VOCABULARY, CONTEXT, 1e-6, 1e4, True, f
 WINDOW, SHORT_CONTEXT = 20, 75
 # Each world has one of these: the windows of its KV groups, and whether it has LongRoPE.
 KINDS = ((0,), False), ((0, WINDOW), False), ((0,), False), ((WINDOW,), False), ((0,), True)
+# And one of these, which its workers are each like one of.
+PARTS = (), ("whole", "pipeline", "pipeline"), (), ("whole", "no experts", "no experts")
 LONG_ROPE = {"kind": "longrope", "original_max_position_embeddings": SHORT_CONTEXT}
 LOGITS = 3 * np.random.default_rng(0).normal(size=(509, VOCABULARY)).astype(np.float32)
 BLURRED = LOGITS + np.random.default_rng(1).normal(size=LOGITS.shape).astype(np.float32)
@@ -95,10 +97,22 @@ class ToyBackend:
     def __init__(self, windows, blocks, logits):
         formats = (KvFormat("float32", 1, 1, 1, window) for window in windows)
         self.caches, self.progress, self._logits = [*map(PagedCache, formats, blocks)], 0, logits
+        self.stages = LazyThread()
 
     def run(self, slices):
         rows = self.attend_layer(slices, 0, None).rows
         return self.finish(slices, FfnOutput(rows + self.run_ffn(0, [], rows)))
+
+    def begin(self, slices):
+        """As a pipeline: its earlier stages may run at any time before the step ends."""
+        outputs = self.stages.submit(self.run, slices)
+
+        def end():
+            while not outputs.done():
+                self.stages.run_one()
+            return outputs.result(), 0.01
+
+        return end
 
     def run_ffn(self, layer, groups, rows):
         self.progress += 1
@@ -209,27 +223,30 @@ class Node:
     def __init__(self, world, pool):
         chance, self.world, self.pool = world.chance, world, pool
         self.blocks, self.threads = chance.choice([5, 6, 10, 30]), []
-        limits = Limits(4, 12, chance.choice([7, 40]))
+        self.holding = world.holding(pool)
+        stages = 2 if self.holding == "pipeline" else 1
+        limits = Limits(4, 12, chance.choice([7, 40]), steps_in_flight(stages))
         tuning = Tuning(draft_tokens=chance.choice([None, 0, 3]))
         windows, has_long_rope = world.kind
         config = dataclasses.replace(CONFIG, rope_scaling=LONG_ROPE if has_long_rope else {})
-        fewest = window_blocks(WINDOW, limits.step_tokens, 32)
-        blocks = [chance.choice([fewest, 6, 30]) if window else self.blocks for window in windows]
-        target, drafter = (
-            Engine(
-                config,
-                ToyBackend(windows, blocks, logits),
-                blocks,
-                limits,
-                CONTEXT,
-                SloPolicy(CostModel(Roofline.guessed(CONFIG), 1), tuning),
-            )
-            for logits in (LOGITS, BLURRED)
-        )
+        fewest = window_blocks(WINDOW, limits.step_tokens * limits.prompt_steps, 32)
+        sizes = [max(fewest, size) for size in (0, 6, 30)]
+        blocks = [chance.choice(sizes) if window else self.blocks for window in windows]
+
+        def engine(config, logits, limits, stages):
+            slo = SloPolicy(CostModel(Roofline.guessed(CONFIG), 1), tuning, stages=stages)
+            backend = ToyBackend(windows, blocks, logits)
+            return Engine(config, backend, blocks, limits, CONTEXT, slo, stages == 1)
+
+        own = dataclasses.replace(config, holds_experts=self.holding != "no experts")
+        target = engine(own, LOGITS, limits, stages)
+        drafter = engine(config, BLURRED, dataclasses.replace(limits, prompt_steps=1), 1)
+        self.threads.append(target.backend.stages)
         if chance.random() < 0.5:
             tiers = map(self._tiers, target.backend.caches, target.scheduler.kv.pools)
             target.offload = Offload(target.scheduler, list(tiers))
         ffn_model = FfnModel(CONFIG, target.backend, range(1), target.slo.costs)
+        ffn_model = ffn_model if stages == 1 else None
         self.models = Models(target, drafter, grammars=grammars(), ffn_model=ffn_model)
         self.task, self.frozen_until = None, 0
         self._join()
@@ -255,7 +272,11 @@ class Node:
         sizes = 2 * self.blocks, CONTEXT, "float32", IDENTITY, IDENTITY, 32 * self.blocks, 8
         self.transport.dial(Peer("router", ""))
         info = WorkerInfo(self.pool.name, 0, "", "toy", "toy", 1, 0, *sizes)
-        if self.pool.serves_ffn:
+        target = self.models.target
+        info = replace(
+            info, runs_layerwise=bool(target.layerwise), holds_experts=target.config.holds_experts
+        )
+        if self.pool.serves_ffn and self.models.ffn_model:
             info = replace(info, ffn_shards=FfnShards(IDENTITY, (0, 1), 1, 1, 256))
         self.transport.send("router", Join(info, DEPLOYMENT), self.world.now)
 
@@ -317,7 +338,8 @@ class RecordingListener:
 
 
 class World:
-    def __init__(self, seed, pools=(PREFILL, DECODE), kind=KINDS[0]):
+    def __init__(self, seed, pools=(PREFILL, DECODE), kind=KINDS[0], parts=()):
+        self.parts = parts
         self.chance, self.now, self.kind = random.Random(seed), 100.0, kind
         self.transports, self.names, self.cut, self.seen = {}, [], {}, Counter()
         self.noise, self.delay = 0.0, self.chance.choice([0, 0.1])
@@ -329,6 +351,13 @@ class World:
         self.nodes = [Node(self, pool) for pool in pools for _ in range(self.chance.randint(1, 2))]
         self.asked, self.births = [], []
         self.run_until(lambda: len(self.router.registry.workers) == len(self.nodes))
+
+    def holding(self, pool):
+        """Of a new worker. Only a prefill worker does without the experts."""
+        part = self.chance.choice(self.parts) if self.parts else "whole"
+        part = "whole" if part == "no experts" and pool.serves_ffn else part
+        self.seen[part] += 1
+        return part
 
     def _count_work(self, pool, heartbeat):
         counts = heartbeat.counts
@@ -434,7 +463,7 @@ def undisturbed(prompt, count, kind, index, scored, model=KINDS[0]):
 
 def simulate(seed):
     """Raises AssertionError if a rule is broken. Returns counts of what happened."""
-    world = World(seed, kind=KINDS[seed % len(KINDS)])
+    world = World(seed, kind=KINDS[seed % len(KINDS)], parts=PARTS[seed % len(PARTS)])
     world.noise = world.chance.choice([0, 0, 0.004])
     for move in range(40):
         if move < 2 or world.chance.random() < 0.06:

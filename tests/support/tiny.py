@@ -1,6 +1,7 @@
 """Tiny random checkpoints, saved by transformers, and ways to run them."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -117,6 +118,11 @@ def expected_logits(checkpoint, tokens):
 
 def processor(threads=1, isa=None):
     return Processor(isa or best_isa(), cpu.Team([(-1, -1)] * threads), threads)
+
+
+def group(ranks, device="cpu"):
+    """As much of one as choosing a storage looks at."""
+    return SimpleNamespace(stage_size=ranks, stages=1, devices=[device] * ranks)
 
 
 def backend(

@@ -30,7 +30,7 @@ def test_the_rules_hold_through_delay_duplication_loss_and_death():
             fault.add_note(f"Replay with: make simulate ARGS={seed}")
             raise
     happened = "repeated", "lost", "kill", "freeze", "cut", "Left", "Preempted", "Failed", "cached"
-    happened += "remote_ffn_rows", "local_ffn_rows"
+    happened += "remote_ffn_rows", "local_ffn_rows", "pipeline", "no experts"
     assert min(seen[name] for name in happened) > 10
 
 

@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 import tiny
-from cluster import GREEDY, Cluster
+from cluster import GREEDY, Cluster, TimedCluster
 from twinpool.bridge import activations
 from twinpool.bridge.channel import Channel
 from twinpool.bridge.messages import FfnReply, FfnRequest, Preempted, Sampling, Tuning
@@ -13,10 +13,16 @@ from twinpool.checkpoint.files import find
 from twinpool.costs.model import CostModel, Roofline, StepLoad
 from twinpool.costs.remote import RemoteStepTimes
 from twinpool.decode import ffn_server
+from twinpool.engine.backends.storage import footprint
 from twinpool.engine.executors import ffn_batches
 from twinpool.engine.executors.remote_ffn import FFN_REPLY_SECONDS, MicroBatchExecutor
+from twinpool.engine.loader import storage_for
+from twinpool.engine.loop import capacity_for
 from twinpool.engine.sequence import Sequence
 from twinpool.engine.slo import SloPolicy
+from twinpool.prefill.role import PREFILL
+from twinpool.server.errors import ApiError
+from twinpool.worker.budget import BudgetError
 
 PROMPT = tiny.random_tokens(70)
 REQUESTS = [
@@ -265,3 +271,39 @@ def test_micro_batches_are_as_many_as_pay_for_reading_the_weights_again(read, ro
             times.add(0, "decode", half, crossing)
             executor.costs.learn(batches, StepLoad(8 // batches), half, times)
     assert executor.batch_size([Sequence("", [1], 9, GREEDY)] * 8) == 8 // count
+
+
+def short_of_the_experts(model, **settings):
+    storage = storage_for(model, tiny.processor(), "int8", None)
+    whole = footprint(model.config, storage, capacity_for(PREFILL.limits, 256)).with_blocks(8)
+    cluster = TimedCluster(model, prefill_memory=whole - 1, chunk=192, **settings)
+    assert not cluster.router.registry.workers["prefill"].info.holds_experts
+    return cluster
+
+
+def test_a_prefill_worker_with_no_room_for_the_experts_sends_its_prompts_too(model, expected):
+    cluster = short_of_the_experts(model, ffn_workers=shares(model, 2))
+    assert results(cluster, begin_all(cluster, ["attention", None])) == expected
+    assert cluster.counts["remote_ffn_rows"] > 200 and not cluster.counts["local_ffn_rows"]
+    with pytest.raises(ApiError, match="holds the whole model"):
+        cluster.submit(PROMPT, 5, "local")
+
+
+def test_without_the_experts_requests_wait_for_a_lost_holders_replacement(model, expected):
+    cluster = short_of_the_experts(model, ffn_workers=[model.config.shards])
+    answers = [cluster.submit(*REQUESTS[0][:2], "attention")]
+    cluster.run_until(lambda: len(answers[0].tokens) > 3)
+    cluster.kill("decode")
+    answers.append(cluster.submit(*REQUESTS[1][:2], "attention", REQUESTS[1][2]))
+    cluster.run_for(2 * FFN_REPLY_SECONDS)
+    assert len(answers[0].tokens) < 6 and not any(answer.ends for answer in answers)
+    for number, shards in enumerate(shares(model, 2)):
+        cluster.add_ffn_worker(f"other{number}", shards)
+    cluster.run_for(1)
+    assert results(cluster, answers) == expected[:2]
+
+
+def test_a_model_that_does_not_fit_is_refused_with_the_ways_that_would_serve_it(model):
+    said = r"or use --path attention.*`twinpool prefill --router \S+ --pipeline-parallel 2 --group"
+    with pytest.raises(BudgetError, match=said):
+        short_of_the_experts(model)

@@ -1,7 +1,7 @@
 import pytest
 
 import tiny
-from twinpool.bridge.messages import Deployment, ModelName
+from twinpool.engine.loader import storage_for
 from twinpool.worker import loading
 from weight_formats import stored_as
 
@@ -19,7 +19,7 @@ def test_a_draft_model_has_six_bits_unless_it_keeps_its_own_or_its_target_has_fl
     target, drafter, caplog, precision, formats, expected
 ):
     checkpoints = {"target": target, "drafter": stored_as(drafter, formats) if formats else drafter}
-    deployment = Deployment(ModelName(target.name, None), "none", precision, None)
-    storages = loading._storages(checkpoints, tiny.processor(), loading.LoadSettings(), deployment)
+    own = storage_for(target, tiny.processor(), precision, None)
+    storages = loading._storages(checkpoints, tiny.processor(), own)
     assert (storages["target"].precision, storages["drafter"].precision) == (precision, expected)
     assert not caplog.records

@@ -10,7 +10,7 @@ from cluster import Cluster
 from twinpool.bridge.messages import KvChunk, Sampling
 from twinpool.kvcache import tiers
 from twinpool.kvcache.disk import Disk
-from twinpool.worker.loading import TierSettings
+from twinpool.worker.tiers import TierSettings
 
 PATHS = "split", "draft", "local"
 PROMPT, MORE = tiny.random_tokens(100), tiny.random_tokens(9, seed=1)

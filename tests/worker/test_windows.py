@@ -19,7 +19,7 @@ from twinpool.kvcache.disk import _HEADER, Disk
 from twinpool.kvcache.manager import KvManager, Match
 from twinpool.prefill.role import PREFILL
 from twinpool.worker.budget import Budget, fit
-from twinpool.worker.loading import TierSettings
+from twinpool.worker.tiers import TierSettings
 
 PATHS = "split", "draft", "attention", "local"
 PROMPT, MORE = tiny.random_tokens(330), tiny.random_tokens(9, seed=1)

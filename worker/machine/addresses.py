@@ -39,9 +39,9 @@ class Addresses:
         if self.router.startswith("ipc://") and not (self.port or self.advertise or self.bind):
             folder = Path(self.router.removeprefix("ipc://")).parent
             return links.listen(f"ipc://{folder / links.identity}")
-        host = self.bind or self._advertised_if_ours() or self._host_facing_router()
+        host = self.bind or self._advertised_if_ours() or self.host_facing_router()
         bound = links.listen(f"tcp://{host}:{self.port or '*'}")
-        reachable = self._host_facing_router() if host == "0.0.0.0" else host
+        reachable = self.host_facing_router() if host == "0.0.0.0" else host
         return f"tcp://{self.advertise or reachable}:{urlsplit(bound).port}"
 
     def _advertised_if_ours(self) -> str | None:
@@ -52,7 +52,7 @@ class Addresses:
                 return probe.getsockname()[0]
         return None
 
-    def _host_facing_router(self) -> str:
+    def host_facing_router(self) -> str:
         if self.router.startswith("ipc://"):
             return "127.0.0.1"
         router = urlsplit(self.router)

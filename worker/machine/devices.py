@@ -135,9 +135,11 @@ def for_ranks(listed: str, ranks: int, workers: int | None) -> list[str]:
     return list(islice(cycle(devices), count))
 
 
-def check_group(devices: list[str]) -> None:
-    found = {device for device in devices if device.startswith("cuda")}
-    if len(devices) > 1 and set(devices) != {"cpu"} and len(found) < len(devices):
+def check_group(devices: list[str], stages: int = 1) -> None:
+    """The stages of a pipeline may be unlike. The ranks of one are all cards, or all on the CPU."""
+    others, size = [device for device in devices if device != "cpu"], len(devices) // stages
+    kinds = [{each[:3] for each in devices[n : n + size]} for n in range(0, len(devices), size)]
+    if len(set(others)) < len(others) or any(len(kind) > 1 for kind in kinds):
         raise BudgetError(
             f"{len(devices)} ranks cannot be on {', '.join(devices)}; "
             "give each a CUDA card of its own, or give the pool the device cpu"

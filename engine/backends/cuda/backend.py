@@ -124,6 +124,17 @@ class CudaBackend:
             for output in range(first, first + part.outputs)
         ]
 
+    def run_stage(self, slices: Sequence[Slice], rows: Rows | None) -> Outputs:
+        step = self._step
+        with step.on_device():
+            if rows is not None:
+                step.hidden.zero_()[: len(rows)] = step.to_device(rows)
+            if self._config.is_last_stage:
+                return self.run(slices)
+            shape = self._resume(slices, None)
+            self._graphs.run(shape, partial(step.run, shape))
+            return to_host(step.hidden[: sum(len(part.tokens) for part in slices)])
+
     def attend_layer(
         self, slices: Sequence[Slice], layer: int, before: FfnOutput | None
     ) -> FfnInput:
@@ -229,5 +240,5 @@ class CudaBackend:
             self._graphs.run(shape, partial(self._step.run, shape))
             torch.cuda.synchronize()
         self._step.logprobs(range(1), 1)
-        self._step.compile_ffn(range(self._config.shards))
+        self._step.compile_ffn(self._config.own_shards)
         torch.cuda.empty_cache()

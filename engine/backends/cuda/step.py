@@ -53,7 +53,8 @@ class FixedStep(GpuOps):
     ) -> None:
         super().__init__(config, source, (), like := caches[0].like, precision)
         self._caches, self.ops, device = caches, wrap(self), like.device
-        routed = (ffn for ffn in self.model.ffns if ffn.router)
+        own = (self.model.ffns[layer] for layer in config.own_layers)
+        routed = (ffn for ffn in own if ffn.router and self.runs_experts(ffn))
         self._experts = {ffn.layer: self._stack_experts(ffn.experts, source) for ffn in routed}
         for weight in self.model.weights():
             self._hold(weight, source)
@@ -70,9 +71,14 @@ class FixedStep(GpuOps):
         self.sampler = sampling.Sampler(capacity.outputs, config.vocab_size, choices, device)
 
     def run(self, shape: Shape) -> None:
+        """Between the stages of a pipeline, the rows are in `hidden`."""
         self._begin(shape)
-        logits = self.model.forward(self.ops)
-        self.sampler.run(logits, self._live, self._records(shape.outputs), self.inputs)
+        x = None if self._config.is_first_stage else self.hidden[: shape.rows].clone()
+        result = self.model.forward(self.ops, x)
+        if self._config.is_last_stage:
+            self.sampler.run(result, self._live, self._records(shape.outputs), self.inputs)
+        else:
+            self.hidden[: shape.rows] = result
 
     def attend_layer(self, shape: Shape, layer: int) -> None:
         """From `hidden` and `mixed`, to `hidden`."""
@@ -129,7 +135,7 @@ class FixedStep(GpuOps):
         return x.index_select(0, self._live.clamp(min=0))
 
     def feed_forward(self, x: Tensor, ffn: FeedForward) -> Tensor:
-        if ffn.router or not (ffn.experts and ffn.adds_in_place):
+        if ffn.router or not (self.runs_experts(ffn) and ffn.adds_in_place):
             return super().feed_forward(x, ffn)
         return ffn.experts[0].forward(self, self.norm(x, ffn.norm), add_to=x)
 

@@ -14,7 +14,6 @@ from ....kernels.gpu.packed import Packed
 from ...models.ops import Weight
 from ...quantization.recipe import Recipe
 from ...quantization.rounding import quantized, values_of
-from ...quantization.sharding import narrowed
 from ...quantization.source import Source
 
 FORMAT_TOLERANCE = 0.06  # Of a row's length. bfloat16 gives about 0.005, and FP8 0.04.
@@ -111,13 +110,9 @@ def format_disagreement(format: WeightFormat, like: Tensor) -> float:
     return float(errors.nan_to_num(torch.inf).max())
 
 
-def try_formats(recipe: Recipe, ranks: int, like: Tensor) -> None:
+def try_formats(recipe: Recipe, like: Tensor) -> None:
     """Try a rank's share of the checkpoint's own formats, which the trial's small model lacks."""
-    formats = {
-        narrowed(segment.format, weight.columns_per_rank(ranks))
-        for weight in recipe.weights
-        for segment in recipe.segments(weight)
-    }
+    formats = {segment.format for weight in recipe.weights for segment in recipe.segments(weight)}
     for format in (format for format in formats if not format.is_rotated):
         with torch.cuda.device_of(like):
             error = format_disagreement(format, like)

@@ -1,8 +1,9 @@
 """A group as one back end. The leader announces each call, and every rank makes it on its share."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from queue import SimpleQueue
 from threading import Thread
 from typing import Any, Literal, NoReturn
 
@@ -12,29 +13,24 @@ import torch.distributed as dist
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from ....checkpoint.files import Checkpoint, find
+from ....checkpoint.files import Checkpoint
+from ....kernels.native import cpu
 from ...backends.base import Capacity, FfnInput, FfnOutput, Groups, Logits, Outputs, Rows, Slice
-from ...backends.head import with_stored_head
-from ...backends.on_torch import device_caches, tensor_backend, tensor_ffn_backend
-from ...backends.storage import Storage
-from ...quantization.tensors import Tensors
-from .cache import Copy, GroupCache, Move
+from ...backends.storage import RankHolding
+from .cache import Copy, Move
 from .group import Group
-from .ring import RingBackend
-from .tensor import ShardedSource, TensorParallelOps
+from .loading import LoadModel, RankLoader
+from .stage import Arrival, Stage, StageStep, expect
 
 
-class LoadModel(Struct, tag=True):
-    name: str
-    revision: str | None
-    storage: Storage
-    capacity: Capacity | None  # With none, it holds only the feed-forward `shards`.
-    blocks: tuple[int, ...] = ()
-    shards: tuple[int, int] = (0, 0)
+class Question(Struct, tag=True):
+    """Before a model is loaded. Every rank answers it."""
+
+    data: bytes
 
 
 class BackendCall(Struct, tag=True):
-    method: Literal["run", "attend_layer", "finish", "run_ffn"]
+    method: Literal["attend_layer", "finish", "run_ffn"]
     slices: list[Slice] = []
     layer: int = 0
     groups: list[tuple[int, int]] = []
@@ -43,38 +39,28 @@ class BackendCall(Struct, tag=True):
 
 class GroupBackend:
     def __init__(
-        self, command: LoadModel, checkpoint: Checkpoint, group: Group, threads: int
+        self, command: LoadModel, checkpoint: Checkpoint, group: Group, team: cpu.Team
     ) -> None:
         """Every rank makes one at the same time."""
         self._group, self._hidden_size = group, checkpoint.config.hidden_size
         group.is_loading = True
-        storage, config = command.storage, checkpoint.config.per_rank(command.storage.tensor_ranks)
-        source = tensors = Tensors(checkpoint)
-        if storage.tensor_ranks > 1:
-            source = ShardedSource(tensors, checkpoint.config, group)
-        self._own: Any
-        if not (capacity := command.capacity):
-            shards, device = range(*command.shards), str(group.device)
-            self._own = tensor_ffn_backend(config, source, storage, shards, device, threads)
-        else:
-            caches = device_caches(config, storage, command.blocks, group.device)
-            group.caches = self.caches = [
-                GroupCache(number, caches[number], whole, storage.block_tokens, group)
-                for number, whole in enumerate(storage.kv_formats(checkpoint.config))
-            ]
-            if storage.context_ranks > 1:
-                self._own = RingBackend(config, source, caches, capacity, threads, group)
-            else:
-                wrap = partial(TensorParallelOps, config=checkpoint.config, group=group)
-                self._own = tensor_backend(config, source, storage, caches, capacity, threads, wrap)
+        loader = RankLoader(command, checkpoint, group, team)
+        self._own: Any = (
+            loader.backend(command.capacity) if command.capacity else loader.ffn_backend()
+        )
+        if command.capacity:
+            group.caches = self.caches = loader.group_caches(self._own.caches)
             self.samples_on_device: bool = self._own.samples_on_device
+        self._stage = Stage(self._own, group)
+        group.own_progress = partial(getattr, self._own, "progress")
         with group.together():
-            dist.barrier(group.steps.group)
+            dist.barrier(group.host)
         group.is_loading = False
 
     @property
     def progress(self) -> int:
-        return self._own.progress
+        """It moves while this rank waits for an earlier stage, if that one does."""
+        return self._own.progress + self._group.progress
 
     @property
     def cores(self) -> int:
@@ -85,7 +71,17 @@ class GroupBackend:
         return self._own.expert_rows
 
     def run(self, slices: Sequence[Slice]) -> Outputs:
-        return self._command(BackendCall("run", list(slices)))
+        return self.begin(slices)()[0]
+
+    def begin(self, slices: Sequence[Slice]) -> Callable[[], tuple[Outputs, float]]:
+        with self._group.together():
+            self._group.steps.tell(step := StageStep(list(slices), self._hidden_size))
+            return partial(self.run_stage, expect(step, self._group))
+
+    def run_stage(self, arrival: Arrival) -> tuple[Outputs, float]:
+        with self._group.together():
+            self._use_device()
+            return self._stage.run(arrival)
 
     def attend_layer(
         self, slices: Sequence[Slice], layer: int, before: FfnOutput | None
@@ -99,14 +95,11 @@ class GroupBackend:
         return self._command(BackendCall("run_ffn", [], layer, list(groups), [rows.tobytes()]))
 
     def obey(self, call: BackendCall) -> Any:
-        if self._group.device.type == "cuda":
-            torch.cuda.set_device(self._group.device)  # A setting of the calling thread.
+        self._use_device()
         rows = [
             np.frombuffer(each, np.float32).reshape(-1, self._hidden_size) for each in call.rows
         ]
         match call.method:
-            case "run":
-                return self._own.run(call.slices)
             case "attend_layer":
                 before = FfnOutput(*rows) if rows else None
                 return self._own.attend_layer(call.slices, call.layer, before)
@@ -114,8 +107,12 @@ class GroupBackend:
                 return self._own.finish(call.slices, FfnOutput(*rows))
             case "run_ffn":
                 output = self._own.run_ffn(call.layer, call.groups, *rows)
-                dist.all_reduce(torch.from_numpy(output), group=self._group.steps.group)
+                self._group.add_up(output)
                 return output
+
+    def _use_device(self) -> None:
+        if self._group.device.type == "cuda":
+            torch.cuda.set_device(self._group.device)  # A setting of the calling thread.
 
     def _command(self, call: BackendCall) -> Any:
         with self._group.together():
@@ -127,42 +124,68 @@ def _sent(output: FfnOutput | None) -> list[bytes]:
     return [rows.tobytes() for rows in output or () if rows is not None]
 
 
+def ask(group: Group, question: bytes, answer: Callable[[bytes], bytes]) -> list[bytes]:
+    """Every rank's answer, the leader's first. They all let go of any model before it."""
+    with group.together():
+        group.steps.tell(Question(question))
+    return _answered(group, question, answer)
+
+
 def lead(
     group: Group,
-    threads: int,
+    team: cpu.Team,
     checkpoint: Checkpoint,
-    storage: Storage,
+    ranks: Sequence[RankHolding],
     capacity: Capacity | None = None,
     blocks: Sequence[int] = (),
     shards: range = range(0),
 ) -> GroupBackend:
     """Load a model on every rank."""
-    checkpoint.weight_files()  # Downloaded once, if the ranks share a folder.
-    name, held = checkpoint.shared_name, (shards.start, shards.stop)
-    command = LoadModel(name, checkpoint.revision, storage, capacity, tuple(blocks), held)
+    config = checkpoint.config
+    model = checkpoint.shared_name, checkpoint.revision, config.tied_head, config.holds_experts
+    command = LoadModel(*model, list(ranks), capacity, tuple(blocks), (shards.start, shards.stop))
     with group.together():
         group.steps.tell(command)
-    return GroupBackend(command, checkpoint, group, threads)
+    return GroupBackend(command, checkpoint, group, team)
 
 
-def follow(group: Group, threads: int) -> NoReturn:
+def follow(group: Group, team: cpu.Team, answer: Callable[[bytes], bytes]) -> NoReturn:
     """The whole life of a rank that does not lead."""
+    # It holds no more than the leader has steps in flight.
+    commands: SimpleQueue[Question | LoadModel | BackendCall | Arrival] = SimpleQueue()
     backend: Any = None
+
+    def listen() -> None:
+        with group.together():
+            while command := group.steps.listen(Question | LoadModel | BackendCall | StageStep):
+                commands.put(expect(command, group) if isinstance(command, StageStep) else command)
 
     def move_kv() -> None:
         with group.together():
             while command := group.kv.listen(Copy | Move):
                 group.caches[command.cache].obey(command)
 
-    Thread(target=move_kv, name="kv", daemon=True).start()
+    for work in listen, move_kv:
+        Thread(target=work, name=work.__name__, daemon=True).start()
     while True:
         with group.together():
-            command = group.steps.listen(LoadModel | BackendCall)
-            if isinstance(command, BackendCall):
-                backend.obey(command)
-            else:
-                backend, group.caches = None, []
-                gc.collect()  # A back end and its operations refer to each other.
-                torch.cuda.empty_cache()
-                checkpoint = with_stored_head(find(command.name, command.revision))
-                backend = GroupBackend(command, checkpoint, group, threads)
+            match command := commands.get():
+                case Arrival():
+                    backend.run_stage(command)
+                case BackendCall():
+                    backend.obey(command)
+                case Question():
+                    backend = None
+                    _answered(group, command.data, answer)
+                case LoadModel():
+                    backend = GroupBackend(command, command.checkpoint(), group, team)
+
+
+def _answered(group: Group, question: bytes, answer: Callable[[bytes], bytes]) -> list[bytes]:
+    with group.kv.lock:
+        group.is_loading, group.caches, group.own_progress = True, [], int
+    gc.collect()  # A back end and its operations refer to each other.
+    torch.cuda.empty_cache()
+    own = answer(question)
+    with group.together():
+        return group.gathered(own)

@@ -1,6 +1,7 @@
 """One cache over a group's ranks. KV passes through the leader a region at a time, as portable."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,8 @@ import torch.distributed as dist
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from ....kvcache.device import DeviceCache
-from ....kvcache.layout import KvFormat, Region
+from ....kvcache.layout import Cache, KvFormat, Region, converted
 from .group import Group
-from .tensor import shard_of
 
 
 class Copy(Struct, tag=True):
@@ -28,28 +27,53 @@ class Move(Struct, tag=True):
     inward: bool
 
 
+@dataclass(frozen=True)
+class KvShard:
+    """The KV that one rank holds: some layers, some heads, and every `stride`th token."""
+
+    layers: range
+    heads: range
+    first_token: int = 0
+    stride: int = 1
+
+    def part_of(self, region: Region) -> tuple[Region, tuple[slice, ...]]:
+        """As the rank's own cache counts, and as an index into the region's portable array."""
+        layers, in_layers = _overlap(self.layers, region.layers)
+        heads, in_heads = _overlap(self.heads, region.heads)
+        skipped = (self.first_token - region.tokens.start) % self.stride
+        tokens = region.tokens[skipped :: self.stride]
+        own = range(first := tokens.start // self.stride, first + len(tokens))
+        index = slice(None), in_layers, in_heads, slice(skipped, None, self.stride)
+        return Region(layers, heads, own), index
+
+
+def _overlap(held: range, wanted: range) -> tuple[range, slice]:
+    """What the two have in common, counted from the start of each."""
+    first = max(held.start, wanted.start)
+    end = max(first, min(held.stop, wanted.stop))
+    in_held = range(first - held.start, end - held.start)
+    return in_held, slice(first - wanted.start, end - wanted.start)
+
+
 class GroupCache:
-    """A rank has some heads of every token, or all heads of some. Only the leader's is called."""
+    """Only the leader's is called. `shards` has one for each rank."""
 
     def __init__(
-        self, number: int, own: DeviceCache, kv_format: KvFormat, block_tokens: int, group: Group
+        self, number: int, own: Cache, kv_format: KvFormat, shards: list[KvShard], group: Group
     ) -> None:
-        self.format, self.block_tokens = kv_format, block_tokens
-        self._number, self._own, self._group = number, own, group
-        self._stride = block_tokens // own.block_tokens
+        self.format, self.block_tokens = kv_format, own.block_tokens * shards[0].stride
+        self._number, self._own, self._shards, self._group = number, own, shards, group
 
     def copy(self, source: int, destination: int) -> None:
         self._command(Copy(self._number, source, destination))
 
     def read(self, blocks: Sequence[int], region: Region) -> NDArray[Any]:
-        portable = np.zeros(self.format.shape(region), self.format.storage)
+        portable = np.empty(self.format.shape(region), self.format.storage)
         self._command(Move(self._number, list(blocks), region.spans, inward=False), portable)
         return portable
 
     def write(self, blocks: Sequence[int], region: Region, portable: NDArray[Any]) -> None:
-        self._command(
-            Move(self._number, list(blocks), region.spans, inward=True), np.array(portable)
-        )
+        self._command(Move(self._number, list(blocks), region.spans, inward=True), portable)
 
     def save(self, block: int, data: NDArray[np.uint8]) -> None:
         data[:] = self.read([block], self._block).view(np.uint8).ravel()
@@ -60,26 +84,13 @@ class GroupCache:
 
     def obey(self, command: Copy | Move, portable: NDArray[Any] | None = None) -> None:
         """It returns on the leader only once every rank has done its part."""
-        process_group = self._group.kv.group
         if isinstance(command, Copy):
             self._own.copy(command.source, command.destination)
-            dist.barrier(process_group)
-            return
-        region = Region.of(command.spans)
-        if portable is None:
-            portable = np.zeros(self.format.shape(region), self.format.storage)
-        own, part = self._part(region, portable)
-        shared = torch.from_numpy(portable.view(np.uint8))
-        if command.inward:
-            dist.broadcast(shared, 0, process_group)
-            if part.size:
-                self._own.write(command.blocks, own, np.ascontiguousarray(part))
-            dist.barrier(process_group)
-            return
-        copies = self._group.size * self._own.format.heads // self.format.heads // self._stride
-        if part.size and self._group.rank % copies == 0:
-            part[...] = self._own.read(command.blocks, own)
-        dist.reduce(shared, 0, group=process_group)  # Each byte is zero on all ranks but one.
+        else:
+            for rank in range(self._group.size) if portable is not None else [self._group.rank]:
+                self._move(command, rank, portable)
+        if isinstance(command, Copy) or command.inward:
+            dist.barrier(self._group.kv.group)
 
     @property
     def _block(self) -> Region:
@@ -93,17 +104,23 @@ class GroupCache:
                 self._group.kv.tell(command)
                 self.obey(command, portable)
 
-    def _part(self, region: Region, portable: NDArray[Any]) -> tuple[Region, NDArray[Any]]:
-        """This rank's part of a region: as its own cache counts, and as a view of `portable`."""
-        held = shard_of(self.format.heads, self._own.format.heads, self._group)
-        stride = self._stride
-        first = max(held.start, region.heads.start)
-        count = max(0, min(held.stop, region.heads.stop) - first)
-        skipped = (self._group.rank - region.tokens.start) % stride
-        tokens = region.tokens[skipped::stride]
-        own = Region(
-            region.layers,
-            range(first - held.start, first - held.start + count),
-            range(tokens.start // stride, tokens.start // stride + len(tokens)),
-        )
-        return own, portable[:, :, first - region.heads.start :, skipped::stride][:, :, :count]
+    def _move(self, move: Move, rank: int, portable: NDArray[Any] | None) -> None:
+        """One rank's part, on that rank or on the leader. Only the leader has `portable`."""
+        shard, dtypes = self._shards[rank], (self.format.dtype, self._own.format.dtype)
+        region, index = shard.part_of(Region.of(move.spans))
+        part = np.empty(self.format.shape(region), self.format.storage)
+        is_replica = self._shards.index(shard) < rank
+        if not part.size or (is_replica and not move.inward):
+            return
+        is_own = rank == self._group.rank
+        if move.inward and portable is not None:
+            part[...] = portable[index]
+        elif is_own and not move.inward:
+            part[...] = converted(self._own.read(move.blocks, region), *dtypes[::-1])
+        if rank:
+            cross = dist.recv if move.inward == is_own else dist.send
+            cross(torch.from_numpy(part.view(np.uint8)), rank * (not is_own), self._group.kv.group)
+        if move.inward and is_own:
+            self._own.write(move.blocks, region, converted(part, *dtypes))
+        elif portable is not None and not move.inward:
+            portable[index] = part

@@ -6,12 +6,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import reduce
 from threading import Lock, Thread
 from typing import Any, NoReturn
 
 import msgspec
+import numpy as np
 import torch
 import torch.distributed as dist
+
+from ...backends.base import Rows
 
 # A follower waits for its next command however long that takes. The pulse finds a loss.
 _FOREVER = timedelta(days=3650)
@@ -19,15 +23,23 @@ _PULSE_SECONDS = 0.25
 _SILENCE = timedelta(seconds=3)
 
 
+def _gloo(ranks: list[int] | None = None) -> Any:
+    return dist.new_group(ranks, _FOREVER, "gloo")
+
+
+def _bytes(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
 class Broadcast:
     """The leader's commands of one kind, which every rank carries out in the same order."""
 
     def __init__(self) -> None:
-        self.group: Any = dist.new_group(backend="gloo", timeout=_FOREVER)
+        self.group = _gloo()
         self.lock = Lock()  # Held from a command to its end.
 
     def tell(self, command: msgspec.Struct) -> None:
-        data = torch.frombuffer(bytearray(msgspec.msgpack.encode(command)), dtype=torch.uint8)
+        data = _bytes(msgspec.msgpack.encode(command))
         dist.broadcast(torch.tensor([len(data)]), 0, self.group)
         dist.broadcast(data, 0, self.group)
 
@@ -38,25 +50,47 @@ class Broadcast:
 
 
 class Group:
-    """Every rank makes one, once torch.distributed has been started."""
+    """Every rank makes one, once torch.distributed has been started.
 
-    def __init__(self, device: str, die: Callable[[str], NoReturn]) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+    Consecutive ranks share a stage of the pipeline. The leader's is the last stage, and the only
+    one if there is no pipeline.
+    """
+
+    def __init__(self, device: str, stages: int, die: Callable[[str], NoReturn]) -> None:
+        self.rank, self.size, self.stages = dist.get_rank(), dist.get_world_size(), stages
+        self.stage_size = self.size // stages
         self.device = torch.device(device)
         self.is_loading = True  # A rank may then be silent for long.
         self.wants_to_stop = False  # Set on any rank, it reaches the leader as SIGUSR2.
         self.caches: list[Any] = []  # Of the model that is loaded. Only these may use `kv`.
+        self.own_progress: Callable[[], int] = int
+        self.progress = 0  # The sum of all the ranks' own, as of the last pulse.
         self._die = die
         self.steps, self.kv = Broadcast(), Broadcast()  # KV moves while a step runs.
-        self.tensors: Any = self.steps.group
-        self.gpu_memory: int | None = None  # Free on the fullest GPU.
-        if self.device.type == "cuda":
-            self.tensors = dist.new_group(backend="nccl", timeout=_FOREVER, device_id=self.device)
-            free = torch.tensor([torch.cuda.mem_get_info(self.device)[0]])
-            dist.all_reduce(free, dist.ReduceOp.MIN, self.steps.group)
-            self.gpu_memory = int(free)
-        self._pulse: Any = dist.new_group(backend="gloo", timeout=_FOREVER)
+        self.host, self.activations, self._pulse = (_gloo() for _ in range(3))
+        self.devices = [each.decode() for each in self.gathered(device.encode())]
+        for first in range(0, self.size, self.stage_size):  # Every rank takes part in each call.
+            members = list(range(first, first + self.stage_size))
+            is_own, on_gpus = self.rank in members, self.devices[first].startswith("cuda")
+            if on_gpus and len(members) > 1:
+                card = self.device if is_own else None
+                made = dist.new_group(members, _FOREVER, "nccl", device_id=card)
+            else:
+                made = _gloo(members)
+            if is_own:
+                self.tensors: Any = made
+                self._peers = members
         Thread(target=self._beat, name="pulse", daemon=True).start()
+
+    def gathered(self, data: bytes) -> list[bytes]:
+        """Every rank's."""
+        sizes = [torch.tensor([0]) for _ in range(self.size)]
+        dist.all_gather(sizes, torch.tensor([len(data)]), self.host)
+        own = _bytes(data.ljust(int(max(map(int, sizes)))))
+        dist.all_gather(parts := [torch.empty_like(own) for _ in sizes], own, self.host)
+        return [part[:size].numpy().tobytes() for part, size in zip(parts, sizes, strict=True)]
+
+    # Among the ranks of one stage.
 
     def summed(self, x: torch.Tensor) -> torch.Tensor:
         dist.all_reduce(x := x.contiguous(), group=self.tensors)
@@ -64,9 +98,23 @@ class Group:
 
     def side_by_side(self, x: torch.Tensor) -> torch.Tensor:
         """Each rank's columns, in order."""
-        parts = [torch.empty_like(x) for _ in range(self.size)]
+        parts = [torch.empty_like(x) for _ in self._peers]
         dist.all_gather(parts, x.contiguous(), group=self.tensors)
         return torch.cat(parts, dim=1)
+
+    def exchanged(self, rows: Rows) -> list[Rows]:
+        """Each rank's, in order. They cross in one hop, where gloo's collectives take several."""
+        parts = [rows if peer == self.rank else np.empty_like(rows) for peer in self._peers]
+        others = [each for each in zip(self._peers, parts, strict=True) if each[0] != self.rank]
+        moves = [self.host.recv([torch.from_numpy(part)], peer, 0) for peer, part in others]
+        moves += [self.host.send([torch.from_numpy(rows)], peer, 0) for peer, _ in others]
+        for move in moves:
+            move.wait()
+        return parts
+
+    def add_up(self, rows: Rows) -> None:
+        """In the order of the ranks. An all-reduce's order would depend on a row's place."""
+        rows[:] = reduce(np.add, self.exchanged(rows))
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -80,9 +128,10 @@ class Group:
         has_asked = False
         with self.together():
             while True:
-                stopping = torch.tensor([int(self.wants_to_stop)])
-                beat: Any = dist.all_reduce(stopping, group=self._pulse, async_op=True)
+                news = torch.tensor([self.wants_to_stop, self.own_progress()])
+                beat: Any = dist.all_reduce(news, group=self._pulse, async_op=True)
                 beat.wait(_FOREVER if self.is_loading else _SILENCE)
+                stopping, self.progress = news.tolist()
                 if stopping and not (self.rank or has_asked):
                     has_asked = True
                     os.kill(os.getpid(), signal.SIGUSR2)

@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from ....checkpoint.config import ModelConfig
 from ....kvcache.device import DeviceCache
 from ...backends.attention import PagedAttention, Scoring, attend_unfused, slots_of
-from ...backends.base import MOST_SCORES, Capacity, Logits, Slice
+from ...backends.base import MOST_SCORES, Capacity, Logits, Rows, Slice
 from ...backends.eager import to_host
 from ...backends.reference import TorchBackend
 from ...quantization.source import Source
@@ -50,7 +50,7 @@ class RingBackend(TorchBackend):
             for cache in caches
         ]
 
-    def run(self, slices: Sequence[Slice]) -> Logits:
+    def run_stage(self, slices: Sequence[Slice], rows: Rows | None) -> Logits:
         if sum(part.end for part in slices) <= SHORT_TOKENS:
             return self._run_whole(slices)
         self._serve(RingAttention(self._config, self.caches, slices, self._group))

@@ -4,66 +4,29 @@ A rank runs the one definition as a narrower model (`ModelConfig.per_rank`), on 
 weight. Around its operations, the ranks' results are summed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from ....checkpoint.config import ModelConfig
-from ....checkpoint.quantization.format import Quantized
+from ....kernels.native import cpu
+from ....kvcache.paged import PagedCache
+from ...backends.base import Capacity, Rows
 from ...backends.eager import EagerOps
-from ...models import build_model
+from ...backends.recorder import Recorder, Weights
 from ...models.layers import FeedForward
 from ...models.ops import Ops, Weight
-from ...quantization.sharding import shard, whole_weights
-from ...quantization.tensors import Tensors
+from ...quantization.recipe import Recipe
+from ...quantization.sharding import shard_of, whole_weights
 from .group import Group
-
-
-def shard_of(size: int, own: int, group: Group) -> slice:
-    """A rank's `own` of `size`. If the ranks' sum to more, neighbours have the same."""
-    first = group.rank * size // group.size // own * own
-    return slice(first, first + own)
-
-
-class ShardedSource:
-    """Reads only this rank's part of each tensor."""
-
-    def __init__(self, tensors: Tensors, config: ModelConfig, group: Group) -> None:
-        self._tensors, self._group = tensors, group
-        self._whole, model = whole_weights(config, group.size), build_model(config)
-        self._shapes = {name: (rows, w.columns) for w in model.weights() for name, rows in w.parts}
-        # These are added before the ranks' results are summed, so each rank adds a share.
-        self._summed = {mlp.down_bias for ffn in model.ffns for mlp in ffn.experts}
-
-    def read(self, weight: Weight, dtype: torch.dtype | None) -> Tensor:
-        whole, group = self._whole[weight], self._group
-        width = weight.columns_per_rank(group.size)
-        columns = shard_of(whole.columns, width, group)
-        parts = [
-            self._tensors.part(
-                name, all_rows, whole.columns, dtype, (shard_of(all_rows, rows, group), columns)
-            ).to(dtype=dtype)
-            for (name, rows), (_, all_rows) in zip(weight.parts, whole.parts, strict=True)
-        ]
-        own = torch.cat(parts)  # Also a copy, so that the whole can leave memory.
-        return own / group.size if whole in self._summed else own
-
-    def slabs(self, weight: Weight) -> Iterator[Tensor | Quantized]:
-        group = self._group
-        width = weight.columns_per_rank(group.size)
-        for name, rows in weight.parts:
-            all_rows, all_columns = self._shapes[name]
-            own, columns = shard_of(all_rows, rows, group), shard_of(all_columns, width, group)
-            for slab in self._tensors.part_slabs(name, all_rows, all_columns, own):
-                yield shard(slab, columns)
 
 
 class TensorParallelOps:
     """Every rank has the same residual stream. The vocabulary's matrices are divided by columns."""
 
     def __init__(self, own: Ops[Tensor], config: ModelConfig, group: Group) -> None:
-        self._own, self._group, self._whole = own, group, whole_weights(config, group.size)
+        self._own, self._group, self._whole = own, group, whole_weights(config, group.stage_size)
         # These need nothing from other ranks.
         self.norm, self.post_norm, self.glu, self.gated = (
             own.norm,
@@ -80,7 +43,8 @@ class TensorParallelOps:
 
     def linear(self, x: Tensor, matrix: Weight, add_to: Tensor | None = None) -> Tensor:
         if matrix.is_vocabulary:
-            x = x.chunk(self._group.size, dim=1)[self._group.rank].contiguous()
+            size = self._group.stage_size
+            x = x.chunk(size, dim=1)[self._group.rank % size].contiguous()
             return self._group.summed(self._own.linear(x, matrix).float())
         product = self._own.linear(x, matrix)
         if matrix.columns < self._whole[matrix].columns:
@@ -89,7 +53,58 @@ class TensorParallelOps:
 
     def feed_forward(self, x: Tensor, ffn: FeedForward) -> Tensor:
         assert isinstance(self._own, EagerOps)
-        if not ffn.experts:
+        if not self._own.runs_experts(ffn):
             return x
         mixed = self._group.summed(self._own.ffn_output(x, ffn))
         return x + mixed if ffn.adds_in_place else mixed
+
+
+class TensorParallelRecorder(Recorder):
+    """The same, for the `cpu` back end. Its step calls back wherever the ranks exchange rows."""
+
+    def __init__(
+        self,
+        whole: ModelConfig,
+        group: Group,
+        program: cpu.Program,
+        recipe: Recipe,
+        weights: Weights,
+        caches: Sequence[PagedCache],
+        capacity: Capacity,
+    ) -> None:
+        super().__init__(program, recipe, weights, caches, capacity)
+        self._group, self._whole = group, whole_weights(whole, group.stage_size)
+        self._is_mixing = False
+
+    def embed(self, table: Weight, part: int = 0) -> Rows:
+        own, group = super().embed(table, part), self._group
+        if not table.is_vocabulary:
+            return own
+        out = self.floats(self._config.hidden_size)
+        self._program.call(lambda n: np.concatenate(group.exchanged(own[:n]), 1, out=out[:n]))
+        self.used_up(own)
+        return out
+
+    def linear(self, x: Rows, matrix: Weight, add_to: Rows | None = None) -> Rows:
+        if self._is_mixing or matrix.columns == self._whole[matrix].columns:
+            return super().linear(x, matrix, add_to)
+        if matrix.is_vocabulary:
+            x = self._own_columns(x, matrix.columns)
+        return self._summed(super().linear(x, matrix), add_to)
+
+    def _mix(self, h: Rows, ffn: FeedForward, mixed: Rows | None) -> Rows:
+        self._is_mixing = True  # So that a row's experts cross as one sum.
+        own = super()._mix(h, ffn, None)
+        self._is_mixing = False
+        return self._summed(own, mixed)
+
+    def _own_columns(self, x: Rows, width: int) -> Rows:
+        out, own = self.floats(width), x[:, shard_of(x.shape[1], width, self._config)]
+        self._program.call(lambda n: np.copyto(out[:n], own[:n]))
+        self.used_up(x)
+        return out
+
+    def _summed(self, x: Rows, add_to: Rows | None) -> Rows:
+        group = self._group  # The program must not refer to us: nothing collects such a cycle.
+        self._program.call(lambda n: group.add_up(x[:n]))
+        return x if add_to is None else self.add(x, add_to)

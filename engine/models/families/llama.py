@@ -11,7 +11,7 @@ EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def embeddings(config: ModelConfig) -> Weight:
-    table = Weight.table(EMBEDDINGS, config.vocab_size, config.hidden_size)
+    table = Weight.table(EMBEDDINGS, config.vocab_size, config.hidden_size // config.tensor_ranks)
     return replace(table, is_vocabulary=True)
 
 

@@ -16,7 +16,6 @@ from quantized import awq, compressed, edit_config, fp8, gptq, group, is_project
 from twinpool.checkpoint.config import CheckpointError
 from twinpool.checkpoint.files import find
 from twinpool.checkpoint.weights import weight_names
-from twinpool.engine.executors.ranks.tensor import ShardedSource
 from twinpool.engine.models import build_model
 from twinpool.engine.quantization import tensors
 from twinpool.engine.quantization.packing import matrices, pack
@@ -183,9 +182,9 @@ def test_so_do_families_whose_tensors_are_rearranged(original, tmp_path, family,
 
 def test_a_tensor_parallel_rank_reads_its_share_of_those_values(kind, monkeypatch):
     monkeypatch.setattr(tensors, "SLAB_WEIGHTS", 4000)
-    rank, config = SimpleNamespace(rank=3, size=4), kind.checkpoint.config
-    ours, floats = (ShardedSource(Tensors(c), config, rank) for c in (kind.checkpoint, kind.floats))
-    for weight in build_model(config.per_rank(4)).weights():
+    config = kind.checkpoint.config.per_rank(4, 3)
+    ours, floats = (tensors.tensors_of(c, config) for c in (kind.checkpoint, kind.floats))
+    for weight in build_model(config).weights():
         assert ours.read(weight, torch.bfloat16).equal(floats.read(weight, torch.bfloat16))
 
 
