@@ -1,11 +1,13 @@
 """A deployment that could be started, and how long its rounds take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import ceil
 from typing import Literal
 
 from ..costs.model import StepLoad
 from ..costs.remote import RemoteFfnRound
-from .hardware.machines import Machine, Timing
+from .hardware.catalogue import Device
+from .hardware.machines import Machine, Prefill, Timing
 from .question import Question, Rank
 
 # `auto` stands for identical chips in both pools, with the router choosing.
@@ -41,14 +43,25 @@ class Layout:
         """Chips, kW, or money an hour. None if the catalogue lacks a figure."""
         total = 0.0
         for machine, workers in self.pools:
-            if (each := per_chip(machine, rank)) is None:
-                return None
-            total += each * machine.chips * workers
+            for device, chips in machine.devices.items():
+                if (each := per_chip(device, rank)) is None:
+                    return None
+                total += each * chips * workers
         return 1.0 if rank == "total" else total
 
 
-def per_chip(machine: Machine, rank: Rank) -> float | None:
-    device = machine.device
+def lone_prefill(question: Question, layout: Layout) -> Prefill:
+    """Where the prefill worker has no experts, each chunk crosses the link in every layer."""
+    prefill, prompt = layout.prefill, question.traffic.prompt
+    alone = prefill.lone_prefill(prompt)
+    if prefill.holds != "attention" or not layout.decode:
+        return alone
+    each = remote_ffn_round(question, prefill.timing, layout.decode.timing, alone.mean_chunk)
+    seconds = ceil(prompt / alone.mean_chunk.rows) * each.seconds(1)
+    return replace(alone, seconds=seconds, busy=seconds)
+
+
+def per_chip(device: Device, rank: Rank) -> float | None:
     return {"kw": device.watts and device.watts / 1000, "cost": device.price}.get(rank, 1.0)
 
 

@@ -8,11 +8,12 @@ from msgspec.structs import astuple
 from ..bridge.messages import Speed, Tuning
 from ..costs.model import CostModel, Roofline, StepLoad
 from ..costs.remote import Link, tokens_per_round
+from ..engine.backends.base import steps_in_flight
 from ..engine.slo import SloPolicy
 from .errors import PlanError
 from .hardware.catalogue import Device
 from .hardware.fit import fitted
-from .hardware.machines import Holds, Machine, Timing, limits_on
+from .hardware.machines import Holds, Machine, Stage, Timing, limits_on
 from .layout import Layout, Route
 from .output.shortfall import shortfall_of
 from .question import Question
@@ -35,7 +36,9 @@ def answer_measured(question: Question, status: Json, track: Track) -> SearchRes
     if (question.traffic.users or 0) > _MOST_USERS:
         raise PlanError(f"a router takes {_MOST_USERS} requests at once; lower --concurrency")
     question, notes = _calibrated(question, status)
-    tuning, prefill = Tuning(**status["tuning"]), _machine(question, prefills[0], "target")
+    has_experts = prefills[0]["paths"] != ["attention"]
+    prefill = _machine(question, prefills[0], "target" if has_experts else "attention")
+    tuning = Tuning(**status["tuning"])
     layouts = [Layout("local", prefill, None, prefill_workers=len(prefills))]
     holdings: dict[Route, Holds] = {"split": "target", "draft": "drafter", "attention": "ffn"}
     for path, holds in holdings.items():
@@ -79,6 +82,8 @@ def _calibrated(question: Question, status: Json) -> tuple[Question, list[str]]:
 
 
 def _machine(question: Question, worker: Json, holds: Holds) -> Machine:
+    depth = len(worker.get("stages", ()))
+
     def timing(name: str) -> Timing | None:
         if name not in worker["speeds"]:
             return None
@@ -86,22 +91,29 @@ def _machine(question: Question, worker: Json, holds: Holds) -> Machine:
         steps = [
             step for step in worker["steps"] if (step["kind"] == "draft") == (name == "drafter")
         ]
+        if name != "drafter" and (depth or holds == "attention"):
+            return guess  # Its traced steps are only a part of the work.
         if name != "drafter":
             steps = [s for s in steps if (s["cores"] > worker["cores"]) == (name == "borrowing")]
         return fitted(guess, steps)
 
     own = timing("own")
     assert own, "every worker has a speed"
+    device = Device(f"{worker['pool']} {worker['device']}", worker["memory_bytes"], 0, {})
+    on_gpu = all(each["device"].startswith("cuda") for each in worker.get("stages") or [worker])
+    limits, chunk = limits_on(worker["pool"], on_gpu and holds != "attention")
     return Machine(
-        Device(f"{worker['pool']} {worker['device']}", worker["memory_bytes"], 0, {}),
+        device,
         worker["ranks"],
         worker["precision"],
         holds,
         own,
         timing("drafter"),
         worker["kv_tokens"],
-        *limits_on(worker["pool"], on_gpu=worker["device"].startswith("cuda")),
+        replace(limits, prompt_steps=steps_in_flight(depth or 1)),
+        chunk,
         timing("borrowing"),
+        tuple(Stage(device, worker["precision"], 1 / depth, own) for _ in range(depth)),
     )
 
 

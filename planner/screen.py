@@ -10,8 +10,9 @@ from ..bridge.messages import PoolName
 from ..costs.model import StepLoad
 from ..costs.remote import draft_wait, tokens_per_round
 from .hardware.catalogue import Device
-from .hardware.machines import Holds, Machine, machine_of
-from .layout import Layout, per_chip, remote_ffn_round
+from .hardware.machines import Holds, Machine, few_chips, machine_of
+from .hardware.pipelines import like_pipelines, unlike_pipelines
+from .layout import Layout, lone_prefill, per_chip, remote_ffn_round
 from .question import Question
 
 BATCHES = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128
@@ -60,7 +61,7 @@ class Screen:
         decodes = self.machines(device, "decode", "target", False)
 
         def worth(machine: Machine) -> float:
-            return (per_chip(machine, self._question.rank) or 1) * machine.chips
+            return (per_chip(machine.device, self._question.rank) or 1) * machine.chips
 
         rounds = [(m, b, self._round(m, b, 0)) for m in decodes for b in self._batches(m, 0)[::2]]
         return (
@@ -86,33 +87,43 @@ class Screen:
         """With `first` in the prefill pool, and `second` in the decode pool."""
         prefills = self.machines(first, "prefill", "target", False)
         rings = self.machines(first, "prefill", "prompts", False)[:3]
+        ffn_workers = self.machines(second, "decode", "ffn", False)[:3]
         for draft in self._drafts:
-            for machine in self.machines(first, "prefill", "target", bool(draft)):
+            whole = self.machines(first, "prefill", "target", bool(draft))
+            for machine in whole + self.machines(first, "prefill", "attention", bool(draft)):
                 for batch in self._batches(machine, draft):
-                    if first is second:
+                    if first is second and machine.holds == "target":
                         yield self._local(machine, batch, draft)
-                    for ffn_worker in self.machines(second, "decode", "ffn", False)[:3]:
+                    for ffn_worker in ffn_workers * machine.runs_layerwise:
                         yield from self._attention(machine, ffn_worker, batch, draft)
             for decode in self.machines(second, "decode", "target", bool(draft)):
                 for prefill, batch in product(prefills + rings, self._batches(decode, draft)):
                     yield self._split(prefill, decode, batch, draft)
             drafters = self.machines(second, "decode", "drafter", False)[: 2 * bool(draft)]
-            for prefill, drafter in product(prefills, drafters):
+            for prefill, drafter in product([p for p in prefills if not p.stages], drafters):
                 for batch in self._batches(prefill, draft):
                     yield from self._draft(prefill, drafter, batch, draft)
+
+    def unlike_ratings(self) -> Iterator[Rating]:
+        """Of one worker, which is a pipeline over several kinds of device."""
+        for draft in self._drafts:
+            for machine in unlike_pipelines(self._question, bool(draft)):
+                for batch in self._batches(machine, draft):
+                    yield self._local(machine, batch, draft)
 
     def sized(self, rating: Rating, margin: float = 1.0) -> Candidate | None:
         """With the fewest workers that serve the traffic times `margin`, or all that are of use."""
         question, traffic = self._question, self._traffic
         layout, prefill, decode = rating.layout, rating.layout.prefill, rating.layout.decode
-        prefills = question.offer[prefill.device] // prefill.chips
+        prefills = min(question.offer[device] // n for device, n in prefill.devices.items())
         decodes = question.offer[decode.device] // decode.chips if decode else 0
+        fewest = decode.fewest_workers if decode else 0
         if decode and decode.device is prefill.device:
             chips, prefilling = question.offer[prefill.device], rating.prefill_need * prefill.chips
             fair = round(prefills * prefilling / (prefilling + rating.decode_need * decode.chips))
-            prefills = min(max(1, fair), (chips - decode.chips) // prefill.chips)
+            prefills = min(max(1, fair), (chips - fewest * decode.chips) // prefill.chips)
             decodes = (chips - prefills * prefill.chips) // decode.chips
-        if prefills < 1 or (decode and decodes < 1):
+        if prefills < 1 or decodes < fewest:
             return None
         most = min(prefills / rating.prefill_need, decodes / rating.decode_need if decode else inf)
         wanted, queueing = traffic.rate, 0.0
@@ -131,7 +142,7 @@ class Screen:
         layout = replace(
             layout,
             prefill_workers=ceil(planned * rating.prefill_need),
-            decode_workers=ceil(planned * rating.decode_need),
+            decode_workers=max(fewest, ceil(planned * rating.decode_need)),
             tbt_target=min(10.0, target),
         )
         shares = (rating.ttft + queueing) / question.ttft_limit, rating.gap / question.tbt_limit
@@ -142,9 +153,15 @@ class Screen:
     def _machines(
         self, device: Device, pool: PoolName, holds: Holds, drafts: bool
     ) -> list[Machine]:
-        sizes = (1 << power for power in range(self._question.offer[device].bit_length()))
-        made = (machine_of(self._question, device, chips, pool, holds, drafts) for chips in sizes)
-        return list(islice(filter(None, made), _SIZES))
+        question = self._question
+        sizes = [1 << power for power in range(question.offer[device].bit_length())]
+        if holds == "attention":  # A worker leaves its experts out only if it has no room for them.
+            sizes = sizes[: few_chips(question, device).bit_length()]
+            sizes = [n for n in sizes if not machine_of(question, device, n, pool, "target")]
+        made = filter(None, (machine_of(question, device, n, pool, holds, drafts) for n in sizes))
+        able = (machine for machine in made if holds != "ffn" or machine.runs_layerwise)
+        pipelines = like_pipelines(question, device, pool, drafts) if holds == "target" else ()
+        return [*islice(able, _SIZES), *pipelines]
 
     def _batches(self, machine: Machine, draft: int) -> list[int]:
         limits, traffic = machine.limits, self._traffic
@@ -166,19 +183,30 @@ class Screen:
         last_share = last_chunk / traffic.prompt
         left = max(moving * last_share, moving - prefilling * (1 - last_share))
         gap = left + question.link.round_trip + 2 * seconds  # It joins after the running step.
-        prefill_need = prefilling / _busy_within(prefilling, question.ttft_limit - prefilling)
+        busy = self._prefill(prefill).busy
+        prefill_need = busy / _busy_within(busy, question.ttft_limit - prefilling)
         catching_up = traffic.prompt * decode.drafting.roofline.row if decode.drafting else 0
         decoding = (traffic.output / speed / batch + catching_up) / BUSIEST
         crossing = moving / _busy_within(moving, question.tbt_limit - gap)
         path = "auto" if prefill.device is decode.device and prefill.holds == "target" else "split"
         figures = prefill_need, max(decoding, crossing), prefilling, gap, speed
-        return Rating(Layout(path, prefill, decode, draft), batch, *figures, crossing > decoding)
+        layout = Layout(
+            path, prefill, decode, draft, None if prefill.stages or decode.stages else 1
+        )
+        return Rating(layout, batch, *figures, crossing > decoding)
 
     def _local(self, machine: Machine, batch: int, draft: int) -> Rating:
         seconds = self._round(machine, batch, draft)
-        return self._beside_prompts(
-            Layout("local", machine, None, draft), batch, seconds, seconds, 0.0
-        )
+        layout = Layout("local", machine, None, draft, None if machine.stages else 1)
+        each = ceil(batch / machine.depth)
+        one = self._beside_prompts(layout, each, seconds, seconds, 0.0)
+        if not machine.stages or self._traffic.users == 1:
+            return one
+        # Each micro-batch is like a worker of its own, and takes its turn at a prompt's chunks.
+        count, prompt = batch / each, self._prefill(machine)
+        need = max(one.prefill_need / count, prompt.busy / BUSIEST)
+        ttft = max(prompt.seconds, one.gap + (one.ttft - one.gap) / machine.depth)
+        return replace(one, batch=round(one.batch * count), prefill_need=need, ttft=ttft)
 
     def _draft(
         self, prefill: Machine, drafter: Machine, batch: int, draft: int
@@ -217,11 +245,14 @@ class Screen:
         """A round of `seconds` keeps the worker `busy`, and its helper `helping`, for so long."""
         question, traffic, machine = self._question, self._traffic, layout.prefill
         timing, tokens = machine.timing, tokens_per_round(question.acceptance, layout.draft)
+        crosses = machine.holds == "attention"
+        alone = lone_prefill(question, layout) if crosses else self._prefill(machine)
         if traffic.users == 1:  # Its prompt shares no step with an answer.
-            ttft, rounds = self._prefill(machine).seconds, traffic.output / tokens
+            ttft, rounds = alone.seconds, traffic.output / tokens
             needs = (ttft + rounds * seconds) / BUSIEST, rounds * helping / BUSIEST
             return Rating(layout, batch, *needs, ttft, seconds, tokens / seconds)
         each = timing.roofline.prefill_seconds(1, traffic.prompt / 2) + timing.wire
+        each = alone.seconds / traffic.prompt if crosses else each
         each += machine.drafting.roofline.row if machine.drafting else 0
         # What the target leaves of a round goes to a prompt, in the rounds that have one.
         apart = timing.roofline.read if layout.path == "attention" else 0

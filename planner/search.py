@@ -9,7 +9,7 @@ from math import inf, prod
 from typing import Any
 
 from .errors import PlanError
-from .hardware.machines import MEMORY_SHARE, precision_on, weight_bytes
+from .hardware.machines import MEMORY_SHARE, few_chips, precision_on, weight_bytes
 from .layout import Route
 from .output.bottleneck import bottleneck
 from .output.shortfall import shortfall_of
@@ -37,7 +37,7 @@ class SearchResult:
 
 
 def answer(question: Question, track: Track) -> SearchResult:
-    unrated = [device.name for device in question.offer if not precision_on(device, 1, question)]
+    unrated = [device.name for device in question.offer if not precision_on(device, question)]
     lack = f"The catalogue gives no arithmetic for {question.precision} on {', '.join(unrated[:8])}"
     if len(unrated) == len(question.offer):
         raise PlanError(f"{lack}; fill that in, or choose another --precision")
@@ -58,6 +58,8 @@ def _answer(question: Question, track: Track) -> SearchResult:
     for pair in track(pairs, description="Screening layouts"):
         for candidate in filter(None, map(screen.sized, screen.ratings(*pair))):
             by_path[candidate.layout.path].append(candidate)
+    for candidate in filter(None, map(screen.sized, screen.unlike_ratings())):
+        by_path[candidate.layout.path].append(candidate)
     if not by_path:
         return _with_more_chips(question, track)
 
@@ -184,7 +186,7 @@ def _simulated(question: Question, screen: Screen, candidate: Candidate) -> Pred
 def _with_more_chips(question: Question, track: Track) -> SearchResult:
     model, offer = question.model, question.offer
     roomiest = max(offer, key=lambda device: device.memory * offer[device])
-    precision = precision_on(roomiest, 1, question) or question.precision
+    precision = precision_on(roomiest, question) or question.precision
     kv_bytes = model.token_bytes(longest := question.traffic.longest) * longest
     needed = weight_bytes(model, roomiest, precision) * model.parameters + kv_bytes
     reason = (
@@ -192,10 +194,14 @@ def _with_more_chips(question: Question, track: Track) -> SearchResult:
         f"{precision}, and {question.offer[roomiest]} x {roomiest.name} can hold "
         f"{MEMORY_SHARE * roomiest.memory * question.offer[roomiest] / 1e9:,.1f} at most."
     )
+    if len(ours := [device for device in offer if few_chips(question, device)]) > 1:
+        together = MEMORY_SHARE * sum(device.memory * offer[device] for device in ours)
+        reason += f" Nor does it fit a pipeline of all the devices, with {together / 1e9:,.1f} GB."
     for factor in (1 << power for power in range(1, _MOST_CHIPS.bit_length())):
         larger = replace(question, offer={device: factor * n for device, n in offer.items()})
         screen = Screen(larger)
-        if any(screen.machines(device, "prefill", "target", False) for device in larger.offer):
+        alike = (screen.machines(device, "prefill", "target", False) for device in larger.offer)
+        if any(alike) or any(screen.unlike_ratings()):
             found = _answer(larger, track)
             shortfall = f"{reason} These plans have up to {factor} times the chips."
             return replace(found, shortfall=" ".join(filter(None, (shortfall, found.shortfall))))

@@ -1,5 +1,6 @@
 """A worker's step times and capacity, from a catalogue's figures."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from math import ceil, log2
@@ -18,8 +19,10 @@ from .catalogue import Device
 
 # What kernels are taken to reach of the makers' figures. They are the same for every device.
 BANDWIDTH_SHARE, ARITHMETIC_SHARE, MEMORY_SHARE = 0.8, 0.5, 0.9
+FEW_CHIPS = 16
 
-Holds = Literal["target", "drafter", "ffn", "prompts"]  # The last is context-parallel.
+# `attention` is the target without its experts, and `prompts` is context-parallel.
+Holds = Literal["target", "attention", "drafter", "ffn", "prompts"]
 
 # Bytes for a weight where no recipe of ours applies, and the columns that may give its arithmetic,
 # best first. Our integer weights multiply in bfloat16 on a GPU.
@@ -82,6 +85,19 @@ class Prefill:
     seconds: float
     mean_chunk: StepLoad
     last_chunk: int  # Tokens.
+    busy: float  # Seconds until the next prompt could follow it. In a pipeline, that is sooner.
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Of a pipeline."""
+
+    device: Device
+    precision: str
+    share: float  # Of the layers.
+    timing: Timing  # If it had them all.
+    hop: float = 0.0  # Seconds on the link from the stage before: for a step, and for each row.
+    wire: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +114,40 @@ class Machine:
     limits: Limits
     drafter_chunk: int = 512
     borrowing: Timing | None = None  # While the other pool idles and lends its cores.
+    stages: tuple[Stage, ...] = ()  # If it is a pipeline. The last is on `device`.
+    fewest_workers: int = 1  # So many FFN workers hold every expert between them.
+
+    @cached_property
+    def devices(self) -> dict[Device, int]:
+        """Its chips of each kind."""
+        stages = [stage.device for stage in self.stages] or [self.device]
+        return Counter(stages * self.width)
+
+    @property
+    def depth(self) -> int:
+        return len(self.stages) or 1
+
+    @property
+    def width(self) -> int:
+        """Ranks in a stage."""
+        return self.chips // self.depth
+
+    @property
+    def runs_layerwise(self) -> bool:
+        """As `Storage.runs_layerwise` has it."""
+        is_cpu_group = self.device.back_end == "cpu" and self.chips > 1
+        sums_otherwise = is_cpu_group and self.precision in QUANTIZED and self.holds != "attention"
+        return not self.stages and not (sums_otherwise and self.timing.roofline.density < 1)
+
+    def legs(self, load: StepLoad, outputs: int | None = None) -> list[float]:
+        """A step's seconds in each stage, and on the link before it."""
+        if not self.stages:
+            return [self.timing.seconds(load, outputs)]
+        return [
+            seconds
+            for s in self.stages
+            for seconds in (s.hop + s.wire * load.rows, s.share * s.timing.seconds(load, outputs))
+        ]
 
     @property
     def context_ranks(self) -> int:
@@ -113,7 +163,9 @@ class Machine:
         chunk = slo.chunk_rows(prompt // 2, self.limits.chunk)
         chunks = ceil(prompt / chunk)
         mean = StepLoad().with_sequence(ceil(prompt / chunks), (prompt + prompt // chunks) // 2)
-        return Prefill(chunks * timing.seconds(mean, 0), mean, prompt - (chunks - 1) * chunk)
+        legs = self.legs(mean, 0) if self.stages else [timing.seconds(mean, 0)]
+        seconds = sum(legs) + (chunks - 1) * max(legs)
+        return Prefill(seconds, mean, prompt - (chunks - 1) * chunk, chunks * max(legs))
 
     def drafting_seconds(self, batch: int, context: int, draft: int) -> float:
         return (
@@ -123,9 +175,11 @@ class Machine:
         )
 
     def round_seconds(self, batch: int, context: int, draft: int) -> float:
-        """To draft for a batch, and to verify that."""
-        verifying = self.timing.seconds(StepLoad.decoding(batch, context, draft + 1))
-        return verifying + self.drafting_seconds(batch, context, draft)
+        """To draft for a batch, and to verify that. A pipeline has a micro-batch for each stage."""
+        count = min(batch, self.depth)
+        legs = self.legs(StepLoad.decoding(batch / count, context, draft + 1))
+        legs[-1] += self.drafting_seconds(ceil(batch / count), context, draft)
+        return max(sum(legs), count * max(legs))
 
 
 def machine_of(
@@ -138,37 +192,51 @@ def machine_of(
 ) -> Machine | None:
     """None if it cannot hold that, and one request."""
     model = question.drafter if holds == "drafter" else question.model
-    precision = precision_on(device, chips, question)
-    drafters = DRAFTER_PRECISION if device.back_end and precision in QUANTIZED else precision
+    precision = precision_on(device, question)
+    drafters = precision and drafter_precision(device, precision)
     if holds == "drafter":
         precision = drafters
     if holds == "drafter" and chips > 1 and device.back_end:
         return None
     if holds == "prompts":
         return _ring(question, device, chips)
-    if not (model and precision and drafters and _divides(model, device, chips)):
+    if not (model and precision and drafters and divides(model, device, chips)):
         return None
     drafter = question.drafter if drafts else None
     # Ours runs on the first rank alone, and that rank's memory sets the limit for all.
     drafter_chips = 1 if device.back_end else chips
     held = [(model, chips, precision), *([(drafter, drafter_chips, drafters)] if drafter else [])]
     spare = MEMORY_SHARE * device.memory  # Of one chip.
+    experts = model.expert_parameters * model.config.experts / chips
+    experts *= weight_bytes(model, device, precision)
+    fewest = ceil(experts / spare) if holds == "ffn" else 1
     if holds == "ffn":
-        experts = model.expert_parameters * model.config.experts
-        spare -= weight_bytes(model, device, precision) * experts / chips
-        kv_tokens, fits = 0, spare > 0 and model.config.is_native
+        may_share = chips == 1 and fewest <= few_chips(question, device)
+        kv_tokens, fits = 0, model.config.is_native and (fewest == 1 or may_share)
     else:
+        spare += experts * (holds == "attention")
         spare -= sum(weight_bytes(each, device, own) * each.parameters / n for each, n, own in held)
         length = question.traffic.longest
-        kv_bytes = sum(_kv_bytes(each, length, device, n, own) / n for each, n, own in held)
+        kv_bytes = sum(token_kv_bytes(each, length, device, n, own) / n for each, n, own in held)
         kv_tokens = int(spare / kv_bytes)
         fits = kv_tokens >= question.traffic.longest + 256  # And some blocks to spare.
     if not fits:
         return None
-    timing = _timing(model, device, chips, precision, question)
-    drafting = drafter and _timing(drafter, device, drafter_chips, drafters, question)
-    limits, chunk = limits_on(pool, on_gpu=device.back_end != "cpu")
-    return Machine(device, chips, precision, holds, timing, drafting, kv_tokens, limits, chunk)
+    timing = timing_of(model, device, chips, precision, question)
+    drafting = drafter and timing_of(drafter, device, drafter_chips, drafters, question)
+    limits, chunk = limits_on(pool, on_gpu=device.back_end != "cpu" and holds != "attention")
+    held_as = device, chips, precision, holds
+    return Machine(*held_as, timing, drafting, kv_tokens, limits, chunk, fewest_workers=fewest)
+
+
+def few_chips(question: Question, device: Device) -> int:
+    """Those on offer, if they are so few that the search may divide a model in more ways. Or 0."""
+    chips = question.offer[device]
+    return chips if device.back_end and chips <= FEW_CHIPS else 0
+
+
+def drafter_precision(device: Device, precision: str) -> str:
+    return DRAFTER_PRECISION if device.back_end and precision in QUANTIZED else precision
 
 
 def limits_on(pool: PoolName, on_gpu: bool) -> tuple[Limits, int]:
@@ -183,13 +251,13 @@ def _ring(question: Question, device: Device, chips: int) -> Machine | None:
     precision = "float32" if on_cpu else "bfloat16"
     if device.back_end not in ("cpu", "cuda") or "bf16" not in device.flops or not 1 < chips <= 64:
         return None
-    token_bytes = _kv_bytes(model, question.traffic.longest, device, 1, precision)
+    token_bytes = token_kv_bytes(model, question.traffic.longest, device, 1, precision)
     spare = MEMORY_SHARE * device.memory - weight_bytes(model, device, precision) * model.parameters
     kv_tokens = int(chips * spare / token_bytes)
     if not model.config.is_native or kv_tokens < question.traffic.longest + 256:
         return None
-    alone = _timing(model, device, 1, precision, question)
-    hop, link = _chip_link(device, question)
+    alone = timing_of(model, device, 1, precision, question)
+    hop, link = chip_link(device, question)
     roofline = replace(
         alone.roofline.scaled(1, 1 / chips),
         kv_share=token_bytes * (1 - 1 / chips) / link / alone.roofline.read,
@@ -199,7 +267,7 @@ def _ring(question: Question, device: Device, chips: int) -> Machine | None:
     return Machine(device, chips, precision, "prompts", timing, None, kv_tokens, limits)
 
 
-def _chip_link(device: Device, question: Question) -> tuple[float, float]:
+def chip_link(device: Device, question: Question) -> tuple[float, float]:
     """The seconds of a hop, and the bandwidth."""
     usual = question.chip_link
     return device.link_latency or usual.round_trip / 2, device.link_bandwidth or usual.bandwidth
@@ -216,17 +284,17 @@ def _recipe_bytes(model: PlannedModel, precision: str) -> float:
     return Recipe(model.config, precision).bits_per_weight / 8
 
 
-def precision_on(device: Device, chips: int, question: Question) -> str | None:
+def precision_on(device: Device, question: Question) -> str | None:
     """The nearest that twinpool has there. None if the catalogue gives no arithmetic for it."""
     precision: str = question.precision
     config, on_cpu = question.model.config, device.back_end == "cpu"
-    needs_floats = on_cpu and (chips > 1 or config.head_size % 16)
+    needs_floats = on_cpu and config.head_size % 16
     if device.back_end == "mps" or (device.back_end and precision in QUANTIZED and needs_floats):
         precision = "float32" if on_cpu else "bfloat16"
     return precision if any(kind in device.flops for kind in _FORMATS[precision][1]) else None
 
 
-def _divides(model: PlannedModel, device: Device, chips: int) -> bool:
+def divides(model: PlannedModel, device: Device, chips: int) -> bool:
     """On chips that twinpool does not run on, their makers' software is taken to divide any way."""
     if chips == 1 or not device.back_end:
         return True
@@ -238,7 +306,7 @@ def _divides(model: PlannedModel, device: Device, chips: int) -> bool:
     )
 
 
-def _kv_bytes(
+def token_kv_bytes(
     model: PlannedModel, length: int, device: Device, chips: int, precision: str
 ) -> float:
     """Where we have more ranks than KV heads, several hold the same head."""
@@ -247,7 +315,7 @@ def _kv_bytes(
     return model.token_bytes(length) * copies * (2 if is_wide else 1)
 
 
-def _timing(
+def timing_of(
     model: PlannedModel, device: Device, chips: int, precision: str, question: Question
 ) -> Timing:
     """Our ranks all work on each layer. Other makers' software may also give layers to stages of
@@ -256,9 +324,10 @@ def _timing(
     size, (_, kinds) = weight_bytes(model, device, precision), _FORMATS[precision]
     flops = next(device.flops[kind] for kind in kinds if kind in device.flops)
     bandwidth, row = BANDWIDTH_SHARE * device.bandwidth, 2 * active / (ARITHMETIC_SHARE * flops)
-    kv_bytes = _kv_bytes(model, question.traffic.context, device, chips, precision)
+    kv_bytes = token_kv_bytes(model, question.traffic.context, device, chips, precision)
     attending = 2 * config.layers * config.heads * config.head_size
-    hop, link = _chip_link(device, question)
+    hop, link = chip_link(device, question)
+    number_bytes = 4 if device.back_end == "cpu" else 2
 
     def in_stages_of(width: int) -> Timing:
         read, stages = max(active * size / bandwidth / width, row / width), chips // width
@@ -272,7 +341,7 @@ def _timing(
         )
         # Two all-reduces in each layer: a hop for each doubling, and twice a row on each link.
         hops = 2 * config.layers * log2(width) + stages - 1
-        sent = 2 * config.layers * 2 * (width - 1) / width * 2 * config.hidden_size
+        sent = 2 * config.layers * 2 * (width - 1) / width * number_bytes * config.hidden_size
         return Timing(roofline, question.step_overhead + hops * hop, sent / link / stages)
 
     widths = [chips] if device.back_end else [1 << power for power in range(chips.bit_length())]

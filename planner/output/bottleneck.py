@@ -4,7 +4,7 @@ from math import ceil, inf
 
 from ...costs.model import StepLoad
 from ...costs.remote import tokens_per_round
-from ..layout import remote_ffn_round
+from ..layout import lone_prefill, remote_ffn_round
 from ..question import Question
 from ..screen import Rating
 from ..simulation.prediction import Prediction
@@ -22,10 +22,16 @@ def bottleneck(question: Question, rating: Rating, plan: Prediction) -> str:
     batch, room = max(1, round(streaming)), decoder.room(traffic)
     load = StepLoad.decoding(batch, traffic.context, layout.draft + 1)
     round_seconds = decoder.round_seconds(batch, traffic.context, layout.draft)
-    prompt = prefill.lone_prefill(traffic.prompt)
+    prompt = lone_prefill(question, layout)
     timing = decoder.timing.attention if layout.path == "attention" else decoder.timing
     prefill_bound = prefill.timing.bound_by(prompt.mean_chunk)
     in_prefill = f"{prefill_bound} in prefill"
+    if helper and prefill.holds == "attention":
+        chunk = remote_ffn_round(question, prefill.timing, helper.timing, prompt.mean_chunk)
+        if chunk.crossing > max(chunk.attention, chunk.ffn):
+            in_prefill = "sending prompts' activations over the link"
+        elif chunk.ffn > chunk.attention:
+            in_prefill = "prompts' feed-forward layers in the decode pool"
     kv_memory = f"KV memory, which holds {counted(room, 'request')} on a worker"
     in_decode = f"{timing.bound_by(load)} in decode"
     kv_link = "sending KV over the link"

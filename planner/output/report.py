@@ -4,7 +4,7 @@ import shlex
 from dataclasses import asdict
 from typing import Any
 
-from ..hardware.machines import Machine
+from ..hardware.machines import Machine, Stage
 from ..layout import Layout
 from ..question import Question
 from ..search import SearchResult
@@ -75,6 +75,16 @@ def figures(question: Question, plan: Prediction) -> Json:
             "parallel": _parallel(machine) if machine.chips > 1 else None,
             "precision": machine.precision,
             "kv_tokens": machine.kv_tokens,
+            "holds_experts": machine.holds not in ("attention", "drafter"),
+            "stages": [
+                {
+                    "device": stage.device.name,
+                    "chips": machine.width,
+                    "precision": stage.precision,
+                    "layers": round(stage.share * question.model.config.layers),
+                }
+                for stage in machine.stages
+            ],
         }
         for name, (machine, workers) in zip(("prefill", "decode"), layout.pools, strict=False)
     }
@@ -136,7 +146,12 @@ def notes(answer: SearchResult) -> list[str]:
         said.append(
             f"twinpool has no back end for {' or '.join(foreign)}: its command is a sketch."
         )
-    if others := [m for m in machines if m.device.flops and m.precision != question.precision]:
+    if machines[0].holds == "attention":
+        said.append(
+            "The prefill pool holds no feed-forward weights, so prompts cross the link too."
+        )
+    parts = [part for machine in machines for part in machine.stages or [machine]]
+    if others := [m for m in parts if m.device.flops and m.precision != question.precision]:
         said.append(f"{others[0].device.name} runs this in {others[0].precision}.")
     if any(machine.precision in ("fp8", "fp4") for machine in machines):
         said.append(
@@ -148,13 +163,23 @@ def notes(answer: SearchResult) -> list[str]:
 def pools_in_words(layout: Layout) -> str:
     def pool(machine: Machine, workers: int) -> str:
         groups = f" ({_parallel(machine)} groups of {machine.chips})" * (machine.chips > 1)
-        return f"{workers * machine.chips} x {machine.device.name}{groups}"
+        if machine.stages:
+            width = f", each a tensor group of {machine.width}" * (machine.width > 1)
+            groups = f" (pipelines of {machine.depth} stages{width})"
+        chips = (f"{workers * n} x {device.name}" for device, n in machine.devices.items())
+        return " and ".join(chips) + groups
 
     return " with ".join(pool(*each) for each in layout.pools)
 
 
 def _parallel(machine: Machine) -> str:
-    return "context" if machine.holds == "prompts" else "tensor"
+    return "pipeline" if machine.stages else "context" if machine.holds == "prompts" else "tensor"
+
+
+def _spans_machines(machine: Machine) -> bool:
+    """Like cards are taken to share a machine. A CPU or a Mac is a machine."""
+    is_host = machine.device.back_end in ("cpu", "mps") and machine.holds != "prompts"
+    return len(machine.devices) > 1 or (is_host and machine.chips > 1)
 
 
 def commands(question: Question, layout: Layout) -> list[str]:
@@ -173,16 +198,26 @@ def commands(question: Question, layout: Layout) -> list[str]:
     def line(*words: object) -> str:
         return shlex.join(["twinpool", *map(str, words)])
 
-    def holding(machine: Machine, prefix: str = "") -> list[object]:
-        words = {"device": machine.device.back_end or "DEVICE", "precision": machine.precision}
-        words |= {f"{_parallel(machine)}-parallel": str(machine.chips)} if machine.chips > 1 else {}
+    def holding(machine: Machine, part: Machine | Stage, prefix: str = "") -> list[object]:
+        words = {"device": part.device.back_end or "DEVICE", "precision": part.precision}
+        within = "context" if machine.holds == "prompts" else "tensor"
+        sizes = {"pipeline": machine.depth, within: machine.width}
+        words |= {f"{kind}-parallel": str(size) for kind, size in sizes.items() if size > 1}
         return [word for name, value in words.items() for word in (f"--{prefix}{name}", value)]
 
-    if not layout.decode and layout.prefill_workers == 1:
-        return [line("serve", *shared, *holding(layout.prefill, "prefill-"), "--decode-workers", 0)]
+    if not layout.decode and layout.prefill_workers == 1 and not _spans_machines(layout.prefill):
+        own = holding(layout.prefill, layout.prefill, "prefill-")
+        return [line("serve", *shared, *own, "--decode-workers", 0)]
     lines = ["export TWINPOOL_BRIDGE_SECRET=...  # the same on every machine"]
     lines.append(line("router", *shared, "--bridge", "tcp://0.0.0.0:8100"))
     for name, (machine, workers) in zip(("prefill", "decode"), layout.pools, strict=False):
-        worker = line(name, "--router", "tcp://ROUTER:8100", *holding(machine))
-        lines.append(f"{worker}  # {workers} of these")
+        start = name, "--router", "tcp://ROUTER:8100"
+        if not _spans_machines(machine):
+            lines.append(f"{line(*start, *holding(machine, machine))}  # {workers} of these")
+            continue
+        group = "--group", f"{name}-1", "--group-address", "OWN_ADDRESS"
+        again = f"; {workers} such groups, each with its own name" * (workers > 1)
+        for device, part in {each.device: each for each in machine.stages or [machine]}.items():
+            where = f"{machine.devices[device]} of these, one on each {device.name}{again}"
+            lines.append(f"{line(*start, *holding(machine, part), *group)}  # {where}")
     return lines

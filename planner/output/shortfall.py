@@ -1,5 +1,6 @@
 """Says which limit the nearest plan misses, and by how much."""
 
+from ..layout import lone_prefill
 from ..question import Question
 from ..simulation.prediction import Miss, Prediction
 from .wording import counted, duration, duration_over, number
@@ -33,7 +34,7 @@ def _in_words(question: Question, plan: Prediction, miss: Miss) -> str:
     if miss.limit == "tbt":
         return f"{said}answers have a longer gap between tokens, typically {typical}"
     said += f"requests wait longer for a first token, typically {typical}"
-    alone = plan.layout.prefill.lone_prefill(question.traffic.prompt).seconds
+    alone = lone_prefill(question, plan.layout).seconds
     if miss.allowed < alone < _MOSTLY * miss.typical:
         said += f" (with no queue, {duration_over(alone, miss.allowed)})"
     return said

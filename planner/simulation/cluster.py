@@ -28,6 +28,7 @@ from ..layout import Layout
 from ..question import Question
 from .engine import BLOCK_TOKENS, Rounds, SimulatedEngine
 
+_HOLD_TARGET = "target", "attention", "prompts"
 _IDENTITY = {"weights": "planned"}
 _DEPLOYMENT = messages.Deployment(messages.ModelName("planned", None), "none", None, None)
 
@@ -124,7 +125,7 @@ class Simulation:
         heapq.heappush(self._events, (time, next(self._serials), partial(happen, *arguments)))
 
     def _join(self, name: str, pool: Pool, machine: Machine) -> None:
-        if machine.holds in ("target", "prompts"):
+        if machine.holds in _HOLD_TARGET:
             engine = SimulatedEngine(self._question, self._layout, machine)
             worker = Worker(name, self._port(name), Models(engine, None), pool.role)
             engine.executors[:0] = [engine.remote] * (self._layout.path == "attention")
@@ -188,6 +189,9 @@ class Simulation:
         timing = borrowing or machine.timing
         engine.backend.cores = 2 if borrowing else 1  # pyright: ignore[reportAttributeAccessIssue]
         task = node.worker.next_task(self._now)
+        if machine.stages:
+            self._begin_last_stage(node, task)
+            return
         if task and (step := task.step):
             local_seconds = timing.seconds(step.load, sum(part.outputs for part in step.slices))
         steps = [step for executor in engine.executors for step in executor.in_flight]
@@ -206,10 +210,23 @@ class Simulation:
             node.is_stepping, node.first_step_ends = True, self._now + seconds
             self._at(self._now + stride * seconds, self._end_steps, node, task, local_seconds)
 
+    def _begin_last_stage(self, node: _Node, task: Task | None) -> None:
+        """A pipeline's steps overlap, so it takes no strides."""
+        engine, seconds, computing = node.engine, 0.0, 0.0
+        if task and task.step:
+            seconds, computing = engine.last_stage(task.step, self._now)
+            seconds += engine.drafting_seconds(task.step.work)
+        engine.step_seconds = seconds = seconds + engine.catch_up(1)
+        if seconds:
+            node.is_stepping, node.first_step_ends = True, self._now + seconds
+            self._at(self._now + seconds, self._end_steps, node, task, computing)
+
     def _end_steps(self, node: _Node, local: Task | None, local_seconds: float) -> None:
         def done(outputs: list[None], seconds: float, now: float) -> None:
             if local:
-                local.done(outputs, seconds, now)
+                local.done(
+                    (outputs, seconds) if node.engine.machine.stages else outputs, seconds, now
+                )
             for step in list(node.engine.remote.in_flight):
                 node.engine.remote.finish(step, [])
 
@@ -231,13 +248,15 @@ def _info_of(question: Question, pool: Pool, machine: Machine) -> WorkerInfo:
     shards = messages.FfnShards(_IDENTITY, (0, 1), 1, config.layers, config.ffn_row_bytes)
     return WorkerInfo(
         *(pool.name, 0, "", machine.device.name, "", 1, 0, tokens // BLOCK_TOKENS, tokens, "int8"),
-        target=_IDENTITY if machine.holds in ("target", "prompts") else None,
+        target=_IDENTITY if machine.holds in _HOLD_TARGET else None,
         drafter=_IDENTITY if machine.holds == "drafter" else None,
         kv_tokens=tokens,
         token_bytes=_token_bytes(question),
         speed=messages.Speed(*astuple(machine.timing.as_learned)),
         ffn_shards=shards if machine.holds == "ffn" else None,
         prefill_only=machine.holds == "prompts",
+        stages=[messages.StageInfo((0, 0), "", "", "", "int8", 1, 0)] * len(machine.stages),
+        holds_experts=machine.holds != "attention",
     )
 
 

@@ -61,6 +61,16 @@ class _OneRegion(KvFormat):
         yield Region(range(1), range(1), tokens)
 
 
+class _WithoutExperts(MicroBatchExecutor):
+    """As `RemoteFfnExecutor` is then: a chunk goes beside the micro-batches."""
+
+    takes_prompts = True
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.in_flight) <= self.micro_batches
+
+
 class SimulatedEngine(Engine):
     """A *stride* is so many like steps, taken as one to save time."""
 
@@ -73,23 +83,31 @@ class SimulatedEngine(Engine):
         cache.read = lambda _, region: np.zeros(kv_format.shape(region), kv_format.storage)
         cache.write = lambda *_: None
         backend: Any = SimpleNamespace(
-            caches=[cache], run=list, cores=1, samples_on_device=False, progress=0
+            caches=[cache],
+            run=list,
+            begin=lambda _: list,
+            cores=1,
+            samples_on_device=False,
+            progress=0,
         )
         longest = 2 + blocks_for(question.traffic.longest, BLOCK_TOKENS)
         # No more than it could use, since fewer are quicker to make.
         blocks = min(machine.kv_tokens // BLOCK_TOKENS, 2 * machine.limits.sequences * longest)
         tuning = Tuning(layout.tbt_target, True, layout.draft, None, layout.micro_batches)
-        slo = SloPolicy(costs, tuning, machine.context_ranks)
+        slo = SloPolicy(costs, tuning, machine.context_ranks, machine.depth)
         config = replace(question.model.config, rope_scaling={})  # No sequence outgrows its KV.
+        config = replace(config, holds_experts=machine.holds != "attention")
         # `remote` stands for the steps that would run a layer at a time.
         super().__init__(config, backend, [blocks], machine.limits, machine.kv_tokens, slo, False)
-        self.remote = MicroBatchExecutor(slo)
+        self.remote = MicroBatchExecutor(slo) if config.holds_experts else _WithoutExperts(slo)
         self.machine, self._question, self._layout = machine, question, layout
         self.step_seconds, self.stride = 0.0, 1  # Of the steps in flight.
         self.rounds: dict[str, Rounds] = {}  # Of the last commit, by attempt.
         self.drafts_due: list[float] = []
         self._proposers: dict[Sequence, SimulatedProposer] = {}
         self._chance = random.Random(0)
+        self._free_at = [0.0] * 2 * machine.depth  # Each of a pipeline's legs.
+        self._arrivals: dict[Step, tuple[float, list[float]]] = {}  # At its last stage; its legs.
 
     def in_vocabulary(self, tokens: Iterable[int]) -> bool:
         return True
@@ -114,11 +132,33 @@ class SimulatedEngine(Engine):
         if not ((steps := self.remote.in_flight) and self._layout.decode):
             return beside
         load = max((step.load for step in steps), key=lambda load: load.rows)
-        each = remote_ffn_round(self._question, timing, self._layout.decode.timing, load)
+        there = self._layout.decode.timing
+        each = remote_ffn_round(self._question, timing, there, load)
         times = RemoteStepTimes()
         times.add(0, "", each.ffn, each.crossing)
         self.remote.costs.learn(len(steps), load, each.attention, times)
-        return each.seconds(len(steps), sharers, beside)
+        if self.config.holds_experts:
+            return each.seconds(len(steps), sharers, beside)
+        # A chunk is far longer than the micro-batches beside it.
+        loads = (step.load for step in steps)
+        rounds = [remote_ffn_round(self._question, timing, there, load) for load in loads]
+        queues = zip(*((r.attention, r.ffn * sharers, r.wire) for r in rounds), strict=True)
+        return max(each.seconds(1, sharers), *map(sum, queues))
+
+    def last_stage(self, step: Step, now: float) -> tuple[float, float]:
+        """Seconds until a pipeline has finished this step, and those that its stages computed for.
+
+        Steps that were submitted just now enter the first stage.
+        """
+        for new in (
+            s for each in self.executors for s in each.in_flight if s not in self._arrivals
+        ):
+            legs, at = self.machine.legs(new.load, sum(part.outputs for part in new.slices)), now
+            for number, seconds in enumerate(legs[:-1]):
+                at = self._free_at[number] = max(at, self._free_at[number]) + seconds
+            self._arrivals[new] = at, legs
+        at, legs = self._arrivals.pop(step)
+        return max(0.0, at - now) + legs[-1], sum(legs[1::2])
 
     def drafting_seconds(self, works: list[Work]) -> float:
         """That its own draft model took for these."""

@@ -114,7 +114,7 @@ def test_a_model_that_fits_nowhere_gets_the_reason_and_a_plan_with_more_chips(pl
     words = "llama-3.1-405b", *SHORT, "--device", "big", "--concurrency", 2, "--json"
     answer = plan(*words, status=1)
     assert "fits nowhere" in answer["shortfall"] and answer["traffic"]["concurrency"] == 2
-    assert answer["plans"][0]["prefill"]["chips_per_worker"] == 8
+    assert answer["plans"][0]["prefill"]["chips_per_worker"] == 6  # 418 GB, at 72 on each.
 
 
 def test_a_config_and_a_trace_are_enough(plan, target, tmp_path):

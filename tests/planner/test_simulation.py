@@ -11,7 +11,7 @@ from twinpool.costs.model import Roofline
 from twinpool.costs.remote import Link, tokens_per_round
 from twinpool.engine.scheduler import Limits
 from twinpool.planner.hardware.catalogue import Device
-from twinpool.planner.hardware.machines import Machine, Timing
+from twinpool.planner.hardware.machines import Machine, Stage, Timing
 from twinpool.planner.layout import Layout
 from twinpool.planner.question import Traffic
 from twinpool.planner.simulation.cluster import Simulation
@@ -82,6 +82,35 @@ def test_on_attention_each_layer_crosses_the_link():
     )
     crossing = 32 * (LINK.round_trip + 2 * 4 * 4096 / LINK.bandwidth)
     assert result.tbt == pytest.approx(0.55 * step(1) + crossing)
+
+
+def pipeline(whole):
+    halves = (Stage(whole.device, "int8", 0.5, whole.timing),) * 2
+    return replace(whole, chips=2, stages=halves, limits=replace(whole.limits, prompt_steps=3))
+
+
+def test_two_equal_stages_nearly_halve_a_long_prefill_and_one_chat_is_no_faster():
+    asked = question(at_concurrency(1, 2, 2000, 20))
+    one, two = (
+        predict(asked, Layout("local", each, None, micro_batches=None), 0, 1)
+        for each in (machine(), pipeline(machine()))
+    )
+    assert 1.5 < one.ttft / two.ttft < 2 and two.tbt == pytest.approx(one.tbt)
+
+
+def test_two_equal_stages_both_work_on_many_chats():
+    whole, asked = machine(read=ROW), question(at_concurrency(16, 16, 4, 100))
+    one, two = (
+        predict(asked, Layout("local", each, None, micro_batches=None), 0, 16)
+        for each in (whole, pipeline(whole))
+    )
+    assert 1.7 < two.throughput / one.throughput <= 2
+
+
+def test_without_experts_a_prompt_crosses_the_link_too():
+    result = alone(Layout("attention", machine("attention"), machine("ffn"), decode_workers=1))
+    crossing = 32 * (2 * LINK.round_trip + 200 * 2 * 4 * 4096 / LINK.bandwidth)
+    assert result.ttft == pytest.approx(PREFILL + crossing, rel=0.02)
 
 
 @pytest.mark.parametrize("busy", [0.3, 0.7])

@@ -1,0 +1,141 @@
+"""Workers whose stages each hold some of the layers, on like or unlike devices."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ...bridge.messages import PoolName
+from ...costs.model import StepLoad
+from ...engine.backends.base import steps_in_flight
+from ..question import Question
+from .catalogue import Device
+from .machines import (
+    FEW_CHIPS,
+    MEMORY_SHARE,
+    Machine,
+    Stage,
+    Timing,
+    chip_link,
+    divides,
+    drafter_precision,
+    few_chips,
+    limits_on,
+    precision_on,
+    timing_of,
+    token_kv_bytes,
+    weight_bytes,
+)
+
+_WANTED_TOKENS = 8192  # Of KV. As in the server, a fast stage takes no layers at their price.
+
+
+def like_pipelines(
+    question: Question, device: Device, pool: PoolName, drafts: bool
+) -> Iterator[Machine]:
+    """For each width of stage: the shortest that fits, and the longest."""
+    chips = few_chips(question, device)
+    for width in (1 << power for power in range(chips.bit_length())):
+        depths = range(2, chips // width + 1) if divides(question.model, device, width) else ()
+        made = (pipeline_of(question, [device] * depth, width, pool, drafts) for depth in depths)
+        fitting = list(filter(None, made))
+        yield from fitting[:1] + fitting[1:][-1:]
+
+
+def unlike_pipelines(question: Question, drafts: bool) -> Iterator[Machine]:
+    """Of all the chips of the two quickest kinds of device, then of the three quickest, and on."""
+    usable = [d for d in question.offer if few_chips(question, d) and precision_on(d, question)]
+    usable.sort(key=lambda device: -device.bandwidth)
+    for kinds in range(2, len(usable) + 1):
+        chips = [device for device in usable[:kinds] for _ in range(question.offer[device])]
+        chips.sort(key=lambda device: device.memory)  # The last stage also has the drafter.
+        if len(chips) <= FEW_CHIPS and (made := pipeline_of(question, chips, 1, "prefill", drafts)):
+            yield made
+
+
+def pipeline_of(
+    question: Question, devices: list[Device], width: int, pool: PoolName, drafts: bool
+) -> Machine | None:
+    """With a stage on `width` chips of each device. None if that cannot hold one request."""
+    model, config, longest = question.model, question.model.config, question.traffic.longest
+    precisions = [own for device in devices if (own := precision_on(device, question))]
+    can_divide = config.is_native and len(devices) < len(config.stage_edges)
+    if not can_divide or len(precisions) < len(devices):
+        return None
+    held, last = list(zip(devices, precisions, strict=True)), devices[-1]
+    timings = [timing_of(model, device, width, own, question) for device, own in held]
+
+    # Bytes on one chip of each stage: what is spare, a layer's weights, and its KV for a token.
+    spare = [MEMORY_SHARE * device.memory for device in devices]
+    table = config.vocab_size * config.hidden_size
+    layer = (model.parameters - table * (2 - config.tied_head)) / config.layers
+    sizes = [weight_bytes(model, device, own) / width for device, own in held]
+    kv = [token_kv_bytes(model, longest, d, width, own) / width / config.layers for d, own in held]
+    for end in 0, -1:
+        spare[end] -= table * sizes[end]
+    drafting, drafter_kv = None, [0.0] * len(devices)
+    if drafter := question.drafter if drafts else None:
+        own = drafter_precision(*held[-1])
+        drafting = timing_of(drafter, last, 1, own, question)
+        spare[-1] -= weight_bytes(drafter, last, own) * drafter.parameters
+        drafter_kv[-1] = token_kv_bytes(drafter, longest, last, 1, own)
+
+    def tokens(stage: int, layers: int) -> int:
+        left = spare[stage] - layers * layer * sizes[stage]
+        return int(left / (layers * kv[stage] + drafter_kv[stage]))
+
+    seconds = [timing.seconds(StepLoad(1)) for timing in timings]
+    for wanted in max(_WANTED_TOKENS, longest + 256), longest + 256:
+        most = [
+            int((spare[n] - wanted * drafter_kv[n]) / (layer * sizes[n] + wanted * kv[n]))
+            for n in range(len(devices))
+        ]
+        if counts := _layer_counts(config.layers, seconds, most):
+            break
+    else:
+        return None
+
+    stages: list[Stage] = []
+    for (device, own), count, timing in zip(held, counts, timings, strict=True):
+        link = _link(question, stages[-1].device, device) if stages else ()
+        stages.append(Stage(device, own, count / config.layers, timing, *link))
+    limits, chunk = limits_on(pool, on_gpu=all(device.back_end != "cpu" for device in devices))
+    return Machine(
+        *(last, width * len(stages), precisions[-1], "target", _through(stages), drafting),
+        min(tokens(stage, count) for stage, count in enumerate(counts)),
+        replace(limits, prompt_steps=steps_in_flight(len(stages))),
+        chunk,
+        stages=tuple(stages),
+    )
+
+
+def _layer_counts(layers: int, seconds: list[float], most: list[int]) -> list[int] | None:
+    """Each layer goes to the stage that has room for it, and would then be the quickest."""
+    if min(most) < 1 or sum(most) < layers:
+        return None
+    places = sorted(
+        (count * seconds[stage], stage)
+        for stage in range(len(most))
+        for count in range(2, 1 + min(layers, most[stage]))
+    )
+    taken = [stage for _, stage in places[: layers - len(most)]]
+    return [1 + taken.count(stage) for stage in range(len(most))]
+
+
+def _link(question: Question, first: Device, second: Device) -> tuple[float, float]:
+    """Seconds for a step, and for a float32 row. Only like cards are taken to share a machine."""
+    hop, bandwidth = chip_link(first, question)
+    if first is not second or first.back_end != "cuda":
+        hop = question.link.round_trip / 2
+        ports = [d.link_bandwidth for d in (first, second) if d.link_bandwidth]
+        bandwidth = min([question.link.bandwidth, *ports])
+    return hop, 4 * question.model.config.hidden_size / bandwidth
+
+
+def _through(stages: list[Stage]) -> Timing:
+    """Of one step through them all."""
+    read = sum(s.share * s.timing.roofline.read for s in stages)
+    row = sum(s.share * s.timing.roofline.row for s in stages)
+    return Timing(
+        replace(stages[-1].timing.roofline, read=read, row=row),
+        sum(s.share * s.timing.fixed + s.hop for s in stages),
+        sum(s.share * s.timing.wire + s.wire for s in stages),
+    )

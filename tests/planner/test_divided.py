@@ -1,0 +1,41 @@
+"""Plans for a model that fits in no one device, on the built-in catalogue."""
+
+import json
+import shlex
+
+import typer
+from typer.testing import CliRunner
+
+from twinpool.cli.main import app
+
+ONE_USER = "--concurrency 1 --output-tokens 16 --draft-model none --ttft-limit 200s --tbt-limit 5s"
+
+
+def plans(line):
+    ran = CliRunner().invoke(app, ["plan", *line.split(), *ONE_USER.split(), "--json"])
+    assert ran.exit_code == 0, ran.output or ran.exception
+    found, commands = json.loads(ran.stdout)["plans"], typer.main.get_command(app).commands
+    for command in (c for plan in found for c in plan["commands"] if c.startswith("twinpool")):
+        _, name, *options = shlex.split(command, comments=True)
+        commands[name].make_context(name, options)
+    return {plan["path"]: plan for plan in found}
+
+
+def test_unlike_cards_each_get_no_more_layers_than_they_hold():
+    plan = plans("qwen3-32b --device 5090 --device 3060")["local"]
+    small, large = (stage["layers"] for stage in plan["prefill"]["stages"])
+    assert small + large == 64 and 0.5 * small < 12 and 0.5 * large < 32  # GB, at 0.5 a layer.
+    assert plan["tbt"]["p50"] > 0.5e9 * (small / 0.36e12 + large / 1.792e12)
+    assert all("--pipeline-parallel 2 --group" in line for line in plan["commands"][2:])
+
+
+def test_three_cpus_hold_in_int8_what_two_cannot():
+    pool = plans("llama-3.1-70b --device 5800X:3 --prompt-tokens 32")["local"]
+    assert (pool["prefill"]["parallel"], pool["prefill"]["precision"]) == ("pipeline", "int8")
+    assert len(pool["prefill"]["stages"]) == 3
+
+
+def test_a_small_card_attends_while_several_cpus_hold_the_experts():
+    plan = plans("mixtral-8x7b --device 3060 --device 5800X:2")["attention"]
+    assert "3060" in plan["prefill"]["device"] and not plan["prefill"]["holds_experts"]
+    assert (plan["decode"]["workers"], plan["decode"]["chips_per_worker"]) == (2, 1)  # For 46 GB.
