@@ -7,7 +7,7 @@ SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/cpu/
 .PHONY: check-gpu test-gpu bench-gpu test-compose test-floors wheels
 .PHONY: serve demo test test-sanitized simulate soak bench-elastic bench-attention bench-planning bench-ranks
 .PHONY: bench-steps bench-ratios bench-fidelity bench-router bench-isolation bench-overload
-.PHONY: bench-peers fuzz-schemas prerequisites
+.PHONY: bench-peers bench-pipelines fuzz-schemas prerequisites
 
 serve: .venv/installed
 	$(BIN)/twinpool serve $(ARGS)
@@ -87,6 +87,9 @@ bench-planning: .venv/installed
 
 bench-ranks: .venv/installed
 	$(BIN)/python scripts/benchmarks/ranks.py $(ARGS)
+
+bench-pipelines: .venv/installed
+	$(BIN)/python scripts/benchmarks/pipelines.py $(ARGS)
 
 bench-steps: .venv/installed
 	$(BIN)/python scripts/benchmarks/steps.py $(MODEL) $(ARGS)

@@ -8,11 +8,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace as replace_field
 from datetime import timedelta
 from functools import partial
+from itertools import accumulate, pairwise
 from threading import Thread
 from typing import TYPE_CHECKING, Literal, NoReturn, TextIO
 from urllib.parse import urlsplit
@@ -22,7 +23,9 @@ from msgspec.structs import replace
 
 from ..bridge.messages import LOOPBACK
 from ..bridge.secret import VARIABLE
+from ..checkpoint.config import CheckpointError
 from ..engine.loader import Processor
+from ..worker.budget import BudgetError
 from ..worker.machine.health import HealthFile
 from ..worker.machine.host import Share
 from ..worker.meeting import Meeting
@@ -37,7 +40,7 @@ log = logging.getLogger(__name__)
 
 _RENDEZVOUS = timedelta(minutes=10)  # The timeout for every rank to start.
 _AFTER_MEETING = timedelta(minutes=2)  # They have all started by then.
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 Die = Callable[[str], NoReturn]
 
@@ -85,7 +88,7 @@ def form(
     meeting: Meeting | None = None,
 ) -> "tuple[Group, Share]":
     """Starts this command's ranks. Returns only on the leader, with its part of `share`."""
-    shares = [_rank_share(share, index, len(devices)) for index in range(len(devices))]
+    shares = _rank_shares(share, devices)
     die, listener = partial(_exit, stream=errors), None
     if is_under_torchrun():
         rank, local = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK"))
@@ -96,12 +99,13 @@ def form(
         if meeting:
             first, host, port = msgspec.structs.astuple(meeting.formed)
             store, folder, interface = f"tcp://{host}:{port}", None, meeting.interface
-            listener = meeting.listener.detach() if first == 0 else meeting.listener.close()
+            with meeting.listener:
+                listener = None if first else meeting.listener.detach()
             if host != LOOPBACK:
                 _warn_of_open_traffic()
         else:
             folder = tempfile.mkdtemp(prefix="twinpool-ranks-", dir=share.folder)
-            first, store, interface = 0, f"file://{folder}/store", _LOOPBACK
+            first, store, interface = 0, f"file://{folder}/store", _LOOPBACK_INTERFACE
         os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
         own, *others = (
             _RankSpec(group, first + index, device, shares[index], store, folder)
@@ -109,8 +113,27 @@ def form(
         )
         die = _start_children(others, folder, errors)
     if own.rank:
-        _follow(own, die, health)
+        log.info(
+            "This is rank %d of %d. Rank 0 has the caches and the bridge.", own.rank, group.size
+        )
+        _follow(
+            own, die, health, lambda reason: die(f"on rank 0, {reason}") if reason else os._exit(0)
+        )
     return _init_group(own, die, listener), own.share
+
+
+@contextmanager
+def dismissing(group: "Group | None") -> Iterator[None]:
+    """The ranks of other commands end with the leader, and say why as it does."""
+    try:
+        yield
+    except (SystemExit, StartError, BudgetError, CheckpointError) as end:
+        if group and not (isinstance(end, SystemExit) and end.code):
+            from ..engine.executors.ranks.follower import dismiss
+
+            with suppress(RuntimeError):  # One is gone already.
+                dismiss(group, "" if isinstance(end, SystemExit) else str(end))
+        raise
 
 
 def _warn_of_open_traffic() -> None:
@@ -148,16 +171,22 @@ def _start_children(specs: list[_RankSpec], folder: str | None, errors: TextIO) 
     return die
 
 
-def _rank_share(share: Share, index: int, count: int) -> Share:
-    cores = len(share.own)
-    own = share.own[cores * index // count : cores * (index + 1) // count]
-    return replace(share, own=own or [share.own[index % cores]], borrowed=[])
+def _rank_shares(share: Share, devices: list[str]) -> list[Share]:
+    """Equal parts of the cores, except that a GPU's rank leaves all but one to a CPU's."""
+    cores, on_cpu = len(share.own), devices.count("cpu")
+    spare = max(1, cores - len(devices) + on_cpu) / max(1, on_cpu)
+    parts = [spare if device == "cpu" else 1 for device in devices]
+    edges = [int(cores * edge / sum(parts) + 1e-9) for edge in accumulate(parts, initial=0)]
+    return [
+        replace(share, own=share.own[first:end] or [share.own[index % cores]], borrowed=[])
+        for index, (first, end) in enumerate(pairwise(edges))
+    ]
 
 
 def _init_group(spec: _RankSpec, die: Die, listener: int | None = None) -> "Group":
     """With a `listener`, this rank runs the store on it. torch's own would be on every address."""
     spec.share.move_in()
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # It warns of each host with no name.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")  # It logs a C++ stack for each error.
     import torch
     import torch.distributed as dist
     from torch.distributed import TCPStore  # pyright: ignore[reportPrivateImportUsage]
@@ -176,22 +205,22 @@ def _init_group(spec: _RankSpec, die: Die, listener: int | None = None) -> "Grou
             dist.init_process_group("gloo", spec.store, _RENDEZVOUS, size, spec.rank)
         return Group(spec.device, spec.group.stages, die)
     except RuntimeError as error:
-        die(f"the ranks did not meet ({' '.join(str(error).split())[:200]})")
+        cause = " ".join(str(error).split())[:200]
+        die(f"the ranks did not meet ({cause}); check that each can reach every port of the others")
 
 
-def _follow(spec: _RankSpec, die: Die, health: HealthFile) -> NoReturn:
+def _follow(spec: _RankSpec, die: Die, health: HealthFile, stop: Callable[[str], None]) -> NoReturn:
     group = _init_group(spec, die)
-    from ..engine.executors.ranks.backend import follow
+    from ..engine.executors.ranks.follower import follow
 
     processor = Processor.with_threads(spec.share.seats, None, spec.device)
     processor = replace_field(processor, group=group, parallel=spec.group.parallel)
-    arguments = group, processor.team, partial(answer, spec.group.settings, processor)
-    log.info("This is rank %d of %d.", spec.rank, group.size)
+    arguments = group, processor.team, partial(answer, spec.group.settings, processor), stop
     # Python runs signal handlers only on this thread, so `follow`, which blocks, gets another.
     signal.signal(signal.SIGTERM, lambda *_: setattr(group, "wants_to_stop", True))
     Thread(target=follow, args=arguments, daemon=True).start()
     while True:
-        health.say(not group.is_loading, time.monotonic())
+        health.say(group.is_serving, time.monotonic())
         time.sleep(0.1)
 
 
@@ -219,8 +248,7 @@ def _run_child(spec: _RankSpec) -> NoReturn:
     watcher = Thread(target=exit_with_parent, args=[spec.folder], daemon=True)
     watcher.start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # We end with our parent.
-    log.setLevel(logging.WARNING)
-    _follow(spec, die, HealthFile(None))
+    _follow(spec, die, HealthFile(None), stop=lambda _: None)
 
 
 if __name__ == "__main__":

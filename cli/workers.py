@@ -31,7 +31,7 @@ from ..worker.shell import WorkerSettings, run_worker
 from ..worker.survey import RankSettings
 from .failure import StartError, one_line_failures
 from .option_groups import BridgeOptions, CacheOptions, WorkerOptions
-from .ranks import GroupSpec, exit_with_parent, form, is_under_torchrun, ranks_here
+from .ranks import GroupSpec, dismissing, exit_with_parent, form, is_under_torchrun, ranks_here
 
 if TYPE_CHECKING:
     from ..engine.executors.ranks.group import Group
@@ -83,11 +83,13 @@ def run_one(
             check_limit(pool, share.memory_limit, len(settings.devices))
             if own.ranks > 1:
                 group, share = _form(name, own, settings, share, errors)
-            try:
-                run_worker(pool, settings, share, group)
-            except TurnedAway as reason:
-                cure = _CHANGED_UNDER_SERVE if share_json else _CHANGED_OR_ANOTHER_COPY
-                raise StartError(f"the router turned this worker away: {reason}; {cure}") from None
+            with dismissing(group):
+                try:
+                    run_worker(pool, settings, share, group)
+                except TurnedAway as reason:
+                    cure = _CHANGED_UNDER_SERVE if share_json else _CHANGED_OR_ANOTHER_COPY
+                    text = f"the router turned this worker away: {reason}; {cure}"
+                    raise StartError(text) from None
     except KeyboardInterrupt:
         os._exit(128 + signal.SIGINT)
     except SystemExit as stop:
@@ -98,7 +100,9 @@ def _form(
     pool: PoolName, own: WorkerOptions, settings: WorkerSettings, share: Share, errors: TextIO
 ) -> "tuple[Group, Share]":
     here, meeting = len(settings.devices), None
-    rank = RankSettings(Budget.of(share, own.memory, here), settings.loading.precision)
+    rank = RankSettings(
+        Budget.of(share, own.memory, settings.host_ranks), settings.loading.precision
+    )
     if own.group:
         check_address(own.router, settings.keys)
         options = {f"--{name.replace('_', '-')}": str(getattr(own, name)) for name in _ALIKE}
@@ -140,7 +144,7 @@ def _devices(
 
 def _own_share(name: PoolName, own: WorkerOptions, settings: WorkerSettings) -> Share:
     """The share of the machine for a worker that `serve` did not start."""
-    cores, limit, ranks = len(usable_cores()), memory_limit(), len(settings.devices)
+    cores, limit, ranks = len(usable_cores()), memory_limit(), settings.host_ranks
     if (threads := own.threads or cores) > (quota := cpu_quota()):
         log.warning(
             "The CPU limit is %g cores and --threads is %d, so steps will stall; %s.",

@@ -183,6 +183,14 @@ class Engine:
             for work in step.work:
                 self._end_step(work)
 
+    def drop_if_ended(self, executor: Executor, step: Step) -> bool:
+        """Forget a step that has no task, if all its sequences have been removed."""
+        if has_ended := all(work.sequence in self._deferred_free for work in step.work):
+            executor.in_flight.remove(step)
+            for work in step.work:
+                self._end_step(work)
+        return has_ended
+
     def _plan(self, executor: Executor, chunk: int | None, now: float) -> Plan:
         """The executor's next step: a micro-batch with its drafts, and perhaps a prompt chunk."""
         decoding = self.scheduler.decoding()

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shlex
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -20,7 +19,6 @@ from ..bridge.messages import (
     Welcome,
     WorkerInfo,
 )
-from ..bridge.secret import VARIABLE
 from ..checkpoint.config import ModelConfig
 from ..checkpoint.files import Checkpoint, find
 from ..checkpoint.progress import progress
@@ -40,6 +38,7 @@ from ..engine.loop import Engine, capacity_for
 from ..engine.quantization.recipe import DRAFTER_PRECISION, Recipe
 from ..engine.slo import SloPolicy
 from ..grammar.sandbox import Sandbox
+from .advice import pipeline_advice
 from .budget import (
     ROLE_NAMES,
     Budget,
@@ -52,7 +51,7 @@ from .budget import (
 )
 from .models import FfnModel, Models
 from .pool import ModelRole, Pool
-from .stages import Division, divide, machines_needed
+from .stages import Division, divide
 from .survey import Rank, RankSettings, Survey, survey
 from .tiers import TierSettings, add_tiers
 
@@ -178,11 +177,8 @@ class _Loader:
             if self.processor.parallel == "tensor":
                 divide(self.pool, loader.stored, max_context, self.ranks)
                 ways = "; or use --path attention, where decode workers hold most of the weights"
-        is_alone = len(self.ranks) == 1
-        if is_alone and (
-            count := machines_needed(self.pool, self.stored, max_context, *self.ranks)
-        ):
-            ways += _pipeline_commands(self.deployment, count)
+        if len(self.ranks) == 1:
+            ways += pipeline_advice(self.pool, self.stored, self.deployment, self.ranks[0])
         raise BudgetError(f"{error}{ways}") from None
 
     def engines(self, division: Division) -> Loaded:
@@ -200,6 +196,7 @@ class _Loader:
             ngram=self.deployment.drafter == "ngram",
             grammars=target and _grammars(self.checkpoints["target"]),
             ffn_model=ffn_model,
+            interleaves=self.storages["target"].sums_layerwise_alike(self.stored["target"][0]),
         )
         info = msgspec.structs.replace(
             self._info(holding, ffn_model), stages=self._stages(division)
@@ -315,18 +312,6 @@ def guessed_roofline(config: ModelConfig, storage: Storage) -> Roofline:
     elif storage.is_quantized:
         weight_bytes = Recipe(config, storage.precision).bits_per_weight / 8
     return Roofline.guessed(config, weight_bytes, kv_bytes, integer_products=storage.is_packed)
-
-
-def _pipeline_commands(deployment: Deployment, machines: int) -> str:
-    router = f"twinpool router {shlex.quote(deployment.target.name)} --bridge tcp://0.0.0.0:8100"
-    rank = (
-        f"twinpool prefill --router tcp://ROUTER:8100 --pipeline-parallel {machines} "
-        "--group big --group-address OWN_ADDRESS"
-    )
-    return (
-        f"; or divide it among {machines} such machines: with one {VARIABLE} on all, run "
-        f"`{router}` on one, and `{rank}` on each"
-    )
 
 
 def _storages(

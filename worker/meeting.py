@@ -9,7 +9,15 @@ from dataclasses import dataclass
 import psutil
 
 from ..bridge.links import LinkError
-from ..bridge.messages import HEARTBEAT_SECONDS, LOOPBACK, GroupFormed, GroupIncomplete, JoinGroup
+from ..bridge.messages import (
+    HEARTBEAT_SECONDS,
+    LOOPBACK,
+    GroupFormed,
+    GroupIncomplete,
+    Hello,
+    JoinGroup,
+    Welcome,
+)
 from .dialer import RouterDialer, TurnedAway
 from .machine.addresses import Addresses
 
@@ -38,6 +46,7 @@ def meet(own: GroupSettings, dialer: RouterDialer, addresses: Addresses) -> Meet
     host, interface = _own_address(own.address or LOOPBACK)
     listener = socket.socket()
     listener.bind((host, 0))
+    dialer.ask(Hello(), Welcome)  # Until the router has started, its name may not resolve.
     machine = f"{socket.gethostname()} {addresses.host_facing_router()}"
     shape = own.size, own.ranks, own.options
     port, member, missing = listener.getsockname()[1], secrets.token_hex(8), 0
@@ -46,7 +55,8 @@ def meet(own: GroupSettings, dialer: RouterDialer, addresses: Addresses) -> Meet
         while isinstance(
             reply := dialer.ask(request, GroupFormed, GroupIncomplete), GroupIncomplete
         ):
-            if missing != (missing := reply.missing):
+            if reply.missing != missing:
+                missing = reply.missing
                 log.info("Waiting for %d more of the %d ranks of %s.", missing, own.size, own.name)
             dialer.health.say(False, time.monotonic())
             time.sleep(HEARTBEAT_SECONDS)

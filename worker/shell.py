@@ -72,6 +72,11 @@ class WorkerSettings:
     drain_seconds: float
     health: HealthFile
 
+    @property
+    def host_ranks(self) -> int:
+        """That divide this machine's memory. Beside ranks on the CPU, a GPU's take little."""
+        return self.devices.count("cpu") or len(self.devices)
+
 
 def run_worker(
     pool: Pool, settings: WorkerSettings, share: Share, group: "Group | None"
@@ -82,7 +87,7 @@ def run_worker(
     busy = share.own_flags(flags)
     processor = Processor.with_threads(share.seats, flags, settings.devices[0])
     processor = dataclasses.replace(processor, group=group, parallel=settings.parallel)
-    budget = Budget.of(share, settings.memory, len(settings.devices))
+    budget = Budget.of(share, settings.memory, settings.host_ranks)
     compute = Compute()
     dialer = RouterDialer(pool.name, settings.addresses.router, settings.keys, settings.health)
 

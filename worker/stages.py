@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
@@ -47,10 +48,8 @@ def divide(pool: Pool, models: Stored, max_context: int | None, ranks: list[Rank
     def holding_of(number: int, *most_blocks: int) -> Holding:
         own = replace(pool, holdings=(("target",),)) if number else pool
         stored: Stored = {**models, "target": (shares[number].of(config), shares[number].storage)}
-        try:
+        with _naming(ranks[number], is_known=not number):
             return fit(own, stored, max_context, ranks[number].budget, *most_blocks)
-        except BudgetError as error:
-            raise BudgetError(f"on {ranks[number].host}, " * bool(number) + str(error)) from None
 
     holding = holding_of(0)
     if len(ranks) == 1 or "target" not in holding.roles:
@@ -145,17 +144,14 @@ class _Pipeline:
         self, stage: int, layers: range, roles: tuple[ModelRole, ...]
     ) -> list[tuple[list[Footprint], int]]:
         """For each of a stage's ranks: what its models take, and the memory that it has."""
-        config, leader = replace(self._config, stage=layers), self._stages[-1][0]
-        return [
-            sizes(
-                self._pool,
-                {**self._models, "target": (config, rank.storage)},
-                roles if rank is leader and stage == len(self._stages) - 1 else ("target",),
-                self._longest,
-                rank.budget,
-            )
-            for rank in self._stages[stage]
-        ]
+        config, found = replace(self._config, stage=layers), []
+        for place, rank in enumerate(self._stages[stage]):
+            leads = place == 0 and stage == len(self._stages) - 1
+            models: Stored = {**self._models, "target": (config, rank.storage)}
+            with _naming(rank, is_known=leads):
+                own = roles if leads else ("target",)
+                found.append(sizes(self._pool, models, own, self._longest, rank.budget))
+        return found
 
     def _shortfall(self) -> str:
         every = range(self._config.layers)
@@ -168,6 +164,15 @@ class _Pipeline:
             f"{self.shortest} tokens need more than {size_text(needed)}, in whole layers; "
             "add ranks or memory, or lower --precision or --max-context"
         )
+
+
+@contextmanager
+def _naming(rank: Rank, is_known: bool) -> Iterator[None]:
+    """An error is the leader's own, unless it says otherwise."""
+    try:
+        yield
+    except BudgetError as error:
+        raise error if is_known else BudgetError(f"on {rank.host}, {error}") from None
 
 
 def _most_layers(stage: int, division: list[range], is_over: Callable[[int, range], bool]) -> int:

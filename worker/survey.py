@@ -47,13 +47,13 @@ def survey(
     """The leader is first. A worker with no group is one rank."""
     if not processor.group:
         return [_describe(question, target, own, processor)]
-    from ..engine.executors.ranks.backend import ask
+    from ..engine.executors.ranks.follower import ask
 
     answers = ask(processor.group, msgpack.encode(question), partial(answer, own, processor))
     ranks: list[Rank] = []
     for number, each in enumerate(msgpack.decode(each, type=Rank | str) for each in answers):
         if isinstance(each, str):
-            raise BudgetError(f"on rank {number}, " * bool(number) + each)
+            raise BudgetError(f"on rank {number}, {each}" if number else each)
         if fields := [
             key for key, digest in target.identity.items() if each.identity[key] != digest
         ]:

@@ -285,7 +285,8 @@ class Worker:
 
     def _must_interleave(self, now: float) -> bool:
         """Whether other steps, ours or a peer's, would wait at each layer for a whole one."""
-        return bool(self.tasks) or self._steps_in_flight() > 1 or self.role.is_awaited(now)
+        is_awaited = bool(self.tasks) or self._steps_in_flight() > 1 or self.role.is_awaited(now)
+        return is_awaited and self.models.interleaves
 
     def _queued_task(self) -> Task | None:
         if not self.tasks:

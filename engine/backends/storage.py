@@ -39,14 +39,12 @@ class Storage:
         return self.tensor_ranks * self.context_ranks * self.stages
 
     def runs_layerwise(self, config: ModelConfig) -> bool:
-        """Whether a step may stop at each layer, as on the `attention` path.
+        """Whether a step may stop at each layer, as on the `attention` path."""
+        return config.is_native and self.stages == 1
 
-        Tensor-parallel CPUs would then sum an MoE's experts in another order than in a whole step.
-        """
-        sums_otherwise = self.is_packed and self.tensor_ranks > 1 and config.experts > 1
-        return (
-            config.is_native and self.stages == 1 and not (sums_otherwise and config.holds_experts)
-        )
+    def sums_layerwise_alike(self, config: ModelConfig) -> bool:
+        """Tensor-parallel CPUs sum an MoE's experts before the ranks only in a whole step."""
+        return not (self.is_packed and self.tensor_ranks > 1 and config.experts > 1)
 
     @property
     def is_packed(self) -> bool:
@@ -104,9 +102,9 @@ def kv_formats(config: ModelConfig, dtype: str) -> list[KvFormat]:
 
 
 def group_kv_formats(config: ModelConfig, ranks: Sequence[Storage]) -> list[KvFormat]:
-    """In which a worker gives its KV out. Unlike ranks convert theirs to a common one."""
+    """In which a worker gives its KV out. For unlike ranks, that is one which loses no bit."""
     dtype, *others = {storage.kv_precision or storage.dtype for storage in ranks}
-    return kv_formats(config, "bfloat16" if others else dtype)
+    return kv_formats(config, "float32" if others else dtype)
 
 
 class PoolSize(NamedTuple):
@@ -161,6 +159,8 @@ def _workspace_floats(config: ModelConfig, storage: Storage, capacity: Capacity)
     widths = {*map(config.expert_size, range(config.layers))}
     ffn = sum(widths) * config.top_k + sum({*config.shared_sizes})
     row = 3 * config.hidden_size + 4 * attention + 7 * ffn // 2
+    if not config.holds_experts:  # In place of theirs: two steps' rows, on their way out and back.
+        row += config.top_k * (4 * config.hidden_size - 7 * sum(widths) // 2)
     copies = 1 if storage.is_packed and config.is_native else 6 if storage.kernels == "cuda" else 4
     logits = config.vocab_size * copies
     row *= 2 if storage.is_packed and not config.is_native else 1  # Ours, and torch's.

@@ -76,6 +76,7 @@ class RemoteFfnExecutor(MicroBatchExecutor, FfnPlacement):
         assert engine.layerwise, "only our own models can run a layer at a time"
         self.sequences = WeakSet[Sequence]()  # Those that the router has placed on this path.
         self._backend, self._config, self._tasks = engine.layerwise, engine.config, tasks
+        self._engine = engine
         self._transport, self._ffn_workers, self._counts = transport, ffn_workers, counts
         self._times: dict[Step, RemoteStepTimes] = {}
         self._serials = count()
@@ -150,7 +151,12 @@ class RemoteFfnExecutor(MicroBatchExecutor, FfnPlacement):
     def retry(self, now: float) -> None:
         """Offer what waits for a holder again. Its experts may now be with several workers."""
         unheld, self._unheld = self._unheld, []
-        for step, batch in unheld:
+        ended = {step for step in dict(unheld) if self._engine.drop_if_ended(self, step.step)}
+        for step in ended:
+            del self._times[step.step]
+        for serial in [serial for serial, each in self._tickets.items() if each.step in ended]:
+            self._close(serial)
+        for step, batch in (each for each in unheld if each[0] not in ended):
             for part in batch.by_expert():
                 shard = self._config.shard(part.layer, part.groups[0][0])
                 self.run(step, self.holder_of(shard, len(part.rows)), part, now)
@@ -179,5 +185,8 @@ class RemoteFfnExecutor(MicroBatchExecutor, FfnPlacement):
         step.run_here(batch)
 
     def _done(self, step: Step, count: int, outputs: Outputs, seconds: float, now: float) -> None:
-        self.costs.learn(count, step.load, seconds, self._times.pop(step))
+        self.costs.learn(count, step.load, seconds, times := self._times.pop(step))
+        if self.takes_prompts:  # Chunks and drafts are then sized for both pools and the link.
+            whole = seconds + times.ffn + sum(times.crossings.values())
+            self._slo.costs.learn(step.cores, step.load, whole)
         self.finish(step, outputs)

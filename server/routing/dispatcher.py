@@ -34,6 +34,7 @@ from .membership import Membership
 from .placement import NEEDS, Path, Placement, awaiting_ffn_workers, last_resort, place
 from .registry import WorkerRegistry, WorkerState
 from .sample import AttemptState, Sample, SampleSpec
+from .shards import held_share
 
 MAX_OPEN_SAMPLES = 4096
 MAX_OPEN_TOKENS = 10_000_000  # In their prompts, which are held here and in a worker's queue.
@@ -187,8 +188,13 @@ class Dispatcher:
         for worker_id, reason in self.registry.overdue(now).items():
             self.membership.lose(worker_id, reason, now)
         for worker in self.registry.workers.values():
+            if not worker.draining:
+                continue
+            if worker.is_needed and not self._needs_experts_of(worker):
+                worker.is_needed = False
+                self.membership.announce_peers(now)
             # Only we can tell: a sample that the worker has just preempted is on its way back.
-            if worker.draining and not (self._unplaced or self._depending_on(worker.id)):
+            if not (worker.is_needed or self._unplaced or self._depending_on(worker.id)):
                 self._transport.send(worker.id, Draining(), now)
         self._should_place = bool(self._unplaced)  # A link may have healed.
         for sample in [s for s in self._open if now - s.moved_at > STALL_SECONDS]:
@@ -232,10 +238,17 @@ class Dispatcher:
     def _drain(self, worker: WorkerState, now: float) -> None:
         """What has nowhere else to go stays, for as long as the worker does."""
         worker.draining, self._lost_at = True, now
+        worker.is_needed = self._needs_experts_of(worker)
         for sample in self._depending_on(worker.id):
             if place(self.registry, None, Job(sample.length, sample.spec.limit, 1)):
                 self._retry(sample, now, "a drain")
         self.membership.announce_peers(now)
+
+    def _needs_experts_of(self, worker: WorkerState) -> bool:
+        staying = [other for other in self.registry.pool("decode") if not other.draining]
+        prefills = (s.current.placement.prefill_worker for s in self._open if s.current)
+        is_only_holder = bool(worker.info.ffn_shards) and held_share(staying) < 1
+        return is_only_holder and not all(each.info.holds_experts for each in prefills)
 
     def _depending_on(self, worker_id: str) -> list[Sample]:
         return [s for s in self._open if s.current and s.current.depends_on(worker_id)]

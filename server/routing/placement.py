@@ -16,7 +16,8 @@ PATHS: tuple[Path, ...] = "split", "draft", "attention", "local"
 NEEDS: dict[Path, str] = {
     "split": "a prefill worker that can reach a decode worker that holds the model",
     "draft": "a prefill worker that can reach a decode worker that holds a draft model",
-    "attention": "a prefill worker that can reach a decode worker that holds feed-forward weights",
+    "attention": "a prefill worker that can reach a decode worker that holds feed-forward weights "
+    "(all of them, if it has none itself)",
     "local": "a prefill worker that holds the whole model and is not context-parallel",
 }
 

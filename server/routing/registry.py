@@ -42,6 +42,7 @@ class WorkerState:
     heard_at: float
     moved_at: float
     draining: bool = False
+    is_needed: bool = False  # While it drains: requests use experts that no other worker holds.
     load: WorkerLoad = field(default_factory=WorkerLoad)
     heartbeat: Heartbeat = _UNTOLD  # Its last.
     max_running: int = _UNTOLD_MAX_RUNNING
@@ -58,7 +59,7 @@ class WorkerState:
 
     @property
     def peer(self) -> Peer:
-        ffn_shards = None if self.draining else self.info.ffn_shards
+        ffn_shards = None if self.draining and not self.is_needed else self.info.ffn_shards
         return Peer(self.id, self.info.address, ffn_shards.shards if ffn_shards else (0, 0))
 
     @property

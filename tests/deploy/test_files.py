@@ -19,7 +19,7 @@ from twinpool.cli.main import app
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 UNIT = DEPLOY / "systemd/twinpool.service"
-OVERRIDES = ["gpu", "eight-gpus", "two-hosts", "second-host"]
+OVERRIDES = ["gpu", "eight-gpus", "two-hosts", "second-host", "pipeline"]
 
 
 def published(services):

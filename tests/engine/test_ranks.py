@@ -76,6 +76,7 @@ def test_a_group_gives_one_ranks_logits_and_kv_in_a_share_of_the_memory(folders,
         if kernels == "own":  # A rank rounds other groups of inputs than a lone worker.
             assert result["relative"] < (0.1 if precisions == ["int8"] else 0.4), (folder, result)
             assert not any(result["changes"].values()), (folder, result)
+            assert result["errors"].get("by layer", 0) < 0.1, (folder, result)
             continue
         # A sum in another order can round a cached value the other way.
         assert worst(result) < (0.02 if precisions else 2e-4), (kind, folder, result)
@@ -105,6 +106,7 @@ def test_a_pipeline_gives_one_ranks_very_logits_and_kv_from_a_share_of_the_layer
     for case, result in compared(2, 2, cases + unlike):
         if case in unlike:
             assert result["relative"] < (0.05 if "own" in case[1] else 1e-4), (case, result)
+            assert not result["changes"]["copied"], (case, result)
             assert worst(result) < (0.5 if "own" in case[1] else 2e-4), (case, result)
         else:
             assert worst(result) <= (2e-4 if case[3] == "float32" else 0), (case, result)

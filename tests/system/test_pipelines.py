@@ -106,14 +106,21 @@ def test_commands_find_each_other_by_name_and_a_lost_rank_costs_no_token(options
         assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
         assert "is rank 1 of 3" in two.output() and "encrypted" not in two.output()
 
+        again = []
+
         def freeze_one_and_start_again():
             os.kill(ranks[2].pid, signal.SIGSTOP)
-            start_group()
+            again.extend(start_group())
 
         assert text(server, freeze_one_and_start_again) == lone[1]
         assert server.metric("failovers_total")
         wait_for(lambda: all(is_gone(each.pid) for each in ranks), 10)
         assert "Traceback" not in leader.output() + two.output()
+
+        again[0].terminate()
+        assert [process.wait() for process in again] == [0, 0]
+        for process in [start(*rank, 2, "--memory", "1MiB") for _ in range(2)]:
+            assert process.wait() == 1 and "have 1MiB, 1MiB of memory" in process.output()
 
 
 @pytest.mark.parametrize(

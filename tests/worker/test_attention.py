@@ -8,7 +8,7 @@ import tiny
 from cluster import GREEDY, Cluster, TimedCluster
 from twinpool.bridge import activations
 from twinpool.bridge.channel import Channel
-from twinpool.bridge.messages import FfnReply, FfnRequest, Preempted, Sampling, Tuning
+from twinpool.bridge.messages import Draining, FfnReply, FfnRequest, Preempted, Sampling, Tuning
 from twinpool.checkpoint.files import find
 from twinpool.costs.model import CostModel, Roofline, StepLoad
 from twinpool.costs.remote import RemoteStepTimes
@@ -303,7 +303,29 @@ def test_without_the_experts_requests_wait_for_a_lost_holders_replacement(model,
     assert results(cluster, answers) == expected[:2]
 
 
+def test_a_request_that_leaves_while_it_waits_for_a_holder_frees_its_blocks(model):
+    cluster = short_of_the_experts(model, ffn_workers=[model.config.shards])
+    cluster.kill("decode")
+    answer = cluster.submit(PROMPT, 5, "attention")
+    cluster.run_for(1)
+    assert cluster.blocks_in_use
+    cluster.abort(answer)
+    cluster.run_for(1)
+    assert not cluster.blocks_in_use
+
+
+def test_the_only_holder_drains_by_finishing_the_requests_that_need_it(model, expected):
+    cluster = short_of_the_experts(model, ffn_workers=[model.config.shards])
+    answer = cluster.submit(*REQUESTS[0][:2], "attention")
+    cluster.router.hear("decode", Draining(), cluster.now)
+    cluster.router.tick(cluster.now)
+    assert not cluster.sent["Draining"]
+    assert results(cluster, [answer]) == expected[:1]
+    cluster.router.tick(cluster.now)
+    assert cluster.sent["Draining"]
+
+
 def test_a_model_that_does_not_fit_is_refused_with_the_ways_that_would_serve_it(model):
-    said = r"or use --path attention.*`twinpool prefill --router \S+ --pipeline-parallel 2 --group"
+    said = r"--path attention.*--max-context 256`.*`twinpool prefill .* --pipeline-parallel 2 "
     with pytest.raises(BudgetError, match=said):
         short_of_the_experts(model)

@@ -1,11 +1,8 @@
 """A group as one back end. The leader announces each call, and every rank makes it on its share."""
 
-import gc
 from collections.abc import Callable, Sequence
 from functools import partial
-from queue import SimpleQueue
-from threading import Thread
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,16 +14,9 @@ from ....checkpoint.files import Checkpoint
 from ....kernels.native import cpu
 from ...backends.base import Capacity, FfnInput, FfnOutput, Groups, Logits, Outputs, Rows, Slice
 from ...backends.storage import RankHolding
-from .cache import Copy, Move
 from .group import Group
 from .loading import LoadModel, RankLoader
 from .stage import Arrival, Stage, StageStep, expect
-
-
-class Question(Struct, tag=True):
-    """Before a model is loaded. Every rank answers it."""
-
-    data: bytes
 
 
 class BackendCall(Struct, tag=True):
@@ -52,7 +42,7 @@ class GroupBackend:
             group.caches = self.caches = loader.group_caches(self._own.caches)
             self.samples_on_device: bool = self._own.samples_on_device
         self._stage = Stage(self._own, group)
-        group.own_progress = partial(getattr, self._own, "progress")
+        group.backend = self._own
         with group.together():
             dist.barrier(group.host)
         group.is_loading = False
@@ -124,13 +114,6 @@ def _sent(output: FfnOutput | None) -> list[bytes]:
     return [rows.tobytes() for rows in output or () if rows is not None]
 
 
-def ask(group: Group, question: bytes, answer: Callable[[bytes], bytes]) -> list[bytes]:
-    """Every rank's answer, the leader's first. They all let go of any model before it."""
-    with group.together():
-        group.steps.tell(Question(question))
-    return _answered(group, question, answer)
-
-
 def lead(
     group: Group,
     team: cpu.Team,
@@ -147,45 +130,3 @@ def lead(
     with group.together():
         group.steps.tell(command)
     return GroupBackend(command, checkpoint, group, team)
-
-
-def follow(group: Group, team: cpu.Team, answer: Callable[[bytes], bytes]) -> NoReturn:
-    """The whole life of a rank that does not lead."""
-    # It holds no more than the leader has steps in flight.
-    commands: SimpleQueue[Question | LoadModel | BackendCall | Arrival] = SimpleQueue()
-    backend: Any = None
-
-    def listen() -> None:
-        with group.together():
-            while command := group.steps.listen(Question | LoadModel | BackendCall | StageStep):
-                commands.put(expect(command, group) if isinstance(command, StageStep) else command)
-
-    def move_kv() -> None:
-        with group.together():
-            while command := group.kv.listen(Copy | Move):
-                group.caches[command.cache].obey(command)
-
-    for work in listen, move_kv:
-        Thread(target=work, name=work.__name__, daemon=True).start()
-    while True:
-        with group.together():
-            match command := commands.get():
-                case Arrival():
-                    backend.run_stage(command)
-                case BackendCall():
-                    backend.obey(command)
-                case Question():
-                    backend = None
-                    _answered(group, command.data, answer)
-                case LoadModel():
-                    backend = GroupBackend(command, command.checkpoint(), group, team)
-
-
-def _answered(group: Group, question: bytes, answer: Callable[[bytes], bytes]) -> list[bytes]:
-    with group.kv.lock:
-        group.is_loading, group.caches, group.own_progress = True, [], int
-    gc.collect()  # A back end and its operations refer to each other.
-    torch.cuda.empty_cache()
-    own = answer(question)
-    with group.together():
-        return group.gathered(own)

@@ -86,9 +86,11 @@ class GroupCache:
         """It returns on the leader only once every rank has done its part."""
         if isinstance(command, Copy):
             self._own.copy(command.source, command.destination)
+        elif portable is None:
+            self._follow(command)
         else:
-            for rank in range(self._group.size) if portable is not None else [self._group.rank]:
-                self._move(command, rank, portable)
+            for rank in range(self._group.size):
+                self._lead(command, rank, portable)
         if isinstance(command, Copy) or command.inward:
             dist.barrier(self._group.kv.group)
 
@@ -104,23 +106,41 @@ class GroupCache:
                 self._group.kv.tell(command)
                 self.obey(command, portable)
 
-    def _move(self, move: Move, rank: int, portable: NDArray[Any] | None) -> None:
-        """One rank's part, on that rank or on the leader. Only the leader has `portable`."""
-        shard, dtypes = self._shards[rank], (self.format.dtype, self._own.format.dtype)
-        region, index = shard.part_of(Region.of(move.spans))
-        part = np.empty(self.format.shape(region), self.format.storage)
-        is_replica = self._shards.index(shard) < rank
-        if not part.size or (is_replica and not move.inward):
+    def _lead(self, move: Move, rank: int, portable: NDArray[Any]) -> None:
+        if not (part := self._part(move, rank)):
             return
-        is_own = rank == self._group.rank
-        if move.inward and portable is not None:
-            part[...] = portable[index]
-        elif is_own and not move.inward:
-            part[...] = converted(self._own.read(move.blocks, region), *dtypes[::-1])
+        region, index, data = part
+        if move.inward:
+            data[...] = portable[index]
         if rank:
-            cross = dist.recv if move.inward == is_own else dist.send
-            cross(torch.from_numpy(part.view(np.uint8)), rank * (not is_own), self._group.kv.group)
-        if move.inward and is_own:
-            self._own.write(move.blocks, region, converted(part, *dtypes))
-        elif portable is not None and not move.inward:
-            portable[index] = part
+            cross = dist.send if move.inward else dist.recv
+            cross(torch.from_numpy(data.view(np.uint8)), rank, self._group.kv.group)
+        else:
+            self._apply(move, region, data)
+        if not move.inward:
+            portable[index] = data
+
+    def _follow(self, move: Move) -> None:
+        if not (part := self._part(move, self._group.rank)):
+            return
+        region, _, data = part
+        shared = torch.from_numpy(data.view(np.uint8))
+        if move.inward:
+            dist.recv(shared, 0, self._group.kv.group)
+        self._apply(move, region, data)
+        if not move.inward:
+            dist.send(shared, 0, self._group.kv.group)
+
+    def _part(self, move: Move, rank: int) -> tuple[Region, tuple[slice, ...], NDArray[Any]] | None:
+        """With an array for it. Of ranks that hold the same KV, only the first is read."""
+        region, index = self._shards[rank].part_of(Region.of(move.spans))
+        data = np.empty(self.format.shape(region), self.format.storage)
+        is_first = self._shards.index(self._shards[rank]) == rank
+        return (region, index, data) if data.size and (move.inward or is_first) else None
+
+    def _apply(self, move: Move, region: Region, data: NDArray[Any]) -> None:
+        common, own = self.format.dtype, self._own.format.dtype
+        if move.inward:
+            self._own.write(move.blocks, region, converted(data, common, own))
+        else:
+            data[...] = converted(self._own.read(move.blocks, region), own, common)

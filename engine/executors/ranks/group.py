@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import reduce
-from threading import Lock, Thread
+from threading import Event, Lock, Thread
 from typing import Any, NoReturn
 
 import msgspec
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ...backends.base import Rows
+from ...backends.base import Rows, Running
 
 # A follower waits for its next command however long that takes. The pulse finds a loss.
 _FOREVER = timedelta(days=3650)
@@ -63,15 +63,18 @@ class Group:
         self.is_loading = True  # A rank may then be silent for long.
         self.wants_to_stop = False  # Set on any rank, it reaches the leader as SIGUSR2.
         self.caches: list[Any] = []  # Of the model that is loaded. Only these may use `kv`.
-        self.own_progress: Callable[[], int] = int
-        self.progress = 0  # The sum of all the ranks' own, as of the last pulse.
+        self.is_ending = False  # Then a rank that is lost has only ended sooner.
+        self.backend: Running | None = None  # This rank's.
+        # As of the last pulse: the sum of the ranks' progress, and whether the leader has loaded.
+        self.progress, self.is_serving = 0, False
         self._die = die
         self.steps, self.kv = Broadcast(), Broadcast()  # KV moves while a step runs.
         self.host, self.activations, self._pulse = (_gloo() for _ in range(3))
         self.devices = [each.decode() for each in self.gathered(device.encode())]
         for first in range(0, self.size, self.stage_size):  # Every rank takes part in each call.
             members = list(range(first, first + self.stage_size))
-            is_own, on_gpus = self.rank in members, self.devices[first].startswith("cuda")
+            is_own = self.rank in members
+            on_gpus = all(self.devices[member].startswith("cuda") for member in members)
             if on_gpus and len(members) > 1:
                 card = self.device if is_own else None
                 made = dist.new_group(members, _FOREVER, "nccl", device_id=card)
@@ -122,16 +125,20 @@ class Group:
         try:
             yield
         except Exception as error:
+            if self.is_ending:
+                Event().wait()  # The thread that ends this process says why.
             self._die(f"rank {self.rank} stopped ({' '.join(str(error).split())[:200]})")
 
     def _beat(self) -> None:
         has_asked = False
         with self.together():
             while True:
-                news = torch.tensor([self.wants_to_stop, self.own_progress()])
+                progress = getattr(self.backend, "progress", 0)
+                is_serving = self.rank == 0 and not self.is_loading
+                news = torch.tensor([self.wants_to_stop, progress, is_serving])
                 beat: Any = dist.all_reduce(news, group=self._pulse, async_op=True)
                 beat.wait(_FOREVER if self.is_loading else _SILENCE)
-                stopping, self.progress = news.tolist()
+                stopping, self.progress, self.is_serving = news.tolist()
                 if stopping and not (self.rank or has_asked):
                     has_asked = True
                     os.kill(os.getpid(), signal.SIGUSR2)
