@@ -52,8 +52,8 @@ def download_metadata(
 
 
 def list_files(name: str, revision: str) -> list[str]:
-    if isinstance(listing := _listing(name, revision), CheckpointError):
-        raise listing
+    if isinstance(listing := _listing(name, revision), str):
+        raise CheckpointError(listing)
     return listing
 
 
@@ -111,7 +111,7 @@ def _latest_commit(name: str) -> tuple[str | None, str | None]:
 
 
 @cache
-def _listing(name: str, revision: str) -> list[str] | CheckpointError:
+def _listing(name: str, revision: str) -> list[str] | str:
     """A commit never changes, so its list is stored. A failure stands for the life of the process,
     which then waits for a dead hub once, and never sees two lists of one model's files."""
 
@@ -127,7 +127,7 @@ def _listing(name: str, revision: str) -> list[str] | CheckpointError:
     try:
         return json.loads(memo(f"{key}.files-v1", ask))
     except CheckpointError as error:
-        return error
+        return str(error)  # The error itself would keep its callers' variables alive.
 
 
 @contextmanager

@@ -191,7 +191,7 @@ def _init_group(spec: _RankSpec, die: Die, listener: int | None = None) -> "Grou
     import torch.distributed as dist
     from torch.distributed import TCPStore  # pyright: ignore[reportPrivateImportUsage]
 
-    from ..engine.executors.ranks.group import Group
+    from ..engine.executors.ranks.group import Group, cause_of
 
     if spec.device.startswith("cuda"):
         torch.cuda.set_device(spec.device)
@@ -205,7 +205,7 @@ def _init_group(spec: _RankSpec, die: Die, listener: int | None = None) -> "Grou
             dist.init_process_group("gloo", spec.store, _RENDEZVOUS, size, spec.rank)
         return Group(spec.device, spec.group.stages, die)
     except RuntimeError as error:
-        cause = " ".join(str(error).split())[:200]
+        cause = cause_of(error)
         die(f"the ranks did not meet ({cause}); check that each can reach every port of the others")
 
 

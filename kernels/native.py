@@ -1,5 +1,6 @@
 """The C++ kernels, whose Python face is `_cpu.pyi`, and memory to run them on."""
 
+import ctypes
 import mmap
 from contextlib import suppress
 from math import prod
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from . import _cpu as cpu
 
-__all__ = ["best_isa", "claim_pages", "cpu", "zeros"]
+__all__ = ["best_isa", "claim_pages", "cpu", "release_freed_memory", "zeros"]
 
 _MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25  # The second came with Linux 6.1.
 
@@ -37,6 +38,12 @@ def claim_pages(memory: mmap.mmap, part: range | None = None, *, writable: bool)
     else:
         pages.sum()
         advise(_MADV_COLLAPSE)  # A file that was cached in small pages stays so unless asked again.
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what trials and packing have freed: about 100 MB, which no budget counts."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def zeros(shape: tuple[int, ...], dtype: type[T]) -> NDArray[T]:

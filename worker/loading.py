@@ -185,7 +185,8 @@ class _Loader:
         holding = division.holding
         if holding.shortfall:
             log.info("Holding only %s: %s.", ROLE_NAMES[holding.roles[0]], holding.shortfall)
-        engines = {role: self._engine(role, division) for role in holding.roles}
+        # The drafter goes first: packing it beside the target would pass the budget.
+        engines = {role: self._engine(role, division) for role in holding.roles[::-1]}
         target, ffn_model = engines.get("target"), None
         if self.pool.serves_ffn and target and target.layerwise:
             shards = range(target.config.shards)

@@ -18,6 +18,7 @@ from ..quantization.packed_file import packed_bytes
 from ..quantization.recipe import QUANTIZED, Recipe
 from .base import MOST_SCORES, Capacity, max_ffn_rows, steps_in_flight
 
+_TORCH_BYTES = 96 << 20  # A rank keeps torch loaded. This much is more than a process is allowed.
 _SPARE_TOKENS = 4096
 _USUAL_WINDOWS = 8  # A long chat takes a whole one.
 
@@ -150,6 +151,7 @@ def footprint(config: ModelConfig, storage: Storage, capacity: Capacity) -> Foot
     weights = 0 if storage.is_quantized else config.parameters * storage.float_bytes
     weights = weights or _bytes_of(config, Recipe(config, storage.precision).weights, storage)
     workspace = 4 * _workspace_floats(config, storage, capacity) + _ffn_workspace(config)
+    workspace += _TORCH_BYTES * (storage.is_packed and storage.ranks > 1)
     return Footprint(weights, workspace, tuple(map(pool, storage.kv_formats(config))), useful)
 
 

@@ -32,7 +32,7 @@ from ...checkpoint.files import Checkpoint
 from ...checkpoint.progress import progress
 from ...checkpoint.quantization.method import Method
 from ...checkpoint.store import label, stored
-from ...kernels.native import claim_pages, cpu
+from ...kernels.native import claim_pages, cpu, release_freed_memory
 from ..models.ops import Weight
 from .packing import LINE_BYTES, array_type, pack, whole_lines
 from .recipe import Recipe
@@ -63,7 +63,9 @@ def map_packed(
     with ExitStack() as exits:
         packer = _Packer(checkpoint, recipe, isa, sum(map(len, files)), exits)
         for weights in files:
+            release_freed_memory()
             arrays |= _map_file(packer, weights, holders)
+    release_freed_memory()
     return arrays
 
 

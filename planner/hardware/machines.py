@@ -135,9 +135,7 @@ class Machine:
     @property
     def runs_layerwise(self) -> bool:
         """As `Storage.runs_layerwise` has it."""
-        is_cpu_group = self.device.back_end == "cpu" and self.chips > 1
-        sums_otherwise = is_cpu_group and self.precision in QUANTIZED and self.holds != "attention"
-        return not self.stages and not (sums_otherwise and self.timing.roofline.density < 1)
+        return not self.stages
 
     def legs(self, load: StepLoad, outputs: int | None = None) -> list[float]:
         """A step's seconds in each stage, and on the link before it."""

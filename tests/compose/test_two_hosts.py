@@ -38,13 +38,13 @@ def test_two_hosts_are_one_pipeline_that_forms_again_when_a_rank_is_lost(project
     settings = dict.fromkeys(["ROUTER_HOST", "THIS_HOST", "BRIDGE_ADDRESS"], host)
     settings |= {"BRIDGE_SECRET": "shared" * 4, "PREFILL_THREADS": 1}
     first = projects("first", "compose.pipeline.yaml", **settings | QUICK)
-    second = projects("second", "compose.pipeline.yaml", PREFILL_MEMORY="100MiB", **settings)
+    second = projects("second", "compose.pipeline.yaml", PREFILL_MEMORY="256MiB", **settings)
     second.compose("up", "-d", "prefill")
     first.up()
     second.up("prefill")
     assert all("neither encrypted" in each.log("prefill") for each in (first, second))
     ((small, large),) = (worker["stages"] for worker in first.workers())
-    assert small["memory_bytes"] <= 100 << 20 < large["memory_bytes"]
+    assert small["memory_bytes"] <= 256 << 20 < large["memory_bytes"]
 
     alone = first.chat("local", tokens=300)
     restart = partial(docker, "restart", "--time", 0, second.container("prefill"))

@@ -94,7 +94,7 @@ def test_commands_find_each_other_by_name_and_a_lost_rank_costs_no_token(options
             return stack.enter_context(running(*words))
 
         def start_group():
-            return start(*rank, 3, "--device", "cpu,cpu", "--memory", "64MiB"), start(*rank, 3)
+            return start(*rank, 3, "--device", "cpu,cpu", "--memory", "160MiB"), start(*rank, 3)
 
         two, leader = start_group()
         server = Server(start("router", *options, "--bridge", bridge, "--port", port), port)

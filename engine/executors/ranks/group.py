@@ -1,7 +1,9 @@
 """The ranks of one worker, the broadcasts among them, and the pulse by which they die together."""
 
 import os
+import re
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,7 +26,25 @@ _SILENCE = timedelta(seconds=3)
 
 
 def _gloo(ranks: list[int] | None = None) -> Any:
-    return dist.new_group(ranks, _FOREVER, "gloo")
+    """Its threads inherit a policy by which they do not preempt ours.
+
+    gloo's polling thread spins for a lock that the caller holds. With one core for both, that
+    took 2.6 ms of each exchange, against 0.4.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        return dist.new_group(ranks, _FOREVER, "gloo")
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        return dist.new_group(ranks, _FOREVER, "gloo")
+    finally:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def cause_of(error: Exception) -> str:
+    """In one short line, without gloo's source file and its guesses."""
+    return " ".join(re.sub(r"^\[\S+:\d+\]|\. This is typically(?s:.*)", "", str(error)).split())[
+        :300
+    ]
 
 
 def _bytes(data: bytes) -> torch.Tensor:
@@ -109,6 +129,7 @@ class Group:
         """Each rank's, in order. They cross in one hop, where gloo's collectives take several."""
         parts = [rows if peer == self.rank else np.empty_like(rows) for peer in self._peers]
         others = [each for each in zip(self._peers, parts, strict=True) if each[0] != self.rank]
+        os.sched_yield()  # A time slice that ended within gloo's lock would leave it spinning.
         moves = [self.host.recv([torch.from_numpy(part)], peer, 0) for peer, part in others]
         moves += [self.host.send([torch.from_numpy(rows)], peer, 0) for peer, _ in others]
         for move in moves:
@@ -127,7 +148,7 @@ class Group:
         except Exception as error:
             if self.is_ending:
                 Event().wait()  # The thread that ends this process says why.
-            self._die(f"rank {self.rank} stopped ({' '.join(str(error).split())[:200]})")
+            self._die(f"rank {self.rank} stopped ({cause_of(error)})")
 
     def _beat(self) -> None:
         has_asked = False
