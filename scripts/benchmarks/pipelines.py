@@ -75,8 +75,10 @@ def side_by_side(work: str, rounds: int, **urls: str) -> dict[str, list[float]]:
 def pipeline(rounds: int) -> None:
     """Against one worker on one core. Both have the default draft model."""
     with link(), worker() as one, worker(ranks="--pipeline-parallel") as two:
-        for work in "prompt", "batch", "solo":
+        for work in "prompt", "batch":
             report(f"{work}, tokens/s", side_by_side(work, rounds, one=one, two=two))
+        # Little is expected to differ here, so the first is also measured against itself.
+        report("solo, tokens/s", side_by_side("solo", rounds, one=one, two=two, again=one))
 
 
 def tensor(rounds: int) -> None:
