@@ -28,8 +28,8 @@ from ..engine.loader import Processor
 from ..worker.budget import BudgetError
 from ..worker.machine.health import HealthFile
 from ..worker.machine.host import Share
-from ..worker.meeting import Meeting
-from ..worker.survey import RankSettings, answer
+from ..worker.ranks.meeting import Meeting
+from ..worker.ranks.survey import RankSettings, answer
 from . import logs
 from .failure import StartError, describe_exit, report
 
@@ -131,8 +131,7 @@ def dismissing(group: "Group | None") -> Iterator[None]:
         if group and not (isinstance(end, SystemExit) and end.code):
             from ..engine.executors.ranks.follower import dismiss
 
-            with suppress(RuntimeError):  # One is gone already.
-                dismiss(group, "" if isinstance(end, SystemExit) else str(end))
+            dismiss(group, "" if isinstance(end, SystemExit) else str(end))
         raise
 
 

@@ -26,9 +26,9 @@ from ..worker.machine.devices import Gpus, assign, check_group, for_ranks, gpus
 from ..worker.machine.health import HealthFile
 from ..worker.machine.host import Share, free_memory, usable_cores
 from ..worker.machine.lending import paired
-from ..worker.meeting import GroupSettings, meet
+from ..worker.ranks.meeting import GroupSettings, meet
+from ..worker.ranks.survey import RankSettings
 from ..worker.shell import WorkerSettings, run_worker
-from ..worker.survey import RankSettings
 from .failure import StartError, one_line_failures
 from .option_groups import BridgeOptions, CacheOptions, WorkerOptions
 from .ranks import GroupSpec, dismissing, exit_with_parent, form, is_under_torchrun, ranks_here

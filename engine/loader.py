@@ -172,8 +172,9 @@ def _group_storage(
         return Storage("torch", precision, size, context_ranks=ranks, kv_precision=kv_precision)
     wanted = precision or ("int8" if on_cpu else _gpu_default(config, processor.device))
     obstacle = wanted in QUANTIZED and sharding_obstacle(Recipe(config, wanted), ranks)
-    if on_cpu and not precision and (obstacle or size != cpu.BLOCK):
-        log.warning("The ranks use float32: %s.", obstacle or f"blocks have {size} tokens")
+    drawback = obstacle or _drawback_of_int8_ranks(config, size)
+    if on_cpu and not precision and drawback:
+        log.warning("The ranks use float32: %s.", drawback)
         precision = "float32"
     elif obstacle:
         raise CheckpointError(
@@ -181,6 +182,16 @@ def _group_storage(
             "give this pool the precision bfloat16, or fewer ranks"
         )
     return storage_for(checkpoint, alone, precision, size, kv_precision, tensor_ranks=ranks)
+
+
+def _drawback_of_int8_ranks(config: ModelConfig, block_tokens: int) -> str | None:
+    if block_tokens != cpu.BLOCK:
+        return f"blocks have {block_tokens} tokens"
+    if config.experts > 1:
+        return (
+            "--precision int8 is far faster, but keeps an MoE off the attention path unless forced"
+        )
+    return None
 
 
 def load_backend(

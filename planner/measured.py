@@ -68,6 +68,8 @@ def _calibrated(question: Question, status: Json) -> tuple[Question, list[str]]:
         question = replace(question, model=replace(question.model, kv_precision="int8"))
     if not any(worker["prompt_tokens"] for worker in workers):
         notes.append("The deployment has served nothing, so its times are those of trial steps.")
+    if any(each["pool"] == "prefill" and each["paths"] == ["attention"] for each in workers):
+        notes.append("The prefill worker's speed includes its FFN workers, so times are too long.")
     if tested := sum(worker["draft_tokens_tested"] for worker in workers):
         accepted = sum(worker["draft_tokens_accepted"] for worker in workers)
         question = replace(question, acceptance=accepted / tested)

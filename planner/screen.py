@@ -159,9 +159,8 @@ class Screen:
             sizes = sizes[: few_chips(question, device).bit_length()]
             sizes = [n for n in sizes if not machine_of(question, device, n, pool, "target")]
         made = filter(None, (machine_of(question, device, n, pool, holds, drafts) for n in sizes))
-        able = (machine for machine in made if holds != "ffn" or machine.runs_layerwise)
         pipelines = like_pipelines(question, device, pool, drafts) if holds == "target" else ()
-        return [*islice(able, _SIZES), *pipelines]
+        return [*islice(made, _SIZES), *pipelines]
 
     def _batches(self, machine: Machine, draft: int) -> list[int]:
         limits, traffic = machine.limits, self._traffic

@@ -9,7 +9,7 @@ from math import inf, prod
 from typing import Any
 
 from .errors import PlanError
-from .hardware.machines import MEMORY_SHARE, few_chips, precision_on, weight_bytes
+from .hardware.machines import FEW_CHIPS, MEMORY_SHARE, few_chips, precision_on, weight_bytes
 from .layout import Route
 from .output.bottleneck import bottleneck
 from .output.shortfall import shortfall_of
@@ -194,7 +194,8 @@ def _with_more_chips(question: Question, track: Track) -> SearchResult:
         f"{precision}, and {question.offer[roomiest]} x {roomiest.name} can hold "
         f"{MEMORY_SHARE * roomiest.memory * question.offer[roomiest] / 1e9:,.1f} at most."
     )
-    if len(ours := [device for device in offer if few_chips(question, device)]) > 1:
+    ours = [device for device in offer if few_chips(question, device)]
+    if len(ours) > 1 and sum(map(offer.__getitem__, ours)) <= FEW_CHIPS and model.config.is_native:
         together = MEMORY_SHARE * sum(device.memory * offer[device] for device in ours)
         reason += f" Nor does it fit a pipeline of all the devices, with {together / 1e9:,.1f} GB."
     for factor in (1 << power for power in range(1, _MOST_CHIPS.bit_length())):

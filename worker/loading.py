@@ -38,7 +38,6 @@ from ..engine.loop import Engine, capacity_for
 from ..engine.quantization.recipe import DRAFTER_PRECISION, Recipe
 from ..engine.slo import SloPolicy
 from ..grammar.sandbox import Sandbox
-from .advice import pipeline_advice
 from .budget import (
     ROLE_NAMES,
     Budget,
@@ -51,8 +50,9 @@ from .budget import (
 )
 from .models import FfnModel, Models
 from .pool import ModelRole, Pool
-from .stages import Division, divide
-from .survey import Rank, RankSettings, Survey, survey
+from .ranks.advice import pipeline_advice
+from .ranks.stages import Division, divide
+from .ranks.survey import Rank, RankSettings, Survey, survey
 from .tiers import TierSettings, add_tiers
 
 log = logging.getLogger(__name__)
@@ -112,10 +112,13 @@ def load(
     loader = _Loader(pool, deployment, checkpoints, storages, ranks, processor)
     if ffn_only:
         return loader.ffn_only(welcome.first_shard)
+    config, storage = stored["target"]
     try:
+        if deployment.ffn_only and config.is_native and not storage.runs_layerwise(config):
+            raise BudgetError("its ranks would sum the experts in another order than FFN workers")
         division = loader.division()
     except BudgetError as error:
-        if not checkpoints["target"].config.is_native or storages["target"].stages > 1:
+        if not config.is_native or storage.stages > 1:
             raise
         if pool.serves_ffn:
             return loader.ffn_instead(error, welcome.first_shard)
@@ -197,7 +200,6 @@ class _Loader:
             ngram=self.deployment.drafter == "ngram",
             grammars=target and _grammars(self.checkpoints["target"]),
             ffn_model=ffn_model,
-            interleaves=self.storages["target"].sums_layerwise_alike(self.stored["target"][0]),
         )
         info = msgspec.structs.replace(
             self._info(holding, ffn_model), stages=self._stages(division)

@@ -28,7 +28,6 @@ class Models:
     ngram: bool = False
     grammars: GrammarPool | None = None
     ffn_model: FfnModel | None = None
-    interleaves: bool = True  # Whether the target's own steps may run a layer at a time.
 
     @property
     def engines(self) -> list[Engine]:

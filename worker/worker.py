@@ -285,8 +285,7 @@ class Worker:
 
     def _must_interleave(self, now: float) -> bool:
         """Whether other steps, ours or a peer's, would wait at each layer for a whole one."""
-        is_awaited = bool(self.tasks) or self._steps_in_flight() > 1 or self.role.is_awaited(now)
-        return is_awaited and self.models.interleaves
+        return bool(self.tasks) or self._steps_in_flight() > 1 or self.role.is_awaited(now)
 
     def _queued_task(self) -> Task | None:
         if not self.tasks:

@@ -18,7 +18,7 @@ from ..quantization.packed_file import packed_bytes
 from ..quantization.recipe import QUANTIZED, Recipe
 from .base import MOST_SCORES, Capacity, max_ffn_rows, steps_in_flight
 
-_TORCH_BYTES = 96 << 20  # A rank keeps torch loaded. This much is more than a process is allowed.
+_TORCH_BYTES = 96 << 20  # What a rank takes beyond `PROCESS_BYTES`, since it keeps torch loaded.
 _SPARE_TOKENS = 4096
 _USUAL_WINDOWS = 8  # A long chat takes a whole one.
 
@@ -40,12 +40,14 @@ class Storage:
         return self.tensor_ranks * self.context_ranks * self.stages
 
     def runs_layerwise(self, config: ModelConfig) -> bool:
-        """Whether a step may stop at each layer, as on the `attention` path."""
-        return config.is_native and self.stages == 1
+        """Whether a step may stop at each layer, as on the `attention` path.
 
-    def sums_layerwise_alike(self, config: ModelConfig) -> bool:
-        """Tensor-parallel CPUs sum an MoE's experts before the ranks only in a whole step."""
-        return not (self.is_packed and self.tensor_ranks > 1 and config.experts > 1)
+        Tensor-parallel CPUs would then sum an MoE's experts in another order than in a whole step.
+        """
+        sums_otherwise = self.is_packed and self.tensor_ranks > 1 and config.experts > 1
+        return (
+            config.is_native and self.stages == 1 and not (sums_otherwise and config.holds_experts)
+        )
 
     @property
     def is_packed(self) -> bool:

@@ -198,8 +198,10 @@ def commands(question: Question, layout: Layout) -> list[str]:
     def line(*words: object) -> str:
         return shlex.join(["twinpool", *map(str, words)])
 
-    def holding(machine: Machine, part: Machine | Stage, prefix: str = "") -> list[object]:
-        words = {"device": part.device.back_end or "DEVICE", "precision": part.precision}
+    def holding(
+        machine: Machine, part: Machine | Stage, prefix: str = "", devices: str = ""
+    ) -> list[object]:
+        words = {"device": devices or part.device.back_end or "DEVICE", "precision": part.precision}
         within = "context" if machine.holds == "prompts" else "tensor"
         sizes = {"pipeline": machine.depth, within: machine.width}
         words |= {f"{kind}-parallel": str(size) for kind, size in sizes.items() if size > 1}
@@ -218,6 +220,11 @@ def commands(question: Question, layout: Layout) -> list[str]:
         group = "--group", f"{name}-1", "--group-address", "OWN_ADDRESS"
         again = f"; {workers} such groups, each with its own name" * (workers > 1)
         for device, part in {each.device: each for each in machine.stages or [machine]}.items():
-            where = f"{machine.devices[device]} of these, one on each {device.name}{again}"
-            lines.append(f"{line(*start, *holding(machine, part), *group)}  # {where}")
+            chips, cards = machine.devices[device], ""
+            where = f"{chips} of these, one on each {device.name}"
+            if device.back_end == "cuda":
+                cards = ",".join(f"cuda:{number}" for number in range(chips))
+                where = f"on the machine with {chips} x {device.name}"
+            own = holding(machine, part, devices=cards)
+            lines.append(f"{line(*start, *own, *group)}  # {where}{again}")
     return lines

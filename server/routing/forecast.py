@@ -66,6 +66,8 @@ def step_seconds(worker: WorkerState, sequences: int, length: int) -> float:
 
 def remote_ffn_seconds(worker: WorkerState, ffn_workers: list[WorkerState], length: int) -> float:
     """Of a step with its FFN layers on `ffn_workers`, in the best number of micro-batches."""
+    if not worker.info.holds_experts:  # Its own speed is of such steps.
+        return step_seconds(worker, worker.load.decoding + 1, length)
     slowest = max(ffn_workers, key=lambda other: other.speed.step)
     farthest = max(ffn_workers, key=lambda other: worker.link_cost(other).round_trip)
     shards, held = farthest.info.ffn_shards, held_share(ffn_workers)

@@ -53,7 +53,8 @@ class ShardPlanner:
                 changes[min(end, total)] -= 1
             return list(accumulate(changes[:total]))
 
-        return list(zip(counts(w.peer.shards for w in workers), counts(self._until), strict=True))
+        staying = (worker.peer.shards for worker in workers if not worker.draining)
+        return list(zip(counts(staying), counts(self._until), strict=True))
 
     def _least(self, own: FfnShards, crowding: Sequence[int], now: float) -> int | None:
         """Promise the least crowded range, if its own is not as good."""

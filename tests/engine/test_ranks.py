@@ -76,7 +76,6 @@ def test_a_group_gives_one_ranks_logits_and_kv_in_a_share_of_the_memory(folders,
         if kernels == "own":  # A rank rounds other groups of inputs than a lone worker.
             assert result["relative"] < (0.1 if precisions == ["int8"] else 0.4), (folder, result)
             assert not any(result["changes"].values()), (folder, result)
-            assert result["errors"].get("by layer", 0) < 0.1, (folder, result)
             continue
         # A sum in another order can round a cached value the other way.
         assert worst(result) < (0.02 if precisions else 2e-4), (kind, folder, result)

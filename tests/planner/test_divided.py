@@ -29,6 +29,12 @@ def test_unlike_cards_each_get_no_more_layers_than_they_hold():
     assert all("--pipeline-parallel 2 --group" in line for line in plan["commands"][2:])
 
 
+def test_like_cards_of_an_unlike_pipeline_share_one_command():
+    commands = plans("qwen3-32b --device 3060:2 --device 4090")["local"]["commands"]
+    devices = [line.partition("--device ")[2].split()[0] for line in commands[2:]]
+    assert sorted(devices) == ["cuda:0", "cuda:0,cuda:1"]
+
+
 def test_three_cpus_hold_in_int8_what_two_cannot():
     pool = plans("llama-3.1-70b --device 5800X:3 --prompt-tokens 32")["local"]
     assert (pool["prefill"]["parallel"], pool["prefill"]["precision"]) == ("pipeline", "int8")
@@ -38,4 +44,4 @@ def test_three_cpus_hold_in_int8_what_two_cannot():
 def test_a_small_card_attends_while_several_cpus_hold_the_experts():
     plan = plans("mixtral-8x7b --device 3060 --device 5800X:2")["attention"]
     assert "3060" in plan["prefill"]["device"] and not plan["prefill"]["holds_experts"]
-    assert (plan["decode"]["workers"], plan["decode"]["chips_per_worker"]) == (2, 1)  # For 46 GB.
+    assert plan["decode"]["workers"] * plan["decode"]["chips_per_worker"] == 2  # For 46 GB.

@@ -22,8 +22,8 @@ from twinpool.kvcache.layout import Region, converted
 from twinpool.worker.budget import Budget
 from twinpool.worker.machine.health import HealthFile
 from twinpool.worker.machine.host import Share
-from twinpool.worker.stages import balanced
-from twinpool.worker.survey import RankSettings
+from twinpool.worker.ranks.stages import balanced
+from twinpool.worker.ranks.survey import RankSettings
 
 # Each step's (sequence, tokens, outputs). Short ones come first, and lengths divide by nothing.
 STEPS = (
@@ -135,8 +135,7 @@ def compare(group, kind, kernels, folder, precision="float32", kv=None):
     beside = [Slice(0, TOKENS[2][:9], 2, [blocks(2)] * 2), Slice(141, [5], 1, [blocks(0)] * 2)]
     changes["in a batch"] = many.run(beside)[-1] - own
     if kind == "tensor" and storage.runs_layerwise(checkpoint.config):
-        is_alike = storage.sums_layerwise_alike(checkpoint.config)
-        (changes if is_alike else errors)["by layer"] = by_layer(many, checkpoint.config) - own
+        changes["by layer"] = by_layer(many, checkpoint.config) - own
     result = dict(zip(("weights", "kv"), (sizes(many) / sizes(one)).tolist(), strict=True))
     for name, each in ("errors", errors), ("changes", changes):
         result[name] = {name: float(np.abs(error).max()) for name, error in each.items()}

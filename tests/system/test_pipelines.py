@@ -123,6 +123,36 @@ def test_commands_find_each_other_by_name_and_a_lost_rank_costs_no_token(options
             assert process.wait() == 1 and "have 1MiB, 1MiB of memory" in process.output()
 
 
+def test_a_rank_that_freezes_as_its_group_drains_holds_up_no_other(options):
+    port, bridge = free_port(), f"tcp://127.0.0.1:{free_port()}"
+    rank = "prefill", "--router", bridge, "--group", "g", "--threads", 1, "--pipeline-parallel", 3
+    with (
+        running("router", options[0], "--bridge", bridge, "--port", port) as router,
+        running(*rank) as leader,
+        running(*rank, "--memory", "160MiB") as healthy,
+        running(*rank, "--memory", "160MiB") as frozen,
+    ):
+        Server(router, port).wait_until_healthy()
+        os.kill(frozen.pid, signal.SIGSTOP)
+        leader.terminate()
+        wait_for(lambda: is_gone(leader.pid) and is_gone(healthy.pid), 15)
+        os.kill(frozen.pid, signal.SIGKILL)
+
+
+def test_tensor_parallel_experts_take_the_attention_path_in_int8_only_from_ffn_workers(tmp_path):
+    experts = {"family": "mixtral", "num_local_experts": 3, "intermediate_size": 152}
+    options = tiny.save_model(tmp_path, **experts), "--prefill-tensor-parallel", 2
+    for more, precision, paths in [
+        ((), "float32", {"split", "draft", "attention", "local"}),
+        (("--precision", "int8"), "int8", {"split", "draft", "local"}),
+        (("--precision", "int8", "--path", "attention"), "int8", {"attention"}),
+    ]:
+        with serving(*options, *more) as server:
+            worker = server.worker("prefill")
+            assert (worker["precision"], set(worker["paths"])) == (precision, paths)
+            assert server.complete(PROMPT[:9], max_tokens=3).usage.completion_tokens
+
+
 @pytest.mark.parametrize(
     ("words", "said"),
     [

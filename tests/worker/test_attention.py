@@ -325,7 +325,8 @@ def test_the_only_holder_drains_by_finishing_the_requests_that_need_it(model, ex
     assert cluster.sent["Draining"]
 
 
-def test_a_model_that_does_not_fit_is_refused_with_the_ways_that_would_serve_it(model):
+def test_a_model_that_does_not_fit_is_refused_with_the_ways_that_would_serve_it(model, monkeypatch):
+    monkeypatch.setattr("twinpool.engine.backends.storage._TORCH_BYTES", 0)  # More than the model.
     said = r"--path attention.*--max-context 256`.*`twinpool prefill .* --pipeline-parallel 2 "
     with pytest.raises(BudgetError, match=said):
         short_of_the_experts(model)

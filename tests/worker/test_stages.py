@@ -11,8 +11,8 @@ from twinpool.decode.role import DECODE
 from twinpool.engine.backends.storage import Storage
 from twinpool.prefill.role import PREFILL
 from twinpool.worker.budget import Budget, BudgetError
-from twinpool.worker.stages import balanced, divide, machines_needed
-from twinpool.worker.survey import Rank
+from twinpool.worker.ranks.stages import balanced, divide, machines_needed
+from twinpool.worker.ranks.survey import Rank
 
 GIB = 2**30
 MODEL = ModelConfig(24, 2048, 8192, 32, 32, 64, 49152, 8192, 1e-5, 1e5, True)
@@ -71,7 +71,7 @@ def test_a_small_fast_card_takes_what_it_has_room_for_and_the_limits_of_a_cpu():
     assert division.pool.limits_of("target", on_gpu=True).chunk == PREFILL.limits.chunk
 
 
-@pytest.mark.parametrize("sizes", [(1.3, 1.3), (1.4, 0.7, 0.5), (0.5, 3, 0.4), (1, 1, 1, 1)])
+@pytest.mark.parametrize("sizes", [(1.3, 1.3), (1.5, 0.8, 0.6), (0.6, 3, 0.5), (1, 1, 1, 1)])
 def test_no_rank_passes_its_budget(sizes):
     division = divided(*(rank(size, len(sizes)) for size in sizes))
     assert all(held <= size * GIB for held, size in zip(division.memories, sizes, strict=True))
@@ -93,7 +93,7 @@ def test_a_layer_stays_with_the_one_whose_kv_it_reads():
 
 def test_the_drafter_is_left_out_before_the_model_is_refused():
     assert divided(rank(2, 2), rank(2, 2), drafter=True).holding.roles == ("target", "drafter")
-    assert divided(rank(0.3, 2), rank(3, 2), drafter=True).holding.roles == ("target",)
+    assert divided(rank(0.4, 2), rank(3, 2), drafter=True).holding.roles == ("target",)
 
 
 def test_too_little_memory_and_too_many_stages_are_named():

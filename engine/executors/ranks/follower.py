@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any, NoReturn
@@ -13,7 +14,7 @@ from msgspec import Struct
 from ....kernels.native import cpu
 from .backend import BackendCall, GroupBackend
 from .cache import Copy, Move
-from .group import Group
+from .group import SILENCE, Group
 from .loading import LoadModel
 from .stage import Arrival, StageStep, expect
 
@@ -41,10 +42,16 @@ def ask(group: Group, question: bytes, answer: Answer) -> list[bytes]:
 
 
 def dismiss(group: Group, reason: str) -> None:
-    """The leader is about to exit."""
+    """The leader is about to exit. It waits only briefly for a rank that is frozen."""
+
+    def tell() -> None:
+        with suppress(RuntimeError):  # One is gone already.
+            group.steps.tell(Stop(reason))
+            dist.barrier(group.steps.group)
+
     group.is_ending = True
-    group.steps.tell(Stop(reason))
-    dist.barrier(group.steps.group)
+    (telling := Thread(target=tell, name="dismiss", daemon=True)).start()
+    telling.join(SILENCE.total_seconds())
 
 
 def follow(group: Group, team: cpu.Team, answer: Answer, stop: Callable[[str], None]) -> NoReturn:
@@ -58,10 +65,10 @@ def follow(group: Group, team: cpu.Team, answer: Answer, stop: Callable[[str], N
             while not isinstance(command := group.steps.listen(kinds), Stop):
                 commands.put(expect(command, group) if isinstance(command, StageStep) else command)
         group.is_ending = True
-        try:
-            dist.barrier(group.steps.group)
-        finally:
-            stop(command.reason)
+        with suppress(RuntimeError):
+            farewell: Any = dist.barrier(group.steps.group, async_op=True)
+            farewell.wait(SILENCE)
+        stop(command.reason)
 
     def move_kv() -> None:
         with group.together():

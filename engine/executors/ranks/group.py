@@ -22,7 +22,7 @@ from ...backends.base import Rows, Running
 # A follower waits for its next command however long that takes. The pulse finds a loss.
 _FOREVER = timedelta(days=3650)
 _PULSE_SECONDS = 0.25
-_SILENCE = timedelta(seconds=3)
+SILENCE = timedelta(seconds=3)
 
 
 def _gloo(ranks: list[int] | None = None) -> Any:
@@ -158,7 +158,7 @@ class Group:
                 is_serving = self.rank == 0 and not self.is_loading
                 news = torch.tensor([self.wants_to_stop, progress, is_serving])
                 beat: Any = dist.all_reduce(news, group=self._pulse, async_op=True)
-                beat.wait(_FOREVER if self.is_loading else _SILENCE)
+                beat.wait(_FOREVER if self.is_loading else SILENCE)
                 stopping, self.progress, self.is_serving = news.tolist()
                 if stopping and not (self.rank or has_asked):
                     has_asked = True

@@ -155,3 +155,11 @@ def test_workers_that_start_together_are_sent_to_different_layers():
     assert promises.better_start(ffn_shards(9, 18), [first], 1) is None
     # The one that was sent to the last layers never came.
     assert promises.better_start(ffn_shards(0, 15), [first], 1000) == 9
+
+
+def test_a_replacement_is_sent_to_the_layers_of_a_holder_that_drains():
+    staying, leaving = deployment("d1", "d2").workers.values()
+    staying.info = replace(staying.info, ffn_shards=ffn_shards(0, 12))
+    leaving.info = replace(leaving.info, ffn_shards=ffn_shards(12, 24))
+    leaving.draining = leaving.is_needed = True
+    assert ShardPlanner().better_start(ffn_shards(0, 12), [staying, leaving], 0) == 12

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from ..bridge.links import LinkError
-from ..bridge.messages import (
+from ...bridge.links import LinkError
+from ...bridge.messages import (
     HEARTBEAT_SECONDS,
     LOOPBACK,
     GroupFormed,
@@ -18,8 +18,8 @@ from ..bridge.messages import (
     JoinGroup,
     Welcome,
 )
-from .dialer import RouterDialer, TurnedAway
-from .machine.addresses import Addresses
+from ..dialer import RouterDialer, TurnedAway
+from ..machine.addresses import Addresses
 
 log = logging.getLogger(__name__)
 

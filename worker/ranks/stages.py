@@ -9,11 +9,11 @@ from itertools import accumulate
 
 import msgspec
 
-from ..engine.backends.base import steps_in_flight
-from ..engine.backends.storage import Footprint, RankHolding
-from ..kvcache.prefix import blocks_for
-from .budget import BudgetError, Holding, Stored, contexts, fit, size_text, sizes
-from .pool import ModelRole, Pool
+from ...engine.backends.base import steps_in_flight
+from ...engine.backends.storage import Footprint, RankHolding
+from ...kvcache.prefix import blocks_for
+from ..budget import BudgetError, Holding, Stored, contexts, fit, size_text, sizes
+from ..pool import ModelRole, Pool
 from .survey import Rank
 
 _WANTED_TOKENS = 8192  # Of KV. A fast stage takes no layers at the price of having less.

@@ -7,13 +7,13 @@ from functools import partial
 
 from msgspec import Struct, msgpack
 
-from ..bridge.messages import KvPrecision, ModelName, Precision
-from ..checkpoint.config import CheckpointError
-from ..checkpoint.files import Checkpoint, find
-from ..engine.backends.storage import Storage
-from ..engine.loader import Processor, storage_for
-from .budget import Budget, BudgetError
-from .machine.devices import free_memory_of
+from ...bridge.messages import KvPrecision, ModelName, Precision
+from ...checkpoint.config import CheckpointError
+from ...checkpoint.files import Checkpoint, find
+from ...engine.backends.storage import Storage
+from ...engine.loader import Processor, storage_for
+from ..budget import Budget, BudgetError
+from ..machine.devices import free_memory_of
 
 
 class Survey(Struct, frozen=True):
@@ -47,7 +47,7 @@ def survey(
     """The leader is first. A worker with no group is one rank."""
     if not processor.group:
         return [_describe(question, target, own, processor)]
-    from ..engine.executors.ranks.follower import ask
+    from ...engine.executors.ranks.follower import ask
 
     answers = ask(processor.group, msgpack.encode(question), partial(answer, own, processor))
     ranks: list[Rank] = []
@@ -90,7 +90,7 @@ def _describe(
     )
     seconds, budget = 1.0, own.budget
     if storage.stages > 1:
-        from ..engine.backends.speed import seconds_per_weight
+        from ...engine.backends.speed import seconds_per_weight
 
         seconds = seconds_per_weight(storage, device, cores, question.rows)
     if device.startswith("cuda"):

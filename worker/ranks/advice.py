@@ -2,10 +2,10 @@
 
 import shlex
 
-from ..bridge.messages import Deployment
-from ..bridge.secret import VARIABLE
-from .budget import Stored, size_text
-from .pool import Pool
+from ...bridge.messages import Deployment
+from ...bridge.secret import VARIABLE
+from ..budget import Stored, size_text
+from ..pool import Pool
 from .stages import machines_needed
 from .survey import Rank
 
