@@ -17,6 +17,7 @@ _SERVER = {
     ),
     "HTTP": ("host", "port", "api-key", "cors-origins", "clamp-max-tokens"),
     "Routing and latency": ("path", "max-queue-time", "tbt-*", "ttft-*"),
+    "Workers of several ranks": ("*-parallel",),
     "Prefill pool": ("prefill-*",),
     "Decode pool": ("decode-*",),
     "Both pools": ("no-lend", "require-gpu"),
@@ -27,7 +28,8 @@ _SERVER = {
 }
 _WORKER = {
     "Joining": ("router", "advertise", "bridge*"),
-    "Device": ("device", "require-gpu", "memory", "precision", "threads", "lend-*", "*-parallel"),
+    "Device": ("device", "require-gpu", "memory", "precision", "threads", "lend-*"),
+    "A worker of several ranks": ("*-parallel", "group*"),
     "KV caches": ("block-size", *_CACHES),
     "Logs and stopping": _PROCESS,
 }

@@ -131,6 +131,7 @@ def test_a_drafter_with_another_vocabulary_is_refused(target, drafter, folder):
 
 def test_every_other_field_of_a_config_is_part_of_its_identity(target):
     apart = "end_tokens", "quantization", "tensors"  # The last two only describe the weights.
+    apart += "stage", "tensor_rank", "tensor_ranks", "holds_experts"  # Parts of the same model.
     for field in (each for each in fields(target.config) if each.name not in apart):
         other = replace(target, config=replace(target.config, **{field.name: "7"}))
         assert other.identity["configuration"] != target.identity["configuration"], field.name

@@ -23,6 +23,7 @@ from twinpool.engine.loader import Storage, storage_for
 from twinpool.engine.models import build_model
 from twinpool.kernels.native import cpu
 from twinpool.worker import loading
+from twinpool.worker.ranks import survey
 
 pytest.importorskip("triton", reason="Triton runs only on Linux")
 from twinpool.engine.backends.cuda.backend import CudaBackend
@@ -40,15 +41,18 @@ def small(tmp_path_factory):
     return find(str(tiny.save_model(tmp_path_factory.mktemp("small"), **sizes)))
 
 
+def hold_as(monkeypatch, storage):
+    for module in survey, loading:  # For the target, and for the drafter.
+        monkeypatch.setattr(module, "storage_for", lambda *_: storage)
+
+
 @pytest.fixture
 def on_cuda(monkeypatch):
     """Clusters made after calling it have the cuda back end. Returns the steps that it launches."""
 
     def switch(block_tokens=64):
         launched, launch = [], CudaBackend._launch
-        monkeypatch.setattr(
-            loading, "storage_for", lambda *_: Storage("cuda", "float32", block_tokens)
-        )
+        hold_as(monkeypatch, Storage("cuda", "float32", block_tokens))
         monkeypatch.setattr(
             CudaBackend, "_launch", lambda *given: launched.append(launch(*given)) or launched[-1]
         )
@@ -68,8 +72,8 @@ def test_it_gives_the_references_tokens_on_every_path(small, on_cuda, path):
         return [answer.tokens for answer in answers]
 
     expected = run()
-    on_cuda()
-    assert run() == expected
+    launched = on_cuda()
+    assert run() == expected and any(len(part.tokens) > 8 for s in launched for part in s.slices)
 
 
 def test_processors_and_logprobs_need_no_logits_on_the_host(small, on_cuda):
@@ -105,7 +109,7 @@ def test_experts_give_the_same_tokens_whole_and_by_layer(tmp_path, monkeypatch, 
         str(tiny.save_model(tmp_path, num_experts=3, num_experts_per_tok=2, **sizes | settings))
     )
     prompt = tiny.random_tokens(5)
-    monkeypatch.setattr(loading, "storage_for", lambda *_: Storage("cuda", precision, 64))
+    hold_as(monkeypatch, Storage("cuda", precision, 64))
     monkeypatch.setattr(Storage, "dtype", "float32")
     cluster = Cluster(model, precision="float32", ffn_workers=[3])
     for path in "local", "attention":
@@ -113,7 +117,8 @@ def test_experts_give_the_same_tokens_whole_and_by_layer(tmp_path, monkeypatch, 
         logits = torch.tensor(tiny.expected_logits(model, prompt + answer.tokens)[4:-1])
         expected = logits.log_softmax(-1)[range(3), answer.tokens]
         np.testing.assert_allclose([each.logprob for each in answer.logprobs], expected, atol=0.05)
-    assert cluster.workers["prefill"].target.backend.expert_rows.sum() == 2 * 2 * 3
+    backend = cluster.workers["prefill"].target.backend
+    assert isinstance(backend, CudaBackend) and backend.expert_rows.sum() == 2 * 2 * 3
 
 
 def test_plain_decoding_runs_a_step_ahead_across_the_end_of_a_block(small, on_cuda):
