@@ -101,7 +101,7 @@ def test_the_limit_that_a_fallback_names_is_enough_to_pack_the_drafter_too(stack
     stack.compose("run", "--rm", "secret")
     stack.compose("up", "-d", "--no-deps", "router", "decode")
     wait_for(lambda: stack.workers("decode"), 400)
-    assert re.findall(r"Packing \S+ to (\w+)\.", stack.log("decode")) == ["int8", "int6"]
+    assert re.findall(r"Packing \S+ to (\w+)\.", stack.log("decode")) == ["int6", "int8"]
     assert inspect(stack.container("decode"))["RestartCount"] == 0
 
 
