@@ -9,6 +9,7 @@ import os
 import secrets
 import subprocess
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from statistics import median
@@ -25,6 +26,7 @@ from twinpool.worker.machine.host import usable_cores
 SPACE, NEAR, FAR = "twinpool-bench", "10.77.0.1", "10.77.0.2"
 SHAPING = "root tbf rate 1gbit burst 32kb latency 50ms"
 OPTIONS = "--path", "local", "--max-context", 2048
+FIRST_CORE, SECOND_CORE, BOTH_CORES = slice(1), slice(1, 2), slice(2)
 
 
 @contextmanager
@@ -48,7 +50,7 @@ def link() -> Iterator[None]:
 
 
 @contextmanager
-def worker(*options: object, cores: int = 1, ranks: str = "") -> Iterator[str]:
+def worker(*options: object, cores: slice = FIRST_CORE, ranks: str = "") -> Iterator[str]:
     """The URL of a router with one prefill worker. `ranks` is the option that gives it two."""
     bridge, (first, second, *_) = f"tcp://{NEAR}:{free_port()}", map(str, usable_cores())
     command = "prefill", "--router", bridge
@@ -58,34 +60,48 @@ def worker(*options: object, cores: int = 1, ranks: str = "") -> Iterator[str]:
             far = "ip", "netns", "exec", SPACE, "taskset", "-c", second
             stack.enter_context(running(*command, FAR, within=far))
             command += (NEAR,)
-        near = "taskset", "-c", ",".join([first, second][:cores])
+        near = "taskset", "-c", ",".join([first, second][cores])
         stack.enter_context(running(*command, within=near))
         router = serving("--bridge", bridge, *OPTIONS, *options, command="router")
         yield str(stack.enter_context(router).base_url)
 
 
-def side_by_side(work: str, rounds: int, **urls: str) -> dict[str, list[float]]:
+def side_by_side(work: str, rounds: int, **urls: list[str]) -> dict[str, list[float]]:
+    """Servers under one name each get the work at once, and their rates are added."""
     serials = [f"{secrets.randbelow(10**6):06}" for _ in range(rounds)]
-    measure = partial(peers.measure, peers.WORK[work])
-    trials = {name: partial(measure, url, serials) for name, url in urls.items()}
-    results = take_turns(rounds, trials)
-    return {name: [x for each in own for x in each.values()] for name, own in results.items()}
+
+    def trial(own: list[str], turn: int) -> float:
+        with ThreadPoolExecutor() as pool:
+            each = pool.map(lambda url: peers.measure(peers.WORK[work], url, serials, turn), own)
+            return sum(rate for rates in each for rate in rates.values())
+
+    return take_turns(rounds, {name: partial(trial, own) for name, own in urls.items()})
 
 
 def pipeline(rounds: int) -> None:
-    """Against one worker on one core. Both have the default draft model."""
-    with link(), worker() as one, worker(ranks="--pipeline-parallel") as two:
+    """Against one worker on one core. Both have the default draft model.
+
+    Two such workers at once show what this machine's two cores can give.
+    """
+    with (
+        link(),
+        worker() as one,
+        worker(ranks="--pipeline-parallel") as two,
+        worker() as first,
+        worker(cores=SECOND_CORE) as second,
+    ):
         for work in "prompt", "batch":
-            report(f"{work}, tokens/s", side_by_side(work, rounds, one=one, two=two))
-        # Little is expected to differ here, so the first is also measured against itself.
-        report("solo, tokens/s", side_by_side("solo", rounds, one=one, two=two, again=one))
+            rates = side_by_side(work, rounds, one=[one], two=[two], apart=[first, second])
+            report(f"{work}, tokens/s", rates)
+        # Little is expected to differ here, so one worker is also measured against its like.
+        report("solo, tokens/s", side_by_side("solo", rounds, one=[one], two=[two], again=[first]))
 
 
 def tensor(rounds: int) -> None:
     """Against one worker on both cores. Neither drafts."""
     plain = partial(worker, "--draft-model", "none")
-    with link(), plain(cores=2) as one, plain(ranks="--tensor-parallel") as two:
-        rates = side_by_side("solo", rounds, one=one, two=two)
+    with link(), plain(cores=BOTH_CORES) as one, plain(ranks="--tensor-parallel") as two:
+        rates = side_by_side("solo", rounds, one=[one], two=[two])
     steps = {name: [1000 / rate for rate in own] for name, own in rates.items()}
     report("a step, ms", steps)
     collectives = 2 * find(DEFAULT_MODEL).config.layers + 2
