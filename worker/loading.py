@@ -125,6 +125,8 @@ def load(
         loader, division = loader.attention_instead(error)
 
     loaded, tiers = loader.engines(division), settings.tiers
+    if storage.stages > 1 and tiers.host_bytes is None and not tiers.disk:
+        tiers = replace(tiers, host_bytes=0)  # Steps would wait for evicted KV to reach rank 0.
     if (target := loaded.models.target) and deployment.prefix_cache:
         own, held = with_overhead(budget, processor.own_cores), division.holding.memory
         if ranks[0].budget.on_gpu:  # Its budget is of the GPU's memory.
