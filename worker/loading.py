@@ -113,9 +113,10 @@ def load(
     if ffn_only:
         return loader.ffn_only(welcome.first_shard)
     config, storage = stored["target"]
+    if deployment.ffn_only and config.is_native and not storage.runs_layerwise(config):
+        log.info("This worker holds no experts: its ranks would sum them in another order.")
+        loader = loader.without_experts()
     try:
-        if deployment.ffn_only and config.is_native and not storage.runs_layerwise(config):
-            raise BudgetError("its ranks would sum the experts in another order than FFN workers")
         division = loader.division()
     except BudgetError as error:
         if not config.is_native or storage.stages > 1:
@@ -169,11 +170,14 @@ class _Loader:
         log.warning("This worker serves only the attention path: %s.", error)
         return loaded
 
+    def without_experts(self) -> "_Loader":
+        target = self.checkpoints["target"]
+        target = replace(target, config=replace(target.config, holds_experts=False))
+        return replace(self, checkpoints={**self.checkpoints, "target": target})
+
     def attention_instead(self, error: BudgetError) -> tuple["_Loader", Division]:
         """On that path, the experts can be left to others. Else the error says what would work."""
-        target, max_context, ways = self.checkpoints["target"], self.deployment.max_context, ""
-        target = replace(target, config=replace(target.config, holds_experts=False))
-        loader = replace(self, checkpoints={**self.checkpoints, "target": target})
+        loader, max_context, ways = self.without_experts(), self.deployment.max_context, ""
         with suppress(BudgetError):
             if self.processor.parallel == "tensor" and self.deployment.ffn_only:
                 division = loader.division()

@@ -297,8 +297,9 @@ class Worker:
 
     def _count_expert_rows(self) -> list[int]:
         target = self.models.target
-        backend = target and target.config.experts > 1 and target.layerwise
-        return backend.expert_rows.tolist() if backend else []
+        backend = target.backend if target and target.config.experts > 1 else None
+        rows = getattr(backend, "expert_rows", None)  # transformers' modules count none.
+        return [] if rows is None else rows.tolist()
 
     def _report(self, advance: Advance, now: float) -> Tokens | None:
         sequence, tokens = advance.sequence, advance.tokens

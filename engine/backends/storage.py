@@ -40,14 +40,13 @@ class Storage:
         return self.tensor_ranks * self.context_ranks * self.stages
 
     def runs_layerwise(self, config: ModelConfig) -> bool:
-        """Whether a step may stop at each layer, as on the `attention` path.
+        """Whether a step may stop at each layer, as on the `attention` path."""
+        sums_otherwise = self._sums_experts_by_rank(config) and config.holds_experts
+        return config.is_native and self.stages == 1 and not sums_otherwise
 
-        Tensor-parallel CPUs would then sum an MoE's experts in another order than in a whole step.
-        """
-        sums_otherwise = self.is_packed and self.tensor_ranks > 1 and config.experts > 1
-        return (
-            config.is_native and self.stages == 1 and not (sums_otherwise and config.holds_experts)
-        )
+    def _sums_experts_by_rank(self, config: ModelConfig) -> bool:
+        """Tensor-parallel CPUs do in a whole step, which rounds otherwise than FFN workers."""
+        return self.is_packed and self.tensor_ranks > 1 and config.experts > 1
 
     @property
     def is_packed(self) -> bool:
@@ -56,6 +55,7 @@ class Storage:
     def arithmetic(self, config: ModelConfig) -> str:
         """Differs wherever the same tokens could give another block of KV."""
         ranks = f" {self.tensor_ranks} {self.context_ranks}" * (self.ranks > 1)
+        ranks += " by expert" * (self._sums_experts_by_rank(config) and not config.holds_experts)
         kv = f" {self.kv_precision} KV" if self.kv_precision else ""
         # Earlier releases rounded a card's weights another way, and their KV may be on disk.
         kernels = self.kernels + " rotated" * (self.kernels == "cuda" and self.is_quantized)

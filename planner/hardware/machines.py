@@ -132,10 +132,11 @@ class Machine:
         """Ranks in a stage."""
         return self.chips // self.depth
 
-    @property
-    def runs_layerwise(self) -> bool:
+    def runs_layerwise(self, experts: int) -> bool:
         """As `Storage.runs_layerwise` has it."""
-        return not self.stages
+        is_packed = self.device.back_end == "cpu" and self.precision in QUANTIZED
+        sums_otherwise = is_packed and self.width > 1 and experts > 1 and self.holds == "target"
+        return not (self.stages or sums_otherwise)
 
     def legs(self, load: StepLoad, outputs: int | None = None) -> list[float]:
         """A step's seconds in each stage, and on the link before it."""

@@ -162,6 +162,7 @@ def test_tensor_parallel_experts_take_the_attention_path_in_int8_only_from_ffn_w
             worker = server.worker("prefill")
             assert (worker["precision"], set(worker["paths"])) == (precision, paths)
             assert server.complete(PROMPT[:9], max_tokens=3).usage.completion_tokens
+            wait_for(lambda server=server: server.metric("expert_rows_total"), 10)
 
 
 @pytest.mark.parametrize(
