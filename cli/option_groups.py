@@ -50,8 +50,8 @@ class CacheOptions:
     host_cache: Annotated[
         int | None,
         size(
-            "Each worker's host memory for evicted KV. Default: up to 1GiB. With no disk cache, "
-            "none for a pipeline or if you set a memory budget."
+            "Each worker's host memory for evicted KV, which its ranks divide. Default: up to "
+            "1GiB, or none if you set a memory budget and no disk cache."
         ),
     ] = None
     disk_cache: Annotated[

@@ -114,7 +114,7 @@ def form(
         die = _start_children(others, folder, errors)
     if own.rank:
         log.info(
-            "This is rank %d of %d. Rank 0 has the caches and the bridge.", own.rank, group.size
+            "This is rank %d of %d. Rank 0 has the bridge and the disk cache.", own.rank, group.size
         )
         _follow(
             own, die, health, lambda reason: die(f"on rank 0, {reason}") if reason else os._exit(0)

@@ -23,10 +23,10 @@ from ..checkpoint.files import Checkpoint
 from ..checkpoint.store import stored
 from ..kernels.native import best_isa, cpu
 from .backends.base import Backend, Capacity, FfnBackend
-from .backends.cpu import CpuBackend, CpuFfnBackend, host_caches
+from .backends.build import BackendBuilder
+from .backends.cpu import CpuBackend, host_caches
 from .backends.head import with_stored_head
 from .backends.storage import RankHolding, Storage
-from .quantization.packed_file import map_packed
 from .quantization.packing import pack
 from .quantization.recipe import QUANTIZED, Recipe
 from .quantization.sharding import sharding_obstacle
@@ -209,28 +209,7 @@ def load_backend(
         own = with_stored_head(replace(checkpoint, config=ranks[0].of(checkpoint.config)))
         whole = replace(own, config=replace(own.config, stage=None))
         return lead(processor.group, processor.team, whole, ranks, capacity, blocks)
-    checkpoint = with_stored_head(checkpoint)
-    config, threads = checkpoint.config, processor.own_cores
-    if storage.is_packed:
-        recipe = Recipe(config, storage.precision)
-        weights = map_packed(checkpoint, recipe, storage.kernels, recipe.weights)
-        caches = host_caches(config, storage, blocks)  # Once packing is over.
-        held = recipe, weights, caches, capacity, processor.team, storage.kernels
-        if config.is_native:
-            return CpuBackend(*held)
-        from .backends.modules.on_cpu import packed_backend
-
-        return packed_backend(checkpoint, *held)
-
-    from .backends.on_torch import device_caches, tensor_backend
-    from .quantization.tensors import Tensors
-
-    caches = device_caches(config, storage, blocks, processor.device)
-    if not config.is_native:
-        from .backends.modules.on_device import device_backend
-
-        return device_backend(checkpoint, storage.precision, caches, threads)
-    return tensor_backend(config, Tensors(checkpoint), storage, caches, capacity, threads)
+    return _builder(with_stored_head(checkpoint), storage, processor).backend(capacity, blocks)
 
 
 def load_ffn_backend(
@@ -241,21 +220,16 @@ def load_ffn_backend(
     ranks: Sequence[RankHolding] = (),
 ) -> FfnBackend:
     checkpoint = with_stored_head(checkpoint)  # It shares the packed file with other workers.
-    config, threads = checkpoint.config, processor.own_cores
     if processor.group and ranks:
         from .executors.ranks.backend import lead
 
         return lead(processor.group, processor.team, checkpoint, ranks, shards=shards)
-    if storage.is_packed:
-        recipe = Recipe(config, storage.precision)
-        packed = map_packed(checkpoint, recipe, storage.kernels, recipe.model.shard_weights(shards))
-        return CpuFfnBackend(recipe, packed, shards, processor.team, storage.kernels)
+    return _builder(checkpoint, storage, processor).ffn_backend(shards)
 
-    from .backends.on_torch import tensor_ffn_backend
-    from .quantization.tensors import Tensors
 
-    source = Tensors(checkpoint)
-    return tensor_ffn_backend(config, source, storage, shards, processor.device, threads)
+def _builder(checkpoint: Checkpoint, storage: Storage, processor: Processor) -> BackendBuilder:
+    computer = processor.device, processor.team, processor.own_cores
+    return BackendBuilder(checkpoint, checkpoint.config, storage, *computer)
 
 
 def _fault_of(storage: Storage, config: ModelConfig, processor: Processor) -> str | None:

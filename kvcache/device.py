@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .host import LocalSlots
 from .layout import LEAST_PEAK, KvFormat, Region
 from .prefix import blocks_for
 
@@ -68,6 +69,9 @@ class DeviceCache:
     def restore(self, block: int, data: NDArray[np.uint8]) -> None:
         self._block(block).copy_(self._to_device(data).view(self._block(block).shape))
         self._wrote()
+
+    def host_slots(self, count: int) -> LocalSlots:
+        return LocalSlots(self, count)
 
     def _block(self, block: int) -> Tensor:
         return self.kv[:, :, block * self.block_tokens : (block + 1) * self.block_tokens]

@@ -93,6 +93,20 @@ class KvFormat:
                 yield Region(all_layers[i : i + layers], all_heads[j : j + heads], span)
 
 
+class Slots(Protocol):
+    """Host memory for whole blocks of one cache."""
+
+    def swap_out(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """Copy each block to its slot."""
+        ...
+
+    def swap_in(self, block: int, slot: int) -> None: ...
+
+    def save(self, slot: int, data: NDArray[np.uint8]) -> None:
+        """As the cache would have saved the block."""
+        ...
+
+
 class Cache(Protocol):
     """A worker's KV. Any thread may call these, on blocks that no running step writes to."""
 
@@ -112,6 +126,8 @@ class Cache(Protocol):
         ...
 
     def restore(self, block: int, data: NDArray[np.uint8]) -> None: ...
+
+    def host_slots(self, count: int) -> Slots: ...
 
 
 def block_bytes(cache: Cache) -> int:

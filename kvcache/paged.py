@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .host import LocalSlots
 from .layout import KvFormat, Region
 from .prefix import SPAN, blocks_for
 
@@ -31,6 +32,9 @@ class PagedCache:
     def restore(self, block: int, data: NDArray[np.uint8]) -> None:
         for cached, part in self._keys_and_values(block, data):
             cached[...] = part
+
+    def host_slots(self, count: int) -> LocalSlots:
+        return LocalSlots(self, count)
 
     def copy(self, source: int, destination: int) -> None:
         for half in self.keys, self.values:

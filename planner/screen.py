@@ -88,14 +88,14 @@ class Screen:
         prefills = self.machines(first, "prefill", "target", False)
         rings = self.machines(first, "prefill", "prompts", False)[:3]
         ffn_workers = self.machines(second, "decode", "ffn", False)[:3]
-        experts = self._question.model.config.experts
+        config = self._question.model.config
         for draft in self._drafts:
             whole = self.machines(first, "prefill", "target", bool(draft))
             for machine in whole + self.machines(first, "prefill", "attention", bool(draft)):
                 for batch in self._batches(machine, draft):
                     if first is second and machine.holds == "target":
                         yield self._local(machine, batch, draft)
-                    for ffn_worker in ffn_workers * machine.runs_layerwise(experts):
+                    for ffn_worker in ffn_workers * machine.runs_layerwise(config):
                         yield from self._attention(machine, ffn_worker, batch, draft)
             for decode in self.machines(second, "decode", "target", bool(draft)):
                 for prefill, batch in product(prefills + rings, self._batches(decode, draft)):

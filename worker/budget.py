@@ -99,6 +99,7 @@ class Holding:
     memory: int
     shortfall: str = ""  # Why it holds no more models.
     counts: Mapping[ModelRole, list[int]] = field(default_factory=dict)  # In each of its groups.
+    block_bytes: tuple[int, ...] = ()  # In each group of its first model.
 
 
 def for_models(
@@ -208,7 +209,9 @@ def fit(
                 zip(roles, (each.counts(blocks) for each in held), strict=True)
             )
             context = min(longest, blocks * size)
-            return Holding(roles, blocks, context, _total(held, blocks), shortfall, counts)
+            block_bytes = tuple(each.block_bytes for each in held[0].pools)
+            taken = _total(held, blocks)
+            return Holding(roles, blocks, context, taken, shortfall, counts, block_bytes)
         what = f"{', '.join(ROLE_NAMES[role] for role in roles)} and {shortest} tokens"
         shortfall = _too_little(pool, budget, memory, needed, "target" in roles, what)
         shortfall += f", or lower --max-context{advice(roles)}"
@@ -272,23 +275,22 @@ def gpu_share(free: int, chosen: int | None, others: list[int | None]) -> int:
     return max(1, left // (1 + others.count(None)) if chosen is None else left)
 
 
-def host_cache(chosen: int | None, held: int, budget: Budget, wanted: bool) -> int:
-    """Bytes for evicted KV. A budget that the user gave is not exceeded unasked."""
+def most_host_cache(held: int, budget: Budget, share: float = 1) -> int:
+    """The largest of which a rank that holds `held` bytes has room for its `share`."""
+    left = min(budget.free // budget.ranks, budget.room(holds_model=True)) - held
+    return int(max(0, left) / share)
+
+
+def usual_host_cache(held: int, budget: Budget, share: float = 1, wanted: bool = False) -> int:
+    """If the user names no size. A budget that they gave is not exceeded unasked."""
     under_limit = budget.room(holds_model=True) - held
-    if chosen is not None:
-        if chosen > (left := max(0, min(budget.free - held, under_limit))):
-            raise BudgetError(
-                f"--host-cache is {size_text(chosen)}, and only {size_text(left)} of memory is "
-                f"left; lower it, or {budget.option}"
-            )
-        return chosen
     if budget.chosen:
         neighbours = budget.limit.neighbours if budget.limit else ()
         if not wanted or None in neighbours:  # One with no budget takes what the limit leaves.
             return 0
         under_limit //= 1 + len(neighbours)
     spare = int(_USABLE * budget.free) // budget.workers - held
-    return max(0, min(_USUAL_HOST_CACHE, spare, under_limit))
+    return min(_USUAL_HOST_CACHE, int(max(0, min(spare, under_limit)) / share))
 
 
 def size_text(size: int) -> str:

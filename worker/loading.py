@@ -46,7 +46,6 @@ from .budget import (
     Stored,
     fit_ffn_shards,
     for_models,
-    host_cache,
 )
 from .models import FfnModel, Models
 from .pool import ModelRole, Pool
@@ -80,39 +79,15 @@ def load(
     pool: Pool, welcome: Welcome, budget: Budget, processor: Processor, settings: LoadSettings
 ) -> Loaded:
     deployment = welcome.deployment
-    ffn_only = pool.serves_ffn and deployment.ffn_only
-    prefill_only = processor.parallel == "context"
-    names: dict[ModelRole, ModelName] = {"target": deployment.target}
-    if isinstance(deployment.drafter, ModelName) and not (ffn_only or prefill_only):
-        names["drafter"] = deployment.drafter
-    checkpoints: dict[ModelRole, Checkpoint] = {
-        role: find(m.name, m.revision, m.in_transformers) for role, m in names.items()
-    }
     if deployment.ffn_only and processor.group and processor.group.stages > 1:
         raise BudgetError(
             "a pipeline does not serve the attention path; choose another --path, or give no "
             "--pipeline-parallel: decode workers divide the feed-forward layers by themselves"
         )
-    kv, rows = settings.kv_precision or deployment.kv_precision, _USUAL_ROWS[pool.name]
-    question = Survey(deployment.target, deployment.precision, kv, settings.block_tokens, rows)
-    ranks = survey(
-        question, checkpoints["target"], RankSettings(budget, settings.precision), processor
-    )
-    storages = _storages(checkpoints, processor, ranks[0].storage)
-    stored: Stored = {role: (checkpoints[role].config, storages[role]) for role in names}
-
-    def with_overhead(budget: Budget, cores: int, leads: bool = True) -> Budget:
-        threads = cores + processor.borrowed_cores
-        return for_models(pool, stored, deployment.max_context, threads, budget, leads)
-
-    ranks = [
-        msgspec.structs.replace(rank, budget=with_overhead(rank.budget, rank.cores, not number))
-        for number, rank in enumerate(ranks)
-    ]
-    loader = _Loader(pool, deployment, checkpoints, storages, ranks, processor)
-    if ffn_only:
+    loader = _Loader.surveyed(pool, deployment, budget, processor, settings)
+    if pool.serves_ffn and deployment.ffn_only:
         return loader.ffn_only(welcome.first_shard)
-    config, storage = stored["target"]
+    config, storage = loader.stored["target"]
     if deployment.ffn_only and config.is_native and not storage.runs_layerwise(config):
         log.info("This worker holds no experts: its ranks would sum them in another order.")
         loader = loader.without_experts()
@@ -124,17 +99,10 @@ def load(
         if pool.serves_ffn:
             return loader.ffn_instead(error, welcome.first_shard)
         loader, division = loader.attention_instead(error)
-
-    loaded, tiers = loader.engines(division), settings.tiers
-    if storage.stages > 1 and tiers.host_bytes is None and not tiers.disk:
-        tiers = replace(tiers, host_bytes=0)  # Steps would wait for evicted KV to reach rank 0.
+    loaded = loader.engines(division)
     if (target := loaded.models.target) and deployment.prefix_cache:
-        own, held = with_overhead(budget, processor.own_cores), division.holding.memory
-        if ranks[0].budget.on_gpu:  # Its budget is of the GPU's memory.
-            host_bytes = host_cache(tiers.host_bytes, 0, replace(own, chosen=None), True)
-        else:
-            host_bytes = host_cache(tiers.host_bytes, held, own, bool(tiers.disk))
-        add_tiers(target, host_bytes, tiers, loader.kv_maker(loaded.info))
+        maker = loader.kv_maker(loaded.info)
+        add_tiers(target, loader.ranks, division.holdings, settings.tiers, maker)
     return loaded
 
 
@@ -146,6 +114,24 @@ class _Loader:
     storages: dict[ModelRole, Storage]
     ranks: list[Rank]
     processor: Processor
+
+    @classmethod
+    def surveyed(
+        cls,
+        pool: Pool,
+        deployment: Deployment,
+        budget: Budget,
+        processor: Processor,
+        settings: LoadSettings,
+    ) -> "_Loader":
+        checkpoints = _checkpoints(pool, deployment, processor)
+        kv, rows = settings.kv_precision or deployment.kv_precision, _USUAL_ROWS[pool.name]
+        question = Survey(deployment.target, deployment.precision, kv, settings.block_tokens, rows)
+        own = RankSettings(budget, settings.precision)
+        ranks = survey(question, checkpoints["target"], own, processor)
+        storages = _storages(checkpoints, processor, ranks[0].storage)
+        loader = cls(pool, deployment, checkpoints, storages, ranks, processor)
+        return replace(loader, ranks=[*map(loader._with_overhead, ranks)])
 
     @property
     def stored(self) -> Stored:
@@ -233,6 +219,13 @@ class _Loader:
         unlike = (kinds, [stage.layers for stage in info.stages]) if len(set(kinds)) > 1 else ()
         return repr((info.target, *kinds[0], *unlike))
 
+    def _with_overhead(self, rank: Rank) -> Rank:
+        threads, leads = rank.cores + self.processor.borrowed_cores, rank is self.ranks[0]
+        models = self.pool, self.stored, self.deployment.max_context
+        own = for_models(*models, threads, rank.budget, leads)
+        host = for_models(*models, threads, rank.host_budget, leads)
+        return msgspec.structs.replace(rank, budget=own, host_budget=host)
+
     def _engine(self, role: ModelRole, division: Division) -> Engine:
         checkpoint, storage, holding = self.checkpoints[role], self.storages[role], division.holding
         config, ranks = checkpoint.config, division.ranks if role == "target" else ()
@@ -247,12 +240,12 @@ class _Loader:
 
     def _stages(self, division: Division) -> list[StageInfo]:
         stages: dict[tuple[int, int], StageInfo] = {}
-        for rank, (own, layers), size in zip(
-            self.ranks, division.ranks, division.memories, strict=False
+        for rank, (own, layers), holding in zip(
+            self.ranks, division.ranks, division.holdings, strict=False
         ):
             if layers and layers not in stages:
                 device = rank.device, own.kernels, own.precision, rank.cores
-                stages[layers] = StageInfo(layers, rank.host, *device, size)
+                stages[layers] = StageInfo(layers, rank.host, *device, holding.memory)
         return [stages[layers] for layers in sorted(stages)]
 
     def _costs(self, config: ModelConfig, storage: Storage, backend: Running) -> CostModel:
@@ -321,6 +314,16 @@ def guessed_roofline(config: ModelConfig, storage: Storage) -> Roofline:
     elif storage.is_quantized:
         weight_bytes = Recipe(config, storage.precision).bits_per_weight / 8
     return Roofline.guessed(config, weight_bytes, kv_bytes, integer_products=storage.is_packed)
+
+
+def _checkpoints(
+    pool: Pool, deployment: Deployment, processor: Processor
+) -> dict[ModelRole, Checkpoint]:
+    never_drafts = (pool.serves_ffn and deployment.ffn_only) or processor.parallel == "context"
+    names: dict[ModelRole, ModelName] = {"target": deployment.target}
+    if isinstance(deployment.drafter, ModelName) and not never_drafts:
+        names["drafter"] = deployment.drafter
+    return {role: find(m.name, m.revision, m.in_transformers) for role, m in names.items()}
 
 
 def _storages(

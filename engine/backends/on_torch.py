@@ -32,7 +32,7 @@ def tensor_backend(
     caches: Sequence[DeviceCache],
     capacity: Capacity,
     threads: int,
-    wrap: WrapOps = lambda ops: ops,
+    wrap: WrapOps,
 ) -> LayerwiseBackend:
     if storage.kernels != "cuda":
         return TorchBackend(config, source, caches, capacity, threads, wrap)

@@ -7,8 +7,10 @@ from math import ceil, log2
 from typing import Literal
 
 from ...bridge.messages import PoolName, Tuning
+from ...checkpoint.config import ModelConfig
 from ...costs.model import CostModel, Roofline, StepLoad
 from ...decode.role import DECODE
+from ...engine.backends.storage import Storage
 from ...engine.quantization.recipe import DRAFTER_PRECISION, QUANTIZED, Recipe
 from ...engine.scheduler import Limits
 from ...engine.slo import SloPolicy
@@ -132,11 +134,11 @@ class Machine:
         """Ranks in a stage."""
         return self.chips // self.depth
 
-    def runs_layerwise(self, experts: int) -> bool:
-        """As `Storage.runs_layerwise` has it."""
+    def runs_layerwise(self, config: ModelConfig) -> bool:
         is_packed = self.device.back_end == "cpu" and self.precision in QUANTIZED
-        sums_otherwise = is_packed and self.width > 1 and experts > 1 and self.holds == "target"
-        return not (self.stages or sums_otherwise)
+        kind = Storage("portable", "int8") if is_packed else Storage("torch", "bfloat16")
+        storage = replace(kind, tensor_ranks=self.width, stages=self.depth)
+        return storage.runs_layerwise(replace(config, holds_experts=self.holds == "target"))
 
     def legs(self, load: StepLoad, outputs: int | None = None) -> list[float]:
         """A step's seconds in each stage, and on the link before it."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ...bridge.messages import PoolName
 from ...costs.model import StepLoad
+from ...costs.stages import WANTED_KV_TOKENS, balanced
 from ...engine.backends.base import steps_in_flight
 from ..question import Question
 from .catalogue import Device
@@ -24,8 +25,6 @@ from .machines import (
     token_kv_bytes,
     weight_bytes,
 )
-
-_WANTED_TOKENS = 8192  # Of KV. As in the server, a fast stage takes no layers at their price.
 
 
 def like_pipelines(
@@ -83,15 +82,16 @@ def pipeline_of(
         return int(left / (layers * kv[stage] + drafter_kv[stage]))
 
     seconds = [timing.seconds(StepLoad(1)) for timing in timings]
-    for wanted in max(_WANTED_TOKENS, longest + 256), longest + 256:
+    for wanted in max(WANTED_KV_TOKENS, longest + 256), longest + 256:
         most = [
             int((spare[n] - wanted * drafter_kv[n]) / (layer * sizes[n] + wanted * kv[n]))
             for n in range(len(devices))
         ]
-        if counts := _layer_counts(config.layers, seconds, most):
+        if division := balanced([1] * config.layers, seconds, config.stage_edges, most):
             break
     else:
         return None
+    counts = [*map(len, division)]
 
     stages: list[Stage] = []
     for (device, own), count, timing in zip(held, counts, timings, strict=True):
@@ -105,19 +105,6 @@ def pipeline_of(
         chunk,
         stages=tuple(stages),
     )
-
-
-def _layer_counts(layers: int, seconds: list[float], most: list[int]) -> list[int] | None:
-    """Each layer goes to the stage that has room for it, and would then be the quickest."""
-    if min(most) < 1 or sum(most) < layers:
-        return None
-    places = sorted(
-        (count * seconds[stage], stage)
-        for stage in range(len(most))
-        for count in range(2, 1 + min(layers, most[stage]))
-    )
-    taken = [stage for _, stage in places[: layers - len(most)]]
-    return [1 + taken.count(stage) for stage in range(len(most))]
 
 
 def _link(question: Question, first: Device, second: Device) -> tuple[float, float]:

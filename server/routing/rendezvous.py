@@ -58,7 +58,7 @@ def _objection(own: JoinGroup, other: JoinGroup, missing: int) -> str | None:
 
 
 def _form(group: list[_Member]) -> None:
-    """The most memory leads, since rank 0 also has the drafter and the host cache.
+    """The most memory leads, since rank 0 also has the drafter.
 
     The order is the same at each start, so that a rank finds its layers packed.
     """

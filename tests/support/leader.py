@@ -14,6 +14,7 @@ import numpy as np
 
 from twinpool.checkpoint.files import find
 from twinpool.cli.ranks import GroupSpec, form
+from twinpool.costs.stages import balanced
 from twinpool.engine.backends.base import Capacity, Slice
 from twinpool.engine.backends.storage import RankHolding
 from twinpool.engine.executors.ffn_batches import combine, dispatch
@@ -22,7 +23,6 @@ from twinpool.kvcache.layout import Region, converted
 from twinpool.worker.budget import Budget
 from twinpool.worker.machine.health import HealthFile
 from twinpool.worker.machine.host import Share
-from twinpool.worker.ranks.stages import balanced
 from twinpool.worker.ranks.survey import RankSettings
 
 # Each step's (sequence, tokens, outputs). Short ones come first, and lengths divide by nothing.
@@ -130,8 +130,13 @@ def compare(group, kind, kernels, folder, precision="float32", kv=None):
         cache.save(blocks(0)[0], saved)
         cache.restore(blocks(1)[0], saved)
         cache.copy(blocks(0)[1], blocks(1)[1])
+        slots = cache.host_slots(3)
+        slots.swap_out([(blocks(0)[2], 2), (blocks(0)[3], 0)])
+        slots.swap_in(blocks(1)[2], 2)
+        slots.save(0, saved)
+        cache.restore(blocks(1)[3], saved)
     # These compare the group with itself.
-    changes = {"copied": next_logits(many, blocks(1)[:2] + blocks(0)[2:]) - own}
+    changes = {"copied": next_logits(many, blocks(1)[:4] + blocks(0)[4:]) - own}
     beside = [Slice(0, TOKENS[2][:9], 2, [blocks(2)] * 2), Slice(141, [5], 1, [blocks(0)] * 2)]
     changes["in a batch"] = many.run(beside)[-1] - own
     if kind == "tensor" and storage.runs_layerwise(checkpoint.config):

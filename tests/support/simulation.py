@@ -43,10 +43,11 @@ from twinpool.engine.offload import Offload
 from twinpool.engine.scheduler import Limits
 from twinpool.engine.slo import SloPolicy
 from twinpool.grammar.sandbox import Sandbox
+from twinpool.kvcache.host import HostMemory
 from twinpool.kvcache.layout import KvFormat, block_bytes
 from twinpool.kvcache.manager import window_blocks
 from twinpool.kvcache.paged import PagedCache
-from twinpool.kvcache.tiers import HostMemory, Tiers
+from twinpool.kvcache.tiers import Tiers
 from twinpool.prefill.role import PREFILL
 from twinpool.server.routing.dispatcher import Dispatcher
 from twinpool.server.routing.forecast import Job
@@ -256,7 +257,7 @@ class Node:
         return not (self.worker.kv_blocks_in_use or self.worker.sequences)
 
     def _tiers(self, cache, blocks):
-        host = HostMemory(np.empty((4, block_bytes(cache)), np.uint8), blocks.index.events)
+        host = HostMemory(cache.host_slots(4), 4, block_bytes(cache), blocks.index.events)
         return Tiers(cache, blocks, host, None, lambda: self.world.now, self._thread)
 
     def _thread(self):

@@ -85,15 +85,18 @@ def test_pipelines_of_two_shapes_give_a_lone_workers_answers_and_keep_their_kv(
         assert reply.usage.prompt_tokens_details.cached_tokens > 600
 
 
-@pytest.mark.parametrize("asked", [(), ("--host-cache", "16MiB")])
-def test_a_pipeline_offloads_evicted_kv_only_when_asked(options, asked):
-    shape = "--prefill-pipeline-parallel", 2, "--decode-workers", 0, "--max-context", 256
-    with serving(options[0], *shape, *asked) as server:
-        for first in range(30):  # Well over what the KV cache holds.
-            server.complete(PROMPT[first : first + 250], max_tokens=1)
-        server.wait_until_idle()
-        wait_for(lambda: server.worker("prefill")["prompt_tokens"] >= 30 * 250)
-        assert bool(server.worker("prefill")["host_cache_bytes"]) == bool(asked)
+def test_a_prefix_that_a_pipeline_evicted_comes_back_from_its_ranks_host_memory(options):
+    shape = "--prefill-pipeline-parallel", 3, "--decode-workers", 0, "--max-context", 256
+    with serving(options[0], *shape) as server:
+        # Well over what the KV cache holds.
+        starts = [*range(30), 0]
+        first, *_, again = (
+            server.complete(PROMPT[start : start + 250], max_tokens=5, temperature=0, logprobs=1)
+            for start in starts
+        )
+        assert again.choices == first.choices
+        assert again.usage.prompt_tokens_details.cached_tokens == 224
+        wait_for(lambda: server.worker("prefill")["host_cache_bytes"])
 
 
 def test_commands_find_each_other_by_name_and_a_lost_rank_costs_no_token(options, lone):

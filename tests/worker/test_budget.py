@@ -18,7 +18,8 @@ from twinpool.worker.budget import (
     fit,
     fit_ffn_shards,
     for_models,
-    host_cache,
+    most_host_cache,
+    usual_host_cache,
 )
 from twinpool.worker.machine.cgroups import MemoryLimit
 from twinpool.worker.machine.devices import Gpus, assign, check_group, for_ranks
@@ -98,7 +99,7 @@ def test_two_workers_and_their_host_caches_keep_under_one_limit(prefill, given):
             mapped |= files if storage.is_packed else {}
             private += budget.overhead + holding.memory - sum(files.values()) * storage.is_packed
             if "target" in holding.roles:
-                private += host_cache(None, holding.memory, budget, wanted=True)
+                private += usual_host_cache(holding.memory, budget, wanted=True)
         return private + sum(mapped.values())
 
     shares = []
@@ -111,9 +112,8 @@ def test_two_workers_and_their_host_caches_keep_under_one_limit(prefill, given):
 def test_a_host_cache_may_take_what_is_left_of_a_workers_part():
     budget = under(11 * GIB, neighbours=(None,))
     held = fit(PREFILL, stored(INT8), None, budget).memory
-    assert host_cache(GIB, held, budget, wanted=False) == GIB
-    with pytest.raises(BudgetError, match="--host-cache is 2GiB"):
-        host_cache(2 * GIB, held, budget, wanted=False)
+    assert GIB <= most_host_cache(held, budget) < 2 * GIB
+    assert most_host_cache(held, budget, share=0.25) == 4 * most_host_cache(held, budget)
 
 
 def test_each_rank_needs_room_for_torch():

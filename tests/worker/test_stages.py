@@ -7,11 +7,12 @@ from itertools import combinations, pairwise
 import pytest
 
 from twinpool.checkpoint.config import ModelConfig
+from twinpool.costs.stages import balanced
 from twinpool.decode.role import DECODE
 from twinpool.engine.backends.storage import Storage
 from twinpool.prefill.role import PREFILL
 from twinpool.worker.budget import Budget, BudgetError
-from twinpool.worker.ranks.stages import balanced, divide, machines_needed
+from twinpool.worker.ranks.stages import divide, machines_needed
 from twinpool.worker.ranks.survey import Rank
 
 GIB = 2**30
@@ -22,7 +23,7 @@ DRAFTER = ModelConfig(30, 576, 1536, 9, 3, 64, 49152, 8192, 1e-5, 1e5, True)
 def rank(gib, stages, seconds=1.0, device="cpu", width=1):
     storage = Storage("avx2" if device == "cpu" else "cuda", "int8", 32, width, stages=stages)
     budget = Budget(int(gib * GIB), 64 * GIB, 1, "--memory", on_gpu=device != "cpu")
-    return Rank(f"host-{gib}", device, 1, storage, budget, seconds_per_weight=seconds)
+    return Rank(f"host-{gib}", device, 1, storage, budget, budget, seconds_per_weight=seconds)
 
 
 def divided(*ranks, pool=PREFILL, max_context=None, drafter=False, config=MODEL):
@@ -74,9 +75,10 @@ def test_a_small_fast_card_takes_what_it_has_room_for_and_the_limits_of_a_cpu():
 @pytest.mark.parametrize("sizes", [(1.3, 1.3), (1.5, 0.8, 0.6), (0.6, 3, 0.5), (1, 1, 1, 1)])
 def test_no_rank_passes_its_budget(sizes):
     division = divided(*(rank(size, len(sizes)) for size in sizes))
-    assert all(held <= size * GIB for held, size in zip(division.memories, sizes, strict=True))
+    memories = [each.memory for each in division.holdings]
+    assert all(held <= size * GIB for held, size in zip(memories, sizes, strict=True))
     assert sum(counts(division)) == 24 and division.holding.context >= 1024
-    assert sum(division.memories) > 1.7e9 + division.holding.context * 196_608
+    assert sum(memories) > 1.7e9 + division.holding.context * 196_608
 
 
 def test_the_ranks_of_a_stage_have_the_same_layers_and_the_smallest_decides():

@@ -1,14 +1,14 @@
 """What each of a worker's ranks holds. A pipeline's layers go by each stage's memory and speed."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import accumulate
 
 import msgspec
 
+from ...costs.stages import WANTED_KV_TOKENS, balanced
 from ...engine.backends.base import steps_in_flight
 from ...engine.backends.storage import Footprint, RankHolding
 from ...kvcache.prefix import blocks_for
@@ -16,7 +16,6 @@ from ..budget import BudgetError, Holding, Stored, contexts, fit, size_text, siz
 from ..pool import ModelRole, Pool
 from .survey import Rank
 
-_WANTED_TOKENS = 8192  # Of KV. A fast stage takes no layers at the price of having less.
 _SAME_SPEED = 1.25  # Closer than this may be noise, and another division means packing again.
 _DRAFT_STEPS = 3  # For each of the target's.
 _MOST_MACHINES = 64
@@ -25,9 +24,12 @@ _MOST_MACHINES = 64
 @dataclass(frozen=True)
 class Division:
     pool: Pool  # With the limits that suit every rank.
-    holding: Holding  # The leader's, with as many blocks as the fullest rank has.
-    ranks: list[RankHolding]
-    memories: list[int]
+    holdings: list[Holding]  # Of each rank, with as many blocks as the fullest has.
+    ranks: list[RankHolding]  # Empty if the leader holds its models alone.
+
+    @property
+    def holding(self) -> Holding:
+        return self.holdings[0]
 
 
 def divide(pool: Pool, models: Stored, max_context: int | None, ranks: list[Rank]) -> Division:
@@ -53,12 +55,12 @@ def divide(pool: Pool, models: Stored, max_context: int | None, ranks: list[Rank
 
     holding = holding_of(0)
     if len(ranks) == 1 or "target" not in holding.roles:
-        return Division(pool, holding, [], [holding.memory])
+        return Division(pool, [holding], [])
     blocks = min(holding.blocks, *(holding_of(n).blocks for n in range(1, len(ranks))))
     holdings = [holding_of(number, blocks) for number in range(len(ranks))]
     fewest = [*map(min, *(each.counts["target"] for each in holdings))]
     holding = replace(holdings[0], counts={**holdings[0].counts, "target": fewest})
-    return Division(pool, holding, shares, [each.memory for each in holdings])
+    return Division(pool, [holding, *holdings[1:]], shares)
 
 
 def machines_needed(pool: Pool, models: Stored, max_context: int | None, rank: Rank) -> int | None:
@@ -121,7 +123,7 @@ class _Pipeline:
         return None
 
     def _kv_sizes(self) -> Iterator[int]:
-        tokens = min(_WANTED_TOKENS, 2 * self._longest)
+        tokens = min(WANTED_KV_TOKENS, 2 * self._longest)
         while tokens > self.shortest:
             yield tokens
             tokens //= 2
@@ -180,23 +182,3 @@ def _most_layers(stage: int, division: list[range], is_over: Callable[[int, rang
     own, is_last = division[stage], stage == len(division) - 1
     counts = range(1, len(own))
     return bisect_left(counts, True, key=lambda n: is_over(stage, own[-n:] if is_last else own[:n]))
-
-
-def balanced(
-    costs: Sequence[float], seconds: Sequence[float], edges: Sequence[int], most: Sequence[int]
-) -> list[range] | None:
-    """Consecutive layers for each stage, so that the slowest is as quick as it can be.
-
-    A layer takes its cost times its stage's `seconds`. A stage has from one to `most` layers.
-    """
-    before = [*accumulate(costs, initial=0)]
-    best: dict[int, tuple[float, float, list[range]]] = {0: (0.0, 0.0, [])}  # By where they end.
-    for each, limit in zip(seconds, most, strict=True):
-        longer: dict[int, tuple[float, float, list[range]]] = {}
-        for first, (slowest, total, division) in best.items():
-            for end in (edge for edge in edges if first < edge <= first + limit):
-                own = each * (before[end] - before[first])
-                if end not in longer or (max(slowest, own), total + own) < longer[end][:2]:
-                    longer[end] = max(slowest, own), total + own, [*division, range(first, end)]
-        best = longer
-    return best[len(costs)][2] if len(costs) in best else None

@@ -37,6 +37,7 @@ class Rank(Struct, frozen=True):
     cores: int
     storage: Storage
     budget: Budget  # Of its device's memory.
+    host_budget: Budget  # For a CPU, the same.
     identity: dict[str, str] = {}
     seconds_per_weight: float = 1.0  # Measured only in a pipeline.
 
@@ -97,7 +98,8 @@ def _describe(
         free = min(free_memory_of(device), budget.gpu_memory or sys.maxsize)
         budget = replace(budget, free=free, workers=1, ranks=1, on_gpu=True, limit=None)
     identity = target.identity if processor.group else {}
-    return Rank(socket.gethostname()[:128], device, cores, storage, budget, identity, seconds)
+    host = socket.gethostname()[:128]
+    return Rank(host, device, cores, storage, budget, own.budget, identity, seconds)
 
 
 def _check_alike(first: Rank, other: Rank) -> None:

@@ -1,4 +1,8 @@
-"""One cache over a group's ranks. KV passes through the leader a region at a time, as portable."""
+"""One cache over a group's ranks.
+
+KV that comes or goes passes through the leader, a region at a time and in the portable layout.
+Evicted KV does not: each rank swaps its own shard out to its own host memory.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +17,8 @@ from numpy.typing import NDArray
 from ....kvcache.layout import Cache, KvFormat, Region, converted
 from .group import Group
 
+_SWAPS_AT_ONCE = 32  # Other commands wait for these.
+
 
 class Copy(Struct, tag=True):
     cache: int  # Which of the model's.
@@ -25,6 +31,21 @@ class Move(Struct, tag=True):
     blocks: list[int]
     spans: list[tuple[int, int]]  # A region's layers, heads and tokens.
     inward: bool
+    slot: int | None = None  # To read in place of a block.
+
+
+class Allocate(Struct, tag=True):
+    cache: int
+    slots: int
+
+
+class Swap(Struct, tag=True):
+    cache: int
+    pairs: list[tuple[int, int]]  # Of a block and a slot.
+    inward: bool
+
+
+KvCommand = Copy | Move | Allocate | Swap
 
 
 @dataclass(frozen=True)
@@ -55,6 +76,10 @@ def _overlap(held: range, wanted: range) -> tuple[range, slice]:
     return in_held, slice(first - wanted.start, end - wanted.start)
 
 
+def _whole_block(cache: Cache) -> Region:
+    return Region(range(cache.format.layers), range(cache.format.heads), range(cache.block_tokens))
+
+
 class GroupCache:
     """Only the leader's is called. `shards` has one for each rank."""
 
@@ -62,49 +87,73 @@ class GroupCache:
         self, number: int, own: Cache, kv_format: KvFormat, shards: list[KvShard], group: Group
     ) -> None:
         self.format, self.block_tokens = kv_format, own.block_tokens * shards[0].stride
-        self._number, self._own, self._shards, self._group = number, own, shards, group
+        self.number, self._own, self._shards, self._group = number, own, shards, group
+        self._slots: NDArray[Any] = np.empty(0)  # This rank's shard of each, as portable.
 
     def copy(self, source: int, destination: int) -> None:
-        self._command(Copy(self._number, source, destination))
+        self.command(Copy(self.number, source, destination))
 
     def read(self, blocks: Sequence[int], region: Region) -> NDArray[Any]:
         portable = np.empty(self.format.shape(region), self.format.storage)
-        self._command(Move(self._number, list(blocks), region.spans, inward=False), portable)
+        self.command(Move(self.number, list(blocks), region.spans, inward=False), portable)
         return portable
 
     def write(self, blocks: Sequence[int], region: Region, portable: NDArray[Any]) -> None:
-        self._command(Move(self._number, list(blocks), region.spans, inward=True), portable)
+        self.command(Move(self.number, list(blocks), region.spans, inward=True), portable)
 
     def save(self, block: int, data: NDArray[np.uint8]) -> None:
-        data[:] = self.read([block], self._block).view(np.uint8).ravel()
+        self.move_block([block], data, inward=False)
 
     def restore(self, block: int, data: NDArray[np.uint8]) -> None:
-        portable = data.view(self.format.storage).reshape(self.format.shape(self._block))
-        self.write([block], self._block, portable)
+        self.move_block([block], data, inward=True)
 
-    def obey(self, command: Copy | Move, portable: NDArray[Any] | None = None) -> None:
-        """It returns on the leader only once every rank has done its part."""
-        if isinstance(command, Copy):
-            self._own.copy(command.source, command.destination)
-        elif portable is None:
-            self._follow(command)
-        else:
-            for rank in range(self._group.size):
-                self._lead(command, rank, portable)
-        if isinstance(command, Copy) or command.inward:
-            dist.barrier(self._group.kv.group)
+    def host_slots(self, count: int) -> "GroupSlots":
+        self.command(Allocate(self.number, count))
+        return GroupSlots(self)
 
-    @property
-    def _block(self) -> Region:
-        return Region(range(self.format.layers), range(self.format.heads), range(self.block_tokens))
+    def move_block(
+        self, blocks: list[int], data: NDArray[np.uint8], inward: bool, slot: int | None = None
+    ) -> None:
+        region = _whole_block(self)
+        portable = data.view(self.format.storage).reshape(self.format.shape(region))
+        self.command(Move(self.number, blocks, region.spans, inward, slot), portable)
 
-    def _command(self, command: Copy | Move, portable: NDArray[Any] | None = None) -> None:
+    def command(self, command: KvCommand, portable: NDArray[Any] | None = None) -> None:
         with self._group.kv.lock:
             if self not in self._group.caches:  # A lower tier's thread can outlive its model.
                 raise LookupError("the group has loaded another model")
             with self._group.together():
                 self._group.kv.tell(command)
                 self.obey(command, portable)
+
+    def obey(self, command: KvCommand, portable: NDArray[Any] | None = None) -> None:
+        """It returns on the leader only once every rank has done its part."""
+        own = self._own
+        match command:
+            case Copy():
+                own.copy(command.source, command.destination)
+            case Allocate():
+                shape = command.slots, *own.format.shape(_whole_block(own))
+                self._slots = np.empty(shape, own.format.storage)
+            case Swap():
+                self._swap(command)
+            case Move() if portable is not None:
+                for rank in range(self._group.size):
+                    self._lead(command, rank, portable)
+            case Move():
+                self._follow(command)
+        if not isinstance(command, Move) or command.inward:
+            dist.barrier(self._group.kv.group)
+
+    def _swap(self, swap: Swap) -> None:
+        if not self._slots.size:  # This stage has no layer of this KV group.
+            return
+        region = _whole_block(self._own)
+        for block, slot in swap.pairs:
+            if swap.inward:
+                self._own.write([block], region, self._slots[slot])
+            else:
+                self._slots[slot] = self._own.read([block], region)
 
     def _lead(self, move: Move, rank: int, portable: NDArray[Any]) -> None:
         if not (part := self._part(move, rank)):
@@ -142,5 +191,23 @@ class GroupCache:
         common, own = self.format.dtype, self._own.format.dtype
         if move.inward:
             self._own.write(move.blocks, region, converted(data, common, own))
-        else:
+        elif move.slot is None:
             data[...] = converted(self._own.read(move.blocks, region), own, common)
+        else:
+            data[...] = converted(self._slots[move.slot], own, common)
+
+
+class GroupSlots:
+    def __init__(self, cache: GroupCache) -> None:
+        self._cache = cache
+
+    def swap_out(self, pairs: Sequence[tuple[int, int]]) -> None:
+        for first in range(0, len(pairs), _SWAPS_AT_ONCE):
+            some = list(pairs[first : first + _SWAPS_AT_ONCE])
+            self._cache.command(Swap(self._cache.number, some, inward=False))
+
+    def swap_in(self, block: int, slot: int) -> None:
+        self._cache.command(Swap(self._cache.number, [(block, slot)], inward=True))
+
+    def save(self, slot: int, data: NDArray[np.uint8]) -> None:
+        self._cache.move_block([], data, inward=False, slot=slot)

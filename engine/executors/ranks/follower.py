@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from ....kernels.native import cpu
 from .backend import BackendCall, GroupBackend
-from .cache import Copy, Move
+from .cache import KvCommand
 from .group import SILENCE, Group
 from .loading import LoadModel
 from .stage import Arrival, StageStep, expect
@@ -72,7 +72,7 @@ def follow(group: Group, team: cpu.Team, answer: Answer, stop: Callable[[str], N
 
     def move_kv() -> None:
         with group.together():
-            while command := group.kv.listen(Copy | Move):
+            while command := group.kv.listen(KvCommand):
                 group.caches[command.cache].obey(command)
 
     for work in listen, move_kv:

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from msgspec import Struct
 
@@ -10,15 +9,12 @@ from ....checkpoint.config import ModelConfig
 from ....checkpoint.files import Checkpoint, find
 from ....kernels.native import cpu
 from ....kvcache.layout import Cache
-from ...backends.base import Capacity, FfnBackend
-from ...backends.cpu import CpuBackend, CpuFfnBackend, host_caches
-from ...backends.on_torch import device_caches, tensor_backend, tensor_ffn_backend
-from ...backends.recorder import Recorder
+from ...backends.base import Backend, Capacity, FfnBackend
+from ...backends.build import BackendBuilder
+from ...backends.on_torch import device_caches
 from ...backends.storage import RankHolding, group_kv_formats
-from ...quantization.packed_file import map_packed
-from ...quantization.recipe import Recipe
 from ...quantization.sharding import shard_of
-from ...quantization.tensors import tensors_of
+from ...quantization.tensors import Tensors
 from .cache import GroupCache, KvShard
 from .group import Group
 from .ring import RingBackend
@@ -43,42 +39,25 @@ class LoadModel(Struct, tag=True):
 
 class RankLoader:
     def __init__(self, command: LoadModel, whole: Checkpoint, group: Group, team: cpu.Team) -> None:
-        self._command, self._whole, self._group, self._team = command, whole.config, group, team
-        holding = command.ranks[group.rank]
-        self._storage = holding.storage
-        self._checkpoint = replace(whole, config=holding.of(whole.config))
-        self._config = self._config_of(group.rank)
+        self._command, self._whole, self._group = command, whole.config, group
+        holding, config = command.ranks[group.rank], self._config_of(group.rank)
+        stage, device = replace(whole, config=holding.of(whole.config)), str(group.device)
+        self._own = BackendBuilder(stage, config, holding.storage, device, team, team.free_seats)
 
     def ffn_backend(self) -> FfnBackend:
-        config, storage, shards = self._config, self._storage, range(*self._command.shards)
-        if not storage.is_packed:
-            source, device = tensors_of(self._checkpoint, config), str(self._group.device)
-            return tensor_ffn_backend(
-                config, source, storage, shards, device, self._team.free_seats
-            )
-        recipe, isa = Recipe(config, storage.precision), storage.kernels
-        weights = map_packed(self._checkpoint, recipe, isa, recipe.model.shard_weights(shards))
-        return CpuFfnBackend(recipe, weights, shards, self._team, isa)
+        return self._own.ffn_backend(range(*self._command.shards))
 
-    def backend(self, capacity: Capacity) -> Any:
-        config, storage, group, team = self._config, self._storage, self._group, self._team
-        stage, blocks, is_sharded = (
-            self._checkpoint.config,
-            self._command.blocks,
-            config.tensor_ranks > 1,
-        )
-        if storage.is_packed:
-            recipe, isa = Recipe(config, storage.precision), storage.kernels
-            weights = map_packed(self._checkpoint, recipe, isa, recipe.weights)
-            recorder = partial(TensorParallelRecorder, stage, group) if is_sharded else Recorder
-            paged = host_caches(config, storage, blocks)
-            return CpuBackend(recipe, weights, paged, capacity, team, isa, recorder)
-        source = tensors_of(self._checkpoint, config)
-        caches = device_caches(config, storage, blocks, group.device)
-        if storage.context_ranks > 1:
-            return RingBackend(config, source, caches, capacity, team.free_seats, group)
-        wrap = [partial(TensorParallelOps, config=stage, group=group)] * is_sharded
-        return tensor_backend(config, source, storage, caches, capacity, team.free_seats, *wrap)
+    def backend(self, capacity: Capacity) -> Backend:
+        own, group, blocks = self._own, self._group, self._command.blocks
+        if own.storage.context_ranks > 1:
+            caches = device_caches(own.config, own.storage, blocks, own.device)
+            source = Tensors(own.checkpoint)
+            return RingBackend(own.config, source, caches, capacity, own.threads, group)
+        if own.storage.tensor_ranks == 1:
+            return own.backend(capacity, blocks)
+        recorder = partial(TensorParallelRecorder, own.checkpoint.config, group)
+        wrap = partial(TensorParallelOps, config=own.checkpoint.config, group=group)
+        return own.backend(capacity, blocks, recorder, wrap)
 
     def group_caches(self, own: list[Cache]) -> list[GroupCache]:
         formats = group_kv_formats(self._whole, [each.storage for each in self._command.ranks])
@@ -95,7 +74,7 @@ class RankLoader:
 
     def _kv_shards(self, rank: int) -> list[KvShard]:
         """For each KV group."""
-        config, stride, shards = self._config_of(rank), self._storage.context_ranks, []
+        config, stride, shards = self._config_of(rank), self._own.storage.context_ranks, []
         for own, whole in zip(config.kv_groups, self._whole.kv_groups, strict=True):
             first = sum(layer < config.own_layers.start for layer in whole.layers)
             heads = range(whole.spec.heads)[shard_of(whole.spec.heads, own.spec.heads, config)]
