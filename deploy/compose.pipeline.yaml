@@ -8,6 +8,7 @@ services:
     network_mode: host  # Ranks dial each other's own addresses, on ports that they pick.
     environment:
       TWINPOOL_ROUTER: tcp://${ROUTER_HOST:-set-ROUTER_HOST.invalid}:8100
+      TWINPOOL_BRIDGE_SECRET_FILE: ""  # Each host would make another.
       TWINPOOL_PIPELINE_PARALLEL: ${STAGES:-2}
       TWINPOOL_GROUP: pipeline
       TWINPOOL_GROUP_ADDRESS: ${THIS_HOST:-set-THIS_HOST.invalid}

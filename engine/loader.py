@@ -228,8 +228,8 @@ def load_ffn_backend(
 
 
 def _builder(checkpoint: Checkpoint, storage: Storage, processor: Processor) -> BackendBuilder:
-    computer = processor.device, processor.team, processor.own_cores
-    return BackendBuilder(checkpoint, checkpoint.config, storage, *computer)
+    device, team, threads = processor.device, processor.team, processor.own_cores
+    return BackendBuilder(checkpoint, checkpoint.config, storage, device, team, threads)
 
 
 def _fault_of(storage: Storage, config: ModelConfig, processor: Processor) -> str | None:

@@ -24,7 +24,7 @@ class LocalSlots:
     def swap_in(self, block: int, slot: int) -> None:
         self._cache.restore(block, self._memory[slot])
 
-    def save(self, slot: int, data: NDArray[np.uint8]) -> None:
+    def read(self, slot: int, data: NDArray[np.uint8]) -> None:
         data[:] = self._memory[slot]
 
 
@@ -36,7 +36,7 @@ class HostMemory:
         self._spare = list(range(count))
         self._held: OrderedDict[bytes, int] = OrderedDict()  # In LRU order.
         self._events = events
-        self._lock = Lock()  # So that no slot is given to another block while it is saved.
+        self._lock = Lock()  # So that no slot is given to another block while it is read.
 
     @property
     def bytes_held(self) -> int:
@@ -52,23 +52,23 @@ class HostMemory:
             for block_hash in filter(self.__contains__, newest):
                 self._held.move_to_end(block_hash)
             slots = {each: self._take_slot() for each in newest if each not in self}
-        self._slots.swap_out([(blocks[block_hash], slot) for block_hash, slot in slots.items()])
-        for block_hash, slot in slots.items():
-            if is_intact(blocks[block_hash]):
-                self._held[block_hash] = slot
+        try:
+            self._slots.swap_out([(blocks[each], slot) for each, slot in slots.items()])
+            for block_hash in [each for each in slots if is_intact(blocks[each])]:
+                self._held[block_hash] = slots.pop(block_hash)
                 self._events.count(block_hash, 1)
-            else:
-                self._spare.append(slot)
+        finally:
+            self._spare += slots.values()
 
     def swap_in(self, block_hash: bytes, block: int) -> bool:
         if found := block_hash in self:
             self._slots.swap_in(block, self._held[block_hash])
         return found
 
-    def save(self, block_hash: bytes, data: NDArray[np.uint8]) -> bool:
+    def read(self, block_hash: bytes, data: NDArray[np.uint8]) -> bool:
         with self._lock:
             if found := block_hash in self:
-                self._slots.save(self._held[block_hash], data)
+                self._slots.read(self._held[block_hash], data)
             return found
 
     def _take_slot(self) -> int:

@@ -102,7 +102,7 @@ class Slots(Protocol):
 
     def swap_in(self, block: int, slot: int) -> None: ...
 
-    def save(self, slot: int, data: NDArray[np.uint8]) -> None:
+    def read(self, slot: int, data: NDArray[np.uint8]) -> None:
         """As the cache would have saved the block."""
         ...
 

@@ -141,7 +141,7 @@ class Tiers:
         if self._disk.refresh(block_hash):
             return
         self._cache.save(block, data)
-        if self._still_holds(block, key) or (self._host and self._host.save(block_hash, data)):
+        if self._still_holds(block, key) or (self._host and self._host.read(block_hash, data)):
             self._disk.write(block_hash, data)
 
     def _still_holds(self, block: int, key: BlockKey) -> bool:

@@ -36,7 +36,7 @@ def answer_measured(question: Question, status: Json, track: Track) -> SearchRes
     if (question.traffic.users or 0) > _MOST_USERS:
         raise PlanError(f"a router takes {_MOST_USERS} requests at once; lower --concurrency")
     question, notes = _calibrated(question, status)
-    has_experts = prefills[0]["paths"] != ["attention"]
+    has_experts = prefills[0].get("holds_experts", True)
     prefill = _machine(question, prefills[0], "target" if has_experts else "attention")
     tuning = Tuning(**status["tuning"])
     layouts = [Layout("local", prefill, None, prefill_workers=len(prefills))]
@@ -68,7 +68,7 @@ def _calibrated(question: Question, status: Json) -> tuple[Question, list[str]]:
         question = replace(question, model=replace(question.model, kv_precision="int8"))
     if not any(worker["prompt_tokens"] for worker in workers):
         notes.append("The deployment has served nothing, so its times are those of trial steps.")
-    if any(each["pool"] == "prefill" and each["paths"] == ["attention"] for each in workers):
+    if not all(each.get("holds_experts", True) for each in workers):
         notes.append("The prefill worker's speed includes its FFN workers, so times are too long.")
     if tested := sum(worker["draft_tokens_tested"] for worker in workers):
         accepted = sum(worker["draft_tokens_accepted"] for worker in workers)

@@ -275,13 +275,13 @@ def gpu_share(free: int, chosen: int | None, others: list[int | None]) -> int:
     return max(1, left // (1 + others.count(None)) if chosen is None else left)
 
 
-def most_host_cache(held: int, budget: Budget, share: float = 1) -> int:
+def most_host_cache(held: int, budget: Budget, share: float) -> int:
     """The largest of which a rank that holds `held` bytes has room for its `share`."""
     left = min(budget.free // budget.ranks, budget.room(holds_model=True)) - held
     return int(max(0, left) / share)
 
 
-def usual_host_cache(held: int, budget: Budget, share: float = 1, wanted: bool = False) -> int:
+def usual_host_cache(held: int, budget: Budget, share: float, wanted: bool) -> int:
     """If the user names no size. A budget that they gave is not exceeded unasked."""
     under_limit = budget.room(holds_model=True) - held
     if budget.chosen:

@@ -94,9 +94,9 @@ def load(
     try:
         division = loader.division()
     except BudgetError as error:
-        if not config.is_native or storage.stages > 1:
+        if not config.is_native:
             raise
-        if pool.serves_ffn:
+        if pool.serves_ffn and storage.stages == 1:
             return loader.ffn_instead(error, welcome.first_shard)
         loader, division = loader.attention_instead(error)
     loaded = loader.engines(division)
@@ -164,16 +164,15 @@ class _Loader:
     def attention_instead(self, error: BudgetError) -> tuple["_Loader", Division]:
         """On that path, the experts can be left to others. Else the error says what would work."""
         loader, max_context, ways = self.without_experts(), self.deployment.max_context, ""
-        with suppress(BudgetError):
-            if self.processor.parallel == "tensor" and self.deployment.ffn_only:
-                division = loader.division()
-                log.warning("This worker holds no feed-forward weights: %s.", error)
-                return loader, division
-            if self.processor.parallel == "tensor":
+        if self.storages["target"].stages == 1 and self.processor.parallel == "tensor":
+            with suppress(BudgetError):
+                if self.deployment.ffn_only:
+                    division = loader.division()
+                    log.warning("This worker holds no feed-forward weights: %s.", error)
+                    return loader, division
                 divide(self.pool, loader.stored, max_context, self.ranks)
                 ways = "; or use --path attention, where decode workers hold most of the weights"
-        if len(self.ranks) == 1:
-            ways += pipeline_advice(self.pool, self.stored, self.deployment, self.ranks[0])
+        ways += pipeline_advice(self.pool, self.stored, self.deployment, self.ranks)
         raise BudgetError(f"{error}{ways}") from None
 
     def engines(self, division: Division) -> Loaded:

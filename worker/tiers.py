@@ -60,7 +60,7 @@ def _host_bytes(
         elif (most := most_host_cache(held, budget, share)) < settings.host_bytes:
             problem = f"--host-cache is {size_text(settings.host_bytes)}, and"
             if rank is ranks[0]:
-                left = f"only {size_text(most)} of memory is left"
+                left = f"there is room for only {size_text(most)}"
                 raise BudgetError(f"{problem} {left}; lower it, or {budget.option}")
             log.warning("%s %s has room for its share of %s.", problem, rank.host, size_text(most))
             sizes.append(most)

@@ -54,6 +54,7 @@ class Storage:
 
     def arithmetic(self, config: ModelConfig) -> str:
         """Differs wherever the same tokens could give another block of KV."""
+        # Any group saves its blocks in another layout than a lone worker.
         ranks = f" {self.tensor_ranks} {self.context_ranks}" * (self.ranks > 1)
         ranks += " by expert" * (self._sums_experts_by_rank(config) and not config.holds_experts)
         kv = f" {self.kv_precision} KV" if self.kv_precision else ""

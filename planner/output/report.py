@@ -4,7 +4,8 @@ import shlex
 from dataclasses import asdict
 from typing import Any
 
-from ..hardware.machines import Machine, Stage
+from ..hardware.catalogue import Device
+from ..hardware.machines import MEMORY_SHARE, Machine, Stage
 from ..layout import Layout
 from ..question import Question
 from ..search import SearchResult
@@ -182,12 +183,20 @@ def _spans_machines(machine: Machine) -> bool:
     return len(machine.devices) > 1 or (is_host and machine.chips > 1)
 
 
+def _memory(device: Device) -> list[object]:
+    """Unasked, a worker on a CPU leaves more of its machine to others than a plan does."""
+    size = f"{int(MEMORY_SHARE * device.memory) >> 20}MiB"
+    return ["--memory", size] if device.back_end == "cpu" else []
+
+
 def commands(question: Question, layout: Layout) -> list[str]:
     if not layout.prefill.device.flops:
         return []  # It was measured, and is running.
     drafter = question.drafter.name if question.drafter and layout.draft else "none"
     shared = [question.model.name, "--path", layout.path, "--draft-model", drafter]
     shared += ["--kv-precision", kv] if (kv := question.model.kv_precision) else []
+    if any(machine.stages for machine, _ in layout.pools):  # Or speed could decide the KV's room.
+        shared += ["--max-context", question.traffic.longest]
     shared += ["--draft-tokens", layout.draft] * bool(layout.draft)
     shared += ["--micro-batches", layout.micro_batches] * (layout.path in ("draft", "attention"))
     shared += [
@@ -215,7 +224,8 @@ def commands(question: Question, layout: Layout) -> list[str]:
     for name, (machine, workers) in zip(("prefill", "decode"), layout.pools, strict=False):
         start = name, "--router", "tcp://ROUTER:8100"
         if not _spans_machines(machine):
-            lines.append(f"{line(*start, *holding(machine, machine))}  # {workers} of these")
+            own = holding(machine, machine) + _memory(machine.device) * (machine.chips == 1)
+            lines.append(f"{line(*start, *own)}  # {workers} of these")
             continue
         group = "--group", f"{name}-1", "--group-address", "OWN_ADDRESS"
         again = f"; {workers} such groups, each with its own name" * (workers > 1)
@@ -225,6 +235,6 @@ def commands(question: Question, layout: Layout) -> list[str]:
             if device.back_end == "cuda":
                 cards = ",".join(f"cuda:{number}" for number in range(chips))
                 where = f"on the machine with {chips} x {device.name}"
-            own = holding(machine, part, devices=cards)
+            own = holding(machine, part, devices=cards) + _memory(device)
             lines.append(f"{line(*start, *own, *group)}  # {where}{again}")
     return lines

@@ -88,6 +88,7 @@ def _worker(worker: WorkerState) -> Json:
         "memory_bytes": info.memory,
         "context": info.context,
         "paths": [path for path in PATHS if serves(worker, path)],
+        "holds_experts": info.holds_experts,
         "feed_forward": info.ffn_shards and info.ffn_shards.in_words,
         "requests": worker.load.requests,
         "unread_tokens": worker.load.pending_tokens,

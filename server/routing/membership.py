@@ -87,6 +87,13 @@ class Membership:
             return
         self._registry.join(peer, info, now)
         self._transport.send(peer, Joined(), now)
+        held = held_share(self._registry.pool("decode"))
+        if 0 < held < 1 and not all(w.info.holds_experts for w in self._registry.pool("prefill")):
+            log.warning(
+                "The decode pool holds %d%% of the feed-forward weights, and the prefill pool "
+                "needs all; add decode workers, or raise their --memory.",
+                100 * held,
+            )
         self.announce_peers(now)
 
     def _answer_stranger(self, peer: str, answer: Message, now: float) -> None:

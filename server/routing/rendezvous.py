@@ -11,6 +11,7 @@ _MOST_MEMBERS = 4096
 @dataclass
 class _Member:
     request: JoinGroup
+    came_at: float
     heard_at: float
     formed: GroupFormed | None = None
 
@@ -29,18 +30,25 @@ class Rendezvous:
             members[request.member] = known
             return known.formed
         group = [m for m in members.values() if m.request.name == request.name and not m.formed]
-        missing = request.size - request.ranks - sum(each.request.ranks for each in group)
-        if reason := _objection(request, group[0].request if group else request, missing):
+        if reason := _objection(request, group[0].request if group else request):
             return Refused(reason)
         if len(members) >= _MOST_MEMBERS:
             return Refused("too many ranks are waiting for their groups")
-        own = members[request.member] = _Member(request, now)
-        if not missing:
-            _form([*group, own])
-        return own.formed or GroupIncomplete(missing)
+        own = members[request.member] = _Member(request, known.came_at if known else now, now)
+        group.append(own)
+        missing = request.size - sum(each.request.ranks for each in group)
+        latest = max(each.came_at for each in group)
+        if all(each.heard_at >= latest for each in group):  # Or one may since have been restarted.
+            if not missing:
+                _form(group)
+            elif missing < 0 and own.came_at == latest:
+                del members[request.member]
+                excess = f"the group {request.name} would have {-missing} ranks too many"
+                return Refused(f"{excess}; list fewer devices")
+        return own.formed or GroupIncomplete(max(0, missing))
 
 
-def _objection(own: JoinGroup, other: JoinGroup, missing: int) -> str | None:
+def _objection(own: JoinGroup, other: JoinGroup) -> str | None:
     for option, value in own.options.items():
         if (theirs := other.options.get(option)) != value:
             return f"the group {own.name} has {option} {theirs}, and this rank {value}; use one"
@@ -52,8 +60,6 @@ def _objection(own: JoinGroup, other: JoinGroup, missing: int) -> str | None:
             f"the group {own.name} spans machines; give each of its commands --group-address, "
             "with that machine's address on a private network"
         )
-    if missing < 0:
-        return f"the group {own.name} would have {-missing} ranks too many; list fewer devices"
     return None
 
 

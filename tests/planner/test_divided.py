@@ -27,6 +27,7 @@ def test_unlike_cards_each_get_no_more_layers_than_they_hold():
     assert small + large == 64 and 0.5 * small < 12 and 0.5 * large < 32  # GB, at 0.5 a layer.
     assert plan["tbt"]["p50"] > 0.5e9 * (small / 0.36e12 + large / 1.792e12)
     assert all("--pipeline-parallel 2 --group" in line for line in plan["commands"][2:])
+    assert "--max-context" in plan["commands"][1]
 
 
 def test_like_cards_of_an_unlike_pipeline_share_one_command():
@@ -45,3 +46,4 @@ def test_a_small_card_attends_while_several_cpus_hold_the_experts():
     plan = plans("mixtral-8x7b --device 3060 --device 5800X:2")["attention"]
     assert "3060" in plan["prefill"]["device"] and not plan["prefill"]["holds_experts"]
     assert plan["decode"]["workers"] * plan["decode"]["chips_per_worker"] == 2  # For 46 GB.
+    assert all("--memory" in line for line in plan["commands"] if line.startswith("twinpool dec"))

@@ -133,7 +133,7 @@ def compare(group, kind, kernels, folder, precision="float32", kv=None):
         slots = cache.host_slots(3)
         slots.swap_out([(blocks(0)[2], 2), (blocks(0)[3], 0)])
         slots.swap_in(blocks(1)[2], 2)
-        slots.save(0, saved)
+        slots.read(0, saved)
         cache.restore(blocks(1)[3], saved)
     # These compare the group with itself.
     changes = {"copied": next_logits(many, blocks(1)[:4] + blocks(0)[4:]) - own}

@@ -99,7 +99,7 @@ def test_two_workers_and_their_host_caches_keep_under_one_limit(prefill, given):
             mapped |= files if storage.is_packed else {}
             private += budget.overhead + holding.memory - sum(files.values()) * storage.is_packed
             if "target" in holding.roles:
-                private += usual_host_cache(holding.memory, budget, wanted=True)
+                private += usual_host_cache(holding.memory, budget, 1, wanted=True)
         return private + sum(mapped.values())
 
     shares = []
@@ -112,8 +112,11 @@ def test_two_workers_and_their_host_caches_keep_under_one_limit(prefill, given):
 def test_a_host_cache_may_take_what_is_left_of_a_workers_part():
     budget = under(11 * GIB, neighbours=(None,))
     held = fit(PREFILL, stored(INT8), None, budget).memory
-    assert GIB <= most_host_cache(held, budget) < 2 * GIB
-    assert most_host_cache(held, budget, share=0.25) == 4 * most_host_cache(held, budget)
+    assert GIB <= most_host_cache(held, budget, share=1) < 2 * GIB
+
+
+def test_ranks_on_one_machine_divide_its_free_memory_for_their_host_cache():
+    assert most_host_cache(GIB, Budget(None, 8 * GIB, 3, "", ranks=2), share=0.5) == 6 * GIB
 
 
 def test_each_rank_needs_room_for_torch():

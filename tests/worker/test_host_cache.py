@@ -33,6 +33,14 @@ def test_slots_keep_the_newest_blocks_and_none_that_changed_as_it_was_copied():
     assert swap_out(2) == [0, 2, 4]
     assert sorted(events.report()[0]) == [b"\0", b"\2", b"\4"]
 
+    expected, read = np.empty((2, block_bytes(cache)), np.uint8)
+    cache.save(4, expected)
+    assert host.read(b"\4", read) and (read == expected).all() and not host.read(b"\5", read)
+
+    with pytest.raises(IndexError):
+        swap_out(7, 8, 9)
+    assert swap_out(1, 3, 5) == [1, 3, 5]
+
 
 def host_gib(free, asked=None, on_gpu=False):
     """Of two ranks that each hold 1 GiB. The leader has three quarters of the KV."""
@@ -56,5 +64,5 @@ def test_by_default_the_fullest_rank_decides():
 def test_a_size_that_was_asked_for_must_fit_the_leader_and_shrinks_for_another_rank(caplog):
     assert host_gib((7, 3), asked=8) == 8 and not caplog.text
     assert host_gib((7, 2), asked=8) == 4 and "host-1 has room" in caplog.text
-    with pytest.raises(BudgetError, match="--host-cache is 8GiB, and only 4GiB"):
+    with pytest.raises(BudgetError, match="--host-cache is 8GiB, and there is room for only 4GiB"):
         host_gib((4, 3), asked=8)

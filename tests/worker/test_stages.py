@@ -6,12 +6,14 @@ from itertools import combinations, pairwise
 
 import pytest
 
+from twinpool.bridge.messages import Deployment, ModelName
 from twinpool.checkpoint.config import ModelConfig
 from twinpool.costs.stages import balanced
 from twinpool.decode.role import DECODE
 from twinpool.engine.backends.storage import Storage
 from twinpool.prefill.role import PREFILL
 from twinpool.worker.budget import Budget, BudgetError
+from twinpool.worker.ranks.advice import pipeline_advice
 from twinpool.worker.ranks.stages import divide, machines_needed
 from twinpool.worker.ranks.survey import Rank
 
@@ -112,3 +114,14 @@ def test_the_machines_that_an_error_names_are_just_enough(gib):
     assert divided(*[rank(gib, count)] * count)
     with pytest.raises(BudgetError):
         divided(*[rank(gib, count - 1)] * (count - 1))
+
+
+@pytest.mark.parametrize("shape", [{"stages": 2}, {"stages": 1, "width": 2}])
+def test_a_group_that_is_too_small_is_told_how_many_of_its_smallest_machine_would_do(shape):
+    ranks = [rank(0.9, **shape), rank(0.7, **shape)]
+    deployment = Deployment(ModelName("model", None), "none", None, None)
+    advice = pipeline_advice(PREFILL, {"target": (MODEL, ranks[0].storage)}, deployment, ranks)
+    count = int(advice.partition("--pipeline-parallel ")[2].split()[0])
+    assert "--memory 717MiB" in advice and divided(*[rank(0.7, count)] * count)
+    with pytest.raises(BudgetError):
+        divided(*[rank(0.7, count - 1)] * (count - 1))

@@ -55,7 +55,7 @@ def meet(own: GroupSettings, dialer: RouterDialer, addresses: Addresses) -> Meet
         while isinstance(
             reply := dialer.ask(request, GroupFormed, GroupIncomplete), GroupIncomplete
         ):
-            if reply.missing != missing:
+            if reply.missing not in (0, missing):
                 missing = reply.missing
                 log.info("Waiting for %d more of the %d ranks of %s.", missing, own.size, own.name)
             dialer.health.say(False, time.monotonic())

@@ -67,11 +67,11 @@ def machines_needed(pool: Pool, models: Stored, max_context: int | None, rank: R
     """For a pipeline whose ranks are each like this one, and have its machine to themselves."""
     config, limit = models["target"][0], rank.budget.limit
     limit = limit and msgspec.structs.replace(limit, neighbours=())
-    alone = msgspec.structs.replace(rank, budget=replace(rank.budget, workers=1, limit=limit))
+    budget = replace(rank.budget, workers=1, ranks=1, limit=limit)
 
     def suffice(count: int) -> bool:
-        storage = replace(rank.storage, stages=count)
-        ranks = [msgspec.structs.replace(alone, storage=storage)] * count
+        storage = replace(rank.storage, tensor_ranks=1, context_ranks=1, stages=count)
+        ranks = [msgspec.structs.replace(rank, storage=storage, budget=budget)] * count
         pipeline = _Pipeline(pool, models, max_context, ranks)
         return bool(pipeline.fitting(("target",), pipeline.shortest))
 

@@ -119,7 +119,7 @@ class GroupCache:
         self.command(Move(self.number, blocks, region.spans, inward, slot), portable)
 
     def command(self, command: KvCommand, portable: NDArray[Any] | None = None) -> None:
-        with self._group.kv.lock:
+        with self._group.kv.turn():
             if self not in self._group.caches:  # A lower tier's thread can outlive its model.
                 raise LookupError("the group has loaded another model")
             with self._group.together():
@@ -209,5 +209,5 @@ class GroupSlots:
     def swap_in(self, block: int, slot: int) -> None:
         self._cache.command(Swap(self._cache.number, [(block, slot)], inward=True))
 
-    def save(self, slot: int, data: NDArray[np.uint8]) -> None:
+    def read(self, slot: int, data: NDArray[np.uint8]) -> None:
         self._cache.move_block([], data, inward=False, slot=slot)

@@ -93,7 +93,7 @@ def follow(group: Group, team: cpu.Team, answer: Answer, stop: Callable[[str], N
 
 
 def _forget_model(group: Group) -> None:
-    with group.kv.lock:
+    with group.kv.turn():
         group.is_loading, group.caches, group.backend = True, [], None
     gc.collect()  # A back end and its operations refer to each other.
     torch.cuda.empty_cache()

@@ -23,6 +23,7 @@ from ...backends.base import Rows, Running
 _FOREVER = timedelta(days=3650)
 _PULSE_SECONDS = 0.25
 SILENCE = timedelta(seconds=3)
+_SILENCE_WHILE_LOADING = timedelta(minutes=5)
 
 
 def _gloo(ranks: list[int] | None = None) -> Any:
@@ -56,7 +57,17 @@ class Broadcast:
 
     def __init__(self) -> None:
         self.group = _gloo()
-        self.lock = Lock()  # Held from a command to its end.
+        self._lock, self._turnstile = Lock(), Lock()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """From a command to its end. A thread with many lets one that waits go in between."""
+        with self._turnstile:
+            self._lock.acquire()
+        try:
+            yield
+        finally:
+            self._lock.release()
 
     def tell(self, command: msgspec.Struct) -> None:
         data = _bytes(msgspec.msgpack.encode(command))
@@ -158,7 +169,7 @@ class Group:
                 is_serving = self.rank == 0 and not self.is_loading
                 news = torch.tensor([self.wants_to_stop, progress, is_serving])
                 beat: Any = dist.all_reduce(news, group=self._pulse, async_op=True)
-                beat.wait(_FOREVER if self.is_loading else SILENCE)
+                beat.wait(_SILENCE_WHILE_LOADING if self.is_loading else SILENCE)
                 stopping, self.progress, self.is_serving = news.tolist()
                 if stopping and not (self.rank or has_asked):
                     has_asked = True

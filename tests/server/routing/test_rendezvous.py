@@ -26,6 +26,14 @@ def test_a_command_that_has_stopped_asking_loses_its_place():
     assert rendezvous.answer(member("b"), 5) == GroupIncomplete(3)
 
 
+def test_a_restarted_command_does_not_meet_its_former_self():
+    rendezvous, old, new, other = Rendezvous(), *(member(id, ranks=2) for id in ("a", "b", "c"))
+    rendezvous.answer(old, 0)
+    asked = (new, 0.5), (other, 1), (new, 1.5), (other, 1.6)
+    assert [rendezvous.answer(*each) for each in asked] == [GroupIncomplete(0)] * 4
+    assert rendezvous.answer(new, 2.1) == GroupFormed(0, "host-b", 9)
+
+
 @pytest.mark.parametrize(
     ("change", "said"),
     [
