@@ -100,7 +100,7 @@ class Engine:
             return admitted
         for sequence in filter(offload.begin, admitted):
             self.scheduler.begin_loading(sequence)
-        offload.make_way(self.scheduler.kv.growth(len(self.scheduler.running)))
+        offload.work_ahead()
         return [sequence for sequence in admitted if sequence.is_placed] + self._loaded(offload)
 
     def mark_computed(self, sequence: Sequence, length: int) -> None:

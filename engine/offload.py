@@ -8,10 +8,12 @@ from operator import add, le
 from typing import Any
 
 from ..kvcache.manager import BlockTable, Counts
-from ..kvcache.prefix import SPAN, first_seen
+from ..kvcache.prefix import SPAN, blocks_for, first_seen
 from ..kvcache.tiers import Tiers
 from .scheduler import Scheduler
 from .sequence import Sequence
+
+_MOST_AHEAD = 0.25  # Of the host tier, for blocks that are still in the KV cache too.
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,16 @@ class Offload:
     def make_way(self, counts: Counts) -> bool:
         """Offload the blocks that taking so many would evict. Returns whether that is done."""
         return sum(map(Tiers.make_way, self.tiers, counts)) == len(counts)
+
+    def work_ahead(self) -> None:
+        """Offload what the next steps may evict, and what a burst of short prompts would.
+
+        Waiting for that, they would be admitted one by one, and prefilled in small chunks.
+        """
+        limits, growth = self._scheduler.limits, self._kv.growth(len(self._scheduler.running))
+        burst = blocks_for(limits.step_tokens * limits.prompt_steps, self._kv.size)
+        for tiers, count in zip(self.tiers, growth, strict=True):
+            tiers.make_way(count + min(burst, int(_MOST_AHEAD * tiers.host_slots)))
 
     def released(self, tables: list[BlockTable], hashes: list[bytes]) -> None:
         """With those behind a window, if they still hold the sequence's KV."""

@@ -32,7 +32,7 @@ class HostMemory:
     """One thread swaps blocks out and in. Any thread may ask for the rest."""
 
     def __init__(self, slots: Slots, count: int, slot_bytes: int, events: KvEvents) -> None:
-        self._slots, self._count, self._slot_bytes = slots, count, slot_bytes
+        self._slots, self.count, self._slot_bytes = slots, count, slot_bytes
         self._spare = list(range(count))
         self._held: OrderedDict[bytes, int] = OrderedDict()  # In LRU order.
         self._events = events
@@ -47,7 +47,7 @@ class HostMemory:
 
     def swap_out(self, blocks: Mapping[bytes, int], is_intact: Callable[[int], bool]) -> None:
         """By hash, oldest first. `is_intact` says whether a block kept its KV during the copy."""
-        newest = list(blocks)[-self._count :]
+        newest = list(blocks)[-self.count :]
         with self._lock:
             for block_hash in filter(self.__contains__, newest):
                 self._held.move_to_end(block_hash)

@@ -55,6 +55,10 @@ class Tiers:
         host = self._host.bytes_held if self._host else 0
         return {"host": host, "disk": self._disk.bytes if self._disk else 0}
 
+    @property
+    def host_slots(self) -> int:
+        return self._host.count if self._host else 0
+
     def make_way(self, count: int) -> bool:
         """Offload the blocks that taking `count` would evict. Returns whether that is done."""
         if not self._host:

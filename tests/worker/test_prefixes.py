@@ -7,7 +7,8 @@ import pytest
 
 import tiny
 from cluster import Cluster
-from twinpool.bridge.messages import KvChunk, Sampling
+from twinpool.bridge.messages import Attempt, KvChunk, Sampling
+from twinpool.engine.sequence import Kind, Sequence
 from twinpool.kvcache import tiers
 from twinpool.kvcache.disk import Disk
 from twinpool.worker.tiers import TierSettings
@@ -72,6 +73,18 @@ def test_evicted_blocks_come_back_from_host_memory_within_its_limit(target):
         again = cluster.generate(PROMPT, 5, "local", salt="")
         assert (again.tokens, again.sample.cached) == (first.tokens, cached)
         assert 0 < cluster.router.registry.workers["prefill"].heartbeat.tiers["host"] <= limit
+
+
+def test_a_full_cache_admits_a_burst_of_prompts_together(target):
+    cluster = Cluster(target, blocks=16, tiers=TierSettings(100 * 32 * TOKEN_BYTES))
+    evict_all(cluster)
+    engine = cluster.workers["prefill"].target
+    engine.admit()
+    engine.offload.tiers[0]._mover.submit(int).result()  # It has caught up.
+    for seed in range(4):
+        attempt = Attempt(str(seed), tiny.random_tokens(40, 10 + seed), 50, Sampling())
+        engine.add(Sequence.of(attempt, Kind.WHOLE))
+    assert len(engine.admit()) == 4
 
 
 def test_the_disk_outlives_its_workers_and_serves_only_their_like(target, drafter, tmp_path):
