@@ -7,7 +7,7 @@ SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/cpu/
 .PHONY: check-gpu test-gpu bench-gpu test-compose test-floors wheels
 .PHONY: serve demo test test-sanitized simulate soak bench-elastic bench-attention bench-planning bench-ranks
 .PHONY: bench-steps bench-ratios bench-fidelity bench-router bench-isolation bench-overload
-.PHONY: bench-peers bench-pipelines fuzz-schemas prerequisites
+.PHONY: bench-peers bench-pipelines bench-roles bench-migration fuzz-schemas prerequisites
 
 serve: .venv/installed
 	$(BIN)/twinpool serve $(ARGS)
@@ -64,7 +64,7 @@ bench-gpu:
 simulate: .venv/installed-dev
 	$(BIN)/python -P tests/support/simulation.py $(or $(ARGS),0 5000)
 
-soak: .venv/installed
+soak: .venv/installed-dev
 	$(BIN)/python scripts/stress/soak.py $(ARGS)
 
 fuzz-schemas: .venv/installed
@@ -87,6 +87,12 @@ bench-planning: .venv/installed
 
 bench-ranks: .venv/installed
 	$(BIN)/python scripts/benchmarks/ranks.py $(ARGS)
+
+bench-migration: .venv/installed
+	$(BIN)/python scripts/benchmarks/migration.py $(ARGS)
+
+bench-roles: .venv/installed
+	$(BIN)/python scripts/benchmarks/roles.py $(ARGS)
 
 bench-pipelines: .venv/installed
 	$(BIN)/python scripts/benchmarks/pipelines.py $(ARGS)

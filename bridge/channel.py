@@ -6,22 +6,20 @@ received, which bounds what is under way and shows a peer that has stopped readi
 """
 
 import struct
-from collections import deque
 from functools import reduce
 from operator import or_
 
 import msgspec
 
 from .messages import PROTOCOL_VERSION, Message
+from .throughput import LEAST_TIMED_BYTES, Throughput
 
 MAX_FRAME_BYTES = 8 << 20  # A prompt of a million tokens fits.
 BULK_WINDOW_BYTES = 4 << 20  # KV waits for room here: enough to fill a fast link.
 WINDOW_BYTES = 64 << 20  # A peer that is this far behind is lost.
-ACK_BYTES = 256 << 10
+ACK_BYTES = LEAST_TIMED_BYTES  # So that a frame which times the link is confirmed at once.
 ACK_SECONDS = 0.5
 SILENCE_SECONDS = 3.5
-
-_DECAY = 0.85  # Of the moving average of bandwidth.
 
 # Version, bytes sent before, bytes received. It never changes, so that any two versions can tell
 # that they differ. With nothing after it, it is an acknowledgement.
@@ -50,14 +48,11 @@ class Channel:
         self._received = self._acknowledged = 0
         self._waiting_since = 0.0  # For the peer to confirm something.
         self._owing_since = 0.0  # An acknowledgement to the peer.
-        # Large frames are confirmed at once, so they time the link: each one's end, size and start.
-        self._timed: deque[tuple[int, int, float]] = deque()
-        self._timed_at = self._timed_bytes = self._timed_seconds = 0.0
+        self._throughput = Throughput()
 
     @property
     def bandwidth(self) -> float | None:
-        """Bytes a second, while large frames were under way."""
-        return self._timed_bytes / self._timed_seconds if self._timed_seconds else None
+        return self._throughput.rate
 
     @property
     def has_room(self) -> bool:
@@ -73,8 +68,7 @@ class Channel:
         if self._sent == self._confirmed:
             self._waiting_since = now
         self._sent += len(frame)
-        if len(frame) >= ACK_BYTES:
-            self._timed.append((self._sent, len(frame), now))
+        self._throughput.sent(self._sent, len(frame), now)
         return frame
 
     def open(self, frame: memoryview, now: float) -> Message | None:
@@ -87,7 +81,7 @@ class Channel:
             raise Broken("the connection was interrupted")
         if confirmed > self._confirmed:
             self._confirmed, self._waiting_since = confirmed, now
-            self._time(now)
+            self._throughput.confirmed(confirmed, now)
         if len(frame) == _HEADER.size:
             return None
         if self._received == self._acknowledged:
@@ -112,13 +106,6 @@ class Channel:
     def check_alive(self, now: float) -> None:
         if self._sent > self._confirmed and now - self._waiting_since > SILENCE_SECONDS:
             raise Broken(f"it did not answer for {SILENCE_SECONDS:g} seconds")
-
-    def _time(self, now: float) -> None:
-        while self._timed and self._timed[0][0] <= self._confirmed:
-            _, size, sent_at = self._timed.popleft()
-            self._timed_bytes = _DECAY * self._timed_bytes + size
-            self._timed_seconds = _DECAY * self._timed_seconds + now - max(sent_at, self._timed_at)
-            self._timed_at = now
 
     def _header(self) -> bytes:
         self._acknowledged = self._received

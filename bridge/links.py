@@ -11,7 +11,7 @@ from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils.monitor import parse_monitor_message
 
 from .channel import MAX_FRAME_BYTES, RESET, Broken, Channel, NoHandshake
-from .messages import KINDS, Message, Peer
+from .messages import KINDS, KvChunk, Message, Peer
 from .secret import VARIABLE, Keys, stays_on_this_machine
 
 # Frames taken from one socket in a call, so that a busy peer cannot keep us from other work.
@@ -99,9 +99,9 @@ class Links:
             self._lose(peer, reason)
             return
         self._write(peer, frame)
-        self.observe(message, True, len(frame))
+        self.observe(message, True, size := _size(message, len(frame)))
         if kind := KINDS.get(type(message)):
-            self.sent_bytes[kind] += len(frame)
+            self.sent_bytes[kind] += size
 
     def has_room(self, peer: str) -> bool:
         return peer in self._links and self._links[peer].channel.has_room
@@ -123,6 +123,7 @@ class Links:
 
     def receive(self, now: float) -> Iterator[tuple[str, Message | Broken]]:
         """What has arrived, and the peers that were lost. Call it at least twice a second."""
+        yield from self._lost()
         if listener := self._listener:
             for route, *frames in _arrived(listener):
                 if (peer := self._peer_of(listener, route.bytes)) is not None:
@@ -159,12 +160,17 @@ class Links:
         return socket
 
     def _peer_of(self, listener: zmq.Socket[bytes], route: bytes) -> str | None:
-        """The peer behind a routing id; None if the peer has dialled again since."""
+        """The peer behind a routing id; None if another connection with it has precedence.
+
+        That is its latest. If each has dialled the other, it is the one of the greater identity.
+        """
         peer = route.rpartition(b"/")[0].decode(errors="replace")
         link = self._links.get(peer)
-        if link and link.route is not None and link.route < route:
+        if link and (peer > self.identity if link.route is None else link.route < route):
             self._lose(peer, Broken("the connection was interrupted"))
         link = self._links.setdefault(peer, _Connection(listener, route))
+        if link.route is None:
+            self.probe(peer)  # Ours may be long dead, which only a frame on it shows.
         return peer if link.route == route else None
 
     def _lost(self) -> Iterator[tuple[str, Broken]]:
@@ -184,7 +190,7 @@ class Links:
             self._lose(peer, reason)
             return
         if message is not None:
-            self.observe(message, False, len(frames[0]))
+            self.observe(message, False, _size(message, len(frames[0])))
             yield peer, message
 
     def _lose(self, peer: str, reason: Broken) -> None:
@@ -208,6 +214,11 @@ def check_address(address: str, keys: Keys | None) -> None:
             f"{address} is beyond loopback, so the bridge must be encrypted; set {VARIABLE} to "
             "the same secret on every machine, such as the output of `openssl rand -hex 32`"
         )
+
+
+def _size(message: Message, frame_bytes: int) -> int:
+    staged = isinstance(message, KvChunk) and message.staged
+    return frame_bytes + (len(range(*staged)) if staged else 0)
 
 
 def _transmit(link: _Connection, frame: bytes | bytearray) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 # Raise when a message is added or changed. Peers of different versions refuse each other.
-PROTOCOL_VERSION = 8
+PROTOCOL_VERSION = 9
 MAX_LOGPROBS = 20
 HEARTBEAT_SECONDS = 0.25
 LOOPBACK = "127.0.0.1"
@@ -13,6 +13,7 @@ LOOPBACK = "127.0.0.1"
 PoolName = Literal["prefill", "decode"]
 Precision = Literal["int4", "int6", "int8", "bfloat16", "float32"]
 KvPrecision = Literal["int8"]
+KvTransportName = Literal["auto", "zmq", "shm", "nixl"]
 Finish = Literal["stop", "length"]
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -78,6 +79,8 @@ class LinkState(Struct, frozen=True, array_like=True):
     reachable: bool = True
     round_trip: Seconds | None = None
     bandwidth: Measure | None = None  # Bytes a second.
+    kv_transport: Id | None = None
+    kv_bandwidth: Measure | None = None
 
 
 class FfnShards(Struct, frozen=True):
@@ -150,6 +153,7 @@ class WorkerInfo(Struct, frozen=True):
     stages: list[StageInfo] = []  # If it is a pipeline, from the first layer on.
     runs_layerwise: bool = True  # It can stop at each layer, as the `attention` path needs.
     holds_experts: bool = True  # If not, it serves only that path.
+    has_free_role: bool = False  # Then the router sets `pool`, and may change it.
 
 
 class Hello(Message, frozen=True):
@@ -364,11 +368,24 @@ class Failed(Message, frozen=True):
     unreachable: Id | None = None
 
 
+class Prefetch(Message, frozen=True):
+    """Fetch the KV of a sequence that runs elsewhere into the prefix cache, and compute nothing."""
+
+    attempt: Attempt
+    source: Peer
+
+
+class Prefetched(Message, frozen=True):
+    id: Id
+    cached: Count
+    lost_source: bool
+
+
 class Abort(Message, frozen=True):
     id: Id
 
 
-# Moving KV, between a prefill worker and a decode worker. worker/connector.py has the order.
+# Moving KV between workers. worker/connector.py and worker/fetch.py have the order.
 
 
 class Reserve(Message, frozen=True):
@@ -403,6 +420,28 @@ class KvChunk(Message, frozen=True):
     checksum: int
     data: memoryview
     group: Count = 0  # Of the model's KV groups.
+    staged: tuple[Count, Count] | None = None  # Where its data is, if in the sender's buffer.
+
+
+class KvOffer(Message, frozen=True):
+    """bridge/kv/links.py has the order of these four."""
+
+    transport: Id
+    handle: Annotated[bytes, Meta(max_length=1 << 16)]
+
+
+class KvTrial(Message, frozen=True):
+    checksum: int
+    staged: tuple[Count, Count]
+
+
+class KvPulled(Message, frozen=True):
+    pass
+
+
+class KvDeclined(Message, frozen=True):
+    reason: Annotated[str, Meta(max_length=300)]
+    is_fault: bool
 
 
 class Handover(Message, frozen=True):

@@ -4,7 +4,7 @@ from fnmatch import fnmatch
 from typing import Any
 
 _PROCESS = "log-format", "quiet", "trace", "drain-time", "health-file"
-_CACHES = "kv-precision", "no-prefix-cache", "host-cache", "disk-cache*"
+_CACHES = "kv-precision", "kv-transport", "no-prefix-cache", "host-cache", "disk-cache*"
 _SERVER = {
     "Model": (
         "draft-model",
@@ -52,6 +52,7 @@ _PANELS: dict[str, dict[str, tuple[str, ...]]] = {
     "router": _SERVER,
     "prefill": _WORKER,
     "decode": _WORKER,
+    "worker": _WORKER,
     "bench": _BENCH,
     "plan": _PLAN,
 }

@@ -5,7 +5,7 @@ import logging
 import signal
 import sys
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -25,9 +25,6 @@ from .option_groups import (
     WorkerOptions,
 )
 from .parsing import Command, Group
-
-if TYPE_CHECKING:
-    from ..bridge.messages import PoolName
 
 app = typer.Typer(
     cls=Group,
@@ -111,10 +108,8 @@ def router(
     run_router(shared.settings(joining), shared.host, shared.port, bridge)
 
 
-def _add_worker_command(pool: "PoolName") -> None:
-    summary = f"Run one {pool} worker. It learns the models from the router."
-
-    @app.command(pool, cls=Command, help=summary)
+def _add_worker_command(name: str, summary: str) -> None:
+    @app.command(name, cls=Command, help=summary)
     @o.command()
     def command(
         own: WorkerOptions,
@@ -125,14 +120,15 @@ def _add_worker_command(pool: "PoolName") -> None:
         # How `serve` tells its own workers their share of the machine. Not public.
         share: Annotated[str | None, typer.Option("--share", hidden=True)] = None,
     ) -> None:
-        logs.configure(log_format, pool)
+        logs.configure(log_format, name)
         from .workers import run_one
 
-        run_one(pool, own, joining, caches, require_gpu, share)
+        run_one(name, own, joining, caches, require_gpu, share)
 
 
-_add_worker_command("prefill")
-_add_worker_command("decode")
+_add_worker_command("prefill", "Run one prefill worker. It learns the models from the router.")
+_add_worker_command("decode", "Run one decode worker. It learns the models from the router.")
+_add_worker_command("worker", "Run one worker, in whichever pool the router finds short.")
 app.command(cls=Command)(chat)
 app.command(cls=Command)(status)
 app.command(cls=Command)(bench)

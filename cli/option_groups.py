@@ -58,6 +58,10 @@ class CacheOptions:
         str | None, option("Keep KV in this folder, across restarts.", metavar="FOLDER")
     ] = None
     disk_cache_size: Annotated[int, size("The size limit of --disk-cache.")] = _DISK_CACHE_SIZE
+    kv_transport: Annotated[
+        o.KvTransportChoice,
+        option("What carries KV. auto: shm within a machine, else zmq. nixl is not encrypted."),
+    ] = "auto"
 
     def settings(self) -> "TierSettings":
         from ..worker.tiers import TierSettings

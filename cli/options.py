@@ -25,6 +25,7 @@ ToolCallParserChoice = Literal[
     "qwen3_coder",
 ]  # fmt: skip
 ModelImplChoice = Literal["auto", "transformers"]
+KvTransportChoice = Literal["auto", "zmq", "shm", "nixl"]
 KvPrecisionChoice = Literal["auto", "int8"]
 
 

@@ -19,6 +19,7 @@ from ..decode.role import DECODE
 from ..prefill.role import PREFILL
 from ..worker.budget import Budget, check_limit
 from ..worker.dialer import RouterDialer, TurnedAway
+from ..worker.free_role import either_pool
 from ..worker.loading import LoadSettings
 from ..worker.machine.addresses import Addresses
 from ..worker.machine.cgroups import cpu_quota, is_main_process, memory_limit
@@ -26,6 +27,7 @@ from ..worker.machine.devices import Gpus, assign, check_group, for_ranks, gpus
 from ..worker.machine.health import HealthFile
 from ..worker.machine.host import Share, free_memory, usable_cores
 from ..worker.machine.lending import paired
+from ..worker.pool import Pool
 from ..worker.ranks.meeting import GroupSettings, meet
 from ..worker.ranks.survey import RankSettings
 from ..worker.shell import WorkerSettings, run_worker
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_POOLS = {pool.command: pool for pool in (PREFILL, DECODE, either_pool(PREFILL, DECODE))}
 _LONGEST_NAME = 64
 # The options that all the commands of a group must agree on.
 _ALIKE = "pipeline_parallel", "tensor_parallel", "context_parallel", "kv_precision", "block_size"
@@ -49,13 +52,14 @@ _CHANGED_OR_ANOTHER_COPY = (
 
 
 def run_one(
-    name: PoolName,
+    command: str,
     own: WorkerOptions,
     joining: BridgeOptions,
     caches: CacheOptions,
     require_gpu: bool,
     share_json: str | None,
 ) -> None:
+    pool = _POOLS[command]
     if memory_limit():  # Xet's buffers can take gigabytes. The hub reads this on import.
         os.environ.setdefault("HF_HUB_DISABLE_XET", "1")
     try:
@@ -67,22 +71,23 @@ def run_one(
                 Addresses(own.router, own.bridge_port, own.advertise, own.bridge_host),
                 joining.keys(),
                 own.memory,
-                _devices(name, own, require_gpu, are_assigned=bool(share_json)),
+                _devices(pool, own, require_gpu, are_assigned=bool(share_json)),
                 "context" if own.context_parallel > 1 else "tensor",
                 LoadSettings(precision, own.block_size, caches.settings(), kv_precision),
                 joining.drain_time,
                 HealthFile(Path(own.health_file) if own.health_file else None),
+                caches.kv_transport,
             )
             if share_json:
                 share = msgspec.json.decode(share_json, type=Share)
                 logging.getLogger("twinpool").setLevel(logging.WARNING)
                 Thread(target=exit_with_parent, args=[share.folder], daemon=True).start()
             else:
-                share = _own_share(name, own, settings)
-            pool, group = PREFILL if name == "prefill" else DECODE, None
+                share = _own_share(pool.name, own, settings)
+            group = None
             check_limit(pool, share.memory_limit, len(settings.devices))
             if own.ranks > 1:
-                group, share = _form(name, own, settings, share, errors)
+                group, share = _form(command, own, settings, share, errors)
             with dismissing(group):
                 try:
                     run_worker(pool, settings, share, group)
@@ -97,7 +102,7 @@ def run_one(
 
 
 def _form(
-    pool: PoolName, own: WorkerOptions, settings: WorkerSettings, share: Share, errors: TextIO
+    command: str, own: WorkerOptions, settings: WorkerSettings, share: Share, errors: TextIO
 ) -> "tuple[Group, Share]":
     here, meeting = len(settings.devices), None
     rank = RankSettings(
@@ -107,19 +112,19 @@ def _form(
         check_address(own.router, settings.keys)
         options = {f"--{name.replace('_', '-')}": str(getattr(own, name)) for name in _ALIKE}
         limit = share.memory_limit.size if share.memory_limit else psutil.virtual_memory().total
-        shape = own.ranks, here, {"the pool": pool} | options
+        shape = own.ranks, here, {"the pool": command} | options
         named = GroupSettings(own.group, own.group_address, *shape, own.memory or limit // here)
-        dialer = RouterDialer(pool, own.router, settings.keys, settings.health)
+        dialer = RouterDialer(command, own.router, settings.keys, settings.health)
         meeting = meet(named, dialer, settings.addresses)
     spec = GroupSpec(own.ranks, own.pipeline_parallel, settings.parallel, rank)
     return form(spec, settings.devices, share, errors, settings.health, meeting)
 
 
-def _devices(
-    pool: PoolName, own: WorkerOptions, require_gpu: bool, are_assigned: bool
-) -> list[str]:
-    if own.context_parallel > 1 and pool == "decode":
+def _devices(pool: Pool, own: WorkerOptions, require_gpu: bool, are_assigned: bool) -> list[str]:
+    if own.context_parallel > 1 and pool is not PREFILL:
         raise StartError("only a prefill worker can be context-parallel; use --tensor-parallel")
+    if own.lend_folder and pool.has_free_role:
+        raise StartError("--lend-folder pairs a prefill worker with a decode worker; leave it out")
     if own.group_address and not own.group:
         raise StartError("--group-address is for the ranks of a --group; give that too")
     if own.group and (own.ranks == 1 or is_under_torchrun() or len(own.group) > _LONGEST_NAME):
@@ -137,7 +142,7 @@ def _devices(
         if is_under_torchrun():  # Each rank chooses for itself, and all must agree.
             in_order = sorted(found.free.items(), key=lambda gpu: (len(gpu[0]), gpu[0]))
             found = dataclasses.replace(found, free=dict(in_order))
-        devices = assign([(pool, each) for each in devices], found, require_gpu)
+        devices = assign([(pool.name, each) for each in devices], found, require_gpu)
         check_group(devices, max(1, here * own.pipeline_parallel // own.ranks))
     return devices
 

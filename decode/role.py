@@ -6,8 +6,6 @@ from msgspec.structs import replace
 
 from ..bridge.messages import (
     Failed,
-    Fetch,
-    FetchReply,
     FfnRequest,
     Generate,
     Handover,
@@ -19,10 +17,7 @@ from ..bridge.messages import (
 )
 from ..engine.scheduler import Limits
 from ..engine.sequence import Kind, Sequence
-from ..kvcache.manager import BlockTable
 from ..kvcache.portable import BadKv
-from ..kvcache.prefix import extend_hashes
-from ..worker.connector import Outgoing
 from ..worker.pool import Pool
 from ..worker.role import Role
 from ..worker.worker import ROUTER, Worker
@@ -41,7 +36,6 @@ class DecodeRole(Role):
     def __init__(self, worker: Worker) -> None:
         self._worker, self._connector = worker, worker.connector
         self._arrivals: dict[str, _Arrival] = {}
-        self._lent: dict[str, list[BlockTable]] = {}  # Held while they are sent, by attempt.
         self._ffn_server = FfnServer(worker.models.ffn_model, worker.transport, worker.tasks)
 
     def hear(self, peer: str, message: Message, now: float) -> None:
@@ -50,7 +44,7 @@ class DecodeRole(Role):
             case FfnRequest():
                 self._ffn_server.hear(peer, message, now)
             case Generate(attempt) if peer == ROUTER:
-                worker.begin(attempt, Kind.WHOLE, now)
+                worker.begin(attempt, Kind.WHOLE, now, kv_source=message.kv_source)
             case Reserve(attempt):
                 if worker.begin(replace(attempt, score_from=None), Kind.DECODE, now):
                     self._arrivals[attempt.id] = _Arrival(peer)
@@ -60,14 +54,10 @@ class DecodeRole(Role):
                     self._receive(worker.sequences[id], message, now)
                 except BadKv as error:
                     worker.fail(Failed(id, str(error)), now)
-            case Fetch(id) if id not in self._connector.sending:
-                worker.send(peer, FetchReply(id, self._serve_fetch(peer, message)), now)
 
     def lose(self, peer: str, reason: str, now: float) -> None:
         for id in [id for id, arrival in self._arrivals.items() if arrival.peer == peer]:
             self._worker.fail(Failed(id, f"its KV did not arrive from {peer}: {reason}"), now)
-        for id in [id for id, sent in self._connector.sending.items() if sent.peer == peer]:
-            self._end_fetch(id)
 
     def admitted(self, sequence: Sequence, now: float) -> None:
         if arrival := self._arrivals.get(sequence.id):
@@ -78,12 +68,6 @@ class DecodeRole(Role):
 
     def end(self, id: str, now: float) -> None:
         self._arrivals.pop(id, None)
-        if id in self._connector.sending:
-            self._end_fetch(id)
-
-    def pump(self, now: float) -> None:
-        for id in [id for id, outgoing in self._connector.sending.items() if outgoing.is_sent]:
-            self._end_fetch(id)
 
     def is_awaited(self, now: float) -> bool:
         return now - self._ffn_server.heard_at < _FFN_SERVING_SECONDS
@@ -102,24 +86,6 @@ class DecodeRole(Role):
         engine.take_over(sequence, arrival.first_token)
         self._worker.send(arrival.peer, Received(sequence.id), now)
         self._worker.advanced(sequence, now)
-
-    def _serve_fetch(self, peer: str, fetch: Fetch) -> int:
-        """Hold what is cached of its tokens until that has been sent. Returns how far it goes."""
-        engine, length = self._worker.models.target, len(fetch.tokens)
-        if not engine or length > engine.context:
-            return 0
-        kv, hashes = engine.scheduler.kv, extend_hashes([fetch.root_hash], fetch.tokens, length)
-        match = kv.match(hashes, fetch.tokens, length)
-        lacking = range(fetch.cached, match.length)
-        if not (lacking and (lent := kv.lend(match, fetch.cached, len(engine.scheduler.running)))):
-            return 0
-        self._lent[fetch.id] = lent
-        self._connector.send(Outgoing(fetch.id, peer, engine.backend.caches, match.tables, lacking))
-        return match.length
-
-    def _end_fetch(self, id: str) -> None:
-        self._worker.target.scheduler.kv.release(self._lent.pop(id))
-        self._connector.stop_sending(id)
 
 
 DECODE = Pool(

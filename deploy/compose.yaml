@@ -33,10 +33,10 @@ x-serving: &serving
     - ${MODEL_FOLDER:-models}:/mnt/models:ro
     - secret:/secret:ro
     - cores:/cores
+    - shm:/dev/shm
 
 x-worker: &worker
   <<: *serving
-  shm_size: 1gb
   depends_on:
     secret: {condition: service_completed_successfully}
   healthcheck:
@@ -150,5 +150,7 @@ volumes:
   secret:
   cores:  # Where workers say that they are idle, at every step, so it is kept off the disk.
     driver_opts: {type: tmpfs, device: tmpfs, o: "size=1m,mode=1777"}
+  shm:  # One for all the workers, so that KV crosses through it.
+    driver_opts: {type: tmpfs, device: tmpfs, o: "size=1g,mode=1777"}
   prometheus:
   grafana:

@@ -19,6 +19,7 @@ class Kind(Enum):
     WHOLE = auto()
     PREFILL = auto()  # Another worker goes on after its first token.
     DECODE = auto()  # Its prompt's KV comes from another worker.
+    PREFETCH = auto()  # It only brings KV from another worker into the prefix cache.
     DRAFT = auto()  # Of the draft model.
 
 
@@ -133,7 +134,7 @@ class Sequence:
     @property
     def has_peer(self) -> bool:
         """If so, it begins paused, until the worker that it shares its request with is ready."""
-        return self.kind in (Kind.PREFILL, Kind.DECODE)
+        return self.kind in (Kind.PREFILL, Kind.DECODE, Kind.PREFETCH)
 
     @property
     def is_active(self) -> bool:

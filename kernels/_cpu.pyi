@@ -55,6 +55,18 @@ def repack(
     """The same, with the values of a `Quantized`."""
 
 def dequantize(isa: str, layout: Layout, weights: _Bytes, first_row: int, out: _Floats) -> None: ...
+def copy_kv(
+    isa: str,
+    keys: NDArray[np.unsignedinteger],
+    values: NDArray[np.unsignedinteger],
+    blocks: Sequence[int],
+    first_layer: int,
+    first_head: int,
+    first_token: int,
+    portable: NDArray[np.unsignedinteger],
+    inward: bool,
+) -> None:
+    """Between a `PagedCache` and the region that `portable` has the shape of, without the GIL."""
 
 class Team:
     def __init__(self, seats: Sequence[tuple[int, int]], busy: _Bytes | None = None) -> None:

@@ -1,6 +1,6 @@
 """A worker's KV as a torch tensor, on any device. It comes and goes through host memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from .host import LocalSlots
 from .layout import LEAST_PEAK, KvFormat, Region
-from .prefix import blocks_for
 
 
 class DeviceCache:
@@ -51,23 +50,22 @@ class DeviceCache:
         self._block(destination).copy_(self._block(source))
         self._wrote()
 
-    def read(self, blocks: Sequence[int], region: Region) -> NDArray[Any]:
-        data = self._to_host(list(self._parts(blocks, region)), dim=3)
-        return data.view(self.format.storage).reshape(self.format.shape(region))
+    def read(self, blocks: Sequence[int], region: Region, portable: NDArray[Any]) -> None:
+        held = self._layers_and_heads(region)
+        data = self._to_host(lambda: held[:, :, :, self._slots(blocks, region.tokens)])
+        portable[...] = self.format.view(region, data)
 
     def write(self, blocks: Sequence[int], region: Region, portable: NDArray[Any]) -> None:
-        arrived, parts = self._to_device(portable), list(self._parts(blocks, region))
-        arrived = arrived.view(*portable.shape[:-1], -1)
-        pieces = arrived.split([part.shape[3] for part in parts], dim=3)
-        for part, piece in zip(parts, pieces, strict=True):
-            part.copy_(piece)
+        arrived = self._to_device(portable, self.kv.dtype).view(*portable.shape[:-1], -1)
+        self._layers_and_heads(region)[:, :, :, self._slots(blocks, region.tokens)] = arrived
         self._wrote()
 
     def save(self, block: int, data: NDArray[np.uint8]) -> None:
-        data[:] = self._to_host([self._block(block)], dim=0)
+        data[:] = self._to_host(lambda: self._block(block))
 
     def restore(self, block: int, data: NDArray[np.uint8]) -> None:
-        self._block(block).copy_(self._to_device(data).view(self._block(block).shape))
+        held = self._block(block)
+        held.copy_(self._to_device(data, self.kv.dtype).view(held.shape))
         self._wrote()
 
     def host_slots(self, count: int) -> LocalSlots:
@@ -76,17 +74,19 @@ class DeviceCache:
     def _block(self, block: int) -> Tensor:
         return self.kv[:, :, block * self.block_tokens : (block + 1) * self.block_tokens]
 
-    def _parts(self, blocks: Sequence[int], region: Region) -> Iterator[Tensor]:
-        """Views in the portable order, a block at a time."""
+    def _layers_and_heads(self, region: Region) -> Tensor:
+        """A view in the portable order, with every slot."""
         layers, heads = (slice(span.start, span.stop) for span in (region.layers, region.heads))
-        first, end, size = region.tokens.start, region.tokens.stop, self.block_tokens
-        for index in range(first // size, blocks_for(end, size)):
-            slots = slice(max(0, first - index * size), end - index * size)
-            yield self._block(blocks[index])[:, layers, slots, heads].transpose(2, 3)
+        return self.kv[:, layers, :, heads].transpose(2, 3)
 
-    def _to_host(self, parts: list[Tensor], dim: int) -> NDArray[np.uint8]:
+    def _slots(self, blocks: Sequence[int], tokens: range) -> Tensor:
+        places, within = np.divmod(np.arange(tokens.start, tokens.stop), self.block_tokens)
+        slots = np.asarray(blocks, np.int64)[places] * self.block_tokens + within
+        return self._to_device(slots, torch.int64)
+
+    def _to_host(self, select: Callable[[], Tensor]) -> NDArray[np.uint8]:
         def gathered() -> Tensor:
-            return torch.cat(parts, dim).contiguous().flatten().view(torch.uint8)
+            return select().contiguous().flatten().view(torch.uint8)
 
         if self._side is None:
             return gathered().cpu().numpy()
@@ -98,11 +98,11 @@ class DeviceCache:
         self._side.synchronize()
         return pinned.numpy()
 
-    def _to_device(self, array: NDArray[Any]) -> Tensor:
+    def _to_device(self, array: NDArray[Any], dtype: torch.dtype) -> Tensor:
         # torch keeps pinned memory from reuse until the copy out of it has run.
         staged = torch.empty(array.nbytes, dtype=torch.uint8, pin_memory=self._side is not None)
         staged.numpy()[:] = array.reshape(-1).view(np.uint8)
-        return staged.to(self.kv.device, non_blocking=self._side is not None).view(self.kv.dtype)
+        return staged.to(self.kv.device, non_blocking=self._side is not None).view(dtype)
 
     def _wrote(self) -> None:
         if self._side is not None:

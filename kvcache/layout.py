@@ -4,9 +4,9 @@ A region of KV is the little-endian array [keys, values][layer][head][token][dim
 In int8, a token's head is its values and then their float32 scale, and it moves in 32-bit words.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import product
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -21,9 +21,6 @@ STORAGE: dict[str, type[np.unsignedinteger]] = {
     "float32": np.uint32,
     "int8": np.uint32,
 }
-
-# Small enough that copying one delays no step for long.
-MAX_REGION_BYTES = 1 << 20
 
 LEAST_PEAK = 1e-30  # So that a head of zeros has a scale to divide by.
 
@@ -81,16 +78,36 @@ class KvFormat:
         """Those of the tokens whose KV is needed to go on from their end."""
         return range(max(tokens.start, first_seen(tokens.stop, self.window)), tokens.stop)
 
-    def regions(self, tokens: range) -> Iterator[Region]:
-        """Bounded regions that together hold these tokens. None crosses the end of a span."""
-        all_layers, all_heads = range(self.layers), range(self.heads)
-        for first in range(tokens.start // SPAN * SPAN, tokens.stop, SPAN):
-            span = range(max(first, tokens.start), min(first + SPAN, tokens.stop))
-            each_head = 2 * len(span) * self.head_bytes
-            heads = max(1, min(self.heads, MAX_REGION_BYTES // each_head))
-            layers = max(1, MAX_REGION_BYTES // (each_head * self.heads))
-            for i, j in product(all_layers[::layers], all_heads[::heads]):
-                yield Region(all_layers[i : i + layers], all_heads[j : j + heads], span)
+    def empty(self, region: Region) -> NDArray[Any]:
+        return np.empty(self.shape(region), self.storage)
+
+    def view(self, region: Region, data: NDArray[np.uint8]) -> NDArray[Any]:
+        """The beginning of `data`, as a region's array."""
+        shape = self.shape(region)
+        return data[: prod(shape) * self.storage.itemsize].view(self.storage).reshape(shape)
+
+    def whole(self, tokens: range) -> Region:
+        return Region(range(self.layers), range(self.heads), tokens)
+
+    def split(self, region: Region, most_bytes: int) -> list[Region]:
+        """A first part of at most so many bytes, and then the rest, if there is any.
+
+        Tokens are cut last, and where a span ends, since a head's blocks lie together.
+        """
+        fitting = most_bytes // (2 * self.head_bytes)  # Keys with their values.
+        size, rest = len(region.layers) * len(region.heads) * len(region.tokens), []
+        for axis in "layers", "heads", "tokens":
+            if size <= fitting:
+                break
+            whole: range = getattr(region, axis)
+            each = size // len(whole)
+            count = max(1, fitting // each)
+            if axis == "tokens":
+                count -= (whole.start + count) % SPAN
+            if whole[count:]:
+                rest.insert(0, replace(region, **{axis: whole[count:]}))
+            region, size = replace(region, **{axis: whole[:count]}), each * count
+        return [region, *rest]
 
 
 class Slots(Protocol):
@@ -115,8 +132,8 @@ class Cache(Protocol):
 
     def copy(self, source: int, destination: int) -> None: ...
 
-    def read(self, blocks: Sequence[int], region: Region) -> NDArray[Any]:
-        """A copy of a sequence's KV, in the portable layout."""
+    def read(self, blocks: Sequence[int], region: Region, portable: NDArray[Any]) -> None:
+        """Fill a contiguous array with a sequence's KV, in the portable layout."""
         ...
 
     def write(self, blocks: Sequence[int], region: Region, portable: NDArray[Any]) -> None: ...

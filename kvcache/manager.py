@@ -178,7 +178,7 @@ class KvManager:
         for pool, blocks in zip(self.pools, match.tables, strict=True):
             start = max(first_token, first_seen(match.length, pool.window))
             table = BlockTable(blocks[: pool.needed_for(match.length)], start // self.size, start)
-            if sum(not pool.is_held(block) for block in table.held) > pool.free - in_hand:
+            if sum(not pool.is_held(block) for block in table.held) > max(0, pool.free - in_hand):
                 return None
             tables.append(table)
         for pool, table in zip(self.pools, tables, strict=True):

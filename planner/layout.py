@@ -24,6 +24,7 @@ class Layout:
     prefill_workers: int = 1
     decode_workers: int = 0
     tbt_target: float | None = None
+    free_roles: bool = False  # Then the router decides how many are in each pool.
 
     @property
     def moves_kv(self) -> bool:

@@ -80,7 +80,8 @@ def _calibrated(question: Question, status: Json) -> tuple[Question, list[str]]:
         question = replace(
             question, link=Link(slowest["bytes_per_second"], slowest["round_trip_seconds"])
         )
-    return question, notes
+    rates = filter(None, (link.get("kv_bytes_per_second") for link in status["links"]))
+    return replace(question, measured_kv_bandwidth=min(rates, default=None)), notes
 
 
 def _machine(question: Question, worker: Json, holds: Holds) -> Machine:

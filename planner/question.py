@@ -52,6 +52,11 @@ class Question:
     step_overhead: float  # The engine's own, between two steps.
     precision: PlannedPrecision
     rank: Rank
+    measured_kv_bandwidth: float | None = None  # Of the transport that a deployment has.
+
+    @property
+    def kv_bandwidth(self) -> float:
+        return self.measured_kv_bandwidth or self.link.bandwidth
 
     @property
     def unit(self) -> Rank:

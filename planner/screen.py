@@ -177,9 +177,7 @@ class Screen:
         prefilling, last_chunk = self._prefill(prefill).seconds, self._prefill(prefill).last_chunk
         seconds = self._round(decode, batch, draft)
         speed = tokens_per_round(question.acceptance, draft) / seconds
-        moving = (
-            traffic.prompt * question.model.token_bytes(traffic.prompt) / question.link.bandwidth
-        )
+        moving = traffic.prompt * question.model.token_bytes(traffic.prompt) / question.kv_bandwidth
         last_share = last_chunk / traffic.prompt
         left = max(moving * last_share, moving - prefilling * (1 - last_share))
         gap = left + question.link.round_trip + 2 * seconds  # It joins after the running step.

@@ -3,11 +3,12 @@
 from collections import deque
 from dataclasses import dataclass, field, replace
 
+from ..bridge.kv.links import KvLinks
 from ..bridge.messages import LinkState, Peer, Ping, Pong
 from ..bridge.transport import Transport
 
 _PING_SECONDS = 1.0
-# KV measures a link as it crosses. One that carries none, perhaps for being slow, gets ballast.
+# Large messages measure a link as they cross. One that carries none gets ballast.
 _BALLAST_SECONDS = 60.0
 _BALLAST = [bytes(512 << 10)] * 4
 
@@ -23,8 +24,8 @@ class _PeerLink:
 
 
 class LinkMonitor:
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
+    def __init__(self, transport: Transport, kv_links: KvLinks) -> None:
+        self._transport, self._kv_links = transport, kv_links
         self._known: dict[str, _PeerLink] = {}
 
     def ffn_workers(self) -> list[Peer]:
@@ -40,6 +41,8 @@ class LinkMonitor:
         if link := self._known.get(peer):
             link.reachable = True
             link.round_trips.append(max(0.0, now - pong.sent_at))
+            if link.bandwidth:  # Not sooner, or its trial would slow the ballast.
+                self._kv_links.open(peer, now)
             if now >= link.ballast_at and self._transport.has_room(peer):
                 link.ballast_at = now + _BALLAST_SECONDS
                 for padding in _BALLAST:
@@ -61,6 +64,11 @@ class LinkMonitor:
     def report(self) -> dict[str, LinkState]:
         """The quickest recent round trip, since the others waited behind KV."""
         return {
-            id: LinkState(n.reachable, min(n.round_trips, default=None), n.bandwidth)
+            id: LinkState(
+                n.reachable,
+                min(n.round_trips, default=None),
+                n.bandwidth,
+                *self._kv_links.transport_to(id),
+            )
             for id, n in self._known.items()
         }

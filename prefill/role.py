@@ -4,13 +4,10 @@ from ..bridge.messages import (
     Abort,
     Attempt,
     Failed,
-    Fetch,
-    FetchReply,
     FfnReply,
     Generate,
     HandedOver,
     Handover,
-    KvChunk,
     LinkState,
     Message,
     Peers,
@@ -22,22 +19,18 @@ from ..bridge.messages import (
 from ..engine.executors.remote_ffn import RemoteFfnExecutor
 from ..engine.scheduler import Limits
 from ..engine.sequence import Kind, Sequence
-from ..kvcache.portable import BadKv
 from ..worker.connector import Outgoing
 from ..worker.pool import Pool
 from ..worker.role import Role
 from ..worker.worker import ROUTER, Worker
 from .links import LinkMonitor
 
-_Transfers = dict[str, tuple[str, Attempt]]  # By attempt: the worker at the other end.
-
 
 class PrefillRole(Role):
     def __init__(self, worker: Worker) -> None:
         self._worker, self._connector = worker, worker.connector
-        self._links = LinkMonitor(worker.transport)
-        self._handovers: _Transfers = {}
-        self._fetches: _Transfers = {}
+        self._links = LinkMonitor(worker.transport, worker.kv_links)
+        self._handovers: dict[str, tuple[str, Attempt]] = {}  # By attempt, with its decode worker.
         self._remote_ffn = None
         if worker.target.layerwise:
             self._remote_ffn = RemoteFfnExecutor(
@@ -56,14 +49,12 @@ class PrefillRole(Role):
                 self._remote_ffn.hear(peer, message, now)
             case Generate() if peer == ROUTER:
                 self._generate(message, now)
-            case Reserved(id, cached) if self._is_with(self._handovers, id, peer):
+            case Reserved(id, cached) if self._hands_over(id, peer):
                 self._begin_sending(worker.sequences[id], cached)
-            case Received(id) if self._is_with(self._handovers, id, peer):
+            case Received(id) if self._hands_over(id, peer):
                 del self._handovers[id]
                 worker.send(ROUTER, HandedOver(id, now - worker.sequences[id].stepped_at), now)
                 worker.end(id, now)
-            case FetchReply(id) | KvChunk(id) if self._is_with(self._fetches, id, peer):
-                self._fetch(worker.sequences[id], message)
             case Peers(peers) if peer == ROUTER:
                 self._links.meet(peers)
             case Pong():
@@ -74,8 +65,6 @@ class PrefillRole(Role):
         for id in [id for id, (other, _) in self._handovers.items() if other == peer]:
             failure = Failed(id, f"its KV could not reach {peer}: {reason}", unreachable=peer)
             self._worker.fail(failure, now)
-        for id in [id for id, (other, _) in self._fetches.items() if other == peer]:
-            self._end_fetch(self._worker.sequences[id])
 
     def admitted(self, sequence: Sequence, now: float) -> None:
         id = sequence.id
@@ -83,12 +72,6 @@ class PrefillRole(Role):
         if id in self._handovers:
             peer, attempt = self._handovers[id]
             self._worker.send(peer, Reserve(attempt), now)
-        if id in self._fetches and sequence.computed < sequence.logits_from:
-            (peer, _), wanted = self._fetches[id], sequence.tokens[: sequence.logits_from]
-            self._worker.send(peer, Fetch(id, wanted, sequence.hashes[0], sequence.computed), now)
-            self._worker.target.scheduler.pause(sequence)
-        else:
-            self._fetches.pop(id, None)
 
     def advanced(self, sequence: Sequence, now: float) -> None:
         if sequence.id in self._handovers:
@@ -97,8 +80,11 @@ class PrefillRole(Role):
             self._worker.send(peer, Handover(sequence.id, sequence.tokens[-1]), now)
 
     def end(self, id: str, now: float) -> None:
-        for peer, _ in filter(None, (self._handovers.pop(id, None), self._fetches.pop(id, None))):
-            self._worker.send(peer, Abort(id), now)
+        if id in self._handovers:
+            self._worker.send(self._handovers.pop(id)[0], Abort(id), now)
+
+    def holds_back(self, id: str) -> bool:
+        return id in self._handovers and id not in self._connector.sending
 
     def pump(self, now: float) -> None:
         if self._remote_ffn:
@@ -113,18 +99,17 @@ class PrefillRole(Role):
         return self._links.report()
 
     def _generate(self, message: Generate, now: float) -> None:
-        attempt, kv_target, kv_source = message.attempt, message.kv_target, message.kv_source
+        attempt, kv_target, drafter = message.attempt, message.kv_target, message.drafter
         if attempt.limit <= len(attempt.tokens) + 1:
             kv_target = None  # Its first token is its last.
-        for peer in filter(None, (kv_target, message.drafter, kv_source)):
+        for peer in filter(None, (kv_target, drafter)):
             self._worker.transport.dial(peer)
-        kind, drafter = Kind.PREFILL if kv_target else Kind.WHOLE, message.drafter
-        if not (sequence := self._worker.begin(attempt, kind, now, drafter and drafter.id)):
+        kind = Kind.PREFILL if kv_target else Kind.WHOLE
+        sequence = self._worker.begin(attempt, kind, now, drafter and drafter.id, message.kv_source)
+        if not sequence:
             return
         if kv_target:
             self._handovers[attempt.id] = kv_target.id, attempt
-        if kv_source:
-            self._fetches[attempt.id] = kv_source.id, attempt
         if message.remote_ffn and self._remote_ffn:
             self._remote_ffn.sequences.add(sequence)
 
@@ -135,38 +120,11 @@ class PrefillRole(Role):
             caches, lacking = self._worker.target.backend.caches, range(cached, len(attempt.tokens))
             blocks, computed = sequence.blocks, lambda: sequence.computed
             self._connector.send(Outgoing(sequence.id, peer, caches, blocks, lacking, computed))
-            self._resume_if_ready(sequence)
+            self._worker.resume_if_ready(sequence)
 
-    def _fetch(self, sequence: Sequence, message: FetchReply | KvChunk) -> None:
-        """What does not arrive whole is computed."""
-        engine, connector, id = self._worker.target, self._connector, sequence.id
-        if isinstance(message, KvChunk):
-            try:
-                connector.store(message)
-            except BadKv:
-                self._end_fetch(sequence)
-        else:
-            offered = range(sequence.computed, min(message.until, sequence.logits_from))
-            if offered and not engine.scheduler.skip(sequence, offered.stop):
-                self._end_fetch(sequence)
-                return
-            connector.expect(id, engine.backend.caches, sequence.blocks, offered)
-        if (arrived := connector.take_complete(id)) is not None:
-            engine.mark_computed(sequence, sequence.computed + len(arrived))
-            self._end_fetch(sequence)
-
-    def _end_fetch(self, sequence: Sequence) -> None:
-        del self._fetches[sequence.id]
-        self._connector.stop_receiving(sequence.id)
-        self._resume_if_ready(sequence)
-
-    def _resume_if_ready(self, sequence: Sequence) -> None:
-        awaits_room = sequence.id in self._handovers and sequence.id not in self._connector.sending
-        if not (awaits_room or sequence.id in self._fetches):
-            self._worker.target.scheduler.resume(sequence)
-
-    def _is_with(self, transfers: _Transfers, id: str, peer: str) -> bool:
-        return id in transfers and transfers[id][0] == peer and self._worker.sequences[id].is_placed
+    def _hands_over(self, id: str, peer: str) -> bool:
+        is_to_peer = id in self._handovers and self._handovers[id][0] == peer
+        return is_to_peer and self._worker.sequences[id].is_placed
 
     def _mark_unreachable(self, peer: str) -> None:
         """Until it answers a ping."""

@@ -95,7 +95,12 @@ class Router:
         self._links = _LoopLinks("router", settings.keys)
         self.bridge = self._links.listen(bridge)
         self.dispatcher = Dispatcher(
-            self.deployment, self.registry, self._links, self.metrics, settings.max_queue_seconds
+            self.deployment,
+            self.registry,
+            self._links,
+            self.metrics,
+            settings.max_queue_seconds,
+            settings.path,
         )
         self.metrics.registry.register(Gauges(self.dispatcher))
         self._awaited_workers = awaited_workers

@@ -40,7 +40,7 @@ MAY_IMPORT = {
     # The router and the workers without their I/O, and bench's loads.
     "planner": [
         *("server.routing", "server.errors", "prefill.role", "decode.role", "engine", "costs"),
-        *("worker.worker", "worker.models", "worker.pool", "bridge.messages"),
+        *("worker.worker", "worker.models", "worker.pool", "worker.free_role", "bridge.messages"),
         *("kvcache.prefix", "kvcache.layout"),
         *("bench.load", "bench.trace", "bench.results.plot", "bench.terminal"),
     ],

@@ -2,8 +2,7 @@
 
 prefill                          decode
 Reserve(attempt)           ->    takes blocks, when it has them and the time
-Fetch(prompt)              ->    meanwhile, if decode has more of it cached
-                           <-    FetchReply(how far), KvChunk ...
+Fetch(prompt)              ->    meanwhile, if decode has more of it cached: see fetch.py
                            <-    Reserved(how much of the prompt it has cached)
 KvChunk ...                ->    the rest, as each block of the prompt is computed
 Handover(first token)      ->
@@ -14,8 +13,11 @@ import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
+from ..bridge.kv.links import KvLinks
 from ..bridge.messages import KvChunk
-from ..bridge.transport import Transport
 from ..kvcache.layout import Cache, Region
 from ..kvcache.portable import Arrivals, BadKv, checksum
 from ..kvcache.prefix import SPAN
@@ -47,14 +49,19 @@ class Outgoing:
     def is_sent(self) -> bool:
         return not (self._unqueued or self._regions)
 
-    def next_chunk(self) -> KvChunk | None:
-        """A copy of some KV that is computed and has not been sent."""
-        if not (self._regions or self._queue_computed()):
-            return None
-        group, region = self._regions.popleft()
+    @property
+    def is_ready(self) -> bool:
+        """Whether some KV is computed and has not been sent."""
+        return bool(self._regions) or self._queue_computed()
+
+    def next_chunk(self, buffer: NDArray[np.uint8]) -> KvChunk:
+        """Of what is ready, as much as fits in `buffer`, which becomes its data."""
+        group, ready = self._regions.popleft()
         cache = self._caches[group]
-        data = cache.read(self._tables[group], region).data.cast("B")
-        layers, heads, span = region.spans
+        region, *rest = cache.format.split(ready, buffer.size)
+        self._regions.extendleft((group, part) for part in reversed(rest))
+        cache.read(self._tables[group], region, portable := cache.format.view(region, buffer))
+        data, (layers, heads, span) = portable.data.cast("B"), region.spans
         digest = checksum(region, data)
         return KvChunk(self.id, cache.format.dtype, layers, heads, span, digest, data, group)
 
@@ -63,7 +70,7 @@ class Outgoing:
         end = max(start, stop if computed >= stop else computed // SPAN * SPAN)
         for group, cache in enumerate(self._caches):
             if ready := range(max(start, cache.format.still_seen(self._tokens).start), end):
-                self._regions += ((group, region) for region in cache.format.regions(ready))
+                self._regions.append((group, cache.format.whole(ready)))
         self._unqueued = range(end, stop)
         return bool(self._regions)
 
@@ -89,11 +96,11 @@ class Incoming:
 class KvConnector:
     """One worker's transfers, by attempt. An attempt may have one in each direction."""
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, links: KvLinks) -> None:
         self._sending: dict[str, Outgoing] = {}
         self.sending: Mapping[str, Outgoing] = self._sending
         self._receiving: dict[str, Incoming] = {}
-        self._transport = transport
+        self._links = links
 
     def send(self, outgoing: Outgoing) -> None:
         self._sending[outgoing.id] = outgoing
@@ -116,9 +123,11 @@ class KvConnector:
     def pump(self, now: float) -> bool:
         """Send a chunk of each, so that no short prompt waits for a long one. True if any left."""
         has_sent = False
-        for outgoing in self.sending.values():
-            if self._transport.has_room(outgoing.peer) and (chunk := outgoing.next_chunk()):
-                self._transport.send(outgoing.peer, chunk, now)
+        for outgoing in list(self.sending.values()):
+            peer = outgoing.peer
+            if outgoing.is_ready and (buffer := self._links.buffer(peer, now)) is not None:
+                self._links.send(peer, outgoing.next_chunk(buffer), now)
+                self._sending[outgoing.id] = self._sending.pop(outgoing.id)  # Last in turn.
                 has_sent = True
         return has_sent
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from ..bridge.channel import Broken, NoHandshake, WrongVersion
 from ..bridge.links import LinkError, Links
-from ..bridge.messages import HEARTBEAT_SECONDS, Message, Peer, PoolName, Refused
+from ..bridge.messages import HEARTBEAT_SECONDS, Message, Peer, Refused
 from ..bridge.secret import Keys
 from .machine.health import HealthFile
 from .worker import ROUTER
@@ -30,14 +30,14 @@ class TurnedAway(Exception):
 class RouterDialer:
     """Makes links to the router, each under a new identity."""
 
-    pool: PoolName
+    command: str  # That started this worker. Its identity begins with this.
     address: str
     keys: Keys | None
     health: HealthFile
     _complaint: str = ""
 
     def router(self) -> Links:
-        links = Links(f"{self.pool}-{secrets.token_hex(4)}", self.keys)
+        links = Links(f"{self.command}-{secrets.token_hex(4)}", self.keys)
         links.dial(Peer(ROUTER, self.address))
         return links
 

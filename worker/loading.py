@@ -85,7 +85,7 @@ def load(
             "--pipeline-parallel: decode workers divide the feed-forward layers by themselves"
         )
     loader = _Loader.surveyed(pool, deployment, budget, processor, settings)
-    if pool.serves_ffn and deployment.ffn_only:
+    if deployment.ffn_only and not pool.needs_target:
         return loader.ffn_only(welcome.first_shard)
     config, storage = loader.stored["target"]
     if deployment.ffn_only and config.is_native and not storage.runs_layerwise(config):
@@ -96,7 +96,7 @@ def load(
     except BudgetError as error:
         if not config.is_native:
             raise
-        if pool.serves_ffn and storage.stages == 1:
+        if not pool.needs_target and storage.stages == 1:
             return loader.ffn_instead(error, welcome.first_shard)
         loader, division = loader.attention_instead(error)
     loaded = loader.engines(division)
@@ -182,7 +182,7 @@ class _Loader:
         # The drafter goes first: packing it beside the target would pass the budget.
         engines = {role: self._engine(role, division) for role in holding.roles[::-1]}
         target, ffn_model = engines.get("target"), None
-        if self.pool.serves_ffn and target and target.layerwise:
+        if self.pool.serves_ffn and target and target.layerwise and target.config.holds_experts:
             shards = range(target.config.shards)
             ffn_model = FfnModel(target.config, target.layerwise, shards, target.slo.costs)
         models = Models(
@@ -288,6 +288,7 @@ class _Loader:
             short_context=config.short_context,
             runs_layerwise=storage.runs_layerwise(config),
             holds_experts=config.holds_experts,
+            has_free_role=self.pool.has_free_role and config.holds_experts,
         )
 
     @contextmanager
@@ -318,7 +319,8 @@ def guessed_roofline(config: ModelConfig, storage: Storage) -> Roofline:
 def _checkpoints(
     pool: Pool, deployment: Deployment, processor: Processor
 ) -> dict[ModelRole, Checkpoint]:
-    never_drafts = (pool.serves_ffn and deployment.ffn_only) or processor.parallel == "context"
+    ffn_only = deployment.ffn_only and not pool.needs_target
+    never_drafts = ffn_only or processor.parallel == "context"
     names: dict[ModelRole, ModelName] = {"target": deployment.target}
     if isinstance(deployment.drafter, ModelName) and not never_drafts:
         names["drafter"] = deployment.drafter

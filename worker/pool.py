@@ -21,7 +21,17 @@ class Pool:
     gpu_limits: Limits
     # The models that a worker would hold, best first. It takes the first set that fits.
     holdings: tuple[tuple[ModelRole, ...], ...]
-    serves_ffn: bool = False  # It runs feed-forward layers for others, and may hold only those.
+    serves_ffn: bool = False  # It runs feed-forward layers for others.
+    has_free_role: bool = False  # Its workers may be given the other pool's part too.
+
+    @property
+    def needs_target(self) -> bool:
+        """If not, a worker may hold only feed-forward weights."""
+        return all("target" in roles for roles in self.holdings)
+
+    @property
+    def command(self) -> str:
+        return "worker" if self.has_free_role else self.name
 
     def with_prompt_steps(self, steps: int) -> Self:
         limits, gpu_limits = (

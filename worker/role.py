@@ -26,9 +26,12 @@ class Role(ABC):
     def end(self, id: str, now: float) -> None:
         """Let go of all that the role holds for an attempt. Idempotent."""
 
-    @abstractmethod
-    def pump(self, now: float) -> None:
+    def pump(self, now: float) -> None:  # noqa: B027
         """Called between messages and tasks, after the connector has sent what KV it can."""
+
+    def holds_back(self, id: str) -> bool:
+        """Whether a sequence must stay paused, even with its KV fetched."""
+        return False
 
     def advanced(self, sequence: Sequence, now: float) -> None:  # noqa: B027
         """It has new tokens, and goes on."""

@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ..bridge.channel import Broken
+from ..bridge.kv.choice import transports_for
 from ..bridge.links import LinkError, Links, check_address
 from ..bridge.messages import (
     HEARTBEAT_SECONDS,
@@ -27,6 +28,7 @@ from ..bridge.messages import (
     Hello,
     Join,
     Joined,
+    KvTransportName,
     Left,
     Message,
     Welcome,
@@ -71,6 +73,7 @@ class WorkerSettings:
     loading: LoadSettings
     drain_seconds: float
     health: HealthFile
+    kv_transport: KvTransportName
 
     @property
     def host_ranks(self) -> int:
@@ -89,7 +92,8 @@ def run_worker(
     processor = dataclasses.replace(processor, group=group, parallel=settings.parallel)
     budget = Budget.of(share, settings.memory, settings.host_ranks)
     compute = Compute()
-    dialer = RouterDialer(pool.name, settings.addresses.router, settings.keys, settings.health)
+    kv_transports = transports_for(settings.kv_transport, on_loopback=not settings.keys)
+    dialer = RouterDialer(pool.command, settings.addresses.router, settings.keys, settings.health)
 
     def serve(welcome: Welcome) -> Welcome:
         """Across any loss of the router, until it wants other weights loaded."""
@@ -115,7 +119,7 @@ def run_worker(
                 links.send(ROUTER, Join(info, welcome.deployment), time.monotonic())
                 timeline = Timeline(welcome.deployment.trace)
                 links.observe = timeline.message
-                worker = Worker(links.identity, links, loaded.models, pool.role)
+                worker = Worker(links.identity, links, loaded.models, pool.role, kv_transports)
                 shell = _Shell(worker, links, compute, busy, timeline, settings, share.is_exclusive)
                 end = shell.run()
             if end is None:
@@ -174,6 +178,7 @@ class _Shell:
             raise
         finally:
             self._busy.fill(False)
+            self._worker.kv_links.clear()
             for each, handler in usual.items():
                 signal.signal(each, handler)
         if self._stop_at is not None:
@@ -212,7 +217,7 @@ class _Shell:
             self._beat(now)
             if pumped or has_run:
                 wait = 0.0
-            elif worker.has_work_ahead and not compute.task:
+            elif worker.kv_links.is_pulling or (worker.has_work_ahead and not compute.task):
                 wait = _POLL_SECONDS
             else:
                 wait = max(_POLL_SECONDS, self._beat_at - now)

@@ -4,12 +4,14 @@ It has no socket, thread or clock; shell.py gives it those. Its role has its poo
 path.
 """
 
-from collections import Counter, deque
+from collections import Counter, abc, deque
 from collections.abc import Callable
 from math import inf
 from typing import Any
 
 from ..bridge.ended import Ended
+from ..bridge.kv.base import KvTransport
+from ..bridge.kv.links import KvLinks
 from ..bridge.messages import (
     Abort,
     Attempt,
@@ -17,12 +19,22 @@ from ..bridge.messages import (
     DraftClose,
     DraftOpen,
     Failed,
+    Fetch,
+    FetchReply,
     Heartbeat,
+    KvChunk,
+    KvDeclined,
+    KvOffer,
+    KvPulled,
+    KvTrial,
     Left,
     Message,
+    Peer,
     Ping,
     Pong,
     Preempted,
+    Prefetch,
+    Prefetched,
     PrefillDone,
     Scores,
     Stepped,
@@ -40,6 +52,7 @@ from ..engine.outputs import Advance
 from ..engine.sequence import Kind, Sequence
 from ..engine.speculation.speculator import Speculator
 from .connector import KvConnector
+from .fetch import Fetcher
 from .models import Models
 from .role import Role
 
@@ -53,7 +66,12 @@ _REPLAN_SECONDS = 0.01
 
 class Worker:
     def __init__(
-        self, id: str, transport: Transport, models: Models, role: Callable[["Worker"], Role]
+        self,
+        id: str,
+        transport: Transport,
+        models: Models,
+        role: Callable[["Worker"], Role],
+        kv_transports: abc.Sequence[KvTransport] = (),
     ) -> None:
         self.id = id
         self.transport = transport
@@ -62,7 +80,11 @@ class Worker:
         self.sequences: dict[str, Sequence] = {}  # The target's.
         self.tasks: deque[Task] = deque()  # Ready to run. The draft model has its own queue.
         self.counts: Counter[str] = Counter()  # Since the last heartbeat.
-        self.connector = KvConnector(transport)
+        self.kv_links = KvLinks(transport, kv_transports, self._hear_kv)
+        self.connector = KvConnector(self.kv_links)
+        self._fetcher = models.target and Fetcher(
+            models.target, self.connector, transport, self._proceed
+        )
         self.role = role(self)
         self._speculator = Speculator(
             id, models.target, models.drafter, models.ngram, self.send, self.counts
@@ -105,12 +127,23 @@ class Worker:
                 self.lose(worker, "it left", now)
             case DraftOpen() | Verdict() | Verifying() | DraftClose() | Draft():
                 self._speculator.hear(peer, message, now)
+            case Prefetch(attempt, source) if peer == ROUTER:
+                self.begin(attempt, Kind.PREFETCH, now, kv_source=source)
+            case Fetch() if self._fetcher:
+                self._fetcher.serve(peer, message, now)
+            case FetchReply():
+                self._hear_kv(peer, message, now)
+            case KvChunk() | KvOffer() | KvTrial() | KvPulled() | KvDeclined():
+                self.kv_links.hear(peer, message, now)
             case _:
                 self.role.hear(peer, message, now)
 
     def lose(self, peer: str, reason: str, now: float) -> None:
+        self.kv_links.lose(peer)
         self._speculator.lose(peer)
         self.role.lose(peer, reason, now)
+        if self._fetcher:
+            self._fetcher.lose(peer, now)
 
     def next_task(self, now: float) -> Task | None:
         """The draft model goes first after each step of the target, and while it is awaited."""
@@ -148,6 +181,8 @@ class Worker:
     def heartbeat(self, stepping: bool, now: float) -> Heartbeat:
         """Call it a few times a second, and send the result to the router."""
         links = self.role.tick(now)
+        if self._fetcher:
+            self._fetcher.tick(now)
         engines, target = self.models.engines, self.models.target
         before, self._expert_rows = self._expert_rows, self._count_expert_rows()
         news = [engine.scheduler.kv.report() for engine in engines]
@@ -176,7 +211,10 @@ class Worker:
 
     def pump(self, now: float) -> bool:
         """Do a little of the work that overlaps a step. True if there is more to do at once."""
+        self.kv_links.pump(now)
         has_sent = self.connector.pump(now)
+        if self._fetcher:
+            self._fetcher.pump()
         self.role.pump(now)
         return has_sent
 
@@ -188,6 +226,7 @@ class Worker:
         for id in [*self.sequences, *self.connector.sending]:
             self.end(id, now)
         self._speculator.clear()
+        self.kv_links.clear()
 
     # What roles call.
 
@@ -197,7 +236,12 @@ class Worker:
         return self.models.target
 
     def begin(
-        self, attempt: Attempt, kind: Kind, now: float, drafter: str | None = None
+        self,
+        attempt: Attempt,
+        kind: Kind,
+        now: float,
+        drafter: str | None = None,
+        kv_source: Peer | None = None,
     ) -> Sequence | None:
         """Queue a sequence, unless the attempt is known already or cannot be served here."""
         if attempt.id in self._ended or attempt.id in self.sequences:
@@ -214,6 +258,8 @@ class Worker:
             self._speculator.attach(sequence, attempt, drafter)
         if (grammar := attempt.sampling.grammar) and (grammars := self.models.grammars):
             sequence.grammar = Grammar(grammar, attempt.prompt_length, grammars)
+        if kv_source and self._fetcher:
+            self._fetcher.want(sequence, kv_source)
         engine.add(sequence)
         return sequence
 
@@ -224,6 +270,10 @@ class Worker:
         if in_the_way := self.target.scheduler.to_preempt:
             self._preempt(in_the_way, now)
             self._admit_waiting(now)
+
+    def resume_if_ready(self, sequence: Sequence) -> None:
+        if not (self._is_fetching(sequence) or self.role.holds_back(sequence.id)):
+            self.target.scheduler.resume(sequence)
 
     def advanced(self, sequence: Sequence, now: float) -> None:
         """It has new tokens, and goes on."""
@@ -239,6 +289,8 @@ class Worker:
             if sequence.grammar:
                 sequence.grammar.close()
         self.role.end(id, now)
+        if self._fetcher:
+            self._fetcher.end(id, now)
         self.connector.stop_sending(id)
         self.connector.stop_receiving(id)
 
@@ -252,6 +304,27 @@ class Worker:
                 sequence.grammar.is_ready(sequence.tokens)  # It compiles while KV is on its way.
             self._speculator.admitted(sequence.id, now)
             self.role.admitted(sequence, now)
+            if self._fetcher:
+                self._fetcher.admitted(sequence, now)
+            if sequence.kind is Kind.PREFETCH and not self._is_fetching(sequence):
+                self._proceed(sequence, now)
+
+    def _hear_kv(self, peer: str, message: FetchReply | KvChunk, now: float) -> None:
+        if self._fetcher and self._fetcher.awaits(message.id, peer):
+            self._fetcher.receive(message, now)
+        else:
+            self.role.hear(peer, message, now)
+
+    def _is_fetching(self, sequence: Sequence) -> bool:
+        return bool(self._fetcher and self._fetcher.awaits(sequence.id))
+
+    def _proceed(self, sequence: Sequence, now: float, lost_source: bool = False) -> None:
+        """It has all the KV that it will be given."""
+        if sequence.kind is Kind.PREFETCH:
+            self.send(ROUTER, Prefetched(sequence.id, sequence.computed, lost_source), now)
+            self.end(sequence.id, now)
+        else:
+            self.resume_if_ready(sequence)
 
     def _ask_for_masks(self, sequences: list[Sequence]) -> None:
         """First samples go first, before one request's many samples use up the time to wait."""

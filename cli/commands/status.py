@@ -72,6 +72,7 @@ def _render(state: Json) -> "RenderableType":
         plain(f"{state['model']}: {health}, context {state['context']}, {state['requests']} open"),
         *table([_worker_row(worker) for worker in state["workers"]]),
         *table([_stage_row(w, stage) for w in state["workers"] for stage in w.get("stages", ())]),
+        *table([_role_row(worker) for worker in state["workers"] if worker.get("role_reason")]),
         *table([_link_row(link) for link in state["links"] if link["reachable"]]),
         *(plain(_unreachable(link), "red") for link in state["links"] if not link["reachable"]),
         *table([{"lately": c["path"], "because": c["reason"]} for c in state["choices"][-5:]]),
@@ -96,6 +97,10 @@ def _worker_row(worker: Json) -> dict[str, str]:
     }
 
 
+def _role_row(worker: Json) -> dict[str, str]:
+    return {"free role": worker["id"], "pool": worker["pool"], "because": worker["role_reason"]}
+
+
 def _stage_row(worker: Json, stage: Json) -> dict[str, str]:
     return {
         "pipeline": worker["id"],
@@ -116,10 +121,15 @@ def _unreachable(link: Json) -> str:
 
 
 def _link_row(link: Json) -> dict[str, str]:
-    seconds, rate = link["round_trip_seconds"], link["bytes_per_second"]
+    def rate(name: str) -> str:
+        return f"{8e-6 * link[name]:,.0f} Mbit/s" if link.get(name) else "-"
+
+    seconds = link["round_trip_seconds"]
     return {
         "from": link["prefill"],
         "to": link["decode"],
         "round trip": "-" if seconds is None else f"{1000 * seconds:.1f} ms",
-        "bandwidth": "-" if rate is None else f"{8e-6 * rate:,.0f} Mbit/s",
+        "bandwidth": rate("bytes_per_second"),
+        "KV by": link.get("kv_transport") or "-",
+        "KV rate": rate("kv_bytes_per_second"),
     }

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ...checkpoint.config import ModelConfig
-from ...kernels.native import cpu, zeros
-from ...kvcache.paged import PagedCache
+from ...kernels.native import cpu
 from ...kvcache.prefix import blocks_for
 from ..quantization.recipe import Recipe
 from .base import Capacity, FfnInput, FfnOutput, Groups, Logits, Rows, Slice, max_ffn_rows
+from .paged import PagedCache
 from .recorder import Recorder, RowRecorder, Weights
 from .storage import Storage
 
@@ -119,7 +119,7 @@ class CpuBackend(CpuFfnBackend):
 
 def host_caches(config: ModelConfig, storage: Storage, blocks: Sequence[int]) -> list[PagedCache]:
     formats = zip(storage.kv_formats(config), blocks, strict=False)
-    return [PagedCache(kv, count, zeros) for kv, count in formats]
+    return [PagedCache(kv, count) for kv, count in formats]
 
 
 def described(slices: Sequence[Slice], groups: int) -> tuple[list[int], list[int], list[int]]:

@@ -3,6 +3,7 @@
 #include "inputs.h"
 #include "multiply.h"
 #include "pack.h"
+#include "portable.h"
 #include "rank.h"
 
 #define QUOTE(name) #name
@@ -14,6 +15,7 @@ extern const Kernels ISA;
 constinit const Kernels ISA = {
     NAME_OF(ISA), has_planes,    quantize_weights, repack,   dequantize, norm,   glu,
     softcap,      router_logits, quantize_inputs,  multiply, store_kv,   attend, rank,
+    copy_kv,
 };
 
 }  // namespace twinpool::isa

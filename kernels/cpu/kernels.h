@@ -80,6 +80,16 @@ struct Choice {
 // Scratch rows are padded to this many floats, which is a whole number of any vector.
 constexpr int kScratchPadding = 16;
 
+// Tokens [first, end) of one head of one layer, on their way into the cache or out of it.
+struct KvCopy {
+    uint8_t *keys, *values;  // That head's first block.
+    uint8_t *portable_keys, *portable_values;
+    const int* blocks;  // By position.
+    int first, end, items, item_bytes;
+    bool inward;
+    uint8_t* scratch;  // For the keys of three blocks.
+};
+
 struct Kernels {
     const char* name;
     bool (*has_planes)();  // How this CPU wants a matrix laid out; see weights.h.
@@ -111,6 +121,8 @@ struct Kernels {
     // The `count` best tokens by logit plus noise, best first; returns how many there are.
     int (*rank)(const float* logits, int vocabulary, const SamplingParams&, float* scratch,
                 Choice* best, int count);
+
+    void (*copy_kv)(const KvCopy&);
 };
 
 // The tables that this CPU can run, fastest first, ending with a null.

@@ -134,6 +134,41 @@ void dequantize(const std::string& isa, const Layout& layout, Array<const uint8_
     }
 }
 
+using Blocks = nb::ndarray<nb::ndim<5>, nb::c_contig, nb::device::cpu>;
+
+void copy_kv(const std::string& isa, Blocks keys, Blocks values, const std::vector<int>& blocks,
+             size_t first_layer, size_t first_head, int first_token,
+             nb::ndarray<nb::ro, nb::ndim<5>, nb::c_contig, nb::device::cpu> portable,
+             bool inward) {
+    const Kernels& kernels = kernels_named(isa);
+    const size_t layers = portable.shape(1), heads = portable.shape(2), tokens = portable.shape(3);
+    const size_t items = portable.shape(4), size = portable.itemsize();
+    const size_t block_bytes = kBlock * items * size, head_bytes = keys.shape(2) * block_bytes;
+    require((size == 2 || size == 4) && portable.shape(0) == 2 && keys.nbytes() == values.nbytes() &&
+                keys.nbytes() == keys.shape(0) * keys.shape(1) * head_bytes,
+            "the KV has another format");
+    require(first_layer + layers <= keys.shape(0) && first_head + heads <= keys.shape(1) &&
+                first_token >= 0 && first_token + tokens <= blocks.size() * kBlock,
+            "the region lies outside the cache");
+    require(inward || uintptr_t(portable.data()) % size == 0, "the buffer is not aligned");
+    for (int block : blocks) require(size_t(block) < keys.shape(2), "no such block");
+
+    nb::gil_scoped_release unlocked;
+    std::vector<uint8_t> scratch(3 * block_bytes);
+    auto* sent = const_cast<uint8_t*>(static_cast<const uint8_t*>(portable.data()));
+    for (size_t layer = first_layer; layer < first_layer + layers; layer++) {
+        for (size_t head = first_head; head < first_head + heads; head++) {
+            const size_t at = (layer * keys.shape(1) + head) * head_bytes;
+            kernels.copy_kv({static_cast<uint8_t*>(keys.data()) + at,
+                             static_cast<uint8_t*>(values.data()) + at, sent,
+                             sent + portable.nbytes() / 2, blocks.data(), first_token,
+                             int(first_token + tokens), int(items), int(size), inward,
+                             scratch.data()});
+            sent += tokens * items * size;
+        }
+    }
+}
+
 void make_team(Team* team, const std::vector<std::pair<int, int>>& places,
                std::optional<Array<const uint8_t, 1>> busy) {
     std::vector<Seat> seats;
@@ -323,6 +358,10 @@ NB_MODULE(_cpu, module) {
                "scales"_a, "multipliers"_a.none());
     module.def("dequantize", dequantize, "isa"_a, "layout"_a, "weights"_a, "first_row"_a,
                "out"_a.noconvert());
+
+    module.def("copy_kv", copy_kv, "isa"_a, "keys"_a.noconvert(), "values"_a.noconvert(),
+               "blocks"_a, "first_layer"_a, "first_head"_a, "first_token"_a,
+               "portable"_a.noconvert(), "inward"_a);
 
     nb::class_<Team>(module, "Team")
         .def("__init__", make_team, "seats"_a, "busy"_a.noconvert() = nb::none(),

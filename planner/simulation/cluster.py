@@ -19,6 +19,7 @@ from ...server.errors import ApiError
 from ...server.routing.dispatcher import Dispatcher, Observer
 from ...server.routing.registry import WorkerRegistry
 from ...server.routing.sample import SampleSpec
+from ...worker.free_role import either_pool
 from ...worker.models import Models
 from ...worker.pool import Pool
 from ...worker.worker import ROUTER, Worker
@@ -78,7 +79,6 @@ class _Port:
 class _Node:
     worker: Worker
     engine: SimulatedEngine
-    pool: Pool
     is_stepping: bool = False
     first_step_ends: float = 0.0  # Of its last stride. KV has been leaving since.
 
@@ -97,11 +97,15 @@ class Simulation:
         self._rounds: dict[str, Rounds] = {}
         self._link_free_at = defaultdict[str, float](float)  # By the worker that it leads to.
         self._nodes: dict[str, _Node] = {}  # Drafters and FFN workers are only in the cost model.
+        self.role_changes: list[float] = []  # When each came.
+        observer = Observer()
+        observer.on_role_change = lambda change: self.role_changes.append(self._now)
         registry = WorkerRegistry(_IDENTITY, _IDENTITY)
-        self._router = Dispatcher(_DEPLOYMENT, registry, self._port(ROUTER), Observer())
+        self._router = Dispatcher(_DEPLOYMENT, registry, self._port(ROUTER), observer)
         for pool, (machine, workers) in zip((PREFILL, DECODE), layout.pools, strict=False):
+            own = either_pool(PREFILL, DECODE) if layout.free_roles else pool
             for index in range(workers):
-                self._join(f"{pool.name}-{index}", pool, machine)
+                self._join(f"{pool.name}-{index}", own, machine)
 
     def run(self, load: Workload) -> list[SimulatedRequest]:
         def send_next() -> None:
@@ -130,7 +134,7 @@ class Simulation:
             worker = Worker(name, self._port(name), Models(engine, None), pool.role)
             engine.executors[:0] = [engine.remote] * (self._layout.path == "attention")
             engine.rounds = self._rounds
-            self._nodes[name] = _Node(worker, engine, pool)
+            self._nodes[name] = _Node(worker, engine)
         info = _info_of(self._question, pool, machine)
         self._router.hear(name, messages.Join(info, _DEPLOYMENT), 0.0)
 
@@ -143,6 +147,8 @@ class Simulation:
             self._beat_at = self._now + messages.HEARTBEAT_SECONDS
             for name, node in self._nodes.items():
                 self._router.hear(name, node.worker.heartbeat(False, self._now), self._now)
+            if self._layout.free_roles:
+                self._router.tick(self._now)
         self._submit(call)
 
     def _submit(self, call: SimulatedRequest) -> None:
@@ -159,14 +165,14 @@ class Simulation:
     # The network. Only the link between the pools takes time.
 
     def _port(self, name: str) -> _Port:
-        return _Port(partial(self._send, name), lambda _: self._question.link.bandwidth)
+        return _Port(partial(self._send, name), lambda _: self._question.kv_bandwidth)
 
     def _send(self, sender: str, peer: str, message: Message, now: float) -> None:
         link = self._question.link
         if isinstance(message, KvChunk):
             size = len(range(*message.tokens)) * _token_bytes(self._question)
             began = max(self._link_free_at[peer], self._nodes[sender].first_step_ends)
-            now = self._link_free_at[peer] = max(now, began + size / link.bandwidth)
+            now = self._link_free_at[peer] = max(now, began + size / self._question.kv_bandwidth)
         latency = 0.0 if ROUTER in (sender, peer) else link.round_trip / 2
         self._at(now + latency, self._deliver, sender, peer, message)
 
@@ -202,7 +208,8 @@ class Simulation:
         # A stride goes neither past a prompt's last chunk, nor far past the arrival of another.
         chunks = [(w.sequence.pending - 1) // w.count for w in works if w.sequence.pending > 1]
         stride = min([self._stride, *chunks]) if works else 1
-        if works and self._arrivals and (chunks or node.pool is PREFILL):
+        takes_prompts = self._router.registry.workers[node.worker.id].info.pool == "prefill"
+        if works and self._arrivals and (chunks or takes_prompts):
             stride = min(stride, ceil((self._arrivals[-1] - self._now) / seconds))
         engine.stride = stride = max(1, stride)
         engine.step_seconds = seconds = seconds + engine.catch_up(stride) / stride
@@ -257,6 +264,7 @@ def _info_of(question: Question, pool: Pool, machine: Machine) -> WorkerInfo:
         prefill_only=machine.holds == "prompts",
         stages=[messages.StageInfo((0, 0), "", "", "", "int8", 1, 0)] * len(machine.stages),
         holds_experts=machine.holds != "attention",
+        has_free_role=pool.has_free_role,
     )
 
 

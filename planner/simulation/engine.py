@@ -1,13 +1,14 @@
 """The real engine with no model behind it: a machine's timing says how long its steps take."""
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from math import ceil
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...bridge.messages import Tuning
 from ...costs.model import CostModel, StepLoad
@@ -57,8 +58,11 @@ class SimulatedProposer(Proposer):
 class _OneRegion(KvFormat):
     """All the KV that is ready leaves as one small chunk. The link charges for the real size."""
 
-    def regions(self, tokens: range) -> Iterator[Region]:
-        yield Region(range(1), range(1), tokens)
+    def split(self, region: Region, most_bytes: int) -> list[Region]:
+        return [region]
+
+    def view(self, region: Region, data: NDArray[np.uint8]) -> NDArray[Any]:
+        return np.zeros(self.shape(region), self.storage)
 
 
 class _WithoutExperts(MicroBatchExecutor):
@@ -80,8 +84,7 @@ class SimulatedEngine(Engine):
             if timing:  # What the engine would have learned from its trial steps.
                 costs.begin(cores, timing.as_learned.read, 1, timing.as_learned.row)
         cache = SimpleNamespace(format=kv_format, block_tokens=BLOCK_TOKENS, copy=None)
-        cache.read = lambda _, region: np.zeros(kv_format.shape(region), kv_format.storage)
-        cache.write = lambda *_: None
+        cache.read = cache.write = lambda *_: None
         backend: Any = SimpleNamespace(
             caches=[cache],
             run=list,

@@ -85,14 +85,14 @@ def predict(
     calls = Simulation(question, part, stride, sharers).run(load)[:own]
     assert all(call.tokens == call.request.output_tokens for call in calls), "a request was lost"
 
-    whole_run = _summary(question, layout, calls, max(call.last_at for call in calls) * share)
+    whole_run = summary(question, layout, calls, max(call.last_at for call in calls) * share)
     if traffic.load or traffic.users:
         return whole_run
     steady = calls[own // 3 :]  # The first met an empty deployment.
     answering = np.ptp([call.first_at or 0.0 for call in steady])
     if rate > assured and answering > _FALLING_BEHIND * (steady[-1].sent - steady[0].sent):
         return replace(whole_run, within_limits=0.0, goodput=0.0, is_overloaded=True)
-    return _summary(question, layout, steady, len(steady) / rate)
+    return summary(question, layout, steady, len(steady) / rate)
 
 
 def _load_on(traffic: Traffic, share: float, rate: float, at_once: float) -> tuple[Workload, float]:
@@ -140,7 +140,7 @@ def _thinned(load: Workload, share: float) -> Workload:
     return replace(load, requests=kept, concurrency=users)
 
 
-def _summary(
+def summary(
     question: Question, layout: Layout, calls: list[SimulatedRequest], seconds: float
 ) -> Prediction:
     waits = [(call.first_at or 0.0) - call.sent for call in calls]

@@ -13,6 +13,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Annotated, Any, cast
 
+import numpy as np
 import torch
 import typer
 from harness import QUESTIONS
@@ -24,6 +25,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+from twinpool.bridge.kv.links import INLINE_BYTES
 from twinpool.bridge.messages import KvPrecision, Precision
 from twinpool.checkpoint.config import read_text
 from twinpool.checkpoint.families import views_of
@@ -167,8 +169,8 @@ def _prefill(prefiller: Backend, decoder: Backend, tokens: list[int]) -> None:
         prefiller.run([Slice(start, tokens[start : start + _CHUNK], 0, [_TABLE] * 2)])
     outgoing = Outgoing("", "", prefiller.caches, [_TABLE] * 2, range(len(tokens)))
     incoming = Incoming(decoder.caches, [_TABLE] * 2, range(len(tokens)))
-    while chunk := outgoing.next_chunk():
-        incoming.store(chunk)
+    while outgoing.is_ready:
+        incoming.store(outgoing.next_chunk(np.empty(INLINE_BYTES, np.uint8)))
 
 
 def main(

@@ -22,6 +22,7 @@ from twinpool.checkpoint.files import find
 from twinpool.engine.backends.base import Capacity, Slice
 from twinpool.engine.backends.cpu import CpuBackend
 from twinpool.engine.backends.head import with_stored_head
+from twinpool.engine.backends.paged import PagedCache
 from twinpool.engine.backends.recorder import Weights
 from twinpool.engine.backends.storage import Storage
 from twinpool.engine.models.ops import Weight
@@ -29,7 +30,6 @@ from twinpool.engine.quantization.packed_file import map_packed, packed_bytes
 from twinpool.engine.quantization.packing import pack
 from twinpool.engine.quantization.recipe import Recipe
 from twinpool.kernels.native import best_isa, cpu, zeros
-from twinpool.kvcache.paged import PagedCache
 from twinpool.kvcache.prefix import blocks_for
 from twinpool.worker.machine.host import usable_cores
 
@@ -95,7 +95,7 @@ def main(
                 weights = random_weights(recipe, isa)
             for kv_precision in (None, "int8") if int8_kv else (None,):
                 formats = Storage(isa, "int8", kv_precision=kv_precision).kv_formats(config)
-                caches = [PagedCache(kv, len(blocks), zeros) for kv in formats]
+                caches = [PagedCache(kv, len(blocks)) for kv in formats]
                 for count in {1, len(cores)}:
                     backends[count, f"{model}, {formats[0].dtype} KV", recipe] = CpuBackend(
                         recipe, weights, caches, capacity, team(count), isa

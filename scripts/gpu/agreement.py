@@ -60,7 +60,8 @@ def runs_ahead_and_moves_kv(backend: CudaBackend) -> bool:
     first = decode(backend, [[0]], 0, 6)
     for cache in backend.caches:
         region = Region(range(cache.format.layers), range(cache.format.heads), range(6))
-        cache.write([1], region, cache.read([0], region))
+        cache.read([0], region, portable := cache.format.empty(region))
+        cache.write([1], region, portable)
     in_step = decode(backend, [[2]], 0, 6, runs_ahead=False)
     same = decode(backend, [[0]], 6, 3) == decode(backend, [[1]], 6, 3)
     return same and in_step == first and backend.steps_ahead > 8

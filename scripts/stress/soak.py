@@ -1,13 +1,15 @@
-"""Mixed requests and clients that leave, while a worker is killed every few seconds.
+"""Mixed requests and clients that leave, while a worker is killed or drained every few seconds.
 
 python scripts/stress/soak.py [--requests 2000]
 
+The requests are divided among the KV transports.
 Fails unless each request that was read to its end was answered once, with the text that it has on
 an undisturbed server, and no block is left in use.
 """
 
 import json
 import random
+import signal
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +25,7 @@ from twinpool.bench.prompts import prompt
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATHS = "auto", "split", "draft", "attention", "local"
+TRANSPORTS = "shm", "zmq", "nixl"
 KINDS = 60  # Of request.
 CLIENTS = 6
 KILL_SECONDS = 4.0
@@ -67,9 +70,15 @@ def resident(pid: int) -> int:
 
 
 def main(requests: int = 2000) -> None:
+    for transport in TRANSPORTS:
+        print(f"{transport}:", flush=True)
+        soak(requests // len(TRANSPORTS), transport)
+
+
+def soak(requests: int, transport: str) -> None:
     options = "--draft-model", MODEL, "--max-context", 512, "--host-cache", "32MiB"
     memory = "--prefill-memory", "560MiB", "--decode-memory", "560MiB"
-    pools = "--prefill-workers", 2, "--decode-workers", 2
+    pools = "--prefill-workers", 2, "--decode-workers", 2, "--kv-transport", transport
     with serving(MODEL, *options, *memory, *pools) as client, ThreadPoolExecutor(CLIENTS) as pool:
         bodies = [body_of(kind) for kind in range(KINDS)]
         expected = list(pool.map(lambda body: ask(client, body, "local", False), bodies))
@@ -92,7 +101,9 @@ def main(requests: int = 2000) -> None:
             time.sleep(KILL_SECONDS)
             pids = {worker["pid"] for worker in client.get("/workers").json()} - {*spared.values()}
             if pids:
-                min(map(psutil.Process, pids), key=psutil.Process.create_time).kill()
+                min(map(psutil.Process, pids), key=psutil.Process.create_time).send_signal(
+                    signal.SIGTERM if kills % 3 == 2 else signal.SIGKILL
+                )
                 kills += 1
             if (done := sum(job.done() for job in jobs)) >= (quarters + 1) * requests / 4:
                 quarters += 1
@@ -106,7 +117,9 @@ def main(requests: int = 2000) -> None:
             for name in ("requests_total", "kv_blocks_in_use", "failovers_total")
         )
         ended -= KINDS  # Those that gave `expected`.
-        print(f"{dict(outcomes)}; {ended} ended, {failovers} failovers, {blocks} blocks held")
+        moved = round(metric(page, "twinpool_migrations_total"))
+        print(f"{dict(outcomes)}; {ended} ended, {failovers} failovers, {moved} migrations")
+        print(f"{blocks} blocks held")
         if outcomes.keys() - {"same", "left"} or blocks or ended != requests:
             raise typer.Exit(1)
 

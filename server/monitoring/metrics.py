@@ -3,12 +3,15 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
 from ...bridge.messages import Heartbeat, PoolName
 from ..routing.dispatcher import Observer
+from ..routing.migration import CAUSES, Cause
 from ..routing.placement import PATHS
+from ..routing.roles import ROLE_CAUSES, RoleChange
 from .recent import Recent
 
 POOLS: tuple[PoolName, ...] = "prefill", "decode"
@@ -87,6 +90,10 @@ class Metrics(Observer):
         refused = counter("requests_refused", "Turned away for want of room.", "reason")
         self.refused = {reason: refused.labels(reason) for reason in _REFUSALS}
         self._failovers = counter("failovers", "Attempts that a loss or a fault made necessary.")
+        moved = counter("migrations", "Running samples that moved with their KV.", "cause")
+        self._migrations = {cause: moved.labels(cause) for cause in CAUSES}
+        changes = counter("role_changes", "Workers moved to this pool.", "pool", "cause")
+        self._role_changes = {key: changes.labels(*key) for key in product(POOLS, ROLE_CAUSES)}
         self._workers_lost = counter("workers_lost", "Workers that died, froze or were cut off.")
         self._ahead = counter("drafts_ahead", "Drafts that were there when their verdict landed.")
         self._discarded = counter("drafts_discarded", "Drafts for an outcome that did not come.")
@@ -116,6 +123,12 @@ class Metrics(Observer):
 
     def on_failover(self) -> None:
         self._failovers.inc()
+
+    def on_migration(self, cause: Cause) -> None:
+        self._migrations[cause].inc()
+
+    def on_role_change(self, change: RoleChange) -> None:
+        self._role_changes[change.pool, change.cause].inc()
 
     def on_heartbeat(self, pool: PoolName, heartbeat: Heartbeat) -> None:
         self._count_work(pool, heartbeat.counts)

@@ -24,6 +24,8 @@ def status(router: Router, steps: bool = False) -> Json:
             "reachable": link.reachable,
             "round_trip_seconds": link.round_trip,
             "bytes_per_second": link.bandwidth,
+            "kv_transport": link.kv_transport,
+            "kv_bytes_per_second": link.kv_bandwidth,
         }
         for prefill in router.registry.pool("prefill")
         for decode in router.registry.pool("decode")
@@ -73,6 +75,7 @@ def _worker(worker: WorkerState) -> Json:
     return {
         "id": worker.id,
         "pool": info.pool,
+        "role_reason": worker.role_reason or None,
         "pid": info.pid,
         "state": "draining" if worker.draining else "ready",
         "address": info.address,

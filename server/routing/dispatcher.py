@@ -2,7 +2,7 @@
 
 A sample is its prompt, its parameters and its committed output. Each try at it is an attempt with
 an id of its own, and whatever arrives for an attempt that is over is dropped. Preemption, failover
-and draining are all a new attempt.
+and migration are all a new attempt.
 """
 
 import secrets
@@ -21,6 +21,7 @@ from ...bridge.messages import (
     Message,
     PoolName,
     Preempted,
+    Prefetched,
     PrefillDone,
     Scores,
     Stepped,
@@ -31,8 +32,18 @@ from ..errors import ApiError
 from .admission import AnswerLengths, OpenPrompts, QueueLimit
 from .forecast import Job, cached_lengths
 from .membership import Membership
-from .placement import NEEDS, Path, Placement, awaiting_ffn_workers, last_resort, place
+from .migration import Cause, Migration, Migrations
+from .placement import (
+    NEEDS,
+    Path,
+    Placement,
+    awaiting_ffn_workers,
+    fetching_from,
+    last_resort,
+    place,
+)
 from .registry import WorkerRegistry, WorkerState
+from .roles import RoleChange, RolePolicy
 from .sample import AttemptState, Sample, SampleSpec
 from .shards import held_share
 
@@ -54,6 +65,8 @@ class Observer:
     def on_heartbeat(self, pool: PoolName, heartbeat: Heartbeat) -> None: ...
     def on_worker_lost(self, orderly: bool) -> None: ...
     def on_failover(self) -> None: ...
+    def on_migration(self, cause: Cause) -> None: ...
+    def on_role_change(self, change: RoleChange) -> None: ...
 
 
 class Dispatcher:
@@ -64,9 +77,11 @@ class Dispatcher:
         transport: Transport,
         observer: Observer,
         max_queue_seconds: float = inf,
+        usual_path: Path | None = None,
     ) -> None:
         self.registry = registry
-        self.membership = Membership(deployment, registry, transport, self._fail_over)
+        self._roles = RolePolicy(registry, uses_decode_pool=usual_path != "local")
+        self.membership = Membership(deployment, registry, transport, self._roles, self._fail_over)
         self._observer = observer
         self._transport = transport
         self._open: dict[Sample, None] = {}
@@ -80,6 +95,7 @@ class Dispatcher:
         self._lengths = AnswerLengths()
         self._prompts = OpenPrompts()
         self._queue_limit = QueueLimit(max_queue_seconds, self._open, self._lengths)
+        self._migrations = Migrations(registry, transport, self._lengths, self._ids)
         self._lost_at = -RECOVERY_SECONDS
         self._should_place = False
 
@@ -109,6 +125,7 @@ class Dispatcher:
         self.check_room(len(specs), sum(spec.weight for spec in specs))
         recovering = now - self._lost_at < RECOVERY_SECONDS
         samples: list[Sample] = []
+        prompts: list[Job] = []
         placement = job = None
         serial = next(self._serials)
         for spec in specs:
@@ -119,6 +136,7 @@ class Dispatcher:
                     for sample in samples:
                         self.abort(sample, now)
                     raise _no_worker(wanted)
+            prompts += [] if shares else [job]
             if not samples:
                 self._queue_limit.check(placement, job, spec.priority, self._open_tokens, now)
             score_from = 1 if spec.scored else None
@@ -127,6 +145,8 @@ class Dispatcher:
             self._open[sample] = None
             self._open_tokens += spec.weight
             self._begin(sample, placement, None if shares else job)
+        if prompts and wanted in (None, "split"):
+            self._roles.count(prompts, len(samples), now)
         self.pump(now)
         return samples
 
@@ -164,6 +184,7 @@ class Dispatcher:
         match message:
             case Stepped(added) if worker:
                 for tokens in added:
+                    worker.decode_steps += 1
                     worker.drafted += tokens.drafted
                     worker.accepted += tokens.accepted
                     worker.rejected += tokens.accepted < tokens.drafted
@@ -176,17 +197,26 @@ class Dispatcher:
                 self._observer.on_heartbeat(worker.info.pool, message)
             case Draining() if worker:
                 self._drain(worker, now)
+            case Prefetched(id) | Preempted(id) | Failed(id) if move := self._migrations.get(id):
+                self._finish_copy(move, message, now)
             case Scores() | PrefillDone() | HandedOver() | Preempted() | Failed() if worker:
                 if sample := self._attempts.get(message.id):
                     self._hear_of(sample, worker, message, now)
+            case Prefetched() if worker:
+                pass  # Its migration has been called off.
             case _:
                 self.membership.hear(peer, message, now)
                 self._should_place = bool(self._unplaced)  # A worker may have joined.
 
     def tick(self, now: float) -> None:
-        """Enforce the deadlines, and release the workers that have drained."""
+        """Enforce the deadlines, move roles and samples, and release the workers that drained."""
         for worker_id, reason in self.registry.overdue(now).items():
             self.membership.lose(worker_id, reason, now)
+        if change := self.membership.review_roles(now):
+            self._migrations.end_those_to(change.worker.id, now)
+            self._observer.on_role_change(change)
+        self._evacuate(now)
+        self._migrations.rebalance(reversed(self._open), now)
         for worker in self.registry.workers.values():
             if not worker.draining:
                 continue
@@ -194,7 +224,9 @@ class Dispatcher:
                 worker.is_needed = False
                 self.membership.announce_peers(now)
             # Only we can tell: a sample that the worker has just preempted is on its way back.
-            if not (worker.is_needed or self._unplaced or self._depending_on(worker.id)):
+            attempts = (sample.current for sample in self._open if sample.current)
+            in_use = any(a.depends_on(worker.id) or a.fetches_from(worker) for a in attempts)
+            if not (worker.is_needed or self._unplaced or in_use):
                 self._transport.send(worker.id, Draining(), now)
         self._should_place = bool(self._unplaced)  # A link may have healed.
         for sample in [s for s in self._open if now - s.moved_at > STALL_SECONDS]:
@@ -229,6 +261,7 @@ class Dispatcher:
     def _fail_over(self, worker_id: str, reason: str, now: float, orderly: bool) -> None:
         self._lost_at = now
         self._observer.on_worker_lost(orderly)
+        self._migrations.end_those_to(worker_id, now)
         text = f"Its workers were lost too often; the last: {reason}."
         for sample in self._depending_on(worker_id):
             blameless = orderly or (sample.current and sample.current.id in self._unsent)
@@ -239,10 +272,34 @@ class Dispatcher:
         """What has nowhere else to go stays, for as long as the worker does."""
         worker.draining, self._lost_at = True, now
         worker.is_needed = self._needs_experts_of(worker)
+        self._migrations.end_those_to(worker.id, now)
         for sample in self._depending_on(worker.id):
-            if place(self.registry, None, Job(sample.length, sample.spec.limit, 1)):
+            job = Job(sample.length, sample.spec.limit, 1)
+            if not sample.is_decoding and place(self.registry, None, job):
                 self._retry(sample, now, "a drain")
+        self._evacuate(now)
         self.membership.announce_peers(now)
+
+    def _evacuate(self, now: float) -> None:
+        if any(worker.draining for worker in self.registry.workers.values()):
+            for sample in self._migrations.evacuate(self._open, now):
+                self._retry(sample, now, "a drain")
+
+    def _finish_copy(self, migration: Migration, outcome: Message, now: float) -> None:
+        sample, placement, migrations = migration.sample, migration.placement, self._migrations
+        migrations.end(sample, now)
+        if isinstance(outcome, Prefetched) and outcome.lost_source:
+            migrations.cut_off(migration, now)
+        if not (isinstance(outcome, Prefetched) and outcome.cached >= migration.tokens.stop):
+            sample.stays = True
+            if migration.source.draining:
+                self._retry(sample, now, "a drain")
+        elif migrations.is_still_welcome(migration) and not migrations.copies_again(migration, now):
+            sample.stays |= migration.cause == "crowding"
+            self._end_attempt(sample, now)
+            self._observer.on_migration(migration.cause)
+            sample.placement = placement
+            self._begin(sample, placement, None)
 
     def _needs_experts_of(self, worker: WorkerState) -> bool:
         staying = [other for other in self.registry.pool("decode") if not other.draining]
@@ -281,6 +338,8 @@ class Dispatcher:
             if placement := placement or last_resort(self.registry, job):
                 del self._unplaced[sample]
                 self._suspect = sample if is_suspect else self._suspect
+                if len(sample.output) <= 1:  # Later, it is here because a copy cannot be made.
+                    placement = fetching_from(sample.placement.prefill_worker, placement, job)
                 history = f"resumed after {sample.interruption} on {sample.placement.path}"
                 sample.placement = placement.because(f"{history}; {placement.reason}")
                 self._begin(sample, sample.placement, job)
@@ -293,7 +352,7 @@ class Dispatcher:
             self._should_place = bool(self._unplaced)
 
     def _begin(self, sample: Sample, placement: Placement, job: Job | None) -> None:
-        """With no job, another sample prefills its prompt."""
+        """With no job, it has nothing to prefill: another sample does, or its KV has moved."""
         attempt = sample.current = AttemptState(next(self._ids), placement)
         if job:
             attempt.shared = self._prompts.add(sample.spec, attempt)
@@ -307,7 +366,7 @@ class Dispatcher:
         for id, tokens in pending_tokens.items():
             if (sample := self._attempts.get(id)) and (attempt := sample.current):
                 with attempt.recounting():
-                    attempt.pending_tokens = tokens
+                    attempt.pending_tokens, attempt.has_begun = tokens, True
 
     def _extend_deadlines(self, queued: list[str]) -> None:
         """Waiting in a queue that moves counts as progress."""
@@ -317,6 +376,7 @@ class Dispatcher:
                 sample.moved_at = max(sample.moved_at, *(worker.worked_at for worker in workers))
 
     def _end_attempt(self, sample: Sample, now: float) -> None:
+        self._migrations.end(sample, now)
         attempt, sample.current = sample.current, None
         if attempt:
             del self._attempts[attempt.id]

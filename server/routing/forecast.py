@@ -101,7 +101,7 @@ def kv_wait_seconds(worker: WorkerState, job: Job) -> float:
     return answers * decode_seconds(worker, job)
 
 
-def transfer_seconds(prefill: WorkerState, decode: WorkerState, tokens: int) -> float:
-    info = decode.info
+def transfer_seconds(one: WorkerState, other: WorkerState, tokens: int) -> float:
+    info = other.info
     behind_window = max(0, tokens - info.window) * info.window_token_bytes
-    return (tokens * info.token_bytes - behind_window) / prefill.link_cost(decode).bandwidth
+    return (tokens * info.token_bytes - behind_window) / one.kv_bandwidth(other)

@@ -6,6 +6,8 @@ A worker says `Hello`, and `Welcome` tells it what to load. It then asks to `Joi
 import logging
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from ...bridge.messages import (
     Deployment,
     Hello,
@@ -22,6 +24,7 @@ from ...bridge.messages import (
 from ...bridge.transport import Transport
 from .registry import WorkerRegistry
 from .rendezvous import Rendezvous
+from .roles import RoleChange, RolePolicy
 from .shards import ShardPlanner, held_share
 
 log = logging.getLogger(__name__)
@@ -33,12 +36,14 @@ class Membership:
         deployment: Deployment,
         registry: WorkerRegistry,
         transport: Transport,
+        roles: RolePolicy,
         on_lost: Callable[[str, str, float, bool], None],  # With the arguments of `lose`.
     ) -> None:
         self._deployment, self._registry, self._transport = deployment, registry, transport
         self._on_lost = on_lost
         self._shards = ShardPlanner()
         self._rendezvous = Rendezvous()
+        self._roles = roles
 
     def hear(self, peer: str, message: Message, now: float) -> None:
         is_stranger = peer not in self._registry.workers
@@ -74,6 +79,15 @@ class Membership:
             self._transport.send(move[0].id, Welcome(self._deployment, move[1]), now)
             self.lose(move[0].id, "it is to hold other feed-forward weights", now, orderly=True)
 
+    def review_roles(self, now: float) -> RoleChange | None:
+        """Returns the change that it made."""
+        if change := self._roles.due(now):
+            self._assign(change)
+            if change.pool == "decode":
+                self._transport.send(change.worker.id, Peers([]), now)
+            self.announce_peers(now)
+        return change
+
     def announce_peers(self, now: float) -> None:
         """Tell the prefill workers which decode workers there are."""
         peers = Peers([worker.peer for worker in self._registry.pool("decode")])
@@ -86,6 +100,8 @@ class Membership:
             self._answer_stranger(peer, Welcome(self._deployment, first), now)
             return
         self._registry.join(peer, info, now)
+        if info.has_free_role:
+            self._assign(self._roles.first_role(self._registry.workers[peer]))
         self._transport.send(peer, Joined(), now)
         held = held_share(self._registry.pool("decode"))
         if 0 < held < 1 and not all(w.info.holds_experts for w in self._registry.pool("prefill")):
@@ -95,6 +111,11 @@ class Membership:
                 100 * held,
             )
         self.announce_peers(now)
+
+    def _assign(self, change: RoleChange) -> None:
+        worker = change.worker
+        worker.info, worker.role_reason = replace(worker.info, pool=change.pool), change.reason
+        log.info("Put %r in the %s pool: %s.", worker.id, change.pool, change.reason)
 
     def _answer_stranger(self, peer: str, answer: Message, now: float) -> None:
         self._transport.send(peer, answer, now)

@@ -91,6 +91,18 @@ def last_resort(registry: WorkerRegistry, job: Job) -> Placement | None:
     return _Options(list(registry.workers.values()), job).best()
 
 
+def fetching_from(former: WorkerState, placement: Placement, job: Job) -> Placement:
+    """A prompt that a draining worker had begun is fetched, unless another has as much of it."""
+    worker = placement.prefill_worker
+    has_more = job.new_to(former) < job.new_to(placement.kv_source or worker)
+    is_worth_it = former.draining and has_more and _beats_computing(former, worker)
+    return replace(placement, kv_source=former) if is_worth_it else placement
+
+
+def _beats_computing(source: WorkerState, worker: WorkerState) -> bool:
+    return forecast.transfer_seconds(worker, source, 1) < worker.speed.token
+
+
 def usual_placement(registry: WorkerRegistry, wanted: Path | None) -> Placement | None:
     """Of a short request, if one can be served."""
     return place(registry, wanted, Job(1, 2, 256))
@@ -255,7 +267,7 @@ class _Options:
             worker
             for worker in filter(prefill_worker.reaches, self._decoders)
             if job.new_to(worker) <= min(job.new_to(prefill_worker), job.length - 1)
-            and forecast.transfer_seconds(prefill_worker, worker, 1) < prefill_worker.speed.token
+            and _beats_computing(worker, prefill_worker)
         ]
         return min(sources, key=job.new_to, default=None)
 

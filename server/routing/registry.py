@@ -42,6 +42,7 @@ class WorkerState:
     heard_at: float
     moved_at: float
     draining: bool = False
+    role_reason: str = ""  # Why it is in its pool, if it has a free role.
     is_needed: bool = False  # While it drains: requests use experts that no other worker holds.
     load: WorkerLoad = field(default_factory=WorkerLoad)
     heartbeat: Heartbeat = _UNTOLD  # Its last.
@@ -53,6 +54,7 @@ class WorkerState:
     # Since it joined.
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    decode_steps: int = 0  # Over all its sequences.
     drafted: int = 0
     accepted: int = 0
     rejected: int = 0  # Draft tokens that failed after all before them had held.
@@ -90,6 +92,13 @@ class WorkerState:
     def link_cost(self, other: "WorkerState") -> Link:
         state = self.link_to(other)
         return Link(state.bandwidth or _UNMEASURED_BANDWIDTH, state.round_trip or 0.0)
+
+    def kv_bandwidth(self, other: "WorkerState") -> float:
+        """Bytes a second. Between two that have not measured it, that of their slowest link."""
+        state = self.links.get(other.id) or other.link_to(self)
+        states = [state] if state is not _UNTRIED else [*self.links.values(), *other.links.values()]
+        rates = (each.kv_bandwidth or each.bandwidth for each in states)
+        return min(filter(None, rates), default=_UNMEASURED_BANDWIDTH)
 
     def beat(self, heartbeat: Heartbeat, now: float) -> None:
         if heartbeat.progress != self.heartbeat.progress:

@@ -8,6 +8,7 @@ from typing import Protocol
 from ...bridge.messages import Attempt, Sampling, Scores, Tokens
 from ..errors import ApiError
 from .placement import Path, Placement
+from .registry import WorkerState
 
 
 class Listener(Protocol):
@@ -44,8 +45,9 @@ class AttemptState:
     id: str
     placement: Placement
     pending_tokens: int = 0  # That it has yet to prefill.
-    awaited: int = 0  # Tokens whose KV it has yet to send.
+    awaited: int = 0  # Tokens whose KV has yet to reach its decode worker.
     shared: int = 0  # Tokens of its prompt that an earlier, open one has too.
+    has_begun: bool = False  # Its prefill has.
     is_prefilled: bool = False
     is_handed_over: bool = False
     early: dict[int, Tokens] = field(default_factory=dict)  # Two pools' tokens can cross.
@@ -56,6 +58,9 @@ class AttemptState:
         return worker_id == placement.decode_worker.id or (
             worker_id == placement.prefill_worker.id and not self.is_handed_over
         )
+
+    def fetches_from(self, worker: WorkerState) -> bool:
+        return self.placement.kv_source is worker and not (self.has_begun or self.is_prefilled)
 
     def count(self, sign: int) -> None:
         """Add it to its workers' loads as it stands, or with -1 take it off."""
@@ -70,6 +75,7 @@ class AttemptState:
             ffn_worker.load.ffn_sequences += sign
         if placement.kv_target and not self.is_handed_over:
             prefill.requests += sign
+        if not self.is_handed_over:
             decode.awaited += sign * self.awaited
         if not self.is_prefilled:
             prefill.prompts += sign
@@ -100,6 +106,14 @@ class Sample:
     transfer_seconds: float = 0.0
     failovers: int = 0
     strikes: int = 0  # Failovers since its last token.
+    stays: bool = False  # It has left one crowd, or a copy has failed. Only a drain moves it.
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether its decode worker has all its KV, and no other worker is sending any."""
+        if not (attempt := self.current):
+            return False
+        return attempt.is_prefilled and (attempt.is_handed_over or not self.placement.kv_target)
 
     @property
     def length(self) -> int:

@@ -57,6 +57,14 @@ def test_every_path_gives_the_same_answer(stack):
     )
 
 
+def test_kv_crosses_between_containers_through_shared_memory(stack):
+    def links():
+        return json.loads(stack.compose("exec", "router", "twinpool", "status", "--json"))["links"]
+
+    wait_for(lambda: links()[0]["kv_transport"])
+    assert links()[0]["kv_transport"] == "shm"
+
+
 def test_each_worker_borrows_the_cores_of_the_other(stack):
     for path in "local", "split":
         stack.chat(path, tokens=100)

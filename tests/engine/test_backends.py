@@ -12,14 +12,14 @@ from twinpool.engine.backends.base import Capacity, Slice
 from twinpool.engine.backends.storage import Storage, footprint
 from twinpool.engine.loader import load_ffn_backend
 from twinpool.kernels.native import cpu, zeros
-from twinpool.kvcache.paged import BLOCK_TOKENS
+from twinpool.kvcache.prefix import SPAN
 from weight_formats import STORED, stored_as
 
 TOKENS = tiny.random_tokens(150)
 
 
 def test_the_kernels_and_the_cache_agree_on_the_size_of_a_block():
-    assert cpu.BLOCK == BLOCK_TOKENS
+    assert cpu.BLOCK == SPAN
 
 
 @pytest.mark.parametrize(

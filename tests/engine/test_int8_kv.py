@@ -84,7 +84,8 @@ def test_the_cpu_kernels_and_torch_read_each_others_cache(target):
     region = Region(range(kv.layers), range(kv.heads), range(70))
     for source, destination in (ours, reference), (reference, ours):
         tiny.logits_in_chunks(source, TOKENS[:70], 70, [3, 4, 5])
-        destination.caches[0].write([0, 1, 2], region, source.caches[0].read([3, 4, 5], region))
+        source.caches[0].read([3, 4, 5], region, portable := source.caches[0].format.empty(region))
+        destination.caches[0].write([0, 1, 2], region, portable)
         expected = tiny.expected_logits(target, [*TOKENS[:70], 5])[-1]
         assert error_of(np.array(destination.run(step)[0]), expected) < 0.06
 

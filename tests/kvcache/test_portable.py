@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 import torch
 
+from twinpool.engine.backends.paged import PagedCache
+from twinpool.kernels.native import cpu
 from twinpool.kvcache.blocks import Blocks
-from twinpool.kvcache.layout import MAX_REGION_BYTES, KvFormat, Region, converted
-from twinpool.kvcache.paged import PagedCache
+from twinpool.kvcache.layout import KvFormat, Region, converted
 from twinpool.kvcache.portable import Arrivals, BadKv, checksum
 
 FORMAT = KvFormat("float16", layers=3, heads=2, head_size=16)
@@ -20,20 +21,51 @@ def test_the_portable_layout_is_layer_head_token_dim_whatever_the_blocks():
     cache.write([4, 0, 2], region, portable)
     assert np.array_equal(cache.keys[2, 1, 0, :, 3], portable[0, 1, 0, 35 - 20])
     assert np.array_equal(cache.values[1, 1, 2, 5], portable[1, 0, 0, 69 - 20])
-    assert np.array_equal(cache.read([4, 0, 2], region), portable)
+    cache.read([4, 0, 2], region, back := FORMAT.empty(region))
+    assert np.array_equal(back, portable)
     assert not cache.keys[:, :, [1, 3]].any()
 
 
+@pytest.mark.parametrize("isa", cpu.instruction_sets())
+@pytest.mark.parametrize(("dtype", "size"), [("float16", 64), ("float16", 80), ("int8", 48)])
+def test_the_kernels_read_and_write_regions_as_numpy_would(isa, dtype, size):
+    kv_format, chance, table = KvFormat(dtype, 3, 2, size), np.random.default_rng(0), [4, 0, 2, 1]
+    cache, other = PagedCache(kv_format, 5), PagedCache(kv_format, 5)
+    cache._isa = other._isa = isa
+    for half in cache.keys, cache.values:
+        half[:] = chance.integers(1, 2**16, size=half.shape)
+    whole = np.stack([cache.keys.swapaxes(3, 4), cache.values])[:, :, :, table]
+    whole = whole.reshape(2, 3, 2, 128, -1)
+    for tokens in range(128), range(5, 9), range(31, 97), range(64, 96):
+        region = Region(range(1, 3), range(1, 2), tokens)
+        cache.read(table, region, portable := kv_format.empty(region))
+        assert np.array_equal(portable, whole[:, 1:, 1:, tokens.start : tokens.stop])
+        other.keys[:] = other.values[:] = 0
+        misaligned = np.frombuffer(b"." + portable.tobytes(), portable.dtype, offset=1)
+        other.write(table, region, misaligned.reshape(portable.shape))
+        for ours, theirs in (other.keys, cache.keys), (other.values, cache.values):
+            assert (ours == theirs).sum() == np.count_nonzero(ours) == portable.size // 2
+    with pytest.raises(ValueError, match="no such block"):
+        cache.read([0, 1, 5], region, portable)
+
+
+@pytest.mark.parametrize("tokens", [range(40), range(7, 9), range(45, 9000)])
 @pytest.mark.parametrize("shape", [(24, 32, 64), (3, 128, 128), (30, 3, 64)])
-def test_regions_are_bounded_and_complete_only_together_in_any_order(shape):
-    kv_format = KvFormat("float32", *shape)
-    regions = [*kv_format.regions(range(32)), *kv_format.regions(range(32, 40))]
+def test_regions_are_bounded_and_complete_only_together_in_any_order(shape, tokens):
+    kv_format, regions = KvFormat("float32", *(shape if len(tokens) < 99 else (2, 2, shape[2]))), []
+    left = [kv_format.whole(tokens)]
+    while left:
+        first, *rest = kv_format.split(left.pop(), 1 << 20)
+        regions.append(first)
+        left += rest
+    sizes = [kv_format.empty(each).nbytes for each in regions]
+    assert sum(sizes) == len(tokens) * kv_format.token_bytes
     random.Random(0).shuffle(regions)
-    arrivals = Arrivals(kv_format, range(40))
+    arrivals = Arrivals(kv_format, tokens)
     for region in regions[:-1] * 2 + regions[-1:]:
         assert not arrivals.is_complete
         data = np.zeros(kv_format.shape(region), np.uint32).data.cast("B")
-        assert data.nbytes <= MAX_REGION_BYTES
+        assert data.nbytes <= 1 << 20
         arrivals.check(region, "float32", data, checksum(region, data))
     assert arrivals.is_complete
 

@@ -175,6 +175,7 @@ class Cluster:
             add(name, DECODE, one.workspace + shards * one.weights)
 
         self.add_ffn_worker, self.add_prefill = add_ffn_worker, lambda name: add(name, PREFILL)
+        self.add_decode = lambda name: add(name, DECODE)
         add("prefill", PREFILL, prefill_memory)
         for index, shards in enumerate(ffn_workers):
             add_ffn_worker(f"decode{index or ''}", shards)
@@ -275,6 +276,10 @@ class TimedCluster(Cluster):
         self.one_way = round_trip / 2
         self.due = {}
         self.steps = []  # The target's, with their seconds.
+
+    def kill(self, name):
+        super().kill(name)
+        self.due.pop(name, None)
 
     def count(self, name):
         return self.counts[name]

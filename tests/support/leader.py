@@ -67,7 +67,7 @@ def moved(source, destination, table):
         for heads in filter(None, (range(1), range(1, ours.format.heads))):
             for tokens in range(45), range(45, 46), range(46, 141):
                 region = Region(range(ours.format.layers), heads, tokens)
-                portable = ours.read(blocks(0), region)
+                ours.read(blocks(0), region, portable := ours.format.empty(region))
                 theirs.write(
                     table, region, converted(portable, ours.format.dtype, theirs.format.dtype)
                 )

@@ -1,7 +1,8 @@
 """The real router, workers and channels, on a network and a clock that a seed makes up.
 
-Frames are delayed, repeated and lost; links are cut; workers die, freeze, drain and join. The model
-is a toy whose every logit depends on all the KV before it, so wrong KV shows as a wrong token.
+Frames are delayed, repeated and lost; links are cut; workers die, freeze, drain and join. KV goes
+inline, or by a transport that is slow and may fail. The model is a toy whose every logit depends on
+all the KV before it, so wrong KV shows as a wrong token.
 
     python tests/support/simulation.py FIRST_SEED [COUNT]
 """
@@ -13,13 +14,16 @@ import sys
 from collections import Counter, deque
 from concurrent.futures import Future
 from functools import cache, partial
-from unittest.mock import Mock
+from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
 import numpy as np
 from msgspec.structs import replace
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from twinpool.bridge.channel import RESET, Broken, Channel
+from twinpool.bridge.kv import links as kv_links
+from twinpool.bridge.kv.base import OutOfReach, TransportError
 from twinpool.bridge.messages import (
     HEARTBEAT_SECONDS,
     Deployment,
@@ -37,6 +41,7 @@ from twinpool.checkpoint.config import ModelConfig
 from twinpool.costs.model import CostModel, Roofline
 from twinpool.decode.role import DECODE
 from twinpool.engine.backends.base import FfnInput, FfnOutput, steps_in_flight
+from twinpool.engine.backends.paged import PagedCache
 from twinpool.engine.grammar import GrammarPool
 from twinpool.engine.loop import Engine
 from twinpool.engine.offload import Offload
@@ -46,14 +51,15 @@ from twinpool.grammar.sandbox import Sandbox
 from twinpool.kvcache.host import HostMemory
 from twinpool.kvcache.layout import KvFormat, block_bytes
 from twinpool.kvcache.manager import window_blocks
-from twinpool.kvcache.paged import PagedCache
 from twinpool.kvcache.tiers import Tiers
 from twinpool.prefill.role import PREFILL
+from twinpool.server.routing import roles
 from twinpool.server.routing.dispatcher import Dispatcher
 from twinpool.server.routing.forecast import Job
 from twinpool.server.routing.placement import place
 from twinpool.server.routing.registry import WorkerLoad, WorkerRegistry
 from twinpool.server.routing.sample import SampleSpec
+from twinpool.worker.free_role import either_pool
 from twinpool.worker.models import FfnModel, Models
 from twinpool.worker.worker import Worker
 
@@ -77,6 +83,7 @@ SAMPLINGS = [
 ]
 POISON = [7, 7, 7]  # Kills whoever computes it.
 TICK = 0.03
+EITHER = either_pool(PREFILL, DECODE)
 
 
 @cache
@@ -218,6 +225,41 @@ class FakeTransport:
                     yield peer, reason
 
 
+class FakeKvTransport:
+    """The buffers are the world's. A pull takes a while, and reads whatever is there by then."""
+
+    name, was_named = "fake", False
+
+    def __init__(self, world):
+        self.world, self.open = world, set()
+
+    def stage(self, size):
+        handle, memory = b"%d" % len(self.world.buffers), np.empty(size, np.uint8)
+        self.world.buffers[handle] = memory
+        return self._end(handle=handle, memory=memory)
+
+    def attach(self, handle, size):
+        if self.world.chance.random() < 0.2:
+            raise OutOfReach("too far")
+        return self._end(pull=partial(self._pull, self.world.buffers[handle]))
+
+    def _end(self, **fields):
+        self.open.add(token := object())
+        return SimpleNamespace(close=partial(self.open.remove, token), **fields)
+
+    def _pull(self, memory, start, end):
+        world, chance = self.world, self.world.chance
+        due = world.now + chance.choice([0, 0, 0.1]) + 9 * (chance.random() < world.noise)
+
+        def arrived():
+            if chance.random() < world.noise:
+                raise TransportError("it broke")
+            world.seen["pulled"] += world.now >= due
+            return memory[start:end].data if world.now >= due else None
+
+        return arrived
+
+
 class Node:
     """Does what the worker's shell does."""
 
@@ -250,6 +292,7 @@ class Node:
         ffn_model = ffn_model if stages == 1 else None
         self.models = Models(target, drafter, grammars=grammars(), ffn_model=ffn_model)
         self.task, self.frozen_until = None, 0
+        self.kv_transports = [FakeKvTransport(world)] * chance.choice([0, 1, 1])
         self._join()
 
     @property
@@ -269,7 +312,9 @@ class Node:
         self.world.names.append(self.name)
         self.transport = FakeTransport(self.world, self.name)
         self.beat_at, self.may_stop = 0, False
-        self.worker = Worker(self.name, self.transport, self.models, self.pool.role)
+        self.worker = Worker(
+            self.name, self.transport, self.models, self.pool.role, self.kv_transports
+        )
         sizes = 2 * self.blocks, CONTEXT, "float32", IDENTITY, IDENTITY, 32 * self.blocks, 8
         self.transport.dial(Peer("router", ""))
         info = WorkerInfo(self.pool.name, 0, "", "toy", "toy", 1, 0, *sizes)
@@ -277,6 +322,7 @@ class Node:
         info = replace(
             info, runs_layerwise=bool(target.layerwise), holds_experts=target.config.holds_experts
         )
+        info = replace(info, has_free_role=self.pool.has_free_role)
         if self.pool.serves_ffn and self.models.ffn_model:
             info = replace(info, ffn_shards=FfnShards(IDENTITY, (0, 1), 1, 1, 256))
         self.transport.send("router", Join(info, DEPLOYMENT), self.world.now)
@@ -340,11 +386,15 @@ class RecordingListener:
 
 class World:
     def __init__(self, seed, pools=(PREFILL, DECODE), kind=KINDS[0], parts=()):
-        self.parts = parts
+        self.parts, self.buffers = parts, {}
         self.chance, self.now, self.kind = random.Random(seed), 100.0, kind
         self.transports, self.names, self.cut, self.seen = {}, [], {}, Counter()
         self.noise, self.delay = 0.0, self.chance.choice([0, 0.1])
-        observer = Mock(on_heartbeat=self._count_work)
+        observer = Mock(
+            on_heartbeat=self._count_work,
+            on_migration=lambda cause: self.seen.update([cause + " migration"]),
+        )
+        observer.on_role_change = lambda change: self.seen.update([f"{change.cause} role change"])
         self.transport = FakeTransport(self, "router")
         self.router = Dispatcher(
             DEPLOYMENT, WorkerRegistry(IDENTITY, IDENTITY), self.transport, observer
@@ -462,9 +512,12 @@ def undisturbed(prompt, count, kind, index, scored, model=KINDS[0]):
     return sample.spec.listener
 
 
+@patch.multiple(kv_links, SLOT_BYTES=256)  # So that a block of the toy's KV fills one.
+@patch.multiple(roles, _SECONDS=0.2, _FEWEST=2, _BUSY=0)  # So that a few requests move a role.
 def simulate(seed):
     """Raises AssertionError if a rule is broken. Returns counts of what happened."""
-    world = World(seed, kind=KINDS[seed % len(KINDS)], parts=PARTS[seed % len(PARTS)])
+    pools = (EITHER,) * 2 if seed % 3 == 2 else (PREFILL, DECODE)
+    world = World(seed, pools, kind=KINDS[seed % len(KINDS)], parts=PARTS[seed % len(PARTS)])
     world.noise = world.chance.choice([0, 0, 0.004])
     for move in range(40):
         if move < 2 or world.chance.random() < 0.06:
@@ -492,6 +545,10 @@ def simulate(seed):
     router = world.router
     assert not (router.open_samples or router._attempts or router._unsent or router._open_tokens)
     assert all(worker.load == WorkerLoad() for worker in router.registry.workers.values())
+    assert not router._migrations._by_id
+    for node in world.nodes:
+        node.worker.kv_links.clear()
+        assert not any(transport.open for transport in node.kv_transports)
     return world.seen
 
 

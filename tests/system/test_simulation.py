@@ -30,8 +30,10 @@ def test_the_rules_hold_through_delay_duplication_loss_and_death():
             fault.add_note(f"Replay with: make simulate ARGS={seed}")
             raise
     happened = "repeated", "lost", "kill", "freeze", "cut", "Left", "Preempted", "Failed", "cached"
-    happened += "remote_ffn_rows", "local_ffn_rows", "pipeline", "no experts"
-    assert min(seen[name] for name in happened) > 10
+    happened += "remote_ffn_rows", "local_ffn_rows", "pipeline", "no experts", "pulled"
+    happened += "drain migration", "crowding migration", "room migration"
+    happened += "load role change", "empty role change"
+    assert not {name: seen[name] for name in happened if seen[name] <= 10}
 
 
 def test_a_schedule_replays_from_its_seed():

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
+from twinpool.engine.backends.paged import PagedCache
 from twinpool.engine.backends.storage import Storage
 from twinpool.kvcache.events import KvEvents
 from twinpool.kvcache.host import HostMemory
 from twinpool.kvcache.layout import KvFormat, block_bytes
-from twinpool.kvcache.paged import PagedCache
 from twinpool.worker.budget import Budget, BudgetError, Holding
 from twinpool.worker.ranks.survey import Rank
 from twinpool.worker.tiers import TierSettings, _host_bytes

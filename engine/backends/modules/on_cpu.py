@@ -10,13 +10,13 @@ from torch import Tensor
 
 from ....checkpoint.files import Checkpoint
 from ....kernels.native import cpu, zeros
-from ....kvcache.paged import PagedCache
 from ...quantization.packing import matrices
 from ...quantization.pretrained import empty_model
 from ...quantization.recipe import Recipe
 from ..attention import Scoring
 from ..base import Capacity, Rows, Slice
 from ..cpu import described
+from ..paged import PagedCache
 from ..recorder import Weights
 from .backend import StepAttention, TransformersBackend
 from .quantized import Product, fill

@@ -77,7 +77,7 @@ def _overlap(held: range, wanted: range) -> tuple[range, slice]:
 
 
 def _whole_block(cache: Cache) -> Region:
-    return Region(range(cache.format.layers), range(cache.format.heads), range(cache.block_tokens))
+    return cache.format.whole(range(cache.block_tokens))
 
 
 class GroupCache:
@@ -93,10 +93,8 @@ class GroupCache:
     def copy(self, source: int, destination: int) -> None:
         self.command(Copy(self.number, source, destination))
 
-    def read(self, blocks: Sequence[int], region: Region) -> NDArray[Any]:
-        portable = np.empty(self.format.shape(region), self.format.storage)
+    def read(self, blocks: Sequence[int], region: Region, portable: NDArray[Any]) -> None:
         self.command(Move(self.number, list(blocks), region.spans, inward=False), portable)
-        return portable
 
     def write(self, blocks: Sequence[int], region: Region, portable: NDArray[Any]) -> None:
         self.command(Move(self.number, list(blocks), region.spans, inward=True), portable)
@@ -115,7 +113,7 @@ class GroupCache:
         self, blocks: list[int], data: NDArray[np.uint8], inward: bool, slot: int | None = None
     ) -> None:
         region = _whole_block(self)
-        portable = data.view(self.format.storage).reshape(self.format.shape(region))
+        portable = self.format.view(region, data)
         self.command(Move(self.number, blocks, region.spans, inward, slot), portable)
 
     def command(self, command: KvCommand, portable: NDArray[Any] | None = None) -> None:
@@ -153,7 +151,7 @@ class GroupCache:
             if swap.inward:
                 self._own.write([block], region, self._slots[slot])
             else:
-                self._slots[slot] = self._own.read([block], region)
+                self._own.read([block], region, self._slots[slot])
 
     def _lead(self, move: Move, rank: int, portable: NDArray[Any]) -> None:
         if not (part := self._part(move, rank)):
@@ -183,7 +181,7 @@ class GroupCache:
     def _part(self, move: Move, rank: int) -> tuple[Region, tuple[slice, ...], NDArray[Any]] | None:
         """With an array for it. Of ranks that hold the same KV, only the first is read."""
         region, index = self._shards[rank].part_of(Region.of(move.spans))
-        data = np.empty(self.format.shape(region), self.format.storage)
+        data = self.format.empty(region)
         is_first = self._shards.index(self._shards[rank]) == rank
         return (region, index, data) if data.size and (move.inward or is_first) else None
 
@@ -192,7 +190,8 @@ class GroupCache:
         if move.inward:
             self._own.write(move.blocks, region, converted(data, common, own))
         elif move.slot is None:
-            data[...] = converted(self._own.read(move.blocks, region), own, common)
+            self._own.read(move.blocks, region, held := self._own.format.empty(region))
+            data[...] = converted(held, own, common)
         else:
             data[...] = converted(self._slots[move.slot], own, common)
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ....checkpoint.config import ModelConfig
 from ....kernels.native import cpu
-from ....kvcache.paged import PagedCache
 from ...backends.base import Capacity, Rows
 from ...backends.eager import EagerOps
+from ...backends.paged import PagedCache
 from ...backends.recorder import Recorder, Weights
 from ...models.layers import FeedForward
 from ...models.ops import Ops, Weight

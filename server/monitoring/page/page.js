@@ -63,6 +63,7 @@ function workerItem(worker) {
       `cache hits ${share(worker.prompt_tokens_cached, worker.prompt_tokens)} · ` +
         `drafts accepted ${share(worker.draft_tokens_accepted, worker.draft_tokens)}`,
     ),
+    ...(worker.role_reason ? [element("small", "", `put here because ${worker.role_reason}`)] : []),
   );
 }
 

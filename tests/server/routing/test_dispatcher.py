@@ -10,7 +10,7 @@ GONE = "split lacks a worker; no decode worker holds the model"
     ("news", "path", "reason"),
     [
         (None, "local", f"resumed after a lost worker on split; {GONE}"),
-        (lambda id: Draining(), "local", f"resumed after a drain on split; {GONE}"),
+        (lambda id: Draining(), "local", "migrated from a draining worker on split"),
         (Preempted, "split", "resumed after preemption on split; asked for"),
         (lambda id: Failed(id, "bad KV"), "split", "resumed after a fault on split; asked for"),
     ],

@@ -1,0 +1,1 @@
+"""The transports that carry KV between workers. ZeroMQ carries all else."""

@@ -1,0 +1,49 @@
+"""What a KV transport provides: a buffer that the sender fills, and a way to read it from afar.
+
+The receiver pulls, so no peer ever writes to another's memory, however late it acts.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Pull = Callable[[], memoryview | None]  # Asked until it gives the bytes. It never waits.
+
+
+class TransportError(Exception):
+    """The message says why, in a few words."""
+
+
+class OutOfReach(TransportError):
+    """The transport works, but not with this peer. That is no fault."""
+
+
+class Staging(Protocol):
+    """The sender's buffer for one peer."""
+
+    memory: NDArray[np.uint8]
+    handle: bytes  # By which that peer attaches to it.
+
+    def close(self) -> None: ...
+
+
+class Reader(Protocol):
+    """The receiver's end."""
+
+    def pull(self, start: int, end: int) -> Pull:
+        """The bytes stay as they are until the sender has been told that they were read."""
+        ...
+
+    def close(self) -> None: ...
+
+
+class KvTransport(Protocol):
+    """These and a pull may raise TransportError."""
+
+    name: str
+    was_named: bool  # By the user, who then expects every peer to take it.
+
+    def stage(self, size: int) -> Staging: ...
+    def attach(self, handle: bytes, size: int) -> Reader: ...
