@@ -220,8 +220,8 @@ class Dispatcher:
         for worker in self.registry.workers.values():
             if not worker.draining:
                 continue
-            if worker.is_needed and not self._needs_experts_of(worker):
-                worker.is_needed = False
+            if worker.is_needed != self._needs_experts_of(worker):
+                worker.is_needed = not worker.is_needed
                 self.membership.announce_peers(now)
             # Only we can tell: a sample that the worker has just preempted is on its way back.
             attempts = (sample.current for sample in self._open if sample.current)

@@ -36,6 +36,17 @@ def test_the_rules_hold_through_delay_duplication_loss_and_death():
     assert not {name: seen[name] for name in happened if seen[name] <= 10}
 
 
+def test_a_draining_holder_serves_a_request_that_comes_to_need_its_experts():
+    world = World(0, parts=["no experts"])
+    while len(decoders := [node for node in world.nodes if node.pool.serves_ffn]) > 1:
+        world.remove(decoders[0], noticed=True)
+    world.births.clear()
+    world.router.hear(decoders[0].name, Draining(), world.now)
+    (sample,) = world.submit(PROMPTS[0], 6, SAMPLINGS[:1])
+    world.run_until(lambda: sample.spec.listener.ends or world.births)
+    assert sample.spec.listener.ends == ["length"]
+
+
 def test_a_schedule_replays_from_its_seed():
     assert [simulate(seed) for seed in range(10)] == [simulate(seed) for seed in range(10)]
 
