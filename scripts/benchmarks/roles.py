@@ -1,6 +1,6 @@
 """Free roles against every fixed division of eight H100s, in simulated time. No GPU is involved.
 
-python scripts/benchmarks/roles.py [--model qwen3-32b] [--rates 10,12]
+python scripts/benchmarks/roles.py [--model qwen3-32b] [--rates 10,11,12]
 
 The real router and workers run on the planner's model of the card. Traffic swings every two
 minutes between long prompts and long answers. Simulated workers keep no prefix cache, so no
@@ -54,7 +54,7 @@ def simulated(question: Question, layout: Layout, load: Workload) -> str:
     return f"{requests:5.2f} requests/s, {result.goodput:5.0f} tokens/s{when}"
 
 
-def main(model: str = "qwen3-32b", rates: str = "12") -> None:
+def main(model: str = "qwen3-32b", rates: str = "10,11,12") -> None:
     logging.disable(logging.WARNING)
     question = H100.question(model, Traffic(*LONG_PROMPTS))
     (device,) = question.offer

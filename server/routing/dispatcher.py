@@ -213,8 +213,7 @@ class Dispatcher:
         for worker_id, reason in self.registry.overdue(now).items():
             self.membership.lose(worker_id, reason, now)
         if change := self.membership.review_roles(now):
-            self._migrations.end_those_to(change.worker.id, now)
-            self._observer.on_role_change(change)
+            self._follow(change, now)
         self._evacuate(now)
         self._migrations.rebalance(reversed(self._open), now)
         for worker in self.registry.workers.values():
@@ -279,6 +278,18 @@ class Dispatcher:
                 self._retry(sample, now, "a drain")
         self._evacuate(now)
         self.membership.announce_peers(now)
+
+    def _follow(self, change: RoleChange, now: float) -> None:
+        """Prompts that wait for room on that worker go elsewhere.
+
+        They hold blocks meanwhile, so two workers that had swapped pools could wait for each other.
+        """
+        self._observer.on_role_change(change)
+        self._migrations.end_those_to(change.worker.id, now)
+        for sample in self._depending_on(change.worker.id):
+            has_begun = sample.current and sample.current.has_begun
+            if sample.placement.kv_target is change.worker and not has_begun:
+                self._retry(sample, now, "a change of role")
 
     def _evacuate(self, now: float) -> None:
         if any(worker.draining for worker in self.registry.workers.values()):
@@ -421,7 +432,7 @@ class Dispatcher:
                 self._reset_strikes(sample)
             if not attempt.is_prefilled:
                 with attempt.recounting():
-                    attempt.is_prefilled = True
+                    attempt.has_begun = attempt.is_prefilled = True
             sample.output += tokens.tokens
             sample.moved_at = now
             if tokens.finish:

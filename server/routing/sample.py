@@ -60,7 +60,7 @@ class AttemptState:
         )
 
     def fetches_from(self, worker: WorkerState) -> bool:
-        return self.placement.kv_source is worker and not (self.has_begun or self.is_prefilled)
+        return self.placement.kv_source is worker and not self.has_begun
 
     def count(self, sign: int) -> None:
         """Add it to its workers' loads as it stands, or with -1 take it off."""

@@ -6,11 +6,12 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from simulation import POISON, PROMPTS, SAMPLINGS, World, simulate, undisturbed
+from simulation import EITHER, POISON, PROMPTS, SAMPLINGS, World, simulate, undisturbed
 from twinpool.bridge.messages import Draining
 from twinpool.prefill.role import PREFILL
 from twinpool.server.routing import dispatcher
 from twinpool.server.routing.dispatcher import MAX_STRIKES
+from twinpool.server.routing.roles import RoleChange
 from twinpool.worker.connector import Incoming
 
 
@@ -45,6 +46,16 @@ def test_a_draining_holder_serves_a_request_that_comes_to_need_its_experts():
     (sample,) = world.submit(PROMPTS[0], 6, SAMPLINGS[:1])
     world.run_until(lambda: sample.spec.listener.ends or world.births)
     assert sample.spec.listener.ends == ["length"]
+
+
+def test_a_prompt_does_not_wait_for_room_on_a_worker_that_has_left_the_decode_pool():
+    world = World(0, [EITHER] * 3)
+    (sample,) = world.submit(PROMPTS[0], 6, SAMPLINGS[:1], "split")
+    changes = [RoleChange(former := sample.placement.kv_target, "prefill", "")]
+    world.router._roles.due = lambda now: changes.pop() if changes else None
+    world.router.tick(world.now)
+    world.settle()
+    assert sample.placement.kv_target is not former and sample.spec.listener.ends == ["length"]
 
 
 def test_a_schedule_replays_from_its_seed():
