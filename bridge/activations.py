@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from .messages import FfnReply, FfnRequest
+from .messages.ffn import FfnReply, FfnRequest
 
 Rows = NDArray[np.float32]
 

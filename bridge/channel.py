@@ -11,7 +11,8 @@ from operator import or_
 
 import msgspec
 
-from .messages import PROTOCOL_VERSION, Message
+from .messages.base import PROTOCOL_VERSION, Message
+from .messages.names import EVERY_MESSAGE
 from .throughput import LEAST_TIMED_BYTES, Throughput
 
 MAX_FRAME_BYTES = 8 << 20  # A prompt of a million tokens fits.
@@ -27,7 +28,7 @@ _HEADER = struct.Struct("<HQQ")
 RESET = _HEADER.pack(PROTOCOL_VERSION, 2**64 - 1, 0)  # No channel accepts this.
 
 _encoder = msgspec.msgpack.Encoder()
-_decoder = msgspec.msgpack.Decoder(reduce(or_, Message.__subclasses__()))
+_decoder = msgspec.msgpack.Decoder(reduce(or_, EVERY_MESSAGE))
 
 
 class Broken(Exception):

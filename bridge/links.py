@@ -11,7 +11,10 @@ from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils.monitor import parse_monitor_message
 
 from .channel import MAX_FRAME_BYTES, RESET, Broken, Channel, NoHandshake
-from .messages import KINDS, KvChunk, Message, Peer
+from .messages.attempts import Peer
+from .messages.base import Message
+from .messages.kv import KvChunk
+from .messages.names import KINDS
 from .secret import VARIABLE, Keys, stays_on_this_machine
 
 # Frames taken from one socket in a call, so that a busy peer cannot keep us from other work.

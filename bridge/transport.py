@@ -2,7 +2,8 @@
 
 from typing import Protocol
 
-from .messages import Message, Peer
+from .messages.attempts import Peer
+from .messages.base import Message
 
 
 class Transport(Protocol):

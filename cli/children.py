@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec.structs import replace
 
-from ..bridge.messages import PoolName
+from ..bridge.messages.base import PoolName
 from ..engine.quantization.recipe import QUANTIZED
 from ..worker.budget import PROCESS_BYTES, gpu_share, named_limit
 from ..worker.machine.addresses import dialled

@@ -242,7 +242,7 @@ class RouterOptions:
     quiet: Annotated[bool, option("Log only requests with a warning or a 5xx error.")] = False
 
     def settings(self, joining: BridgeOptions) -> "RouterSettings":
-        from ..bridge.messages import Tuning
+        from ..bridge.messages.membership import Tuning
         from ..server.monitoring.metrics import LatencyLimits
         from ..server.router import RouterSettings
 

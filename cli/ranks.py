@@ -21,7 +21,7 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec.structs import replace
 
-from ..bridge.messages import LOOPBACK
+from ..bridge.messages.base import LOOPBACK
 from ..bridge.secret import VARIABLE
 from ..checkpoint.config import CheckpointError
 from ..engine.loader import Processor

@@ -14,7 +14,7 @@ import psutil
 from msgspec.structs import replace
 
 from ..bridge.links import check_address
-from ..bridge.messages import PoolName
+from ..bridge.messages.base import PoolName
 from ..decode.role import DECODE
 from ..prefill.role import PREFILL
 from ..worker.budget import Budget, check_limit

@@ -8,7 +8,7 @@ from functools import partial
 from math import inf
 
 from ..bridge import activations
-from ..bridge.messages import FfnRequest
+from ..bridge.messages.ffn import FfnRequest
 from ..bridge.transport import Transport
 from ..engine.backends.base import Rows, max_ffn_rows
 from ..engine.executors.base import Task

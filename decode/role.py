@@ -4,17 +4,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ..bridge.messages import (
-    Failed,
-    FfnRequest,
-    Generate,
-    Handover,
-    KvChunk,
-    Message,
-    Received,
-    Reserve,
-    Reserved,
-)
+from ..bridge.messages.attempts import Failed, Generate
+from ..bridge.messages.base import Message
+from ..bridge.messages.ffn import FfnRequest
+from ..bridge.messages.kv import Handover, KvChunk, Received, Reserve, Reserved
 from ..engine.scheduler import Limits
 from ..engine.sequence import Kind, Sequence
 from ..kvcache.portable import BadKv

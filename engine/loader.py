@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ..bridge.messages import KvPrecision, Precision
+from ..bridge.messages.base import KvPrecision, Precision
 from ..checkpoint.config import CheckpointError, ModelConfig
 from ..checkpoint.files import Checkpoint
 from ..checkpoint.store import stored

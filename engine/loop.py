@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import cast
 
-from ..bridge.messages import Attempt
+from ..bridge.messages.attempts import Attempt
 from ..checkpoint.config import ModelConfig
 from ..costs.model import StepLoad
 from ..kvcache.blocks import Blocks

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from ..bridge.messages import Failed, Finish, Logprob
+from ..bridge.messages.attempts import Failed, Logprob
+from ..bridge.messages.base import Finish
 from ..checkpoint.config import ModelConfig
 from .backends.base import Outputs, Sampled
 from .logits_processors import process_logits, stop_tokens

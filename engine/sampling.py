@@ -8,7 +8,7 @@ from math import exp, isfinite, isnan, log
 
 import numpy as np
 
-from ..bridge.messages import Logprob, Sampling
+from ..bridge.messages.attempts import Logprob, Sampling
 from ..kernels.native import best_isa, cpu
 from .backends.base import CHOICES, Logits, Ranked, Sampled, SamplingParams
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Self
 
-from ..bridge.messages import Attempt, Sampling
+from ..bridge.messages.attempts import Attempt, Sampling
 from ..kvcache.manager import BlockTable
 from ..kvcache.prefix import is_long, root_hash
 from .grammar import Grammar

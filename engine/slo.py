@@ -10,7 +10,8 @@ from itertools import accumulate
 from math import inf
 from operator import mul
 
-from ..bridge.messages import Prices, Tuning
+from ..bridge.messages.drafts import Prices
+from ..bridge.messages.membership import Tuning
 from ..costs.model import CostModel, Roofline, StepLoad
 from .sequence import Sequence
 from .speculation.proposer import Proposal

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from ..bridge.messages import Speed, Tuning
+from ..bridge.messages.membership import Speed, Tuning
 from ..costs.model import CostModel, Roofline, StepLoad
 from ..costs.remote import Link, tokens_per_round
 from ..engine.backends.base import steps_in_flight

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..bridge.messages import KvPrecision
+from ..bridge.messages.base import KvPrecision
 from ..checkpoint.config import ModelConfig, read_json
 from ..checkpoint.files import find
 from ..checkpoint.reading import config_of

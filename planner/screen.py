@@ -6,7 +6,7 @@ from functools import cache
 from itertools import islice, product
 from math import ceil, inf, prod
 
-from ..bridge.messages import PoolName
+from ..bridge.messages.base import PoolName
 from ..costs.model import StepLoad
 from ..costs.remote import draft_wait, tokens_per_round
 from .hardware.catalogue import Device

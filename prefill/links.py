@@ -4,7 +4,8 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 
 from ..bridge.kv.links import KvLinks
-from ..bridge.messages import LinkState, Peer, Ping, Pong
+from ..bridge.messages.attempts import Peer, Ping, Pong
+from ..bridge.messages.membership import LinkState
 from ..bridge.transport import Transport
 
 _PING_SECONDS = 1.0

@@ -1,21 +1,10 @@
 """The prefill role. It runs prompts, and the router says which other workers take part."""
 
-from ..bridge.messages import (
-    Abort,
-    Attempt,
-    Failed,
-    FfnReply,
-    Generate,
-    HandedOver,
-    Handover,
-    LinkState,
-    Message,
-    Peers,
-    Pong,
-    Received,
-    Reserve,
-    Reserved,
-)
+from ..bridge.messages.attempts import Abort, Attempt, Failed, Generate, HandedOver, Peers, Pong
+from ..bridge.messages.base import Message
+from ..bridge.messages.ffn import FfnReply
+from ..bridge.messages.kv import Handover, Received, Reserve, Reserved
+from ..bridge.messages.membership import LinkState
 from ..engine.executors.remote_ffn import RemoteFfnExecutor
 from ..engine.scheduler import Limits
 from ..engine.sequence import Kind, Sequence

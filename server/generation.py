@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ..bridge.messages import Scores, Tokens
+from ..bridge.messages.attempts import Scores, Tokens
 from .api.choice import ChoiceBuilder, Delta
 from .api.request import GenerationRequest
 from .errors import ApiError

@@ -12,17 +12,9 @@ import zmq
 
 from ..bridge.channel import Broken
 from ..bridge.links import Links, check_address, is_readable
-from ..bridge.messages import (
-    HEARTBEAT_SECONDS,
-    Deployment,
-    Failed,
-    Heartbeat,
-    KvPrecision,
-    Message,
-    ModelName,
-    Precision,
-    Tuning,
-)
+from ..bridge.messages.attempts import Failed
+from ..bridge.messages.base import HEARTBEAT_SECONDS, KvPrecision, Message, Precision
+from ..bridge.messages.membership import Deployment, Heartbeat, ModelName, Tuning
 from ..bridge.secret import Keys
 from ..checkpoint.config import CheckpointError
 from ..checkpoint.files import Checkpoint, check_drafter, find

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..bridge.kv.links import KvLinks
-from ..bridge.messages import KvChunk
+from ..bridge.messages.kv import KvChunk
 from ..kvcache.layout import Cache, Region
 from ..kvcache.portable import Arrivals, BadKv, checksum
 from ..kvcache.prefix import SPAN

@@ -9,7 +9,9 @@ from typing import TypeVar
 
 from ..bridge.channel import Broken, NoHandshake, WrongVersion
 from ..bridge.links import LinkError, Links
-from ..bridge.messages import HEARTBEAT_SECONDS, Message, Peer, Refused
+from ..bridge.messages.attempts import Peer
+from ..bridge.messages.base import HEARTBEAT_SECONDS, Message
+from ..bridge.messages.membership import Refused
 from ..bridge.secret import Keys
 from .machine.health import HealthFile
 from .worker import ROUTER

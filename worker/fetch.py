@@ -9,7 +9,8 @@ What does not arrive whole is computed instead.
 
 from collections.abc import Callable
 
-from ..bridge.messages import Abort, Fetch, FetchReply, KvChunk, Peer, Ping
+from ..bridge.messages.attempts import Abort, Peer, Ping
+from ..bridge.messages.kv import Fetch, FetchReply, KvChunk
 from ..bridge.transport import Transport
 from ..engine.loop import Engine
 from ..engine.sequence import Sequence

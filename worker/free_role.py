@@ -7,7 +7,9 @@ changing that loads nothing and disturbs no sequence.
 from dataclasses import replace
 from functools import partial
 
-from ..bridge.messages import Generate, LinkState, Message
+from ..bridge.messages.attempts import Generate
+from ..bridge.messages.base import Message
+from ..bridge.messages.membership import LinkState
 from ..engine.sequence import Sequence
 from .pool import Pool
 from .role import Role

@@ -9,12 +9,11 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from ..bridge.messages import (
+from ..bridge.messages.base import KvPrecision, Precision
+from ..bridge.messages.membership import (
     Deployment,
     FfnShards,
-    KvPrecision,
     ModelName,
-    Precision,
     StageInfo,
     Welcome,
     WorkerInfo,

@@ -3,7 +3,7 @@
 from dataclasses import astuple, dataclass
 from typing import Literal
 
-from ..bridge.messages import Speed
+from ..bridge.messages.membership import Speed
 from ..checkpoint.config import ModelConfig
 from ..costs.model import CostModel, Roofline
 from ..engine.backends.base import FfnBackend, Running

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from ..bridge.messages import PoolName
+from ..bridge.messages.base import PoolName
 from ..engine.scheduler import Limits
 from ..engine.speculation.drafter import DRAFTER_LIMITS, GPU_DRAFTER_LIMITS
 from .role import Role

@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections import abc
 
-from ..bridge.messages import LinkState, Message
+from ..bridge.messages.base import Message
+from ..bridge.messages.membership import LinkState
 from ..engine.executors.base import Executor
 from ..engine.sequence import Sequence
 

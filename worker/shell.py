@@ -22,17 +22,8 @@ from numpy.typing import NDArray
 from ..bridge.channel import Broken
 from ..bridge.kv.choice import transports_for
 from ..bridge.links import LinkError, Links, check_address
-from ..bridge.messages import (
-    HEARTBEAT_SECONDS,
-    Draining,
-    Hello,
-    Join,
-    Joined,
-    KvTransportName,
-    Left,
-    Message,
-    Welcome,
-)
+from ..bridge.messages.base import HEARTBEAT_SECONDS, KvTransportName, Message
+from ..bridge.messages.membership import Draining, Hello, Join, Joined, Left, Welcome
 from ..bridge.secret import Keys
 from ..engine.executors.base import Task
 from ..engine.loader import Processor

@@ -4,7 +4,9 @@ import time
 
 from msgspec.structs import replace
 
-from ..bridge.messages import KINDS, TRACE_NAMES, Heartbeat, Message, Span
+from ..bridge.messages.base import Message
+from ..bridge.messages.membership import Heartbeat, Span
+from ..bridge.messages.names import KINDS, TRACE_NAMES
 from ..engine.executors.base import Task
 
 

@@ -12,23 +12,10 @@ from typing import Any
 from ..bridge.ended import Ended
 from ..bridge.kv.base import KvTransport
 from ..bridge.kv.links import KvLinks
-from ..bridge.messages import (
+from ..bridge.messages.attempts import (
     Abort,
     Attempt,
-    Draft,
-    DraftClose,
-    DraftOpen,
     Failed,
-    Fetch,
-    FetchReply,
-    Heartbeat,
-    KvChunk,
-    KvDeclined,
-    KvOffer,
-    KvPulled,
-    KvTrial,
-    Left,
-    Message,
     Peer,
     Ping,
     Pong,
@@ -39,9 +26,11 @@ from ..bridge.messages import (
     Scores,
     Stepped,
     Tokens,
-    Verdict,
-    Verifying,
 )
+from ..bridge.messages.base import Message
+from ..bridge.messages.drafts import Draft, DraftClose, DraftOpen, Verdict, Verifying
+from ..bridge.messages.kv import Fetch, FetchReply, KvChunk, KvDeclined, KvOffer, KvPulled, KvTrial
+from ..bridge.messages.membership import Heartbeat, Left
 from ..bridge.transport import Transport
 from ..engine.executors.base import Task
 from ..engine.executors.local import LocalExecutor

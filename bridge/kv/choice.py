@@ -2,7 +2,7 @@
 
 import logging
 
-from ..messages import KvTransportName
+from ..messages.base import KvTransportName
 from .base import KvTransport, TransportError
 from .nixl import Nixl
 from .shm import SharedMemory

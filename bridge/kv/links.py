@@ -20,7 +20,7 @@ import xxhash
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from ..messages import KvChunk, KvDeclined, KvOffer, KvPulled, KvTrial
+from ..messages.kv import KvChunk, KvDeclined, KvOffer, KvPulled, KvTrial
 from ..throughput import Throughput
 from ..transport import Transport
 from .base import KvTransport, OutOfReach, Pull, Reader, Staging, TransportError

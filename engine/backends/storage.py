@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple, Self
 
-from ...bridge.messages import KvPrecision, Precision
+from ...bridge.messages.base import KvPrecision, Precision
 from ...checkpoint.config import ModelConfig
 from ...kernels.gpu.layout import Layout
 from ...kernels.native import cpu

@@ -13,7 +13,8 @@ from itertools import count
 from weakref import WeakSet
 
 from ...bridge import activations
-from ...bridge.messages import FfnReply, Peer
+from ...bridge.messages.attempts import Peer
+from ...bridge.messages.ffn import FfnReply
 from ...bridge.transport import Transport
 from ...costs.remote import MOST_MICRO_BATCHES, RemoteFfnCosts, RemoteStepTimes
 from ..backends.base import Outputs

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, takewhile
 from operator import mul
 
-from ...bridge.messages import Prices
+from ...bridge.messages.drafts import Prices
 from ..sequence import Sequence
 from .proposer import Average, outcomes
 

@@ -4,7 +4,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from itertools import count
 
-from ...bridge.messages import Draft
+from ...bridge.messages.drafts import Draft
 from ...costs.model import StepLoad
 from ..executors.base import Task
 from ..executors.local import LocalExecutor

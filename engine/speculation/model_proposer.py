@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from ...bridge.messages import Attempt, Draft, DraftClose, DraftOpen, Prices, Verifying
+from ...bridge.messages.attempts import Attempt
+from ...bridge.messages.drafts import Draft, DraftClose, DraftOpen, Prices, Verifying
 from ..slo import LONGEST_DRAFT, DraftBudget, SloPolicy
 from .proposer import Average, Proposal, Proposer, outcomes
 from .protocol import ToDrafter, VerifierSide

@@ -16,7 +16,8 @@ speed, and nothing else.
 from dataclasses import dataclass, field
 
 from ...bridge.ended import Ended
-from ...bridge.messages import Attempt, Draft, DraftClose, DraftOpen, Prices, Verdict, Verifying
+from ...bridge.messages.attempts import Attempt
+from ...bridge.messages.drafts import Draft, DraftClose, DraftOpen, Prices, Verdict, Verifying
 
 ToDrafter = DraftOpen | Verdict | Verifying | DraftClose
 

@@ -4,7 +4,8 @@ from collections import Counter, deque
 
 from msgspec.structs import replace
 
-from ...bridge.messages import Attempt, Draft
+from ...bridge.messages.attempts import Attempt
+from ...bridge.messages.drafts import Draft
 from ..executors.base import Task
 from ..loop import Engine
 from ..sequence import Sequence

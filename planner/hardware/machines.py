@@ -6,7 +6,8 @@ from functools import cache, cached_property
 from math import ceil, log2
 from typing import Literal
 
-from ...bridge.messages import PoolName, Tuning
+from ...bridge.messages.base import PoolName
+from ...bridge.messages.membership import Tuning
 from ...checkpoint.config import ModelConfig
 from ...costs.model import CostModel, Roofline, StepLoad
 from ...decode.role import DECODE

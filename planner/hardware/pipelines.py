@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...bridge.messages import PoolName
+from ...bridge.messages.base import PoolName
 from ...costs.model import StepLoad
 from ...costs.stages import WANTED_KV_TOKENS, balanced
 from ...engine.backends.base import steps_in_flight

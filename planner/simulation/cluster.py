@@ -10,8 +10,18 @@ from math import ceil, inf
 
 from ...bench.load import Workload
 from ...bench.trace import Request
-from ...bridge import messages
-from ...bridge.messages import KvChunk, Message, Peer, Sampling, Scores, Tokens, WorkerInfo
+from ...bridge.messages.attempts import Peer, Sampling, Scores, Tokens
+from ...bridge.messages.base import HEARTBEAT_SECONDS, Message
+from ...bridge.messages.kv import KvChunk
+from ...bridge.messages.membership import (
+    Deployment,
+    FfnShards,
+    Join,
+    ModelName,
+    Speed,
+    StageInfo,
+    WorkerInfo,
+)
 from ...decode.role import DECODE
 from ...engine.executors.base import Task
 from ...prefill.role import PREFILL
@@ -31,7 +41,7 @@ from .engine import BLOCK_TOKENS, Rounds, SimulatedEngine
 
 _HOLD_TARGET = "target", "attention", "prompts"
 _IDENTITY = {"weights": "planned"}
-_DEPLOYMENT = messages.Deployment(messages.ModelName("planned", None), "none", None, None)
+_DEPLOYMENT = Deployment(ModelName("planned", None), "none", None, None)
 
 
 @dataclass(eq=False)
@@ -136,7 +146,7 @@ class Simulation:
             engine.rounds = self._rounds
             self._nodes[name] = _Node(worker, engine)
         info = _info_of(self._question, pool, machine)
-        self._router.hear(name, messages.Join(info, _DEPLOYMENT), 0.0)
+        self._router.hear(name, Join(info, _DEPLOYMENT), 0.0)
 
     # Clients.
 
@@ -144,7 +154,7 @@ class Simulation:
         call.sent = self._now
         del self._arrivals[-1:]
         if self._now >= self._beat_at:  # Only placement reads heartbeats, so none come between.
-            self._beat_at = self._now + messages.HEARTBEAT_SECONDS
+            self._beat_at = self._now + HEARTBEAT_SECONDS
             for name, node in self._nodes.items():
                 self._router.hear(name, node.worker.heartbeat(False, self._now), self._now)
             if self._layout.free_roles:
@@ -252,17 +262,17 @@ class Simulation:
 
 def _info_of(question: Question, pool: Pool, machine: Machine) -> WorkerInfo:
     config, tokens = question.model.config, max(1, machine.kv_tokens)
-    shards = messages.FfnShards(_IDENTITY, (0, 1), 1, config.layers, config.ffn_row_bytes)
+    shards = FfnShards(_IDENTITY, (0, 1), 1, config.layers, config.ffn_row_bytes)
     return WorkerInfo(
         *(pool.name, 0, "", machine.device.name, "", 1, 0, tokens // BLOCK_TOKENS, tokens, "int8"),
         target=_IDENTITY if machine.holds in _HOLD_TARGET else None,
         drafter=_IDENTITY if machine.holds == "drafter" else None,
         kv_tokens=tokens,
         token_bytes=_token_bytes(question),
-        speed=messages.Speed(*astuple(machine.timing.as_learned)),
+        speed=Speed(*astuple(machine.timing.as_learned)),
         ffn_shards=shards if machine.holds == "ffn" else None,
         prefill_only=machine.holds == "prompts",
-        stages=[messages.StageInfo((0, 0), "", "", "", "int8", 1, 0)] * len(machine.stages),
+        stages=[StageInfo((0, 0), "", "", "", "int8", 1, 0)] * len(machine.stages),
         holds_experts=machine.holds != "attention",
         has_free_role=pool.has_free_role,
     )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...bridge.messages import Tuning
+from ...bridge.messages.membership import Tuning
 from ...costs.model import CostModel, StepLoad
 from ...costs.remote import RemoteStepTimes, draft_wait, tokens_per_round
 from ...engine.backends.base import Outputs

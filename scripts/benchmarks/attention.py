@@ -18,7 +18,7 @@ from harness import across_a_link, compare, completion_seconds, run, watch
 
 from timeline import read_trace
 from twinpool.bench.launch import serving
-from twinpool.bridge.messages import HEARTBEAT_SECONDS
+from twinpool.bridge.messages.base import HEARTBEAT_SECONDS
 from twinpool.checkpoint.files import find
 from twinpool.cli.options import DEFAULT_MODEL
 

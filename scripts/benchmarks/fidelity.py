@@ -26,7 +26,7 @@ from transformers import (
 )
 
 from twinpool.bridge.kv.links import INLINE_BYTES
-from twinpool.bridge.messages import KvPrecision, Precision
+from twinpool.bridge.messages.base import KvPrecision, Precision
 from twinpool.checkpoint.config import read_text
 from twinpool.checkpoint.families import views_of
 from twinpool.checkpoint.files import Checkpoint, GgufCheckpoint, find

@@ -20,20 +20,9 @@ import uvloop
 from twinpool.bench.launch import free_port, running
 from twinpool.bench.prompts import prompt
 from twinpool.bridge.links import Links
-from twinpool.bridge.messages import (
-    HEARTBEAT_SECONDS,
-    Abort,
-    Generate,
-    Heartbeat,
-    Hello,
-    Join,
-    Joined,
-    Peer,
-    Stepped,
-    Tokens,
-    Welcome,
-    WorkerInfo,
-)
+from twinpool.bridge.messages.attempts import Abort, Generate, Peer, Stepped, Tokens
+from twinpool.bridge.messages.base import HEARTBEAT_SECONDS
+from twinpool.bridge.messages.membership import Heartbeat, Hello, Join, Joined, Welcome, WorkerInfo
 from twinpool.checkpoint.files import find
 from twinpool.decode.role import DECODE
 

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 from pydantic import Field
 
-from ...bridge.messages import MAX_LOGPROBS
+from ...bridge.messages.base import MAX_LOGPROBS
 from ..errors import invalid_value
 from ..generation import Usage
 from ..text.tools.history import new_call_id

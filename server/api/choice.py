@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ...bridge.messages import Finish, Logprob, Scores, Tokens
+from ...bridge.messages.attempts import Logprob, Scores, Tokens
+from ...bridge.messages.base import Finish
 from ..text.answer import AnswerParser, Part
 from ..text.stream import Detokenizer, StopStrings
 from ..text.vocabulary import Vocabulary

@@ -5,7 +5,7 @@ from typing import Annotated, Any, cast
 
 from pydantic import Field, PlainValidator, TypeAdapter
 
-from ...bridge.messages import MAX_LOGPROBS
+from ...bridge.messages.base import MAX_LOGPROBS
 from ..generation import Usage
 from ..text.answer import AnswerFormat
 from ..text.vocabulary import Vocabulary

@@ -13,7 +13,8 @@ from pydantic import (
     model_validator,
 )
 
-from ...bridge.messages import MAX_LOGPROBS, Sampling
+from ...bridge.messages.attempts import Sampling
+from ...bridge.messages.base import MAX_LOGPROBS
 from ..errors import ApiError
 
 Json = dict[str, Any]

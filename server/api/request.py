@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from ...bridge.messages import Sampling
+from ...bridge.messages.attempts import Sampling
 from ..errors import ApiError, invalid_value
 from ..text.answer import AnswerFormat
 from ..text.grammars import GrammarBuilder

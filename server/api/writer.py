@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import msgspec
 
-from ...bridge.messages import Logprob
+from ...bridge.messages.attempts import Logprob
 from ..errors import ApiError
 from ..generation import Usage
 from ..text.vocabulary import Vocabulary

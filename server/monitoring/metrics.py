@@ -7,7 +7,8 @@ from itertools import product
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
-from ...bridge.messages import Heartbeat, PoolName
+from ...bridge.messages.base import PoolName
+from ...bridge.messages.membership import Heartbeat
 from ..routing.dispatcher import Observer
 from ..routing.migration import CAUSES, Cause
 from ..routing.placement import PATHS

@@ -4,7 +4,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...bridge.messages import Span
+from ...bridge.messages.membership import Span
 
 CHART_SECONDS = 120
 TIMELINE_SECONDS = 5.0

@@ -2,7 +2,7 @@
 
 from msgspec.structs import asdict
 
-from ...bridge.messages import StageInfo
+from ...bridge.messages.membership import StageInfo
 from ...kvcache.prefix import SPAN
 from ..api.fields import Json
 from ..router import Router

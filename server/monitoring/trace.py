@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from ...bridge.messages import Span
+from ...bridge.messages.membership import Span
 
 log = logging.getLogger(__name__)
 

@@ -11,15 +11,10 @@ from math import inf
 
 from msgspec.structs import replace
 
-from ...bridge.messages import (
+from ...bridge.messages.attempts import (
     Abort,
-    Deployment,
-    Draining,
     Failed,
     HandedOver,
-    Heartbeat,
-    Message,
-    PoolName,
     Preempted,
     Prefetched,
     PrefillDone,
@@ -27,6 +22,8 @@ from ...bridge.messages import (
     Stepped,
     Tokens,
 )
+from ...bridge.messages.base import Message, PoolName
+from ...bridge.messages.membership import Deployment, Draining, Heartbeat
 from ...bridge.transport import Transport
 from ..errors import ApiError
 from .admission import AnswerLengths, OpenPrompts, QueueLimit

@@ -8,15 +8,15 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ...bridge.messages import (
+from ...bridge.messages.attempts import Peers
+from ...bridge.messages.base import Message
+from ...bridge.messages.membership import (
     Deployment,
     Hello,
     Join,
     Joined,
     JoinGroup,
     Left,
-    Message,
-    Peers,
     Refused,
     Welcome,
     WorkerInfo,

@@ -15,7 +15,7 @@ from typing import Literal, get_args
 
 from msgspec.structs import replace as replace_field
 
-from ...bridge.messages import Abort, Prefetch, Sampling
+from ...bridge.messages.attempts import Abort, Prefetch, Sampling
 from ...bridge.transport import Transport
 from . import forecast
 from .admission import AnswerLengths

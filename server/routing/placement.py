@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ...bridge.messages import Attempt, Generate
+from ...bridge.messages.attempts import Attempt, Generate
 from . import forecast
 from .forecast import Job
 from .registry import WorkerRegistry, WorkerState

@@ -6,7 +6,9 @@ from math import inf
 
 from msgspec.structs import astuple
 
-from ...bridge.messages import Heartbeat, LinkState, Peer, PoolName, Span, Speed, WorkerInfo
+from ...bridge.messages.attempts import Peer
+from ...bridge.messages.base import PoolName
+from ...bridge.messages.membership import Heartbeat, LinkState, Span, Speed, WorkerInfo
 from ...costs.model import Roofline
 from ...costs.remote import Link
 

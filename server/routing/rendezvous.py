@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ...bridge.messages import LOOPBACK, GroupFormed, GroupIncomplete, JoinGroup, Refused
+from ...bridge.messages.base import LOOPBACK
+from ...bridge.messages.membership import GroupFormed, GroupIncomplete, JoinGroup, Refused
 
 _FORGOTTEN_SECONDS = 2.0  # A member asks several times in so long, unless it has stopped.
 _MOST_MEMBERS = 4096

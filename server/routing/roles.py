@@ -12,7 +12,7 @@ from math import inf
 from statistics import fmean
 from typing import Literal, NamedTuple, get_args
 
-from ...bridge.messages import PoolName
+from ...bridge.messages.base import PoolName
 from . import forecast
 from .registry import WorkerRegistry, WorkerState
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from ...bridge.messages import Attempt, Sampling, Scores, Tokens
+from ...bridge.messages.attempts import Attempt, Sampling, Scores, Tokens
 from ..errors import ApiError
 from .placement import Path, Placement
 from .registry import WorkerState

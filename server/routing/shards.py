@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
-from ...bridge.messages import FfnShards
+from ...bridge.messages.membership import FfnShards
 from .registry import WorkerState
 
 _LOADING_SECONDS = 300.0  # How long a range stays promised to a worker that has gone to load it.

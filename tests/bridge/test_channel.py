@@ -4,7 +4,10 @@ from hypothesis import strategies as st
 
 from twinpool.bridge import channel
 from twinpool.bridge.channel import Broken, Channel, WrongVersion
-from twinpool.bridge.messages import Abort, KvChunk, Message, Stepped, Tokens, Verifying
+from twinpool.bridge.messages.attempts import Abort, Stepped, Tokens
+from twinpool.bridge.messages.base import Message
+from twinpool.bridge.messages.drafts import Verifying
+from twinpool.bridge.messages.kv import KvChunk
 
 
 def chunk(size=1 << 20):

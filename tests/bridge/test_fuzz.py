@@ -10,7 +10,8 @@ import pytest
 import tiny
 from cluster import Cluster
 from twinpool.bridge.channel import Broken, Channel
-from twinpool.bridge.messages import Heartbeat, Peer, Peers, Ping, Pong, Sampling
+from twinpool.bridge.messages.attempts import Peer, Peers, Ping, Pong, Sampling
+from twinpool.bridge.messages.membership import Heartbeat
 from twinpool.engine.executors.remote_ffn import FFN_REPLY_SECONDS
 
 PROMPT = tiny.random_tokens(40)

@@ -16,7 +16,7 @@ from twinpool.bridge.kv import choice
 from twinpool.bridge.kv.links import INLINE_BYTES, PULL_SECONDS, SLOTS, KvLinks
 from twinpool.bridge.kv.nixl import Nixl
 from twinpool.bridge.kv.shm import SharedMemory
-from twinpool.bridge.messages import KvChunk
+from twinpool.bridge.messages.kv import KvChunk
 
 
 class End:

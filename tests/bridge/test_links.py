@@ -7,7 +7,7 @@ from processes import free_port, wait_for
 from relay import FAR, NEAR, delayed
 from twinpool.bridge.channel import Broken, NoHandshake
 from twinpool.bridge.links import LinkError, Links
-from twinpool.bridge.messages import Abort, Peer
+from twinpool.bridge.messages.attempts import Abort, Peer
 from twinpool.bridge.secret import Keys
 
 KEYS, OTHER_KEYS = Keys.derive("one"), Keys.derive("another")

@@ -14,7 +14,7 @@ import torch
 
 import tiny
 from cluster import Cluster
-from twinpool.bridge.messages import Sampling
+from twinpool.bridge.messages.attempts import Sampling
 from twinpool.checkpoint.files import find
 from twinpool.engine import loader
 from twinpool.engine.backends.base import Slice, max_ffn_rows

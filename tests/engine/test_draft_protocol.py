@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from twinpool.bridge.messages import Attempt, Draft, DraftClose, DraftOpen, Prices, Sampling
+from twinpool.bridge.messages.attempts import Attempt, Sampling
+from twinpool.bridge.messages.drafts import Draft, DraftClose, DraftOpen, Prices
 from twinpool.engine.speculation.protocol import DrafterSide, VerifierSide
 
 ATTEMPT = Attempt("a", [1, 2, 3], 100, Sampling())

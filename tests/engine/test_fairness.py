@@ -2,7 +2,7 @@ from itertools import count
 
 import pytest
 
-from twinpool.bridge.messages import Sampling
+from twinpool.bridge.messages.attempts import Sampling
 from twinpool.engine.fairness import MOST_OVERTAKES
 from twinpool.engine.scheduler import Limits, Scheduler
 from twinpool.engine.sequence import Sequence

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import tiny
 from cluster import Cluster
-from twinpool.bridge.messages import Sampling
+from twinpool.bridge.messages.attempts import Sampling
 from twinpool.checkpoint.config import CheckpointError
 from twinpool.checkpoint.families import FAMILIES
 from twinpool.checkpoint.files import find

@@ -6,7 +6,7 @@ import torch
 
 import tiny
 from cluster import Cluster
-from twinpool.bridge.messages import Sampling
+from twinpool.bridge.messages.attempts import Sampling
 from twinpool.checkpoint.config import CheckpointError
 from twinpool.checkpoint.files import find
 from twinpool.engine.backends.base import Capacity, Slice

@@ -9,7 +9,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from twinpool.bridge.messages import Sampling
+from twinpool.bridge.messages.attempts import Sampling
 from twinpool.engine.sampling import BadLogits, Sampler, params_at, softmax_top
 
 LOGITS = np.random.default_rng(0).normal(size=45).astype(np.float32)

@@ -1,6 +1,6 @@
 from itertools import count
 
-from twinpool.bridge.messages import Sampling
+from twinpool.bridge.messages.attempts import Sampling
 from twinpool.engine.scheduler import Limits, Scheduler
 from twinpool.engine.sequence import Sequence
 from twinpool.engine.speculation.proposer import NgramProposer, NgramRecord

@@ -4,7 +4,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from twinpool.bridge.messages import Sampling, Tuning
+from twinpool.bridge.messages.attempts import Sampling
+from twinpool.bridge.messages.membership import Tuning
 from twinpool.checkpoint.config import ModelConfig
 from twinpool.costs.model import CostModel, StepLoad
 from twinpool.engine.backends.storage import Storage

@@ -10,15 +10,9 @@ from msgspec.structs import replace as replace_struct
 
 import tiny
 from twinpool.bridge.channel import Channel
-from twinpool.bridge.messages import (
-    HEARTBEAT_SECONDS,
-    Deployment,
-    Join,
-    ModelName,
-    Sampling,
-    Tuning,
-    Welcome,
-)
+from twinpool.bridge.messages.attempts import Sampling
+from twinpool.bridge.messages.base import HEARTBEAT_SECONDS
+from twinpool.bridge.messages.membership import Deployment, Join, ModelName, Tuning, Welcome
 from twinpool.decode.role import DECODE
 from twinpool.engine.backends.storage import ffn_footprint
 from twinpool.engine.loader import storage_for

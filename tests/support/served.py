@@ -1,7 +1,7 @@
 """From a body to a message, in memory. Random weights say whatever the grammar lets them."""
 
 from cluster import Cluster
-from twinpool.bridge.messages import Tokens
+from twinpool.bridge.messages.attempts import Tokens
 from twinpool.server.api.chat import ChatBody
 from twinpool.server.api.choice import ChoiceBuilder
 from twinpool.server.api.request import Preprocessor

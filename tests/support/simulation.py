@@ -24,16 +24,15 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from twinpool.bridge.channel import RESET, Broken, Channel
 from twinpool.bridge.kv import links as kv_links
 from twinpool.bridge.kv.base import OutOfReach, TransportError
-from twinpool.bridge.messages import (
-    HEARTBEAT_SECONDS,
+from twinpool.bridge.messages.attempts import Peer, Sampling
+from twinpool.bridge.messages.base import HEARTBEAT_SECONDS
+from twinpool.bridge.messages.membership import (
     Deployment,
     Draining,
     FfnShards,
     Join,
     Left,
     ModelName,
-    Peer,
-    Sampling,
     Tuning,
     WorkerInfo,
 )

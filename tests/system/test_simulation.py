@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from simulation import EITHER, POISON, PROMPTS, SAMPLINGS, World, simulate, undisturbed
-from twinpool.bridge.messages import Draining
+from twinpool.bridge.messages.membership import Draining
 from twinpool.prefill.role import PREFILL
 from twinpool.server.routing import dispatcher
 from twinpool.server.routing.dispatcher import MAX_STRIKES

@@ -8,7 +8,9 @@ import tiny
 from cluster import GREEDY, Cluster, TimedCluster
 from twinpool.bridge import activations
 from twinpool.bridge.channel import Channel
-from twinpool.bridge.messages import Draining, FfnReply, FfnRequest, Preempted, Sampling, Tuning
+from twinpool.bridge.messages.attempts import Preempted, Sampling
+from twinpool.bridge.messages.ffn import FfnReply, FfnRequest
+from twinpool.bridge.messages.membership import Draining, Tuning
 from twinpool.checkpoint.files import find
 from twinpool.costs.model import CostModel, Roofline, StepLoad
 from twinpool.costs.remote import RemoteStepTimes

@@ -15,7 +15,8 @@ from transformers import RepetitionPenaltyLogitsProcessor
 import tiny
 from cluster import GREEDY, Cluster
 from processes import wait_for
-from twinpool.bridge.messages import DraftOpen, Sampling
+from twinpool.bridge.messages.attempts import Sampling
+from twinpool.bridge.messages.drafts import DraftOpen
 from twinpool.checkpoint.files import find
 from twinpool.engine import grammar
 from twinpool.grammar.lark import to_rule

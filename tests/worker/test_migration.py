@@ -5,7 +5,9 @@ from msgspec.structs import replace
 
 import tiny
 from cluster import TimedCluster
-from twinpool.bridge.messages import Draining, KvChunk, Prefetch, Sampling
+from twinpool.bridge.messages.attempts import Prefetch, Sampling
+from twinpool.bridge.messages.kv import KvChunk
+from twinpool.bridge.messages.membership import Draining
 
 PROMPT, COUNT, SEEDED = tiny.random_tokens(130), 120, Sampling(1, seed=3, ignore_eos=True)
 

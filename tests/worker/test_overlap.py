@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import tiny
 from cluster import TimedCluster
-from twinpool.bridge.messages import Sampling
+from twinpool.bridge.messages.attempts import Sampling
 from twinpool.checkpoint.files import find
 
 PROMPT = tiny.random_tokens(20)

@@ -10,7 +10,9 @@ from scipy.stats import chisquare
 
 import tiny
 from cluster import GREEDY, Cluster
-from twinpool.bridge.messages import Draft, KvChunk, Sampling
+from twinpool.bridge.messages.attempts import Sampling
+from twinpool.bridge.messages.drafts import Draft
+from twinpool.bridge.messages.kv import KvChunk
 from twinpool.checkpoint.files import find
 from twinpool.server.errors import ApiError
 from twinpool.server.routing import dispatcher

@@ -7,7 +7,8 @@ import pytest
 
 import tiny
 from cluster import Cluster
-from twinpool.bridge.messages import Attempt, KvChunk, Sampling
+from twinpool.bridge.messages.attempts import Attempt, Sampling
+from twinpool.bridge.messages.kv import KvChunk
 from twinpool.engine.sequence import Kind, Sequence
 from twinpool.kvcache import tiers
 from twinpool.kvcache.disk import Disk

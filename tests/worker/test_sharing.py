@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 import tiny
 from cluster import TimedCluster
-from twinpool.bridge.messages import Sampling
+from twinpool.bridge.messages.attempts import Sampling
 from twinpool.server.errors import ApiError
 from twinpool.server.routing import dispatcher
 

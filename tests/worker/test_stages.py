@@ -6,7 +6,7 @@ from itertools import combinations, pairwise
 
 import pytest
 
-from twinpool.bridge.messages import Deployment, ModelName
+from twinpool.bridge.messages.membership import Deployment, ModelName
 from twinpool.checkpoint.config import ModelConfig
 from twinpool.costs.stages import balanced
 from twinpool.decode.role import DECODE

@@ -8,7 +8,8 @@ import pytest
 
 import tiny
 from cluster import Cluster
-from twinpool.bridge.messages import KvChunk, Sampling
+from twinpool.bridge.messages.attempts import Sampling
+from twinpool.bridge.messages.kv import KvChunk
 from twinpool.checkpoint.config import ModelConfig
 from twinpool.checkpoint.files import find
 from twinpool.engine.backends.storage import Storage

@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 
-from ...bridge.messages import PoolName
+from ...bridge.messages.base import PoolName
 from ..budget import BudgetError
 from . import probe
 from .probe import Probe

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ...bridge.messages import PoolName
+from ...bridge.messages.base import PoolName
 from ..budget import BudgetError
 from .host import Share
 

@@ -2,7 +2,7 @@
 
 import shlex
 
-from ...bridge.messages import Deployment
+from ...bridge.messages.membership import Deployment
 from ...bridge.secret import VARIABLE
 from ..budget import Stored, size_text
 from ..pool import Pool

@@ -9,15 +9,8 @@ from dataclasses import dataclass
 import psutil
 
 from ...bridge.links import LinkError
-from ...bridge.messages import (
-    HEARTBEAT_SECONDS,
-    LOOPBACK,
-    GroupFormed,
-    GroupIncomplete,
-    Hello,
-    JoinGroup,
-    Welcome,
-)
+from ...bridge.messages.base import HEARTBEAT_SECONDS, LOOPBACK
+from ...bridge.messages.membership import GroupFormed, GroupIncomplete, Hello, JoinGroup, Welcome
 from ..dialer import RouterDialer, TurnedAway
 from ..machine.addresses import Addresses
 

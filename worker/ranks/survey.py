@@ -7,7 +7,8 @@ from functools import partial
 
 from msgspec import Struct, msgpack
 
-from ...bridge.messages import KvPrecision, ModelName, Precision
+from ...bridge.messages.base import KvPrecision, Precision
+from ...bridge.messages.membership import ModelName
 from ...checkpoint.config import CheckpointError
 from ...checkpoint.files import Checkpoint, find
 from ...engine.backends.storage import Storage

@@ -1,6 +1,6 @@
 import pytest
 
-from twinpool.bridge.messages import Sampling
+from twinpool.bridge.messages.attempts import Sampling
 from twinpool.server.routing.admission import AnswerLengths
 from twinpool.server.routing.sample import Sample, SampleSpec
 

@@ -1,7 +1,8 @@
 import pytest
 
 from cluster import Cluster
-from twinpool.bridge.messages import Draining, Failed, Preempted
+from twinpool.bridge.messages.attempts import Failed, Preempted
+from twinpool.bridge.messages.membership import Draining
 
 GONE = "split lacks a worker; no decode worker holds the model"
 

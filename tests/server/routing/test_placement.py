@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from twinpool.bridge.messages import FfnShards, Heartbeat, LinkState, Speed, WorkerInfo
+from twinpool.bridge.messages.membership import FfnShards, Heartbeat, LinkState, Speed, WorkerInfo
 from twinpool.server.routing.forecast import Job
 from twinpool.server.routing.placement import contexts_of, place
 from twinpool.server.routing.registry import WorkerLoad, WorkerRegistry

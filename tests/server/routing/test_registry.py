@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from twinpool.bridge.messages import Heartbeat, WorkerInfo
+from twinpool.bridge.messages.membership import Heartbeat, WorkerInfo
 from twinpool.server.routing.registry import WorkerRegistry
 
 IDENTITY = {"weights": "w", "tokenizer": "t"}

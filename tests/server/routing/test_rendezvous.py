@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from twinpool.bridge.messages import GroupFormed, GroupIncomplete, JoinGroup, Refused
+from twinpool.bridge.messages.membership import GroupFormed, GroupIncomplete, JoinGroup, Refused
 from twinpool.server.routing.rendezvous import Rendezvous
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from twinpool.bridge.messages import Speed, WorkerInfo
+from twinpool.bridge.messages.membership import Speed, WorkerInfo
 from twinpool.server.routing.forecast import Job
 from twinpool.server.routing.registry import WorkerRegistry
 from twinpool.server.routing.roles import RolePolicy

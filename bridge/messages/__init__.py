@@ -1,0 +1,1 @@
+"""Everything that crosses the bridge, with a file for each conversation."""
