@@ -29,7 +29,7 @@ class LocalSlots:
 
 
 class HostMemory:
-    """One thread swaps blocks out and in. Any thread may ask for the rest."""
+    """One thread refreshes blocks, and swaps them out and in. Any thread may ask for the rest."""
 
     def __init__(self, slots: Slots, count: int, slot_bytes: int, events: KvEvents) -> None:
         self._slots, self.count, self._slot_bytes = slots, count, slot_bytes
@@ -45,13 +45,18 @@ class HostMemory:
     def __contains__(self, block_hash: bytes) -> bool:
         return block_hash in self._held
 
+    def refresh(self, block_hash: bytes) -> bool:
+        """Whether the block is here. If so, it becomes the most recently used."""
+        if found := block_hash in self:
+            self._held.move_to_end(block_hash)
+        return found
+
     def swap_out(self, blocks: Mapping[bytes, int], is_intact: Callable[[int], bool]) -> None:
         """By hash, oldest first. `is_intact` says whether a block kept its KV during the copy."""
         newest = list(blocks)[-self.count :]
         with self._lock:
-            for block_hash in filter(self.__contains__, newest):
-                self._held.move_to_end(block_hash)
-            slots = {each: self._take_slot() for each in newest if each not in self}
+            missing = [each for each in newest if not self.refresh(each)]
+            slots = {each: self._take_slot() for each in missing}
         try:
             self._slots.swap_out([(blocks[each], slot) for each, slot in slots.items()])
             for block_hash in [each for each in slots if is_intact(blocks[each])]:

@@ -99,7 +99,8 @@ class Tiers:
     def _probe(self, hashes: list[bytes]) -> list[bool]:
         disk = self._disk if self._clock() > self._doubted_until else None
         on_disk = disk and self._in_time(lambda: set(filter(disk.refresh, hashes)))
-        return [each in (self._host or ()) or each in (on_disk or ()) for each in hashes]
+        on_host = set(filter(self._host.refresh, hashes)) if self._host else ()  # Until the load.
+        return [each in on_host or each in (on_disk or ()) for each in hashes]
 
     def _load(self, hashes: list[bytes], blocks: list[int], was_probed: bool) -> int:
         for count, (block_hash, block) in enumerate(zip(hashes, blocks, strict=False)):

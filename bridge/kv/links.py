@@ -85,6 +85,7 @@ class KvLinks:
         self._bridge, self._transports, self._deliver = bridge, transports, deliver
         self._outlets: dict[str, _Outlet | None] = {}  # None is ZeroMQ.
         self._inlets: dict[str, _Inlet] = {}
+        self._offered: dict[str, str] = {}  # The transport that each peer last offered us.
 
     @property
     def is_pulling(self) -> bool:
@@ -120,9 +121,14 @@ class KvLinks:
 
     def hear(self, peer: str, message: KvMessage, now: float) -> None:
         outlet = self._outlets.get(peer)
+        if isinstance(message, KvPulled | KvDeclined) and not (
+            outlet and outlet.transport.name == message.transport
+        ):
+            return  # It answers an offer that we have given up.
         try:
             match message:
                 case KvOffer(name, handle):
+                    self._offered[peer] = name
                     self._attach(peer, name, handle, now)
                 case KvChunk(staged=None):
                     self._deliver(peer, message, now)
@@ -133,7 +139,7 @@ class KvLinks:
                     outlet.throughput.confirmed(outlet.pulled, now)
                     if outlet.pulled == SLOTS:
                         self._send_trial(peer, outlet, now)
-                case KvDeclined(reason, is_fault) if outlet:
+                case KvDeclined(_, reason, is_fault) if outlet:
                     self._fall_back(peer, outlet, reason, is_fault, now)
         except TransportError as error:
             self._decline(peer, error, now)
@@ -149,13 +155,14 @@ class KvLinks:
                 self._decline(peer, error, now)
 
     def lose(self, peer: str) -> None:
+        self._offered.pop(peer, None)
         if outlet := self._outlets.pop(peer, None):
             outlet.staging.close()
         if inlet := self._inlets.pop(peer, None):
             inlet.reader.close()
 
     def clear(self) -> None:
-        for peer in [*self._outlets, *self._inlets]:
+        for peer in [*self._outlets, *self._offered]:
             self.lose(peer)
 
     def _offer(self, peer: str, transports: Sequence[KvTransport], now: float) -> None:
@@ -210,14 +217,14 @@ class KvLinks:
                 self._deliver(peer, replace(chunk, data=data), now)
             elif xxhash.xxh3_64_intdigest(data) != chunk.checksum:
                 raise TransportError("its trial came back damaged")
-            self._bridge.send(peer, KvPulled(), now)
+            self._bridge.send(peer, KvPulled(self._offered[peer]), now)
             inlet.moved_at = now
         if inlet.pulls and now - inlet.moved_at > PULL_SECONDS:
             raise TransportError(f"a chunk took over {PULL_SECONDS:g} seconds")
 
     def _decline(self, peer: str, error: TransportError, now: float) -> None:
         is_fault = not isinstance(error, OutOfReach)
-        self._bridge.send(peer, KvDeclined(str(error)[:300], is_fault), now)
+        self._bridge.send(peer, KvDeclined(self._offered[peer], str(error)[:300], is_fault), now)
         self._close_inlet(peer, now)
 
     def _close_inlet(self, peer: str, now: float) -> None:

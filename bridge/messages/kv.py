@@ -56,10 +56,11 @@ class KvTrial(Message, frozen=True):
 
 
 class KvPulled(Message, frozen=True):
-    pass
+    transport: Id
 
 
 class KvDeclined(Message, frozen=True):
+    transport: Id
     reason: Annotated[str, Meta(max_length=300)]
     is_fault: bool
 

@@ -4,8 +4,7 @@ import shlex
 from dataclasses import asdict
 from typing import Any
 
-from ..hardware.catalogue import Device
-from ..hardware.machines import MEMORY_SHARE, Machine, Stage
+from ..hardware.machines import MEMORY_SHARE, Machine, Stage, weight_bytes
 from ..layout import Layout
 from ..question import Question
 from ..search import SearchResult
@@ -183,10 +182,20 @@ def _spans_machines(machine: Machine) -> bool:
     return len(machine.devices) > 1 or (is_host and machine.chips > 1)
 
 
-def _memory(device: Device) -> list[object]:
-    """Unasked, a worker on a CPU leaves more of its machine to others than a plan does."""
-    size = f"{int(MEMORY_SHARE * device.memory) >> 20}MiB"
-    return ["--memory", size] if device.back_end == "cpu" else []
+def _memory(
+    question: Question, machine: Machine, part: Machine | Stage, usual: float
+) -> str | None:
+    """The plan's budget on a CPU, if the weights would crowd a worker's `usual` share of it."""
+    model, device = question.model, part.device
+    parameters = model.parameters
+    if machine.holds == "ffn":
+        parameters = model.config.experts * model.config.expert_parameters / machine.fewest_workers
+    share = (part.share if isinstance(part, Stage) else 1) / machine.width
+    weights = share * parameters * weight_bytes(model, device, part.precision)
+    is_ample = machine.holds in ("drafter", "prompts") or weights < 0.75 * usual * device.memory
+    if device.back_end != "cpu" or is_ample:
+        return None
+    return f"{int(MEMORY_SHARE * device.memory) >> 20}MiB"
 
 
 def commands(question: Question, layout: Layout) -> list[str]:
@@ -214,6 +223,10 @@ def commands(question: Question, layout: Layout) -> list[str]:
         within = "context" if machine.holds == "prompts" else "tensor"
         sizes = {"pipeline": machine.depth, within: machine.width}
         words |= {f"{kind}-parallel": str(size) for kind, size in sizes.items() if size > 1}
+        # Unasked, a lone worker leaves half of its machine for one of the other pool.
+        usual = 0.8 if prefix or _spans_machines(machine) else 0.4
+        if memory := _memory(question, machine, part, usual):
+            words["memory"] = memory
         return [word for name, value in words.items() for word in (f"--{prefix}{name}", value)]
 
     if not layout.decode and layout.prefill_workers == 1 and not _spans_machines(layout.prefill):
@@ -224,7 +237,7 @@ def commands(question: Question, layout: Layout) -> list[str]:
     for name, (machine, workers) in zip(("prefill", "decode"), layout.pools, strict=False):
         start = name, "--router", "tcp://ROUTER:8100"
         if not _spans_machines(machine):
-            own = holding(machine, machine) + _memory(machine.device) * (machine.chips == 1)
+            own = holding(machine, machine)
             lines.append(f"{line(*start, *own)}  # {workers} of these")
             continue
         group = "--group", f"{name}-1", "--group-address", "OWN_ADDRESS"
@@ -235,6 +248,6 @@ def commands(question: Question, layout: Layout) -> list[str]:
             if device.back_end == "cuda":
                 cards = ",".join(f"cuda:{number}" for number in range(chips))
                 where = f"on the machine with {chips} x {device.name}"
-            own = holding(machine, part, devices=cards) + _memory(device)
+            own = holding(machine, part, devices=cards)
             lines.append(f"{line(*start, *own, *group)}  # {where}{again}")
     return lines

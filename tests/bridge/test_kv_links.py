@@ -16,7 +16,7 @@ from twinpool.bridge.kv import choice
 from twinpool.bridge.kv.links import INLINE_BYTES, PULL_SECONDS, SLOTS, KvLinks
 from twinpool.bridge.kv.nixl import Nixl
 from twinpool.bridge.kv.shm import SharedMemory
-from twinpool.bridge.messages.kv import KvChunk
+from twinpool.bridge.messages.kv import KvChunk, KvDeclined
 
 
 class End:
@@ -147,6 +147,13 @@ def test_a_sender_gives_up_on_a_receiver_that_has_forgotten_its_buffer(tmp_path)
     sender.try_to_send("lost", b"x"), receiver.move(), sender.move()
     sender.links.pump(time.monotonic() + 3 * PULL_SECONDS)
     assert carry(sender, receiver) == "zmq"
+
+
+def test_a_late_answer_to_an_earlier_offer_is_ignored(tmp_path):
+    sender, receiver = pair(*[[SharedMemory(tmp_path)]] * 2)
+    carry(sender, receiver, 1)
+    receiver.send("", KvDeclined("nixl", "late", True), 0)
+    assert carry(sender, receiver) == "shm"
 
 
 def test_a_buffer_that_a_killed_sender_had_offered_is_removed(tmp_path):

@@ -36,6 +36,14 @@ def test_like_cards_of_an_unlike_pipeline_share_one_command():
     assert sorted(devices) == ["cuda:0", "cuda:0,cuda:1"]
 
 
+def test_a_command_names_its_memory_only_where_the_default_would_not_do():
+    (small,), (large,) = (
+        plans(f"{model} --device 5800X:1 --prompt-tokens 32 {more}")["local"]["commands"]
+        for model, more in (("llama-3.2-1b", ""), ("qwen3-32b", "--precision int6"))
+    )
+    assert "memory" not in small and "--prefill-memory" in large
+
+
 def test_three_cpus_hold_in_int8_what_two_cannot():
     pool = plans("llama-3.1-70b --device 5800X:3 --prompt-tokens 32")["local"]
     assert (pool["prefill"]["parallel"], pool["prefill"]["precision"]) == ("pipeline", "int8")

@@ -40,6 +40,7 @@ def test_slots_keep_the_newest_blocks_and_none_that_changed_as_it_was_copied():
     with pytest.raises(IndexError):
         swap_out(7, 8, 9)
     assert swap_out(1, 3, 5) == [1, 3, 5]
+    assert host.refresh(b"\1") and swap_out(0) == [0, 1, 5]
 
 
 def host_gib(free, asked=None, on_gpu=False):

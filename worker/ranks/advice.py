@@ -13,7 +13,8 @@ from .survey import Rank
 def pipeline_advice(pool: Pool, models: Stored, deployment: Deployment, ranks: list[Rank]) -> str:
     """For the end of an error. Empty unless more machines like its smallest would do."""
     rank = min(ranks, key=lambda rank: rank.budget.chosen or rank.budget.free)
-    if (count := machines_needed(pool, models, deployment.max_context, rank) or 0) <= len(ranks):
+    count = machines_needed(pool, models, deployment.max_context, rank) or 0
+    if count <= len({each.host for each in ranks}):
         return ""
     storage, chosen = rank.storage, rank.budget.chosen
     router = _words(
