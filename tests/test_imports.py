@@ -41,7 +41,7 @@ MAY_IMPORT = {
     "planner": [
         *("server.routing", "server.errors", "prefill.role", "decode.role", "engine", "costs"),
         *("worker.worker", "worker.models", "worker.pool", "worker.free_role", "bridge.messages"),
-        *("kvcache.prefix", "kvcache.layout"),
+        *("worker.budget", "kvcache.prefix", "kvcache.layout"),
         *("bench.load", "bench.trace", "bench.results.plot", "bench.terminal"),
     ],
 }

@@ -23,7 +23,7 @@ from .pool import ModelRole, Pool
 _SMALLEST_CONTEXT = 1024  # Unless --max-context asks for less, a smaller one is of no use.
 _MOST_BLOCKS = 1 << 31
 _USUAL_HOST_CACHE = 1 << 30
-_USABLE = 0.8  # Of free memory.
+USABLE = 0.8  # Of free memory.
 _USABLE_GPU = 0.92
 _GPU_RESERVE = 512 << 20  # For CUDA's own context, its graphs and its libraries.
 # What a worker takes beside its budget, which a memory limit must also cover.
@@ -242,7 +242,7 @@ def _memory(pool: Pool, budget: Budget, holds_model: bool, shared: int, useful: 
     if budget.chosen is None and budget.on_gpu:
         return int(_USABLE_GPU * budget.free) - _GPU_RESERVE
     if budget.chosen is None:
-        share = shared + int(_USABLE * budget.free - shared) // budget.workers
+        share = shared + int(USABLE * budget.free - shared) // budget.workers
         return min(useful, share, budget.room(holds_model))
     if budget.chosen * budget.ranks > budget.free:
         raise BudgetError(
@@ -289,7 +289,7 @@ def usual_host_cache(held: int, budget: Budget, share: float, wanted: bool) -> i
         if not wanted or None in neighbours:  # One with no budget takes what the limit leaves.
             return 0
         under_limit //= 1 + len(neighbours)
-    spare = int(_USABLE * budget.free) // budget.workers - held
+    spare = int(USABLE * budget.free) // budget.workers - held
     return min(_USUAL_HOST_CACHE, int(max(0, min(spare, under_limit)) / share))
 
 

@@ -23,6 +23,17 @@ _SPARE_TOKENS = 4096
 _USUAL_WINDOWS = 8  # A long chat takes a whole one.
 
 
+def runs_layerwise(config: ModelConfig, is_packed: bool, tensor_ranks: int, stages: int) -> bool:
+    """Whether a step may stop at each layer, as on the `attention` path."""
+    sums_otherwise = _sums_experts_by_rank(config, is_packed, tensor_ranks) and config.holds_experts
+    return config.is_native and stages == 1 and not sums_otherwise
+
+
+def _sums_experts_by_rank(config: ModelConfig, is_packed: bool, tensor_ranks: int) -> bool:
+    """Tensor-parallel CPUs do in a whole step, which rounds otherwise than FFN workers."""
+    return is_packed and tensor_ranks > 1 and config.experts > 1
+
+
 @dataclass(frozen=True)
 class Storage:
     """How a worker holds one model. Workers agree on the checkpoint, and not on this."""
@@ -40,13 +51,7 @@ class Storage:
         return self.tensor_ranks * self.context_ranks * self.stages
 
     def runs_layerwise(self, config: ModelConfig) -> bool:
-        """Whether a step may stop at each layer, as on the `attention` path."""
-        sums_otherwise = self._sums_experts_by_rank(config) and config.holds_experts
-        return config.is_native and self.stages == 1 and not sums_otherwise
-
-    def _sums_experts_by_rank(self, config: ModelConfig) -> bool:
-        """Tensor-parallel CPUs do in a whole step, which rounds otherwise than FFN workers."""
-        return self.is_packed and self.tensor_ranks > 1 and config.experts > 1
+        return runs_layerwise(config, self.is_packed, self.tensor_ranks, self.stages)
 
     @property
     def is_packed(self) -> bool:
@@ -56,7 +61,8 @@ class Storage:
         """Differs wherever the same tokens could give another block of KV."""
         # Any group saves its blocks in another layout than a lone worker.
         ranks = f" {self.tensor_ranks} {self.context_ranks}" * (self.ranks > 1)
-        ranks += " by expert" * (self._sums_experts_by_rank(config) and not config.holds_experts)
+        by_rank = _sums_experts_by_rank(config, self.is_packed, self.tensor_ranks)
+        ranks += " by expert" * (by_rank and not config.holds_experts)
         kv = f" {self.kv_precision} KV" if self.kv_precision else ""
         # Earlier releases rounded a card's weights another way, and their KV may be on disk.
         kernels = self.kernels + " rotated" * (self.kernels == "cuda" and self.is_quantized)

@@ -11,7 +11,7 @@ from ...bridge.messages.membership import Tuning
 from ...checkpoint.config import ModelConfig
 from ...costs.model import CostModel, Roofline, StepLoad
 from ...decode.role import DECODE
-from ...engine.backends.storage import Storage
+from ...engine.backends.storage import runs_layerwise
 from ...engine.quantization.recipe import DRAFTER_PRECISION, QUANTIZED, Recipe
 from ...engine.scheduler import Limits
 from ...engine.slo import SloPolicy
@@ -101,6 +101,7 @@ class Stage:
     timing: Timing  # If it had them all.
     hop: float = 0.0  # Seconds on the link from the stage before: for a step, and for each row.
     wire: float = 0.0
+    weight_bytes: float = 0.0  # On each of its chips.
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +120,7 @@ class Machine:
     borrowing: Timing | None = None  # While the other pool idles and lends its cores.
     stages: tuple[Stage, ...] = ()  # If it is a pipeline. The last is on `device`.
     fewest_workers: int = 1  # So many FFN workers hold every expert between them.
+    weight_bytes: float = 0.0  # On each chip. A pipeline's stages have their own.
 
     @cached_property
     def devices(self) -> dict[Device, int]:
@@ -137,9 +139,8 @@ class Machine:
 
     def runs_layerwise(self, config: ModelConfig) -> bool:
         is_packed = self.device.back_end == "cpu" and self.precision in QUANTIZED
-        kind = Storage("portable", "int8") if is_packed else Storage("torch", "bfloat16")
-        storage = replace(kind, tensor_ranks=self.width, stages=self.depth)
-        return storage.runs_layerwise(replace(config, holds_experts=self.holds == "target"))
+        held = replace(config, holds_experts=self.holds == "target")
+        return runs_layerwise(held, is_packed, self.width, self.depth)
 
     def legs(self, load: StepLoad, outputs: int | None = None) -> list[float]:
         """A step's seconds in each stage, and on the link before it."""
@@ -208,19 +209,21 @@ def machine_of(
     # Ours runs on the first rank alone, and that rank's memory sets the limit for all.
     drafter_chips = 1 if device.back_end else chips
     held = [(model, chips, precision), *([(drafter, drafter_chips, drafters)] if drafter else [])]
-    spare = MEMORY_SHARE * device.memory  # Of one chip.
+    memory = MEMORY_SHARE * device.memory  # Of one chip.
     experts = model.expert_parameters * model.config.experts / chips
     experts *= weight_bytes(model, device, precision)
-    fewest = ceil(experts / spare) if holds == "ffn" else 1
+    fewest = ceil(experts / memory) if holds == "ffn" else 1
     if holds == "ffn":
-        may_share = chips == 1 and fewest <= few_chips(question, device)
+        weights, may_share = experts / fewest, chips == 1 and fewest <= few_chips(question, device)
         kv_tokens, fits = 0, model.config.is_native and (fewest == 1 or may_share)
     else:
-        spare += experts * (holds == "attention")
-        spare -= sum(weight_bytes(each, device, own) * each.parameters / n for each, n, own in held)
+        weights = sum(
+            weight_bytes(each, device, own) * each.parameters / n for each, n, own in held
+        )
+        weights -= experts * (holds == "attention")
         length = question.traffic.longest
         kv_bytes = sum(token_kv_bytes(each, length, device, n, own) / n for each, n, own in held)
-        kv_tokens = int(spare / kv_bytes)
+        kv_tokens = int((memory - weights) / kv_bytes)
         fits = kv_tokens >= question.traffic.longest + 256  # And some blocks to spare.
     if not fits:
         return None
@@ -228,7 +231,16 @@ def machine_of(
     drafting = drafter and timing_of(drafter, device, drafter_chips, drafters, question)
     limits, chunk = limits_on(pool, on_gpu=device.back_end != "cpu" and holds != "attention")
     held_as = device, chips, precision, holds
-    return Machine(*held_as, timing, drafting, kv_tokens, limits, chunk, fewest_workers=fewest)
+    return Machine(
+        *held_as,
+        timing,
+        drafting,
+        kv_tokens,
+        limits,
+        chunk,
+        fewest_workers=fewest,
+        weight_bytes=weights,
+    )
 
 
 def few_chips(question: Question, device: Device) -> int:

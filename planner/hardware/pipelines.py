@@ -62,20 +62,19 @@ def pipeline_of(
     held, last = list(zip(devices, precisions, strict=True)), devices[-1]
     timings = [timing_of(model, device, width, own, question) for device, own in held]
 
-    # Bytes on one chip of each stage: what is spare, a layer's weights, and its KV for a token.
-    spare = [MEMORY_SHARE * device.memory for device in devices]
+    # Bytes on one chip of each stage: a layer's weights, its KV for a token, and other weights.
     table = config.vocab_size * config.hidden_size
     layer = (model.parameters - table * (2 - config.tied_head)) / config.layers
     sizes = [weight_bytes(model, device, own) / width for device, own in held]
     kv = [token_kv_bytes(model, longest, d, width, own) / width / config.layers for d, own in held]
-    for end in 0, -1:
-        spare[end] -= table * sizes[end]
+    ends = [table * size * (n in (0, len(sizes) - 1)) for n, size in enumerate(sizes)]
     drafting, drafter_kv = None, [0.0] * len(devices)
     if drafter := question.drafter if drafts else None:
         own = drafter_precision(*held[-1])
         drafting = timing_of(drafter, last, 1, own, question)
-        spare[-1] -= weight_bytes(drafter, last, own) * drafter.parameters
+        ends[-1] += weight_bytes(drafter, last, own) * drafter.parameters
         drafter_kv[-1] = token_kv_bytes(drafter, longest, last, 1, own)
+    spare = [MEMORY_SHARE * device.memory - end for device, end in zip(devices, ends, strict=True)]
 
     def tokens(stage: int, layers: int) -> int:
         left = spare[stage] - layers * layer * sizes[stage]
@@ -94,9 +93,10 @@ def pipeline_of(
     counts = [*map(len, division)]
 
     stages: list[Stage] = []
-    for (device, own), count, timing in zip(held, counts, timings, strict=True):
-        link = _link(question, stages[-1].device, device) if stages else ()
-        stages.append(Stage(device, own, count / config.layers, timing, *link))
+    for n, ((device, own), count) in enumerate(zip(held, counts, strict=True)):
+        hop, wire = _link(question, stages[-1].device, device) if stages else (0.0, 0.0)
+        weights = ends[n] + count * layer * sizes[n]
+        stages.append(Stage(device, own, count / config.layers, timings[n], hop, wire, weights))
     limits, chunk = limits_on(pool, on_gpu=all(device.back_end != "cpu" for device in devices))
     return Machine(
         *(last, width * len(stages), precisions[-1], "target", _through(stages), drafting),

@@ -4,7 +4,8 @@ import shlex
 from dataclasses import asdict
 from typing import Any
 
-from ..hardware.machines import MEMORY_SHARE, Machine, Stage, weight_bytes
+from ...worker.budget import USABLE
+from ..hardware.machines import MEMORY_SHARE, Machine, Stage
 from ..layout import Layout
 from ..question import Question
 from ..search import SearchResult
@@ -182,18 +183,10 @@ def _spans_machines(machine: Machine) -> bool:
     return len(machine.devices) > 1 or (is_host and machine.chips > 1)
 
 
-def _memory(
-    question: Question, machine: Machine, part: Machine | Stage, usual: float
-) -> str | None:
-    """The plan's budget on a CPU, if the weights would crowd a worker's `usual` share of it."""
-    model, device = question.model, part.device
-    parameters = model.parameters
-    if machine.holds == "ffn":
-        parameters = model.config.experts * model.config.expert_parameters / machine.fewest_workers
-    share = (part.share if isinstance(part, Stage) else 1) / machine.width
-    weights = share * parameters * weight_bytes(model, device, part.precision)
-    is_ample = machine.holds in ("drafter", "prompts") or weights < 0.75 * usual * device.memory
-    if device.back_end != "cpu" or is_ample:
+def _memory(part: Machine | Stage, sharers: int) -> str | None:
+    """The plan's budget on a CPU, if the weights would crowd a worker's usual share of it."""
+    device = part.device
+    if device.back_end != "cpu" or part.weight_bytes < 0.75 * USABLE * device.memory / sharers:
         return None
     return f"{int(MEMORY_SHARE * device.memory) >> 20}MiB"
 
@@ -224,8 +217,7 @@ def commands(question: Question, layout: Layout) -> list[str]:
         sizes = {"pipeline": machine.depth, within: machine.width}
         words |= {f"{kind}-parallel": str(size) for kind, size in sizes.items() if size > 1}
         # Unasked, a lone worker leaves half of its machine for one of the other pool.
-        usual = 0.8 if prefix or _spans_machines(machine) else 0.4
-        if memory := _memory(question, machine, part, usual):
+        if memory := _memory(part, sharers=1 if prefix or _spans_machines(machine) else 2):
             words["memory"] = memory
         return [word for name, value in words.items() for word in (f"--{prefix}{name}", value)]
 

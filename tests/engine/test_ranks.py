@@ -99,6 +99,7 @@ def test_a_pipeline_gives_one_ranks_very_logits_and_kv_from_a_share_of_the_layer
     tied = tiny.save_model(tmp_path / "b", tie_word_embeddings=True)
     cases = [("tensor", "own", each, kind) for each in models for kind in ("int8", "float32")]
     cases += [("tensor", "own", tied, "int4"), ("tensor", "own", tied, "int6", "int8")]
+    cases.append(("tensor", "own", tied, "bfloat16"))
     unlike = [("tensor", kernels, folders[0], "int8") for kernels in ("own,torch", "torch,own")]
     if sys.platform == "linux":
         unlike += [("tensor", kernels, tied) for kernels in ("cuda,torch", "torch,cuda")]

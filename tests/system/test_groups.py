@@ -81,7 +81,8 @@ def test_sigterm_to_any_rank_drains_the_worker(server):
     assert server.metric("failovers_total") == failovers
 
 
-def test_torchrun_starts_a_worker_across_two_nodes(target):
+@pytest.mark.parametrize("option", ["--tensor-parallel", "--pipeline-parallel"])
+def test_torchrun_starts_a_worker_across_two_nodes(target, option):
     port, meeting, bridge = free_port(), free_port(), f"tcp://127.0.0.1:{free_port()}"
     torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", "--nnodes", "2"]
     torchrun += "--master-addr", "127.0.0.1", "--master-port", str(meeting), "--node-rank"
@@ -95,7 +96,7 @@ def test_torchrun_starts_a_worker_across_two_nodes(target):
         "--router",
         bridge,
     )
-    worker += "--tensor-parallel", 2, "--threads", 1
+    worker += option, 2, "--threads", 1
     settings = {"command": torchrun, "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}}
     with (
         running("router", target.folder, "--bridge", bridge, "--port", port) as router,
@@ -105,7 +106,9 @@ def test_torchrun_starts_a_worker_across_two_nodes(target):
         server = Server(router, port)
         try:
             server.wait_until_healthy()
-            assert text(server, "local") and server.worker("prefill")["ranks"] == 2
+            joined = server.worker("prefill")
+            assert text(server, "local") and joined["ranks"] == 2
+            assert bool(joined["stages"]) == (option == "--pipeline-parallel")
         finally:
             ranks = [
                 rank for node in (first, second) for rank in psutil.Process(node.pid).children()

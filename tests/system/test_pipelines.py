@@ -99,6 +99,16 @@ def test_a_prefix_that_a_pipeline_evicted_comes_back_from_its_ranks_host_memory(
         wait_for(lambda: server.worker("prefill")["host_cache_bytes"])
 
 
+def test_a_pipeline_of_tensor_groups_gives_a_lone_workers_text(options):
+    def served(*shape):
+        with serving(options[0], "--precision", "float32", "--decode-workers", 0, *shape) as server:
+            reply = server.complete(PROMPT[:200], max_tokens=20, temperature=0)
+            return reply.choices[0].text, server.worker("prefill")
+
+    said, worker = served("--prefill-pipeline-parallel", 2, "--prefill-tensor-parallel", 2)
+    assert (said, worker["ranks"], len(worker["stages"])) == (served()[0], 4, 2)
+
+
 def test_commands_find_each_other_by_name_and_a_lost_rank_costs_no_token(options, lone):
     port, bridge = free_port(), f"tcp://127.0.0.1:{free_port()}"
     rank = "prefill", "--router", bridge, "--group", "big", "--threads", 1, "--pipeline-parallel"

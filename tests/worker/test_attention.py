@@ -291,6 +291,15 @@ def test_a_prefill_worker_with_no_room_for_the_experts_sends_its_prompts_too(mod
         cluster.submit(PROMPT, 5, "local")
 
 
+def test_the_router_warns_until_the_decode_pool_holds_every_expert(model, caplog):
+    first, second = shares(model, 2)
+    cluster = short_of_the_experts(model, ffn_workers=[first])
+    assert f"holds {100 * first // model.config.shards}% of the feed-forward" in caplog.text
+    caplog.clear()
+    cluster.add_ffn_worker("decode1", second)
+    assert "feed-forward" not in caplog.text
+
+
 def test_without_the_experts_requests_wait_for_a_lost_holders_replacement(model, expected):
     cluster = short_of_the_experts(model, ffn_workers=[model.config.shards])
     answers = [cluster.submit(*REQUESTS[0][:2], "attention")]
