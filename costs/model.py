@@ -15,6 +15,9 @@ LEARNING_RATE = 0.2
 _CONTRAST_GAIN = 2
 _FADING = 0.01
 _LEAST_UNTRIED = 0.1  # A few rows confirm no price, even if by that price arithmetic bounds them.
+# Drafts and prompt chunks may stretch a plain step by this factor, or to a gap that no reader
+# notices. That is so many of the device's own steps, and at most so many seconds.
+STRETCH, _UNNOTICED_STEPS, _UNNOTICED_SECONDS = 1.5, 4, 0.1
 _SURPRISE = log(1.5)  # One step that was interrupted moves the estimate no more than this would.
 
 
@@ -85,6 +88,11 @@ class Roofline:
 
     def seconds(self, load: StepLoad) -> float:
         return sum(_overlapped(*part) for part in self._parts(load))
+
+    def stretched_seconds(self, plain: StepLoad, stretch: float = STRETCH) -> float:
+        """How long a step beside these sequences may take, if the user has set no target."""
+        unnoticed = min(_UNNOTICED_SECONDS, _UNNOTICED_STEPS * self.read_seconds())
+        return max(unnoticed, stretch * self.seconds(plain))
 
     def read_seconds(self, context: int = 0) -> float:
         """To read every weight, and `context` tokens of KV: a dense model's step of one row.

@@ -12,20 +12,16 @@ from operator import mul
 
 from ..bridge.messages.drafts import Prices
 from ..bridge.messages.membership import Tuning
-from ..costs.model import CostModel, Roofline, StepLoad
+from ..costs.model import STRETCH, CostModel, Roofline, StepLoad
 from .sequence import Sequence
 from .speculation.proposer import Proposal
 
 LONGEST_DRAFT = 8
 
-# With no target given, drafts and prompt chunks may stretch a plain step by these factors, or to a
-# gap that no reader notices. Admission stops at a crowded step: a larger batch gains nothing.
-_DRAFT_STRETCH = 1.3
-_STRETCH = 1.5
-_CROWDED_SECONDS = 0.25
-# That gap is so many of the device's own steps, and at most so many seconds.
-_UNNOTICED_STEPS, _UNNOTICED_SECONDS = 4, 0.1
-# Likewise a prompt chunk: long enough to hide reading the weights, but a new prompt waits for it.
+_DRAFT_STRETCH = 1.3  # Drafts alone stretch a step by less than a prompt chunk may.
+_CROWDED_SECONDS = 0.25  # Admission stops at such a step: a larger batch gains nothing.
+# A prompt chunk is long enough to hide reading the weights, but a new prompt waits for it. So it
+# takes so many of the device's own steps, and at most so many seconds.
 _CHUNK_STEPS, _CHUNK_SECONDS = 16, 0.45
 # A chunk is a whole number of units. A small one is a multiple of every CPU kernel's tile, and a
 # large one fills the CUDA graph that it is padded to.
@@ -68,11 +64,14 @@ class SloPolicy:
     def roofline(self) -> Roofline:
         return self.costs.on(self.cores)
 
-    def bound(self, plain: StepLoad, stretch: float = _STRETCH) -> float:
+    @property
+    def overlaps_drafting(self) -> bool:
+        """Drafting ahead on cores that a step could borrow spends them on what may be discarded."""
+        return self.tuning.overlap and not self.costs.borrowing()
+
+    def bound(self, plain: StepLoad, stretch: float = STRETCH) -> float:
         """The longest that a step may be planned to take while these sequences decode."""
-        roofline = self.roofline
-        unnoticed = min(_UNNOTICED_SECONDS, _UNNOTICED_STEPS * roofline.read_seconds())
-        return self.tuning.tbt_target or max(unnoticed, stretch * roofline.seconds(plain))
+        return self.tuning.tbt_target or self.roofline.stretched_seconds(plain, stretch)
 
     def spare_seconds(self, decoding: list[Sequence]) -> float:
         """What a drafter on the same cores may take between two steps, to catch up."""
@@ -102,7 +101,7 @@ class SloPolicy:
             masks = sum(s.grammar.mask_seconds for s in decoding[assured:count] if s.grammar)
             return roofline.seconds(plain_load(decoding[:count])) + masks
 
-        limit = self.tuning.tbt_target or _STRETCH * seconds(max(1, assured))
+        limit = self.tuning.tbt_target or STRETCH * seconds(max(1, assured))
         return assured + bisect_right(range(assured + 1, len(decoding) + 1), limit, key=seconds)
 
     def micro_batch_counts(self, sequences: int, most: int) -> range:
@@ -171,7 +170,7 @@ class SloPolicy:
         return min(most, unit * max(1, round(rows / unit)))
 
     def _crowded_seconds(self, alone: float) -> float:
-        return self.tuning.tbt_target or max(_CROWDED_SECONDS, _STRETCH * alone)
+        return self.tuning.tbt_target or max(_CROWDED_SECONDS, STRETCH * alone)
 
     def _lengths_that_pay(
         self, proposals: Mapping[Sequence, Proposal], waited: float, share: float

@@ -130,7 +130,7 @@ class ModelProposer(Proposer):
         return max(ours, self._ngram.propose(tokens, now), key=lambda proposal: proposal.worth)
 
     def verifying(self, tokens: list[int], draft: list[int], now: float) -> None:
-        if self.record.remote and self._slo.tuning.overlap:
+        if self.record.remote and self._slo.overlaps_drafting:
             self._send(self.record.id, Verifying(self._attempt.id, len(tokens), draft), now)
 
     def _budget(self, crowd: int = 1) -> DraftBudget:

@@ -41,7 +41,7 @@ from .engine import BLOCK_TOKENS, Rounds, SimulatedEngine
 
 _HOLD_TARGET = "target", "attention", "prompts"
 _IDENTITY = {"weights": "planned"}
-_DEPLOYMENT = Deployment(ModelName("planned", None), "none", None, None)
+_DEPLOYMENT = Deployment(ModelName("planned", None), "none", None, None, prefix_cache=False)
 
 
 @dataclass(eq=False)

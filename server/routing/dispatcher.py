@@ -80,6 +80,7 @@ class Dispatcher:
         self._roles = RolePolicy(registry, uses_decode_pool=usual_path != "local")
         self.membership = Membership(deployment, registry, transport, self._roles, self._fail_over)
         self._observer = observer
+        self._has_prefix_cache = deployment.prefix_cache
         self._transport = transport
         self._open: dict[Sample, None] = {}
         self._open_tokens = 0
@@ -323,9 +324,9 @@ class Dispatcher:
     def _job(self, spec: SampleSpec, output: list[int]) -> Job:
         tokens, workers = spec.prompt + output, list(self.registry.workers.values())
         cached = {} if spec.scored and not output else cached_lengths(tokens, spec.salt, workers)
-        return Job(
-            len(tokens), spec.limit, self._lengths.expected_output(spec, len(output)), cached
-        )
+        expected = self._lengths.expected_output(spec, len(output))
+        may_migrate = self._has_prefix_cache and not spec.sampling.grammar
+        return Job(len(tokens), spec.limit, expected, cached, may_migrate)
 
     def _place(self, job: Job, wanted: Path | None, any_path: bool) -> Placement | None:
         placement = place(self.registry, wanted, job)

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ...costs.model import StepLoad
-from ...costs.remote import MOST_MICRO_BATCHES, RemoteFfnRound
+from ...costs.remote import MOST_MICRO_BATCHES, RemoteFfnRound, draft_wait
 from ...kvcache.prefix import SPAN, extend_hashes, first_seen, in_window, is_long, root_hash
 from .registry import WorkerState
 from .shards import held_share
 
-_CHUNK_SHARE = 1 / 3  # Of a step's time, for a prompt beside chats.
+_USUAL_DRAFT = 3  # Tokens, for a lone chat.
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Job:
     limit: int
     output: int  # The tokens that it can be expected to generate.
     cached: Mapping[str, int] = field(default_factory=dict)  # By worker.
+    may_migrate: bool = False
 
     def new_to(self, worker: WorkerState) -> int:
         return self.length - self.cached.get(worker.id, 0)
@@ -57,11 +58,29 @@ def prefill_seconds(worker: WorkerState, new: int, length: int) -> float:
     roofline, load = worker.roofline, worker.load
     tokens = new + min(load.pending_tokens, load.prompts * new)
     seconds = roofline.prefill_seconds(tokens, length - new / 2) / worker.stages
-    return max(roofline.read, seconds / (_CHUNK_SHARE if load.decoding > load.prompts else 1))
+    if (chats := load.decoding - load.prompts) > 0:  # Its chunks get what their steps spare.
+        plain = StepLoad(chats)
+        seconds /= 1 - roofline.seconds(plain) / roofline.stretched_seconds(plain)
+    return max(roofline.read, seconds)
 
 
 def step_seconds(worker: WorkerState, sequences: int, length: int) -> float:
     return worker.roofline.seconds(StepLoad.decoding(-(-sequences // worker.stages), length))
+
+
+def remote_draft_gain(
+    verifier: WorkerState, drafter: WorkerState, length: int, slower: float
+) -> float:
+    """Of a lone chat that `drafter` drafts ahead for, over one that it decodes itself.
+
+    Its step of the target is `slower` times the verifier's.
+    """
+    roofline = drafter.drafter_roofline
+    assert roofline, "it holds a draft model"
+    step, each = step_seconds(verifier, 1, length), roofline.seconds(StepLoad.decoding(1, length))
+    link = verifier.link_cost(drafter)
+    wait, ahead = draft_wait(each, _USUAL_DRAFT, drafter.acceptance, link, step)
+    return (slower * step + _USUAL_DRAFT * each) / (step + wait * (1 - ahead))
 
 
 def remote_ffn_seconds(worker: WorkerState, ffn_workers: list[WorkerState], length: int) -> float:
@@ -91,6 +110,13 @@ def remote_ffn_seconds(worker: WorkerState, ffn_workers: list[WorkerState], leng
 
 def decode_seconds(worker: WorkerState, job: Job) -> float:
     return job.output * step_seconds(worker, worker.load.decoding + 1, job.length)
+
+
+def interference_seconds(worker: WorkerState, job: Job) -> float:
+    """That the prompts which it has yet to prefill would add to this answer."""
+    roofline, plain = worker.roofline, StepLoad(1 + worker.load.decoding)
+    stretching = job.output * (roofline.stretched_seconds(plain) - roofline.seconds(plain))
+    return min(stretching, roofline.prefill_seconds(worker.load.pending_tokens, 0))
 
 
 def kv_wait_seconds(worker: WorkerState, job: Job) -> float:

@@ -164,7 +164,7 @@ class Migrations:
     def _job(self, sample: Sample) -> Job:
         output = self._lengths.expected_output(sample.spec, len(sample.output))
         cached = {sample.placement.decode_worker.id: sample.length - 1}
-        return Job(sample.length, sample.spec.limit, output, cached)
+        return Job(sample.length, sample.spec.limit, output, cached, may_migrate=True)
 
     def _refuge(self, sample: Sample) -> Placement | None:
         job = self._job(sample)
@@ -174,12 +174,15 @@ class Migrations:
         current, source = sample.placement, sample.placement.decode_worker
         reachable = (w for w in self._registry.workers.values() if (source, w) not in self._cut_off)
         others = [worker for worker in reachable if _has_room(worker, source, job)]
-        if current.path not in ("split", "local") or not others:
+        if current.path == "attention" or not (others and sample.current):
             return None
         if source.info.pool == "prefill" and sample.wanted in (None, "split"):
-            usual = place(self._registry, sample.wanted, job)
+            with sample.current.recounting():  # As if it came now.
+                usual = place(self._registry, sample.wanted, job)
             if usual and usual.path == "split" and usual.decode_worker in others:
                 return "room", usual
+        if current.path == "draft":
+            return None
         path = "local" if source.info.pool == "prefill" else "split"
         alike = (w for w in others if w.info.pool == source.info.pool and serves(w, path))
         emptiest = min(alike, key=lambda worker: worker.load.decoding, default=None)

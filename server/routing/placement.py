@@ -27,8 +27,11 @@ _WORTH_PAYING = 0.05
 # and while a lone step in the decode pool takes less than this many of the prefill pool's.
 _TOO_SLOW = 2.0
 _UNNOTICED = 0.02  # Seconds of moving KV that are always worth paying.
+_NOISE = 1.15  # Two workers' steps that differ by less are taken to be alike.
+_MIGRATION_SECONDS = 0.25  # The pause of a chat that has to move to the decode pool after all.
 _SHORT_SUFFIX = 256  # Tokens. More would stretch the decode pool's steps for long.
 _SUFFIX_FAVOUR = 1.5  # A suffix prefilled in place also spares the link and the prefill pool.
+_OVERFLOW_GAIN = 1.5  # In TTFT, for which a whole prompt may slow a decode worker's chats.
 _LEAST_ATTENTION_GAIN = 1.15  # The least gain for which `attention` takes up both pools.
 _PREFILLS_TRIED = 3  # The quickest few, each with every decode worker.
 
@@ -123,7 +126,7 @@ class _Option(Placement):
     prefill: float = 0.0
     decode: float = 0.0
     transfer: float = 0.0  # What is left of the KV transfer when the prefill ends.
-    kv_wait: float = 0.0  # For room in the decode pool.
+    kv_wait: float = 0.0  # For room in the decode pool, and behind the prompts there.
 
     @property
     def seconds(self) -> float:
@@ -223,9 +226,14 @@ class _Options:
         if (suffix := self._suffix()) and suffix.prefill <= _SUFFIX_FAVOUR * usual:
             new = job.new_to(suffix.prefill_worker)
             return suffix.because(f"the decode worker reads the last {new} tokens or fewer itself")
+        if (spare := self._overflow()) and _OVERFLOW_GAIN * spare.prefill < usual:
+            return spare.because("a worker with a free role reads it sooner than the prefill pool")
         if not split:
             lack = "can be reached" if self._decoders else "holds the model"
             return self._without_kv(local).because(f"no decode worker {lack}")
+
+        if lone := self._while_idle(local, split):
+            return lone
 
         saved = max(0.0, local.seconds - split.prefill - split.decode)
         if split.transfer + split.kv_wait <= saved + max(_UNNOTICED, _WORTH_PAYING * local.seconds):
@@ -234,6 +242,26 @@ class _Options:
             return local.because("the decode pool is full")
         cost = f"moving KV would add {1000 * split.transfer:.0f} ms and save {1000 * saved:.0f} ms"
         return self._without_kv(local).because(cost)
+
+    def _while_idle(self, local: _Option, split: _Option) -> Placement | None:
+        """An idle prefill worker may decode too, since the chat migrates when other work comes.
+
+        Workers that lend each other their cores have no more of them on any other path.
+        """
+        job, verifier, target = self._job, local.prefill_worker, split.decode_worker
+        is_busy = verifier.load.requests or target.load.requests
+        if is_busy or verifier.info.borrowed_cores or not job.may_migrate:
+            return None
+        slower = _slowdown(target, verifier, job.length)
+        slower = 1.0 if 1 / _NOISE < slower < _NOISE else slower
+        gains = [(slower, local)] if verifier.info.drafter or not target.info.drafter else []
+        if target.drafter_roofline and verifier.reaches(target):
+            gain = forecast.remote_draft_gain(verifier, target, job.length, slower)
+            gains.append((gain, replace(local, path="draft", drafter=target)))
+        gain, option = max(gains, key=lambda each: each[0], default=(1.0, local))
+        if split.decode * (1 - 1 / gain) <= max(_MIGRATION_SECONDS, _WORTH_PAYING * split.decode):
+            return None
+        return option.because(f"both pools are idle, and it decodes {gain:.2f} times as fast")
 
     def _without_kv(self, local: _Option) -> _Option:
         """A remote drafter helps only if its drafts can arrive within a step."""
@@ -248,6 +276,16 @@ class _Options:
         """A decode worker that has nearly all of the prompt cached can prefill the rest."""
         short = min(_SHORT_SUFFIX, self._job.length // 2)
         return _quickest(self._alone(w) for w in self._decoders if self._job.new_to(w) <= short)
+
+    def _overflow(self) -> _Option | None:
+        """A decode worker with a free role takes a prompt that would queue in the prefill pool.
+
+        Roles follow the load only after a while, and by whole workers.
+        """
+        if not all(own.prefill_worker.load.prompts for own in self._locals):
+            return None
+        free = (self._alone(worker) for worker in self._decoders if worker.info.has_free_role)
+        return min(free, key=lambda option: option.prefill, default=None)
 
     def _alone(self, worker: WorkerState) -> _Option:
         job, is_prefill = self._job, worker.info.pool == "prefill"
@@ -282,7 +320,8 @@ class _Options:
             kv_target=target,
             decode=forecast.decode_seconds(target, job),
             transfer=left + sender.link_cost(target).round_trip * bool(new),
-            kv_wait=forecast.kv_wait_seconds(target, job),
+            kv_wait=forecast.kv_wait_seconds(target, job)
+            + forecast.interference_seconds(target, job),
         )
 
     def _with_remote_ffn(self, own: _Option) -> _Option:

@@ -85,6 +85,16 @@ class WorkerState:
         """While the other pool is idle, and lends its cores."""
         return Roofline(*astuple(self.heartbeat.other_speeds.get("borrowing", self.speed)))
 
+    @property
+    def drafter_roofline(self) -> Roofline | None:
+        speed = self.heartbeat.other_speeds.get("drafter")
+        return speed and Roofline(*astuple(speed))
+
+    @property
+    def acceptance(self) -> float:
+        """Of its draft tokens. A guess of 0.7 weighs as much as a hundred of them."""
+        return (self.accepted + 70) / (self.accepted + self.rejected + 100)
+
     def link_to(self, other: "WorkerState") -> LinkState:
         return self.links.get(other.id, _UNTRIED)
 

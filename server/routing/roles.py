@@ -8,8 +8,9 @@ part, so a change of role does not bring about the next one.
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 from math import inf
-from statistics import fmean
+from statistics import fmean, quantiles
 from typing import Literal, NamedTuple, get_args
 
 from ...bridge.messages.base import PoolName
@@ -18,8 +19,13 @@ from .registry import WorkerRegistry, WorkerState
 
 # The requests that count: those of so many seconds, but at least and at most so many.
 _SECONDS, _FEWEST, _MOST = 8.0, 48, 1024
-_BUSY = 0.7  # A pool is short when it is asked for this share of what it can take.
+_SHIFT = 12  # So many in a row that are unlike those before them make those stop counting.
+_LEAST_HOLD = 1.5  # Seconds.
+# A pool is short when it is asked for this share of what it can take: the first for so many
+# requests after a shift or a change, and then the second. So chance moves no settled division.
+_BUSY, _BUSY_ONCE_SETTLED, _SETTLING = 0.7, 0.95, 192
 _LEAST_GAIN = 1.1
+_LINK_SHARE = 0.5  # Of its time. KV that queues on a busier link is a gap in the answer.
 _OTHER: dict[PoolName, PoolName] = {"prefill": "decode", "decode": "prefill"}
 
 RoleCause = Literal["load", "empty"]
@@ -33,6 +39,10 @@ class _Request(NamedTuple):
     length: float
     output: float  # Of each sample.
     samples: float
+
+    @property
+    def prefill_share(self) -> float:
+        return self.new / max(1, self.new + self.samples * self.output)
 
 
 @dataclass(frozen=True)
@@ -49,12 +59,17 @@ class RolePolicy:
         self._recent: deque[_Request] = deque(maxlen=_MOST)
         self._short: PoolName | None = None
         self._short_since = inf
+        self._counted = self._unsettled_at = 0  # In requests.
 
     def count(self, prompts: list[forecast.Job], samples: int, now: float) -> None:
         """A request that may use both pools."""
         new = sum(job.length - max(job.cached.values(), default=0) for job in prompts)
         length, output = fmean(job.length for job in prompts), fmean(job.output for job in prompts)
         self._recent.append(_Request(now, new, length, output, samples))
+        self._counted += 1
+        if self._has_shifted():
+            self._recent = deque([*self._recent][-_SHIFT:], _MOST)
+            self._unsettled_at = self._counted
 
     def first_role(self, worker: WorkerState) -> RoleChange:
         """For one that has just joined."""
@@ -67,8 +82,7 @@ class RolePolicy:
         if not (self._recent and all(sizes.values())):
             pool = min(sizes, key=sizes.__getitem__)
             return RoleChange(worker, pool, f"that pool had {sizes[pool]} of the workers")
-        mean = self._mean()
-        totals = _totals({each: _capacities(each, mean) for each in others})
+        totals = _totals(_capacities(others, self._mean()))
         pool = min(totals, key=totals.__getitem__)
         return RoleChange(worker, pool, "that pool could take fewer of the recent requests")
 
@@ -84,18 +98,29 @@ class RolePolicy:
             return RoleChange(_emptiest(free), empty, "that pool had no worker", "empty")
         while len(self._recent) > _FEWEST and now - self._recent[0].at > _SECONDS:
             self._recent.popleft()
-        if len(self._recent) < _FEWEST:
+        if self._counted < _FEWEST:
             return None
         span = max(now - self._recent[0].at, 1e-3)
         lately = sum(now - request.at < span / 2 for request in self._recent)  # A burst ends.
         change = self._best_change(workers, min(len(self._recent), 2 * lately) / span)
         if (short := change and change.pool) != self._short:
             self._short, self._short_since = short, now
-        return change if now - self._short_since >= max(span, _SECONDS) / 2 else None
+        if not change or now - self._short_since < max(span / 2, _LEAST_HOLD):
+            return None
+        self._unsettled_at = self._counted
+        return change
+
+    def _has_shifted(self) -> bool:
+        """Whether the latest requests all lie beyond one quartile of the earlier ones."""
+        if len(self._recent) < 4 * _SHIFT:
+            return False
+        shares = [request.prefill_share for request in islice(reversed(self._recent), 4 * _SHIFT)]
+        latest, (low, _, high) = shares[:_SHIFT], quantiles(shares[_SHIFT:])
+        return min(latest) > high or max(latest) < low
 
     def _best_change(self, workers: list[WorkerState], rate: float) -> RoleChange | None:
         mean = self._mean()
-        each = {worker: _capacities(worker, mean) for worker in workers}
+        each = _capacities(workers, mean)
         totals = _totals(each)
         short = min(totals, key=totals.__getitem__)
         ample = _OTHER[short]
@@ -105,7 +130,8 @@ class RolePolicy:
 
         free = (w for w in workers if w.info.has_free_role and w.info.pool == ample)
         useful = [worker for worker in free if after(worker) > _LEAST_GAIN * totals[short]]
-        if not useful or rate < _BUSY * totals[short]:
+        busy = _BUSY if self._counted < self._unsettled_at + _SETTLING else _BUSY_ONCE_SETTLED
+        if not useful or rate < busy * totals[short]:
             return None
         best = max(map(after, useful))
         worker = _emptiest(w for w in useful if _LEAST_GAIN * after(w) >= best)
@@ -124,7 +150,12 @@ class RolePolicy:
         return _Request(*map(fmean, zip(*self._recent, strict=True)))
 
 
-def _capacities(worker: WorkerState, request: _Request) -> Capacities:
+def _capacities(workers: list[WorkerState], request: _Request) -> dict[WorkerState, Capacities]:
+    sender = next(worker for worker in workers if worker.info.pool == "prefill")
+    return {worker: _capacities_of(worker, request, sender) for worker in workers}
+
+
+def _capacities_of(worker: WorkerState, request: _Request, sender: WorkerState) -> Capacities:
     context = int(request.length + request.output / 2)
     prefill = worker.roofline.prefill_seconds(1, max(0, request.length - request.new / 2))
     prefill *= request.new
@@ -132,6 +163,7 @@ def _capacities(worker: WorkerState, request: _Request) -> Capacities:
     tokens_a_step = 1 + worker.accepted / max(1, worker.decode_steps)
     steps = request.samples * request.output / tokens_a_step
     decode = steps * forecast.step_seconds(worker, batch, context) / batch
+    decode = max(decode, forecast.transfer_seconds(sender, worker, int(request.new)) / _LINK_SHARE)
     return {"prefill": worker.stages / max(prefill, 1e-9), "decode": 1 / max(decode, 1e-9)}
 
 

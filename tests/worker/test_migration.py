@@ -87,6 +87,20 @@ def test_a_request_that_began_on_local_moves_to_a_decode_pool_that_has_room(targ
     assert "migrated" in answer.sample.placement.reason and cluster.rows["decode2"] < COUNT
 
 
+def test_a_lone_chat_that_took_both_pools_moves_when_a_prompt_comes(target, drafter, expected):
+    cluster = TimedCluster(target, drafter)
+    for path in "local", "split":  # Each pool learns its speeds.
+        cluster.generate(PROMPT, 20, path)
+    cluster.run_for(1)
+    answer = begin(cluster, None)
+    cluster.run_for(0.6)
+    assert answer.sample.placement.path == "draft" and not cluster.sent["Prefetch"]
+    cluster.submit(PROMPT[::-1] + PROMPT[:100], 1, None)
+    finish(cluster)
+    assert answer.tokens == expected and migrations(cluster, "room") == 1
+    assert answer.sample.placement.path == "split"
+
+
 def test_a_crowded_worker_shares_with_one_that_joins_and_nothing_moves_back(target):
     cluster = TimedCluster(target)
     answers = [cluster.submit(PROMPT[:9], 200, "split", SEEDED) for _ in range(12)]

@@ -39,6 +39,12 @@ def test_drafting_ahead_beats_lock_step_with_the_same_tokens(target, drafter):
     assert (lock_step.count("drafts_ahead"), lock_step.sent["Verifying"]) == (0, 0)
 
 
+def test_nothing_is_drafted_ahead_on_cores_that_the_verifier_borrows(target, drafter):
+    cluster = TimedCluster(target, drafter)
+    cluster.workers["prefill"].target.slo.costs.begin(2, 0.03, 8, 0.06)
+    assert chat(cluster, tokens=60)[1][0].accepted and not cluster.sent["Verifying"]
+
+
 def test_branches_put_more_drafts_ahead_and_spoil_none(target, drafter):
     ahead, accepted = [], []
     for branches in 0, 3:

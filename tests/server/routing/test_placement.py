@@ -105,6 +105,61 @@ def test_a_much_slower_decode_pool_is_passed_over():
     assert chosen(registry, p=WorkerLoad(requests=900, decoding=900))[0] == "split"
 
 
+CHAT = Job(50, 600, 500, may_migrate=True)
+
+
+def with_draft_steps(registry, seconds):
+    for worker in registry.workers.values():
+        worker.beat(Heartbeat(0, False, 0, {}, links=worker.links), 0)
+        speeds = {"drafter": Speed(seconds, seconds / 4)}
+        worker.heartbeat = replace(worker.heartbeat, other_speeds=speeds)
+    return registry
+
+
+def test_a_lone_chat_gets_both_pools_only_if_it_can_make_way_later():
+    registry = with_draft_steps(deployment("p", "d"), 0.008)
+    assert chosen(registry, CHAT) == ("draft", "p", "d")
+    assert chosen(registry, Job(50, 600, 500))[0] == "split"
+    assert chosen(registry, Job(50, 60, 10, may_migrate=True))[0] == "split"
+    for busy in "pd":
+        assert chosen(registry, CHAT, **{busy: WorkerLoad(1, 1)})[0] == "split"
+
+
+@pytest.mark.parametrize(
+    ("round_trip", "draft_step", "borrowed"),
+    [(0.03, 0.008, 0), (0.001, 0.001, 0), (0.001, 0.008, 1)],
+)
+def test_a_lone_chat_stays_on_split_where_drafting_ahead_gains_little(
+    round_trip, draft_step, borrowed
+):
+    registry = with_draft_steps(deployment("p", "d", round_trip=round_trip), draft_step)
+    prefill = registry.workers["p"]
+    prefill.info = replace(prefill.info, borrowed_cores=borrowed)
+    assert chosen(registry, CHAT)[0] == "split"
+
+
+@pytest.mark.parametrize(("step", "expected"), [(0.055, "split"), (0.045, "local")])
+def test_a_lone_chat_decodes_in_a_prefill_pool_that_is_clearly_quicker(step, expected):
+    registry = deployment("p", "d")
+    registry.workers["p"].speed = Speed(step, step / 4)
+    assert chosen(registry, CHAT)[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("is_free", "queued", "reader"), [(True, 4, "d"), (True, 0, "p"), (False, 4, "p")]
+)
+def test_only_a_free_decode_worker_takes_a_prompt_that_would_queue(is_free, queued, reader):
+    registry = deployment("p", "d")
+    decode = registry.workers["d"]
+    decode.info = replace(decode.info, has_free_role=is_free)
+    assert chosen(registry, p=WorkerLoad(queued, 0, queued, 2000 * queued))[:2] == ("split", reader)
+
+
+def test_no_chat_is_handed_to_a_decode_worker_that_is_busy_with_a_long_prompt():
+    reading, chatting = WorkerLoad(1, 1, 1, 2000), WorkerLoad(2, 2)
+    assert chosen(deployment("p", "d1", "d2"), d1=reading, d2=chatting)[2] == "d2"
+
+
 def test_a_context_parallel_worker_only_reads_and_its_context_is_not_offered():
     registry = deployment("p", "d")
     ring = registry.workers["p"]

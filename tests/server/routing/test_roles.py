@@ -57,6 +57,32 @@ def test_the_division_follows_the_traffic_and_then_stays():
     assert settled == 6 and "requests a second" in deployment.changes[0].reason
 
 
+def test_a_plain_shift_is_followed_before_its_requests_are_the_majority():
+    deployment = Deployment(8)
+    deployment.run(300, 1.9, (10, 3000))
+    settled, began = len(deployment.changes), deployment.now
+    while len(deployment.changes) == settled:
+        deployment.run(0.1, 1.9, (3000, 10))
+    assert deployment.now - began < 18  # The 48 requests that usually count take 25 s.
+
+
+@pytest.mark.parametrize("rate", [0.8, 0.85, 0.9, 0.95, 1.0])
+def test_traffic_near_what_makes_a_pool_short_changes_no_role_once_settled(rate):
+    deployment = Deployment(8)
+    deployment.run(400, rate, PROMPTS)
+    settled = len(deployment.changes)
+    deployment.run(3000, rate, PROMPTS)
+    assert len(deployment.changes) == settled
+
+
+def test_a_decode_pool_keeps_the_workers_that_its_links_need():
+    deployment = Deployment(8)
+    for worker in deployment.registry.workers.values():  # A prompt's KV takes 1.5 s to cross.
+        worker.info = replace(worker.info, token_bytes=62_500)
+    deployment.run(300, 2, (3000, 10))
+    assert deployment.sizes == [4, 4]
+
+
 @pytest.mark.parametrize(("seconds", "rate"), [(1000, 0.5), (1, 60)])
 def test_light_traffic_and_a_brief_burst_change_nothing(seconds, rate):
     deployment = Deployment(8)
