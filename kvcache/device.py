@@ -1,6 +1,8 @@
-"""A worker's KV as a torch tensor, on any device. It comes and goes through host memory."""
+"""A worker's KV as a torch tensor, on any device, and bytes of it that are on their way."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,56 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .host import LocalSlots
-from .layout import LEAST_PEAK, KvFormat, Region
+from .layout import LEAST_PEAK, Cache, KvFormat, Region
+
+
+class SideStream:
+    """Work on it overtakes the steps. A device with no streams works in order."""
+
+    def __init__(self, device: torch.device) -> None:
+        on_gpu = device.type == "cuda" and torch.cuda.is_available()
+        self.device, self.stream = device, torch.cuda.Stream(device) if on_gpu else None
+
+    @property
+    def handle(self) -> int:
+        return 0 if self.stream is None else self.stream.cuda_stream
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        if not self.stream:
+            yield
+            return
+        # Leaving a stream would otherwise make a context on GPU 0.
+        with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
+            yield
+
+
+@dataclass(frozen=True)
+class DeviceBytes:
+    """As `portable.OnDevice`. The work that made them has ended."""
+
+    tensor: Tensor
+    side: SideStream  # They were allocated on it.
+
+    @property
+    def nbytes(self) -> int:
+        return self.tensor.numel()
+
+    def tobytes(self) -> bytes:
+        with self.side.current():
+            return self.tensor.cpu().numpy().tobytes()
+
+    def sums(self) -> bytes:
+        """Fletcher's, in 64 bits."""
+        with self.side.current():
+            running = self.tensor.view(torch.int32).cumsum(0, dtype=torch.int64)
+            return torch.stack([running[-1], running.sum()]).cpu().numpy().tobytes()
+
+    def store(self, cache: Cache, blocks: Sequence[int], region: Region) -> None:
+        assert isinstance(cache, DeviceCache), "only a worker on one card is sent such bytes"
+        if self.side.stream:  # Or the next chunk could take this memory before it has been read.
+            self.tensor.record_stream(torch.cuda.default_stream(self.side.device))
+        cache.scatter(blocks, region, self.tensor)
 
 
 class DeviceCache:
@@ -30,8 +81,7 @@ class DeviceCache:
         slots, width = blocks * block_tokens, kv_format.head_bytes // held.itemsize
         shape = 2, kv_format.layers, slots, kv_format.heads, width
         self.kv = torch.zeros(shape, dtype=held, device=device)  # Keys, then values.
-        on_gpu = device.type == "cuda" and torch.cuda.is_available()
-        self._side = torch.cuda.Stream(device) if on_gpu else None
+        self._side = SideStream(device)
 
     def encoded(self, heads: Tensor) -> Tensor:
         """Keys or values, [...][dim], as the cache holds them."""
@@ -51,12 +101,22 @@ class DeviceCache:
         self._wrote()
 
     def read(self, blocks: Sequence[int], region: Region, portable: NDArray[Any]) -> None:
-        held = self._layers_and_heads(region)
-        data = self._to_host(lambda: held[:, :, :, self._slots(blocks, region.tokens)])
+        data = self._to_host(lambda: self._selected(blocks, region))
         portable[...] = self.format.view(region, data)
 
     def write(self, blocks: Sequence[int], region: Region, portable: NDArray[Any]) -> None:
-        arrived = self._to_device(portable, self.kv.dtype).view(*portable.shape[:-1], -1)
+        self.scatter(blocks, region, self._to_device(portable, torch.uint8))
+
+    def gather(self, blocks: Sequence[int], region: Region) -> DeviceBytes:
+        """As `read`, but they stay on the device."""
+        with self._side.current():
+            data = _as_bytes(self._selected(blocks, region))
+        if self._side.stream:
+            self._side.stream.synchronize()
+        return DeviceBytes(data, self._side)
+
+    def scatter(self, blocks: Sequence[int], region: Region, data: Tensor) -> None:
+        arrived = data.view(self.kv.dtype).view(*self.format.shape(region)[:-1], -1)
         self._layers_and_heads(region)[:, :, :, self._slots(blocks, region.tokens)] = arrived
         self._wrote()
 
@@ -79,31 +139,35 @@ class DeviceCache:
         layers, heads = (slice(span.start, span.stop) for span in (region.layers, region.heads))
         return self.kv[:, layers, :, heads].transpose(2, 3)
 
+    def _selected(self, blocks: Sequence[int], region: Region) -> Tensor:
+        return self._layers_and_heads(region)[:, :, :, self._slots(blocks, region.tokens)]
+
     def _slots(self, blocks: Sequence[int], tokens: range) -> Tensor:
         places, within = np.divmod(np.arange(tokens.start, tokens.stop), self.block_tokens)
         slots = np.asarray(blocks, np.int64)[places] * self.block_tokens + within
         return self._to_device(slots, torch.int64)
 
     def _to_host(self, select: Callable[[], Tensor]) -> NDArray[np.uint8]:
-        def gathered() -> Tensor:
-            return select().contiguous().flatten().view(torch.uint8)
-
-        if self._side is None:
-            return gathered().cpu().numpy()
-        # Leaving a stream would otherwise make a context on GPU 0.
-        with torch.cuda.device(self.kv.device), torch.cuda.stream(self._side):
-            data = gathered()
+        if not (stream := self._side.stream):
+            return _as_bytes(select()).cpu().numpy()
+        with self._side.current():
+            data = _as_bytes(select())
             pinned = torch.empty(data.shape, dtype=torch.uint8, pin_memory=True)
             pinned.copy_(data, non_blocking=True)
-        self._side.synchronize()
+        stream.synchronize()
         return pinned.numpy()
 
     def _to_device(self, array: NDArray[Any], dtype: torch.dtype) -> Tensor:
         # torch keeps pinned memory from reuse until the copy out of it has run.
-        staged = torch.empty(array.nbytes, dtype=torch.uint8, pin_memory=self._side is not None)
+        on_gpu = self._side.stream is not None
+        staged = torch.empty(array.nbytes, dtype=torch.uint8, pin_memory=on_gpu)
         staged.numpy()[:] = array.reshape(-1).view(np.uint8)
-        return staged.to(self.kv.device, non_blocking=self._side is not None).view(dtype)
+        return staged.to(self.kv.device, non_blocking=on_gpu).view(dtype)
 
     def _wrote(self) -> None:
-        if self._side is not None:
-            self._side.wait_stream(torch.cuda.default_stream(self.kv.device))
+        if stream := self._side.stream:
+            stream.wait_stream(torch.cuda.default_stream(self.kv.device))
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().flatten().view(torch.uint8)

@@ -1,23 +1,59 @@
-"""Checking KV that arrives in the portable layout."""
+"""KV on its way, in the portable layout: taking it from a cache, checking it and storing it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from .layout import STORAGE, KvFormat, Region, converted
+from .layout import STORAGE, Cache, KvFormat, Region, converted
 
 
 class BadKv(Exception):
     """KV that is damaged, or is not what the receiver made room for."""
 
 
-def checksum(region: Region, data: memoryview) -> int:
+class OnDevice(Protocol):
+    """A chunk's bytes in a GPU's memory."""
+
+    @property
+    def nbytes(self) -> int: ...
+    def tobytes(self) -> bytes: ...
+    def sums(self) -> bytes: ...
+    def store(self, cache: Cache, blocks: Sequence[int], region: Region) -> None: ...
+
+
+class DeviceBuffer(Protocol):
+    def __len__(self) -> int: ...
+    def fill(self, cache: Cache, blocks: Sequence[int], region: Region) -> OnDevice: ...
+
+
+def staged(
+    cache: Cache, blocks: Sequence[int], region: Region, buffer: NDArray[np.uint8] | DeviceBuffer
+) -> memoryview | OnDevice:
+    """Put a region at the start of the buffer."""
+    if not isinstance(buffer, np.ndarray):
+        return buffer.fill(cache, blocks, region)
+    cache.read(blocks, region, portable := cache.format.view(region, buffer))
+    return portable.data.cast("B")
+
+
+def store(
+    cache: Cache, blocks: Sequence[int], region: Region, checked: NDArray[Any] | OnDevice
+) -> None:
+    if isinstance(checked, np.ndarray):
+        cache.write(blocks, region, checked)
+    else:
+        checked.store(cache, blocks, region)
+
+
+def checksum(region: Region, data: memoryview | OnDevice) -> int:
     """Covers the region too, so that sound bytes cannot land in the wrong place."""
-    return xxhash.xxh3_64_intdigest(data, xxhash.xxh3_64_intdigest(repr(region).encode()))
+    hashed = data if isinstance(data, memoryview) else data.sums()
+    return xxhash.xxh3_64_intdigest(hashed, xxhash.xxh3_64_intdigest(repr(region).encode()))
 
 
 class Arrivals:
@@ -33,7 +69,9 @@ class Arrivals:
     def is_complete(self) -> bool:
         return self._missing == 0
 
-    def check(self, region: Region, dtype: str, data: memoryview, expected: int) -> NDArray[Any]:
+    def check(
+        self, region: Region, dtype: str, data: memoryview | OnDevice, expected: int
+    ) -> NDArray[Any] | OnDevice:
         """The region's array in our precision, which now counts as arrived."""
         first = self.tokens.start
         tokens = range(region.tokens.start - first, region.tokens.stop - first)
@@ -52,5 +90,9 @@ class Arrivals:
         arrived = self._arrived[tuple(slice(span.start, span.stop) for span in spans)]
         self._missing -= arrived.size - np.count_nonzero(arrived)
         arrived[...] = True
+        if not isinstance(data, memoryview):
+            if dtype == self._format.dtype:
+                return data
+            data = memoryview(data.tobytes())
         bits = np.frombuffer(data, theirs.storage).reshape(shape)
         return converted(bits, dtype, self._format.dtype)

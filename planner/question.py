@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..bench.load import Workload
+from ..bridge.messages.base import KvTransportName
 from ..costs.remote import Link
 from .hardware.catalogue import Device
 from .models import PlannedModel
@@ -52,11 +53,8 @@ class Question:
     step_overhead: float  # The engine's own, between two steps.
     precision: PlannedPrecision
     rank: Rank
+    kv_transport: KvTransportName = "auto"
     measured_kv_bandwidth: float | None = None  # Of the transport that a deployment has.
-
-    @property
-    def kv_bandwidth(self) -> float:
-        return self.measured_kv_bandwidth or self.link.bandwidth
 
     @property
     def unit(self) -> Rank:

@@ -14,6 +14,7 @@ from .hardware.machines import Holds, Machine, few_chips, machine_of
 from .hardware.pipelines import like_pipelines, unlike_pipelines
 from .layout import Layout, lone_prefill, per_chip, remote_ffn_round
 from .question import Question
+from .transports import kv_bandwidth
 
 BATCHES = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128
 DRAFTS = 0, 2, 4
@@ -177,7 +178,12 @@ class Screen:
         prefilling, last_chunk = self._prefill(prefill).seconds, self._prefill(prefill).last_chunk
         seconds = self._round(decode, batch, draft)
         speed = tokens_per_round(question.acceptance, draft) / seconds
-        moving = traffic.prompt * question.model.token_bytes(traffic.prompt) / question.kv_bandwidth
+        path = "auto" if prefill.device is decode.device and prefill.holds == "target" else "split"
+        layout = Layout(
+            path, prefill, decode, draft, None if prefill.stages or decode.stages else 1
+        )
+        kv_bytes = traffic.prompt * question.model.token_bytes(traffic.prompt)
+        moving = kv_bytes / kv_bandwidth(question, layout)
         last_share = last_chunk / traffic.prompt
         left = max(moving * last_share, moving - prefilling * (1 - last_share))
         gap = left + question.link.round_trip + 2 * seconds  # It joins after the running step.
@@ -186,11 +192,7 @@ class Screen:
         catching_up = traffic.prompt * decode.drafting.roofline.row if decode.drafting else 0
         decoding = (traffic.output / speed / batch + catching_up) / BUSIEST
         crossing = moving / _busy_within(moving, question.tbt_limit - gap)
-        path = "auto" if prefill.device is decode.device and prefill.holds == "target" else "split"
         figures = prefill_need, max(decoding, crossing), prefilling, gap, speed
-        layout = Layout(
-            path, prefill, decode, draft, None if prefill.stages or decode.stages else 1
-        )
         return Rating(layout, batch, *figures, crossing > decoding)
 
     def _local(self, machine: Machine, batch: int, draft: int) -> Rating:

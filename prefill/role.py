@@ -8,7 +8,7 @@ from ..bridge.messages.membership import LinkState
 from ..engine.executors.remote_ffn import RemoteFfnExecutor
 from ..engine.scheduler import Limits
 from ..engine.sequence import Kind, Sequence
-from ..worker.connector import Outgoing
+from ..worker.kv.connector import Outgoing
 from ..worker.pool import Pool
 from ..worker.role import Role
 from ..worker.worker import ROUTER, Worker

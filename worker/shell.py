@@ -20,7 +20,6 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ..bridge.channel import Broken
-from ..bridge.kv.choice import transports_for
 from ..bridge.links import LinkError, Links, check_address
 from ..bridge.messages.base import HEARTBEAT_SECONDS, KvTransportName, Message
 from ..bridge.messages.membership import Draining, Hello, Join, Joined, Left, Welcome
@@ -30,6 +29,7 @@ from ..engine.loader import Processor
 from .budget import Budget
 from .compute import Compute
 from .dialer import RouterDialer, stop_if_refused
+from .kv.transports import transports_for
 from .loading import LoadSettings, load
 from .machine.addresses import Addresses
 from .machine.health import HealthFile
@@ -83,7 +83,8 @@ def run_worker(
     processor = dataclasses.replace(processor, group=group, parallel=settings.parallel)
     budget = Budget.of(share, settings.memory, settings.host_ranks)
     compute = Compute()
-    kv_transports = transports_for(settings.kv_transport, on_loopback=not settings.keys)
+    card = settings.devices[0] if settings.devices[0].startswith("cuda") and not group else None
+    kv_transports = transports_for(settings.kv_transport, not settings.keys, card)
     dialer = RouterDialer(pool.command, settings.addresses.router, settings.keys, settings.health)
 
     def serve(welcome: Welcome) -> Welcome:

@@ -40,8 +40,8 @@ from ..engine.loop import Engine
 from ..engine.outputs import Advance
 from ..engine.sequence import Kind, Sequence
 from ..engine.speculation.speculator import Speculator
-from .connector import KvConnector
-from .fetch import Fetcher
+from .kv.connector import KvConnector
+from .kv.fetch import Fetcher
 from .models import Models
 from .role import Role
 

@@ -4,12 +4,20 @@ The receiver pulls, so no peer ever writes to another's memory, however late it 
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-Pull = Callable[[], memoryview | None]  # Asked until it gives the bytes. It never waits.
+
+class Pulled(Protocol):
+    """A memoryview, or bytes on a GPU."""
+
+    def tobytes(self) -> bytes: ...
+
+
+Pull = Callable[[], Pulled | None]  # Asked until it gives the bytes. It never waits for the peer.
+Buffer = Any  # An array of bytes, or a `kvcache.portable.DeviceBuffer`. Links only slice it.
 
 
 class TransportError(Exception):
@@ -23,8 +31,13 @@ class OutOfReach(TransportError):
 class Staging(Protocol):
     """The sender's buffer for one peer."""
 
-    memory: NDArray[np.uint8]
-    handle: bytes  # By which that peer attaches to it.
+    @property
+    def memory(self) -> Buffer: ...
+
+    @property
+    def handle(self) -> bytes:
+        """By which that peer attaches to it."""
+        ...
 
     def close(self) -> None: ...
 
@@ -32,7 +45,7 @@ class Staging(Protocol):
 class Reader(Protocol):
     """The receiver's end."""
 
-    def pull(self, start: int, end: int) -> Pull:
+    def pull(self, start: int, end: int, /) -> Pull:
         """The bytes stay as they are until the sender has been told that they were read."""
         ...
 
@@ -45,5 +58,5 @@ class KvTransport(Protocol):
     name: str
     was_named: bool  # By the user, who then expects every peer to take it.
 
-    def stage(self, size: int) -> Staging: ...
+    def stage(self, contents: NDArray[np.uint8]) -> Staging: ...
     def attach(self, handle: bytes, size: int) -> Reader: ...

@@ -18,12 +18,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import xxhash
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from ..messages.kv import KvChunk, KvDeclined, KvOffer, KvPulled, KvTrial
 from ..throughput import Throughput
 from ..transport import Transport
-from .base import KvTransport, OutOfReach, Pull, Reader, Staging, TransportError
+from .base import Buffer, KvTransport, OutOfReach, Pull, Reader, Staging, TransportError
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +40,7 @@ class _Outlet:
     transport: KvTransport
     staging: Staging
     untried: Sequence[KvTransport]
+    trial: list[int]  # Each slot's checksum, until KV has been put there.
     sent: int = 0  # Chunks. They take the slots in turn.
     pulled: int = 0
     moved_at: float = 0.0
@@ -56,7 +56,7 @@ class _Outlet:
         return self.sent % SLOTS * SLOT_BYTES
 
     @property
-    def slot(self) -> NDArray[np.uint8]:
+    def slot(self) -> Buffer:
         return self.staging.memory[self.start :][:SLOT_BYTES]
 
     def fill(self, size: int, now: float) -> tuple[int, int]:
@@ -102,7 +102,7 @@ class KvLinks:
         if peer not in self._outlets:
             self._offer(peer, self._transports, now)
 
-    def buffer(self, peer: str, now: float) -> NDArray[np.uint8] | None:
+    def buffer(self, peer: str, now: float) -> Buffer | None:
         """Where to put the next chunk, if the link has room for one."""
         if not self._bridge.has_room(peer):
             return None
@@ -170,20 +170,20 @@ class KvLinks:
         if not transports:
             return
         transport, *untried = transports
+        pattern = np.arange(SLOTS * SLOT_BYTES // 4, dtype=np.uint32).view(np.uint8)
         try:
-            staging = transport.stage(SLOTS * SLOT_BYTES)
+            staging = transport.stage(pattern)
         except TransportError as error:
             _announce(peer, transport, str(error), is_fault=True)
             self._offer(peer, untried, now)
             return
-        outlet = self._outlets[peer] = _Outlet(transport, staging, untried)
+        trial = [xxhash.xxh3_64_intdigest(slot.data) for slot in pattern.reshape(SLOTS, -1)]
+        outlet = self._outlets[peer] = _Outlet(transport, staging, untried, trial)
         self._bridge.send(peer, KvOffer(transport.name, staging.handle), now)
-        staging.memory.view(np.uint32)[:] = np.arange(staging.memory.size // 4, dtype=np.uint32)
         self._send_trial(peer, outlet, now)
 
     def _send_trial(self, peer: str, outlet: _Outlet, now: float) -> None:
-        for _ in range(SLOTS):
-            digest = xxhash.xxh3_64_intdigest(outlet.slot.data)
+        for digest in outlet.trial:
             self._bridge.send(peer, KvTrial(digest, outlet.fill(SLOT_BYTES, now)), now)
 
     def _fall_back(
@@ -215,7 +215,7 @@ class KvLinks:
             chunk, _ = inlet.pulls.popleft()
             if isinstance(chunk, KvChunk):
                 self._deliver(peer, replace(chunk, data=data), now)
-            elif xxhash.xxh3_64_intdigest(data) != chunk.checksum:
+            elif xxhash.xxh3_64_intdigest(data.tobytes()) != chunk.checksum:
                 raise TransportError("its trial came back damaged")
             self._bridge.send(peer, KvPulled(self._offered[peer]), now)
             inlet.moved_at = now

@@ -46,11 +46,12 @@ class Nixl:
             self._nixl: Any = import_module("nixl")
         except ImportError as error:
             raise TransportError(f"{error}; install twinpool[nixl]") from None
-        self.stage(1).close()  # The first agent takes long to make, and shows that NIXL works.
+        # The first agent takes long to make, and shows that NIXL works.
+        self.stage(np.zeros(1, np.uint8)).close()
 
-    def stage(self, size: int) -> "_End":
+    def stage(self, contents: NDArray[np.uint8]) -> "_End":
         with _transport_errors():
-            return _End(self._nixl, size)
+            return _End(self._nixl, contents.copy())
 
     def attach(self, handle: bytes, size: int) -> "_Reader":
         with _transport_errors():
@@ -58,13 +59,13 @@ class Nixl:
 
 
 class _End:
-    def __init__(self, nixl: Any, size: int) -> None:
-        self.memory: NDArray[np.uint8] = np.empty(size, np.uint8)
+    def __init__(self, nixl: Any, memory: NDArray[np.uint8]) -> None:
+        self.memory = memory
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = True, _IDLE_MICROSECONDS
         self._nixl, self._agent = nixl, nixl.nixlAgent(f"twinpool-{secrets.token_hex(8)}", config)
         self._agent.createBackend("UCX", {})
-        whole = [(self.memory.ctypes.data, size, 0, "")]
+        whole = [(memory.ctypes.data, memory.size, 0, "")]
         self._agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, whole), [])
         own = _Handle(self._agent.getLocalMD(), self.memory.ctypes.data)
         self.handle = msgspec.msgpack.encode(own)
@@ -75,7 +76,7 @@ class _End:
 
 class _Reader(_End):
     def __init__(self, nixl: Any, size: int, sender: _Handle) -> None:
-        super().__init__(nixl, size)
+        super().__init__(nixl, np.empty(size, np.uint8))
         self._sender, self._address = self._agent.loadRemoteMD(sender.agent), sender.address
         self._requests: set[int] = set()
 

@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .base import OutOfReach, Pull, TransportError
 
@@ -31,10 +32,10 @@ class SharedMemory:
                 if time.time() - path.stat().st_mtime > _STALE_SECONDS:
                     path.unlink()
 
-    def stage(self, size: int) -> "_Staging":
+    def stage(self, contents: NDArray[np.uint8]) -> "_Staging":
         handle = secrets.token_bytes(16)
         try:
-            return _Staging(self._path(handle), handle, size)
+            return _Staging(self._path(handle), handle, contents)
         except OSError as error:
             self._path(handle).unlink(missing_ok=True)
             raise TransportError(f"{self._folder}: {error.strerror}") from None
@@ -54,12 +55,12 @@ class SharedMemory:
 
 
 class _Staging:
-    def __init__(self, path: Path, handle: bytes, size: int) -> None:
+    def __init__(self, path: Path, handle: bytes, contents: NDArray[np.uint8]) -> None:
         self._path, self.handle = path, handle
         with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "r+b") as file:
-            file.write(bytes(size))  # A full folder is an error now, and not SIGBUS later.
+            file.write(contents.data)  # A full folder is an error now, and not SIGBUS later.
             file.flush()
-            self.memory = np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
+            self.memory = np.frombuffer(mmap.mmap(file.fileno(), contents.size), np.uint8)
 
     def close(self) -> None:
         self._path.unlink(missing_ok=True)

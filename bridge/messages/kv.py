@@ -1,4 +1,4 @@
-"""Moving KV between workers. worker/connector.py and worker/fetch.py have the order."""
+"""Moving KV between workers. worker/kv/connector.py and worker/kv/fetch.py have the order."""
 
 from typing import Annotated
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from ...bridge.messages.base import KvTransportName
 from .. import options as o
 from ..failure import StartError
 from ..options import count, duration, file, option
@@ -112,6 +113,7 @@ class PlanOptions:
         option("The format of the weights."),
     ] = "int8"
     kv_precision: Annotated[o.KvPrecisionChoice, option("As for serve.")] = "auto"
+    kv_transport: Annotated[KvTransportName, option("As for a worker.")] = "auto"
     rank: Annotated[
         Literal["cost", "kw", "chip", "total"] | None,
         option("Rank by goodput per this unit. Default: the first that every device has."),
@@ -147,6 +149,7 @@ class PlanOptions:
             self.step_overhead,
             self.precision,
             _rank(self.rank, offer),
+            self.kv_transport,
         )
 
 

@@ -10,6 +10,7 @@ from ..layout import Layout
 from ..question import Question
 from ..search import SearchResult
 from ..simulation.prediction import Prediction
+from ..transports import kv_bandwidth, kv_transport
 from .shortfall import load_in_words
 from .wording import counted, duration, number
 
@@ -92,6 +93,8 @@ def figures(question: Question, plan: Prediction) -> Json:
     return {
         "path": layout.path,
         **({"decode": None} | pools),
+        "kv_transport": kv_transport(question, layout),
+        "kv_bytes_per_second": kv_bandwidth(question, layout) if layout.moves_kv else None,
         "draft_tokens": layout.draft,
         "micro_batches": layout.micro_batches,
         "requests_per_second": plan.rate,
@@ -146,6 +149,15 @@ def notes(answer: SearchResult) -> list[str]:
     ):
         said.append(
             f"twinpool has no back end for {' or '.join(foreign)}: its command is a sketch."
+        )
+    moving = (plan.layout for plan in answer.plans if kv_transport(question, plan.layout))
+    if (layout := next(moving, None)) and (
+        rate := kv_bandwidth(question, layout)
+    ) < question.link.bandwidth:
+        name = kv_transport(question, layout)
+        advice = "; on a private network, try --kv-transport nixl" * (name == "zmq")
+        said.append(
+            f"KV would go by {name}, at {number(rate / 1e9)} GB/s, below the link's rate{advice}."
         )
     if machines[0].holds == "attention":
         said.append(
@@ -228,6 +240,8 @@ def commands(question: Question, layout: Layout) -> list[str]:
     lines.append(line("router", *shared, "--bridge", "tcp://0.0.0.0:8100"))
     for name, (machine, workers) in zip(("prefill", "decode"), layout.pools, strict=False):
         start = name, "--router", "tcp://ROUTER:8100"
+        if layout.moves_kv and question.kv_transport != "auto":
+            start += "--kv-transport", question.kv_transport
         if not _spans_machines(machine):
             own = holding(machine, machine)
             lines.append(f"{line(*start, *own)}  # {workers} of these")

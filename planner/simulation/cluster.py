@@ -37,6 +37,7 @@ from ..errors import PlanError
 from ..hardware.machines import Machine
 from ..layout import Layout
 from ..question import Question
+from ..transports import kv_bandwidth
 from .engine import BLOCK_TOKENS, Rounds, SimulatedEngine
 
 _HOLD_TARGET = "target", "attention", "prompts"
@@ -100,6 +101,7 @@ class Simulation:
         self, question: Question, layout: Layout, stride: int = 1, sharers: float | None = None
     ) -> None:
         self._question, self._layout, self._stride = question, layout, stride
+        self._kv_bandwidth = kv_bandwidth(question, layout)
         self._sharers = sharers or layout.prefill_workers / max(1, layout.decode_workers)
         self._now, self._beat_at, self._serials = 0.0, -inf, count()
         self._events: list[tuple[float, int, Callable[[], None]]] = []
@@ -175,14 +177,14 @@ class Simulation:
     # The network. Only the link between the pools takes time.
 
     def _port(self, name: str) -> _Port:
-        return _Port(partial(self._send, name), lambda _: self._question.kv_bandwidth)
+        return _Port(partial(self._send, name), lambda _: self._kv_bandwidth)
 
     def _send(self, sender: str, peer: str, message: Message, now: float) -> None:
         link = self._question.link
         if isinstance(message, KvChunk):
             size = len(range(*message.tokens)) * _token_bytes(self._question)
             began = max(self._link_free_at[peer], self._nodes[sender].first_step_ends)
-            now = self._link_free_at[peer] = max(now, began + size / self._question.kv_bandwidth)
+            now = self._link_free_at[peer] = max(now, began + size / self._kv_bandwidth)
         latency = 0.0 if ROUTER in (sender, peer) else link.round_trip / 2
         self._at(now + latency, self._deliver, sender, peer, message)
 

@@ -37,7 +37,7 @@ from twinpool.engine.quantization.recipe import QUANTIZED, Recipe
 from twinpool.engine.quantization.tensors import as_floats
 from twinpool.kernels.native import best_isa
 from twinpool.kvcache.prefix import blocks_for
-from twinpool.worker.connector import Incoming, Outgoing
+from twinpool.worker.kv.connector import Incoming, Outgoing
 from twinpool.worker.machine.host import usable_cores
 
 TOKENS = 2000

@@ -1,14 +1,15 @@
-"""Free roles against every fixed division of eight H100s, in simulated time. No GPU is involved.
+"""Free roles against fixed divisions of eight H100s, in simulated time. No GPU is involved.
 
-python scripts/benchmarks/roles.py [--model qwen3-32b] [--rates 10,11,12]
+python scripts/benchmarks/roles.py [--model qwen3-32b] [--rates 9,11,13] [--kv-rate GB/s]
 
 The real router and workers run on the planner's model of the card. Traffic swings every two
 minutes between long prompts and long answers. Simulated workers keep no prefix cache, so no
-sequence migrates.
+sequence migrates. KV moves at the rate of `shm`, unless --kv-rate gives another.
 """
 
 import logging
 import random
+from dataclasses import replace
 from itertools import accumulate, count, takewhile
 
 import typer
@@ -27,7 +28,7 @@ LONG_PROMPTS, LONG_ANSWERS = (4000, 50), (200, 1000)
 # The planner's defaults.
 H100 = PlanOptions(
     draft_model="none",
-    device=["H100"],
+    device=[f"H100:{WORKERS}"],
     ttft_limit=2,
     tbt_limit=0.1,
     link=12.5e9,
@@ -54,15 +55,16 @@ def simulated(question: Question, layout: Layout, load: Workload) -> str:
     return f"{requests:5.2f} requests/s, {result.goodput:5.0f} tokens/s{when}"
 
 
-def main(model: str = "qwen3-32b", rates: str = "10,11,12") -> None:
+def main(model: str = "qwen3-32b", rates: str = "9,11,13", kv_rate: float = 0) -> None:
     logging.disable(logging.WARNING)
     question = H100.question(model, Traffic(*LONG_PROMPTS))
+    question = replace(question, measured_kv_bandwidth=1e9 * kv_rate)
     (device,) = question.offer
     prefill, decode = (machine_of(question, device, 1, p, "target") for p in ("prefill", "decode"))
     assert prefill and decode, f"{model} does not fit an H100"
     free = Layout("auto", prefill, prefill, 0, None, WORKERS // 2, WORKERS // 2, free_roles=True)
     layouts = {"free roles": free, "local": Layout("local", prefill, None, 0, None, WORKERS)}
-    for size in range(1, WORKERS):
+    for size in range(WORKERS // 2, WORKERS):  # Fewer prefill workers fall further behind.
         layouts[f"{size} + {WORKERS - size}"] = Layout(
             "auto", prefill, decode, 0, None, size, WORKERS - size
         )

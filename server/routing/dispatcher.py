@@ -5,14 +5,12 @@ an id of its own, and whatever arrives for an attempt that is over is dropped. P
 and migration are all a new attempt.
 """
 
-import secrets
 from itertools import count, islice
 from math import inf
 
 from msgspec.structs import replace
 
 from ...bridge.messages.attempts import (
-    Abort,
     Failed,
     HandedOver,
     Preempted,
@@ -26,7 +24,8 @@ from ...bridge.messages.base import Message, PoolName
 from ...bridge.messages.membership import Deployment, Draining, Heartbeat
 from ...bridge.transport import Transport
 from ..errors import ApiError
-from .admission import AnswerLengths, OpenPrompts, QueueLimit
+from .admission import AnswerLengths, QueueLimit
+from .attempts import Attempts
 from .forecast import Job, cached_lengths
 from .membership import Membership
 from .migration import Cause, Migration, Migrations
@@ -41,8 +40,7 @@ from .placement import (
 )
 from .registry import WorkerRegistry, WorkerState
 from .roles import RoleChange, RolePolicy
-from .sample import AttemptState, Sample, SampleSpec
-from .shards import held_share
+from .sample import Sample, SampleSpec
 
 MAX_OPEN_SAMPLES = 4096
 MAX_OPEN_TOKENS = 10_000_000  # In their prompts, which are held here and in a worker's queue.
@@ -81,19 +79,15 @@ class Dispatcher:
         self.membership = Membership(deployment, registry, transport, self._roles, self._fail_over)
         self._observer = observer
         self._has_prefix_cache = deployment.prefix_cache
-        self._transport = transport
         self._open: dict[Sample, None] = {}
         self._open_tokens = 0
         self._unplaced: dict[Sample, float] = {}  # Since when there has been no worker for it.
-        self._attempts: dict[str, Sample] = {}
-        self._unsent: dict[str, AttemptState] = {}  # They wait for room on their worker's link.
+        self._attempts = Attempts(transport)
         self._suspect: Sample | None = None
-        self._ids = (f"{boot}{n:x}" for boot in [secrets.token_hex(4)] for n in count())
         self._serials = count()
         self._lengths = AnswerLengths()
-        self._prompts = OpenPrompts()
         self._queue_limit = QueueLimit(max_queue_seconds, self._open, self._lengths)
-        self._migrations = Migrations(registry, transport, self._lengths, self._ids)
+        self._migrations = Migrations(registry, transport, self._lengths, self._attempts.ids)
         self._lost_at = -RECOVERY_SECONDS
         self._should_place = False
 
@@ -142,7 +136,7 @@ class Dispatcher:
             samples.append(sample)
             self._open[sample] = None
             self._open_tokens += spec.weight
-            self._begin(sample, placement, None if shares else job)
+            self._attempts.begin(sample, None if shares else job)
         if prompts and wanted in (None, "split"):
             self._roles.count(prompts, len(samples), now)
         self.pump(now)
@@ -168,14 +162,7 @@ class Dispatcher:
         """Place and send some of what waits. True if there is more to do at once."""
         if self._should_place:
             self._place_waiting(now)
-        has_room, unsent = self._transport.has_room, self._unsent.values()
-        ready = (attempt for attempt in unsent if has_room(attempt.placement.prefill_worker.id))
-        sendable = list(islice(ready, _AT_ONCE))
-        for attempt in sendable:
-            del self._unsent[attempt.id]
-            message = attempt.placement.generate(self._attempts[attempt.id].as_attempt(attempt.id))
-            self._transport.send(attempt.placement.prefill_worker.id, message, now)
-        return self._should_place or len(sendable) == _AT_ONCE
+        return self._attempts.send(_AT_ONCE, now) == _AT_ONCE or self._should_place
 
     def hear(self, peer: str, message: Message, now: float) -> None:
         worker = self.registry.workers.get(peer)
@@ -186,19 +173,18 @@ class Dispatcher:
                     worker.drafted += tokens.drafted
                     worker.accepted += tokens.accepted
                     worker.rejected += tokens.accepted < tokens.drafted
-                    if sample := self._attempts.get(tokens.id):
+                    if sample := self._attempts.sample_of(tokens.id):
                         self._deliver(sample, tokens, now)
             case Heartbeat() if worker:
                 worker.beat(message, now)
-                self._count_pending_tokens(message.pending_tokens)
-                self._extend_deadlines([*message.queued, *message.pending_tokens])
+                self._attempts.beat(message)
                 self._observer.on_heartbeat(worker.info.pool, message)
             case Draining() if worker:
                 self._drain(worker, now)
             case Prefetched(id) | Preempted(id) | Failed(id) if move := self._migrations.get(id):
                 self._finish_copy(move, message, now)
             case Scores() | PrefillDone() | HandedOver() | Preempted() | Failed() if worker:
-                if sample := self._attempts.get(message.id):
+                if sample := self._attempts.sample_of(message.id):
                     self._hear_of(sample, worker, message, now)
             case Prefetched() if worker:
                 pass  # Its migration has been called off.
@@ -214,17 +200,7 @@ class Dispatcher:
             self._follow(change, now)
         self._evacuate(now)
         self._migrations.rebalance(reversed(self._open), now)
-        for worker in self.registry.workers.values():
-            if not worker.draining:
-                continue
-            if worker.is_needed != self._needs_experts_of(worker):
-                worker.is_needed = not worker.is_needed
-                self.membership.announce_peers(now)
-            # Only we can tell: a sample that the worker has just preempted is on its way back.
-            attempts = (sample.current for sample in self._open if sample.current)
-            in_use = any(a.depends_on(worker.id) or a.fetches_from(worker) for a in attempts)
-            if not (worker.is_needed or self._unplaced or in_use):
-                self._transport.send(worker.id, Draining(), now)
+        self.membership.release_drained(self._open, now, is_awaited=bool(self._unplaced))
         self._should_place = bool(self._unplaced)  # A link may have healed.
         for sample in [s for s in self._open if now - s.moved_at > STALL_SECONDS]:
             message = f"The request made no progress for {STALL_SECONDS:.0f} seconds."
@@ -261,21 +237,20 @@ class Dispatcher:
         self._migrations.end_those_to(worker_id, now)
         text = f"Its workers were lost too often; the last: {reason}."
         for sample in self._depending_on(worker_id):
-            blameless = orderly or (sample.current and sample.current.id in self._unsent)
+            blameless = orderly or self._attempts.is_unsent(sample)
             error = None if blameless else ApiError(503, text, code="worker_lost")
             self._retry(sample, now, "a drain" if orderly else "a lost worker", error)
 
     def _drain(self, worker: WorkerState, now: float) -> None:
         """What has nowhere else to go stays, for as long as the worker does."""
-        worker.draining, self._lost_at = True, now
-        worker.is_needed = self._needs_experts_of(worker)
+        self._lost_at = now
+        self.membership.begin_draining(worker, self._open, now)
         self._migrations.end_those_to(worker.id, now)
         for sample in self._depending_on(worker.id):
             job = Job(sample.length, sample.spec.limit, 1)
             if not sample.is_decoding and place(self.registry, None, job):
                 self._retry(sample, now, "a drain")
         self._evacuate(now)
-        self.membership.announce_peers(now)
 
     def _follow(self, change: RoleChange, now: float) -> None:
         """Prompts that wait for room on that worker go elsewhere.
@@ -308,13 +283,7 @@ class Dispatcher:
             self._end_attempt(sample, now)
             self._observer.on_migration(migration.cause)
             sample.placement = placement
-            self._begin(sample, placement, None)
-
-    def _needs_experts_of(self, worker: WorkerState) -> bool:
-        staying = [other for other in self.registry.pool("decode") if not other.draining]
-        prefills = (s.current.placement.prefill_worker for s in self._open if s.current)
-        is_only_holder = bool(worker.info.ffn_shards) and held_share(staying) < 1
-        return is_only_holder and not all(each.info.holds_experts for each in prefills)
+            self._attempts.begin(sample, None)
 
     def _depending_on(self, worker_id: str) -> list[Sample]:
         return [s for s in self._open if s.current and s.current.depends_on(worker_id)]
@@ -351,7 +320,7 @@ class Dispatcher:
                     placement = fetching_from(sample.placement.prefill_worker, placement, job)
                 history = f"resumed after {sample.interruption} on {sample.placement.path}"
                 sample.placement = placement.because(f"{history}; {placement.reason}")
-                self._begin(sample, sample.placement, job)
+                self._attempts.begin(sample, job)
             elif now - max(self._unplaced[sample], self._lost_at) > RECOVERY_SECONDS:
                 text = "Its worker was lost, and no other has come."
                 self._fail(sample, ApiError(503, text, code="worker_lost"), now)
@@ -360,40 +329,9 @@ class Dispatcher:
                 continue
             self._should_place = bool(self._unplaced)
 
-    def _begin(self, sample: Sample, placement: Placement, job: Job | None) -> None:
-        """With no job, it has nothing to prefill: another sample does, or its KV has moved."""
-        attempt = sample.current = AttemptState(next(self._ids), placement)
-        if job:
-            attempt.shared = self._prompts.add(sample.spec, attempt)
-            uncached = job.new_to(placement.kv_source or placement.prefill_worker)
-            attempt.pending_tokens = min(uncached, job.length - attempt.shared)
-            attempt.awaited = job.new_to(placement.kv_target) if placement.kv_target else 0
-        self._attempts[attempt.id], self._unsent[attempt.id] = sample, attempt
-        attempt.count(1)
-
-    def _count_pending_tokens(self, pending_tokens: dict[str, int]) -> None:
-        for id, tokens in pending_tokens.items():
-            if (sample := self._attempts.get(id)) and (attempt := sample.current):
-                with attempt.recounting():
-                    attempt.pending_tokens, attempt.has_begun = tokens, True
-
-    def _extend_deadlines(self, queued: list[str]) -> None:
-        """Waiting in a queue that moves counts as progress."""
-        for id in queued:
-            if (sample := self._attempts.get(id)) and (attempt := sample.current):
-                workers = attempt.placement.prefill_worker, attempt.placement.decode_worker
-                sample.moved_at = max(sample.moved_at, *(worker.worked_at for worker in workers))
-
     def _end_attempt(self, sample: Sample, now: float) -> None:
         self._migrations.end(sample, now)
-        attempt, sample.current = sample.current, None
-        if attempt:
-            del self._attempts[attempt.id]
-            self._prompts.discard(attempt)
-            attempt.count(-1)
-            if not self._unsent.pop(attempt.id, None):
-                for worker_id in attempt.placement.worker_ids:
-                    self._transport.send(worker_id, Abort(attempt.id), now)
+        self._attempts.end(sample, now)
 
     def _retry(
         self, sample: Sample, now: float, cause: str = "preemption", error: ApiError | None = None

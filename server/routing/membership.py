@@ -4,7 +4,7 @@ A worker says `Hello`, and `Welcome` tells it what to load. It then asks to `Joi
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
@@ -12,6 +12,7 @@ from ...bridge.messages.attempts import Peers
 from ...bridge.messages.base import Message
 from ...bridge.messages.membership import (
     Deployment,
+    Draining,
     Hello,
     Join,
     Joined,
@@ -22,9 +23,10 @@ from ...bridge.messages.membership import (
     WorkerInfo,
 )
 from ...bridge.transport import Transport
-from .registry import WorkerRegistry
+from .registry import WorkerRegistry, WorkerState
 from .rendezvous import Rendezvous
 from .roles import RoleChange, RolePolicy
+from .sample import Sample
 from .shards import ShardPlanner, held_share
 
 log = logging.getLogger(__name__)
@@ -79,6 +81,25 @@ class Membership:
             self._transport.send(move[0].id, Welcome(self._deployment, move[1]), now)
             self.lose(move[0].id, "it is to hold other feed-forward weights", now, orderly=True)
 
+    def begin_draining(self, worker: WorkerState, samples: Collection[Sample], now: float) -> None:
+        worker.draining = True
+        worker.is_needed = self._needs_experts_of(worker, samples)
+        self.announce_peers(now)
+
+    def release_drained(self, samples: Collection[Sample], now: float, is_awaited: bool) -> None:
+        """Tell those that no sample needs to stop. None may while a sample awaits any worker."""
+        for worker in self._registry.workers.values():
+            if not worker.draining:
+                continue
+            if worker.is_needed != self._needs_experts_of(worker, samples):
+                worker.is_needed = not worker.is_needed
+                self.announce_peers(now)
+            # Only we can tell: a sample that the worker has just preempted is on its way back.
+            attempts = (sample.current for sample in samples if sample.current)
+            in_use = any(a.depends_on(worker.id) or a.fetches_from(worker) for a in attempts)
+            if not (worker.is_needed or is_awaited or in_use):
+                self._transport.send(worker.id, Draining(), now)
+
     def review_roles(self, now: float) -> RoleChange | None:
         """Returns the change that it made."""
         if change := self._roles.due(now):
@@ -111,6 +132,12 @@ class Membership:
                 100 * held,
             )
         self.announce_peers(now)
+
+    def _needs_experts_of(self, worker: WorkerState, samples: Collection[Sample]) -> bool:
+        staying = [other for other in self._registry.pool("decode") if not other.draining]
+        prefills = (s.current.placement.prefill_worker for s in samples if s.current)
+        is_only_holder = bool(worker.info.ffn_shards) and held_share(staying) < 1
+        return is_only_holder and not all(each.info.holds_experts for each in prefills)
 
     def _assign(self, change: RoleChange) -> None:
         worker = change.worker

@@ -12,11 +12,11 @@ import psutil
 import pytest
 
 from processes import wait_for
-from twinpool.bridge.kv import choice
 from twinpool.bridge.kv.links import INLINE_BYTES, PULL_SECONDS, SLOTS, KvLinks
 from twinpool.bridge.kv.nixl import Nixl
 from twinpool.bridge.kv.shm import SharedMemory
 from twinpool.bridge.messages.kv import KvChunk, KvDeclined
+from twinpool.worker.kv.transports import transports_for
 
 
 class End:
@@ -157,7 +157,8 @@ def test_a_late_answer_to_an_earlier_offer_is_ignored(tmp_path):
 
 
 def test_a_buffer_that_a_killed_sender_had_offered_is_removed(tmp_path):
-    SharedMemory(tmp_path).stage(10), SharedMemory(tmp_path).stage(10)
+    for _ in range(2):
+        SharedMemory(tmp_path).stage(np.zeros(10, np.uint8))
     old, new = tmp_path.iterdir()
     os.utime(old, (0, 0))
     SharedMemory(tmp_path)
@@ -174,7 +175,7 @@ def test_a_chunk_outside_the_buffer_harms_only_its_transfer(tmp_path):
 
 def test_nixl_is_used_only_where_it_is_named_and_its_absence_is_announced(monkeypatch, caplog):
     def names(option):
-        return [transport.name for transport in choice.transports_for(option, True)]
+        return [transport.name for transport in transports_for(option, True, None)]
 
     assert (names("auto"), names("shm"), names("zmq")) == (["shm"], ["shm"], [])
     monkeypatch.setitem(sys.modules, "nixl", None)

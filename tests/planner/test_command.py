@@ -159,7 +159,7 @@ def test_it_takes_its_times_from_a_running_deployment(plan, target, drafter):
 
 def test_a_draft_model_takes_the_memory_of_int6(plan):
     offer = "--device", "big:2", "--draft-model", "llama-3.2-1b", "--precision", "int8", "--json"
-    plans = plan("llama-3.1-8b", *SHORT, *offer)["plans"]
+    plans = plan("llama-3.1-8b", *SHORT, *offer, "--tbt-limit", "1s")["plans"]
     both = next(each for each in plans if each["decode"] and each["path"] in ("auto", "split"))
     # A token takes 128 KiB, and 32 more in the draft model, which the engine packs as int6.
     taken = (both["prefill"]["kv_tokens"] * 128 - both["decode"]["kv_tokens"] * 160) * 1024

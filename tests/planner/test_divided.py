@@ -3,6 +3,7 @@
 import json
 import shlex
 
+import pytest
 import typer
 from typer.testing import CliRunner
 
@@ -55,3 +56,22 @@ def test_a_small_card_attends_while_several_cpus_hold_the_experts():
     assert "3060" in plan["prefill"]["device"] and not plan["prefill"]["holds_experts"]
     assert plan["decode"]["workers"] * plan["decode"]["chips_per_worker"] == 2  # For 46 GB.
     assert all("--memory" in line for line in plan["commands"] if line.startswith("twinpool dec"))
+
+
+@pytest.mark.parametrize(
+    ("line", "transport", "gigabytes"),
+    [
+        ("--device H100:2", "shm", 3.7),
+        ("--device H100 --device 4090", "zmq", 1.0),
+        ("--device H100 --device 4090 --kv-transport nixl", "nixl", 3.0),
+        ("--device H100 --device 4090 --kv-transport nixl --link 1Gbit/s", "nixl", 0.125),
+    ],
+)
+def test_kv_moves_at_the_rate_of_the_transport_that_the_workers_would_have(
+    line, transport, gigabytes
+):
+    found = plans(f"llama-3.1-8b {line} --prompt-tokens 1000")
+    plan = found.get("split") or found["auto"]
+    assert (plan["kv_transport"], plan["kv_bytes_per_second"]) == (transport, gigabytes * 1e9)
+    assert ("--kv-transport nixl" in plan["commands"][-1]) == (transport == "nixl")
+    assert found["local"]["kv_transport"] is None

@@ -232,8 +232,8 @@ class FakeKvTransport:
     def __init__(self, world):
         self.world, self.open = world, set()
 
-    def stage(self, size):
-        handle, memory = b"%d" % len(self.world.buffers), np.empty(size, np.uint8)
+    def stage(self, contents):
+        handle, memory = b"%d" % len(self.world.buffers), contents.copy()
         self.world.buffers[handle] = memory
         return self._end(handle=handle, memory=memory)
 
@@ -543,7 +543,8 @@ def simulate(seed):
         for ours, theirs in (answer.tokens, alone.tokens), (answer.logprobs, alone.logprobs):
             assert ours == (theirs if whole else theirs[: len(ours)])  # Rule 1: the same tokens.
     router = world.router
-    assert not (router.open_samples or router._attempts or router._unsent or router._open_tokens)
+    assert not (router.open_samples or router._open_tokens)
+    assert not (router._attempts._samples or router._attempts._unsent)
     assert all(worker.load == WorkerLoad() for worker in router.registry.workers.values())
     assert not router._migrations._by_id
     for node in world.nodes:

@@ -12,7 +12,7 @@ from twinpool.prefill.role import PREFILL
 from twinpool.server.routing import dispatcher
 from twinpool.server.routing.dispatcher import MAX_STRIKES
 from twinpool.server.routing.roles import RoleChange
-from twinpool.worker.connector import Incoming
+from twinpool.worker.kv.connector import Incoming
 
 
 @pytest.fixture(autouse=True)

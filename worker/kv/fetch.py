@@ -9,14 +9,14 @@ What does not arrive whole is computed instead.
 
 from collections.abc import Callable
 
-from ..bridge.messages.attempts import Abort, Peer, Ping
-from ..bridge.messages.kv import Fetch, FetchReply, KvChunk
-from ..bridge.transport import Transport
-from ..engine.loop import Engine
-from ..engine.sequence import Sequence
-from ..kvcache.manager import BlockTable
-from ..kvcache.portable import BadKv
-from ..kvcache.prefix import extend_hashes
+from ...bridge.messages.attempts import Abort, Peer, Ping
+from ...bridge.messages.kv import Fetch, FetchReply, KvChunk
+from ...bridge.transport import Transport
+from ...engine.loop import Engine
+from ...engine.sequence import Sequence
+from ...kvcache.manager import BlockTable
+from ...kvcache.portable import BadKv
+from ...kvcache.prefix import extend_hashes
 from .connector import KvConnector, Outgoing
 
 

@@ -12,15 +12,16 @@ Handover(first token)      ->
 import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..bridge.kv.links import KvLinks
-from ..bridge.messages.kv import KvChunk
-from ..kvcache.layout import Cache, Region
-from ..kvcache.portable import Arrivals, BadKv, checksum
-from ..kvcache.prefix import SPAN
+from ...bridge.kv.links import KvLinks
+from ...bridge.messages.kv import KvChunk
+from ...kvcache.layout import Cache, Region
+from ...kvcache.portable import Arrivals, BadKv, DeviceBuffer, checksum, staged, store
+from ...kvcache.prefix import SPAN
 
 Tables = Sequence[list[int]]  # A sequence's blocks in each cache.
 
@@ -54,16 +55,19 @@ class Outgoing:
         """Whether some KV is computed and has not been sent."""
         return bool(self._regions) or self._queue_computed()
 
-    def next_chunk(self, buffer: NDArray[np.uint8]) -> KvChunk:
+    def next_chunk(self, buffer: NDArray[np.uint8] | DeviceBuffer) -> KvChunk:
         """Of what is ready, as much as fits in `buffer`, which becomes its data."""
         group, ready = self._regions.popleft()
         cache = self._caches[group]
-        region, *rest = cache.format.split(ready, buffer.size)
+        region, *rest = cache.format.split(ready, len(buffer))
         self._regions.extendleft((group, part) for part in reversed(rest))
-        cache.read(self._tables[group], region, portable := cache.format.view(region, buffer))
-        data, (layers, heads, span) = portable.data.cast("B"), region.spans
+        data, (layers, heads, span) = (
+            staged(cache, self._tables[group], region, buffer),
+            region.spans,
+        )
         digest = checksum(region, data)
-        return KvChunk(self.id, cache.format.dtype, layers, heads, span, digest, data, group)
+        carried = cast(memoryview, data)  # Bytes on a GPU go no further than our own link.
+        return KvChunk(self.id, cache.format.dtype, layers, heads, span, digest, carried, group)
 
     def _queue_computed(self) -> bool:
         start, stop, computed = self._unqueued.start, self._tokens.stop, self._computed()
@@ -90,7 +94,7 @@ class Incoming:
             raise BadKv("KV came for layers that the model lacks")
         region = Region.of([chunk.layers, chunk.heads, chunk.tokens])
         portable = self._arrivals[group].check(region, chunk.dtype, chunk.data, chunk.checksum)
-        self._caches[group].write(self._tables[group], region, portable)
+        store(self._caches[group], self._tables[group], region, portable)
 
 
 class KvConnector:

@@ -1,0 +1,111 @@
+"""KV from card to card within one machine, through CUDA IPC. It has never run on a card.
+
+It is a transport like those of bridge/kv/, whose buffers lie in GPU memory. They come from
+cudaMalloc, since torch's allocator would keep a buffer for ever once its reader was killed.
+"""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ...bridge.kv.base import OutOfReach, Pull, TransportError
+from ...kvcache.device import DeviceBytes, DeviceCache, SideStream
+from ...kvcache.layout import Cache, Region
+
+_HANDLE_BYTES = 64
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")  # A machine's containers all see the same.
+
+
+class CudaIpc:
+    name, was_named = "cuda-ipc", False  # A peer on a CPU declines it, as expected.
+
+    def __init__(self, device: str) -> None:
+        try:
+            self._cuda: Any = import_module("cuda.bindings.runtime")
+            self._machine = _BOOT_ID.read_bytes()
+        except (ImportError, OSError) as error:
+            raise TransportError(str(error)) from None
+        self._side = SideStream(torch.device(device))
+        # Buffers are used again and never freed, since a frozen peer may still have one mapped.
+        self._spare: list[int] = []
+
+    def stage(self, contents: NDArray[np.uint8]) -> "_Staging":
+        address = self._spare.pop() if self._spare else self._call("cudaMalloc", contents.size)
+        try:
+            self._copy(address, contents.ctypes.data, contents.size)
+            handle = self._call("cudaIpcGetMemHandle", address)
+        except TransportError:
+            self._spare.append(address)
+            raise
+        return _Staging(
+            _Buffer(self._copy, range(address, address + contents.size)),
+            self._machine + ctypes.string_at(handle.getPtr(), _HANDLE_BYTES),
+            lambda: self._spare.append(address),
+        )
+
+    def attach(self, handle: bytes, size: int) -> "_Reader":
+        if handle[:-_HANDLE_BYTES] != self._machine:
+            raise OutOfReach("the two are on different machines")
+        theirs = self._cuda.cudaIpcMemHandle_t()
+        ctypes.memmove(theirs.getPtr(), handle[-_HANDLE_BYTES:], _HANDLE_BYTES)
+        flags = self._cuda.cudaIpcMemLazyEnablePeerAccess
+        address = self._call("cudaIpcOpenMemHandle", theirs, flags)
+
+        def pull(start: int, end: int) -> Pull:
+            with self._side.current():
+                data = torch.empty(end - start, dtype=torch.uint8, device=self._side.device)
+            self._copy(data.data_ptr(), address + start, end - start)
+            return lambda: DeviceBytes(data, self._side)
+
+        return _Reader(pull, lambda: self._cuda.cudaIpcCloseMemHandle(address))
+
+    def _copy(self, destination: int, source: int, size: int) -> None:
+        """It has ended on return, and has overtaken the steps."""
+        kind, stream = self._cuda.cudaMemcpyKind.cudaMemcpyDefault, self._side.handle
+        self._call("cudaMemcpyAsync", destination, source, size, kind, stream)
+        self._call("cudaStreamSynchronize", stream)
+
+    def _call(self, function: str, *arguments: object) -> Any:
+        with self._side.current():
+            status, *result = getattr(self._cuda, function)(*arguments)
+        if status:
+            raise TransportError(f"{function} gave {status.name}")
+        return result[0] if result else None
+
+
+@dataclass(frozen=True)
+class _Buffer:
+    copy: Callable[[int, int, int], None]
+    addresses: range
+
+    def __len__(self) -> int:
+        return len(self.addresses)
+
+    def __getitem__(self, part: slice) -> "_Buffer":
+        return replace(self, addresses=self.addresses[part])
+
+    def fill(self, cache: Cache, blocks: Sequence[int], region: Region) -> DeviceBytes:
+        assert isinstance(cache, DeviceCache), "only a worker on one card has this transport"
+        data = cache.gather(blocks, region)
+        self.copy(self.addresses.start, data.tensor.data_ptr(), data.nbytes)
+        return data
+
+
+@dataclass(frozen=True)
+class _Staging:
+    memory: _Buffer
+    handle: bytes
+    close: Callable[[], None]
+
+
+@dataclass(frozen=True)
+class _Reader:
+    pull: Callable[[int, int], Pull]
+    close: Callable[[], None]
