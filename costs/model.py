@@ -18,6 +18,8 @@ _LEAST_UNTRIED = 0.1  # A few rows confirm no price, even if by that price arith
 # Drafts and prompt chunks may stretch a plain step by this factor, or to a gap that no reader
 # notices. That is so many of the device's own steps, and at most so many seconds.
 STRETCH, _UNNOTICED_STEPS, _UNNOTICED_SECONDS = 1.5, 4, 0.1
+# A prompt chunk is long enough to hide reading the weights, but a new prompt waits for it.
+_CHUNK_STEPS, _CHUNK_SECONDS = 16, 0.45
 _SURPRISE = log(1.5)  # One step that was interrupted moves the estimate no more than this would.
 
 
@@ -104,6 +106,14 @@ class Roofline:
     def prefill_seconds(self, tokens: int, context: float) -> float:
         """In chunks that arithmetic bounds. `context` is the mean number of tokens before each."""
         return tokens * self.row * (1 + self.attention_share * context)
+
+    def chunk_rows(self, context: int) -> float:
+        """For a step in which nothing decodes, and each row attends to `context` tokens.
+
+        Only arithmetic counts, since a smaller chunk would read the same weights and KV.
+        """
+        seconds = min(_CHUNK_SECONDS, _CHUNK_STEPS * self.read_seconds(context))
+        return seconds / self.prefill_seconds(1, context)
 
     def memory_share(self, load: StepLoad) -> float:
         """How far reading, and not arithmetic, sets the pace of this step."""

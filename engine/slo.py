@@ -20,9 +20,6 @@ LONGEST_DRAFT = 8
 
 _DRAFT_STRETCH = 1.3  # Drafts alone stretch a step by less than a prompt chunk may.
 _CROWDED_SECONDS = 0.25  # Admission stops at such a step: a larger batch gains nothing.
-# A prompt chunk is long enough to hide reading the weights, but a new prompt waits for it. So it
-# takes so many of the device's own steps, and at most so many seconds.
-_CHUNK_STEPS, _CHUNK_SECONDS = 16, 0.45
 # A chunk is a whole number of units. A small one is a multiple of every CPU kernel's tile, and a
 # large one fills the CUDA graph that it is padded to.
 _SMALL_UNIT, _LARGE_UNIT, _LARGE_CHUNK = 24, 128, 256
@@ -159,13 +156,8 @@ class SloPolicy:
         return max(1, fitting)
 
     def chunk_rows(self, context: int, most: int) -> int:
-        """For a step in which nothing decodes, and each row attends to `context` tokens.
-
-        Only arithmetic counts, since a smaller chunk would read the same weights and KV.
-        """
-        roofline = self.roofline
-        seconds = min(_CHUNK_SECONDS, _CHUNK_STEPS * roofline.read_seconds(context))
-        rows = self._chunk_scale * seconds / roofline.prefill_seconds(1, context)
+        """For a step in which nothing decodes."""
+        rows = self._chunk_scale * self.roofline.chunk_rows(context)
         unit = _LARGE_UNIT if rows > _LARGE_CHUNK else _SMALL_UNIT
         return min(most, unit * max(1, round(rows / unit)))
 

@@ -310,16 +310,13 @@ class _Options:
         return min(sources, key=job.new_to, default=None)
 
     def _with_kv_target(self, own: _Option, target: WorkerState) -> _Option:
-        job, sender, load = self._job, own.prefill_worker, target.load
-        new = job.new_to(target) if job.output > 1 else 0
-        queued = min(load.awaited, load.decoding * new)
-        left = max(0.0, forecast.transfer_seconds(sender, target, new + queued) - own.prefill)
+        job = self._job
         return replace(
             own,
             path="split",
             kv_target=target,
             decode=forecast.decode_seconds(target, job),
-            transfer=left + sender.link_cost(target).round_trip * bool(new),
+            transfer=forecast.handover_seconds(own.prefill_worker, target, job, own.prefill),
             kv_wait=forecast.kv_wait_seconds(target, job)
             + forecast.interference_seconds(target, job),
         )

@@ -25,7 +25,6 @@ _LEAST_HOLD = 1.5  # Seconds.
 # requests after a shift or a change, and then the second. So chance moves no settled division.
 _BUSY, _BUSY_ONCE_SETTLED, _SETTLING = 0.7, 0.95, 192
 _LEAST_GAIN = 1.1
-_LINK_SHARE = 0.5  # Of its time. KV that queues on a busier link is a gap in the answer.
 _OTHER: dict[PoolName, PoolName] = {"prefill": "decode", "decode": "prefill"}
 
 RoleCause = Literal["load", "empty"]
@@ -82,7 +81,8 @@ class RolePolicy:
         if not (self._recent and all(sizes.values())):
             pool = min(sizes, key=sizes.__getitem__)
             return RoleChange(worker, pool, f"that pool had {sizes[pool]} of the workers")
-        totals = _totals(_capacities(others, self._mean()))
+        mean = self._mean()
+        totals = _totals({each: _capacities(each, mean) for each in others})
         pool = min(totals, key=totals.__getitem__)
         return RoleChange(worker, pool, "that pool could take fewer of the recent requests")
 
@@ -120,7 +120,7 @@ class RolePolicy:
 
     def _best_change(self, workers: list[WorkerState], rate: float) -> RoleChange | None:
         mean = self._mean()
-        each = _capacities(workers, mean)
+        each = {worker: _capacities(worker, mean) for worker in workers}
         totals = _totals(each)
         short = min(totals, key=totals.__getitem__)
         ample = _OTHER[short]
@@ -150,12 +150,7 @@ class RolePolicy:
         return _Request(*map(fmean, zip(*self._recent, strict=True)))
 
 
-def _capacities(workers: list[WorkerState], request: _Request) -> dict[WorkerState, Capacities]:
-    sender = next(worker for worker in workers if worker.info.pool == "prefill")
-    return {worker: _capacities_of(worker, request, sender) for worker in workers}
-
-
-def _capacities_of(worker: WorkerState, request: _Request, sender: WorkerState) -> Capacities:
+def _capacities(worker: WorkerState, request: _Request) -> Capacities:
     context = int(request.length + request.output / 2)
     prefill = worker.roofline.prefill_seconds(1, max(0, request.length - request.new / 2))
     prefill *= request.new
@@ -163,7 +158,6 @@ def _capacities_of(worker: WorkerState, request: _Request, sender: WorkerState) 
     tokens_a_step = 1 + worker.accepted / max(1, worker.decode_steps)
     steps = request.samples * request.output / tokens_a_step
     decode = steps * forecast.step_seconds(worker, batch, context) / batch
-    decode = max(decode, forecast.transfer_seconds(sender, worker, int(request.new)) / _LINK_SHARE)
     return {"prefill": worker.stages / max(prefill, 1e-9), "decode": 1 / max(decode, 1e-9)}
 
 

@@ -44,6 +44,13 @@ def test_auto_moves_kv_only_where_the_link_keeps_up(mbit, round_trip, expected):
     assert chosen(registry, wanted="split")[0] == "split"
 
 
+def test_the_last_chunks_kv_counts_though_the_link_keeps_up_with_the_prefill():
+    registry = deployment("p", "d", mbit=150)  # A token's KV takes 10 ms, and computing it 15.
+    assert (
+        chosen(registry, Job(100, 200, 2))[0] != "split" == chosen(registry, Job(100, 200, 100))[0]
+    )
+
+
 def test_a_slow_link_is_worth_it_when_the_prefill_worker_is_crowded():
     registry = deployment("p", "d", mbit=50)
     crowded = WorkerLoad(requests=20, decoding=20)

@@ -75,14 +75,6 @@ def test_traffic_near_what_makes_a_pool_short_changes_no_role_once_settled(rate)
     assert len(deployment.changes) == settled
 
 
-def test_a_decode_pool_keeps_the_workers_that_its_links_need():
-    deployment = Deployment(8)
-    for worker in deployment.registry.workers.values():  # A prompt's KV takes 1.5 s to cross.
-        worker.info = replace(worker.info, token_bytes=62_500)
-    deployment.run(300, 2, (3000, 10))
-    assert deployment.sizes == [4, 4]
-
-
 @pytest.mark.parametrize(("seconds", "rate"), [(1000, 0.5), (1, 60)])
 def test_light_traffic_and_a_brief_burst_change_nothing(seconds, rate):
     deployment = Deployment(8)
