@@ -1,5 +1,6 @@
 """A worker's KV as a torch tensor, on any device, and bytes of it that are on their way."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,20 @@ class SideStream:
     def __init__(self, device: torch.device) -> None:
         on_gpu = device.type == "cuda" and torch.cuda.is_available()
         self.device, self.stream = device, torch.cuda.Stream(device) if on_gpu else None
+        self._lent: deque[torch.Event] = deque()
+
+    @property
+    def lent(self) -> int:
+        """Its tensors that work behind the steps has yet to read."""
+        while self._lent and self._lent[0].query():
+            self._lent.popleft()
+        return len(self._lent)
+
+    def lend(self, tensor: Tensor) -> None:
+        """Keep its memory from reuse until the work that is queued behind the steps has run."""
+        if self.stream:
+            tensor.record_stream(steps := torch.cuda.default_stream(self.device))
+            self._lent.append(steps.record_event())
 
     @property
     def handle(self) -> int:
@@ -58,9 +73,8 @@ class DeviceBytes:
 
     def store(self, cache: Cache, blocks: Sequence[int], region: Region) -> None:
         assert isinstance(cache, DeviceCache), "only a worker on one card is sent such bytes"
-        if self.side.stream:  # Or the next chunk could take this memory before it has been read.
-            self.tensor.record_stream(torch.cuda.default_stream(self.side.device))
         cache.scatter(blocks, region, self.tensor)
+        self.side.lend(self.tensor)
 
 
 class DeviceCache:

@@ -99,7 +99,8 @@ class Tiers:
     def _probe(self, hashes: list[bytes]) -> list[bool]:
         disk = self._disk if self._clock() > self._doubted_until else None
         on_disk = disk and self._in_time(lambda: set(filter(disk.refresh, hashes)))
-        on_host = set(filter(self._host.refresh, hashes)) if self._host else ()  # Until the load.
+        # Refreshed, so that none is evicted before its load, and a prefix's start goes last.
+        on_host = set(filter(self._host.refresh, reversed(hashes))) if self._host else ()
         return [each in on_host or each in (on_disk or ()) for each in hashes]
 
     def _load(self, hashes: list[bytes], blocks: list[int], was_probed: bool) -> int:

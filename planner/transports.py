@@ -1,5 +1,7 @@
 """The KV transport that a layout's workers would agree on, and how fast it is."""
 
+from math import inf
+
 from ..bridge.messages.base import KvTransportName
 from .layout import Layout
 from .question import Question
@@ -15,12 +17,15 @@ def kv_transport(question: Question, layout: Layout) -> KvTransportName | None:
     first, *others = {device for machine, _ in layout.pools for device in machine.devices}
     if not (layout.moves_kv and all(device.back_end for device in (first, *others))):
         return None
-    if question.kv_transport in ("zmq", "nixl"):
+    if question.kv_transport != "auto":
         return question.kv_transport
-    are_cards = not others and first.back_end == "cuda"
-    return "shm" if are_cards and question.offer[first] <= _CARDS_IN_A_MACHINE else "zmq"
+    cards = layout.uses("chip") if not others and first.back_end == "cuda" else None
+    are_apart = question.link.bandwidth < _RATES["shm"]  # Or nobody would have given that link.
+    return "shm" if cards and cards <= _CARDS_IN_A_MACHINE and not are_apart else "zmq"
 
 
 def kv_bandwidth(question: Question, layout: Layout) -> float:
     link, name = question.link.bandwidth, kv_transport(question, layout)
-    return question.measured_kv_bandwidth or (min(link, _RATES[name]) if name else link)
+    if not name:
+        return question.measured_kv_bandwidth or link
+    return question.measured_kv_bandwidth or min(_RATES[name], inf if name == "shm" else link)

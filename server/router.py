@@ -82,7 +82,9 @@ class Router:
             defaults=defaults,
             clamps_max_tokens=settings.clamps_max_tokens,
         )
-        self.registry = WorkerRegistry(self.target.identity, drafter and drafter.identity)
+        self.registry = WorkerRegistry(
+            self.target.identity, drafter and drafter.identity, self.deployment.tuning
+        )
         self.metrics = Metrics(settings.limits)
         self._links = _LoopLinks("router", settings.keys)
         self.bridge = self._links.listen(bridge)

@@ -119,6 +119,11 @@ class KvLinks:
             chunk = replace(chunk, data=_NO_DATA, staged=outlet.fill(chunk.data.nbytes, now))
         self._bridge.send(peer, chunk, now)
 
+    def give_up(self, peer: str, error: TransportError, now: float) -> None:
+        """The last `buffer` could not be filled."""
+        if outlet := self._outlets[peer]:
+            self._fall_back(peer, outlet, str(error), True, now)
+
     def hear(self, peer: str, message: KvMessage, now: float) -> None:
         outlet = self._outlets.get(peer)
         if isinstance(message, KvPulled | KvDeclined) and not (

@@ -19,7 +19,7 @@ from ..quantization.recipe import QUANTIZED, Recipe
 from .base import MOST_SCORES, Capacity, max_ffn_rows, steps_in_flight
 
 _TORCH_BYTES = 96 << 20  # What a rank takes beyond `PROCESS_BYTES`, since it keeps torch loaded.
-_SPARE_TOKENS = 4096
+SPARE_TOKENS = 4096
 _USUAL_WINDOWS = 8  # A long chat takes a whole one.
 
 
@@ -149,11 +149,11 @@ class Footprint:
 
 def footprint(config: ModelConfig, storage: Storage, capacity: Capacity) -> Footprint:
     config, size = config.per_rank(storage.tensor_ranks), storage.block_tokens
-    useful = blocks_for(capacity.context + _SPARE_TOKENS, size)
+    useful = blocks_for(capacity.context + SPARE_TOKENS, size)
 
     def pool(kv: KvFormat) -> PoolSize:
         in_flight = capacity.rows * steps_in_flight(storage.stages)
-        enough = window_blocks(_USUAL_WINDOWS * kv.window, in_flight + _SPARE_TOKENS, size)
+        enough = window_blocks(_USUAL_WINDOWS * kv.window, in_flight + SPARE_TOKENS, size)
         slides = kv.layers and 0 < kv.window < capacity.context
         return PoolSize(kv.token_bytes * size // storage.context_ranks, enough if slides else None)
 

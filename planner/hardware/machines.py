@@ -266,8 +266,8 @@ def _ring(question: Question, device: Device, chips: int) -> Machine | None:
     if device.back_end not in ("cpu", "cuda") or "bf16" not in device.flops or not 1 < chips <= 64:
         return None
     token_bytes = token_kv_bytes(model, question.traffic.longest, device, 1, precision)
-    spare = MEMORY_SHARE * device.memory - weight_bytes(model, device, precision) * model.parameters
-    kv_tokens = int(chips * spare / token_bytes)
+    weights = weight_bytes(model, device, precision) * model.parameters
+    kv_tokens = int(chips * (MEMORY_SHARE * device.memory - weights) / token_bytes)
     if not model.config.is_native or kv_tokens < question.traffic.longest + 256:
         return None
     alone = timing_of(model, device, 1, precision, question)
@@ -278,7 +278,9 @@ def _ring(question: Question, device: Device, chips: int) -> Machine | None:
     )
     limits = PREFILL.limits_of("target", on_gpu=not on_cpu, context_ranks=chips)
     timing = Timing(roofline, alone.fixed + model.config.layers * (chips - 1) * hop)
-    return Machine(device, chips, precision, "prompts", timing, None, kv_tokens, limits)
+    return Machine(
+        device, chips, precision, "prompts", timing, None, kv_tokens, limits, weight_bytes=weights
+    )
 
 
 def chip_link(device: Device, question: Question) -> tuple[float, float]:

@@ -2,12 +2,14 @@
 
 import shlex
 from dataclasses import asdict
+from math import inf
 from typing import Any
 
+from ...engine.backends.storage import SPARE_TOKENS
 from ...worker.budget import USABLE
 from ..hardware.machines import MEMORY_SHARE, Machine, Stage
 from ..layout import Layout
-from ..question import Question
+from ..question import Question, Traffic
 from ..search import SearchResult
 from ..simulation.prediction import Prediction
 from ..transports import kv_bandwidth, kv_transport
@@ -15,6 +17,8 @@ from .shortfall import load_in_words
 from .wording import counted, duration, number
 
 VERSION = 1  # Raised when a field goes or changes its meaning, not when one is added.
+
+_WITH_WORKSPACE, _LEAST_BUDGET = 1.33, 1 << 30  # A budget also holds a step's buffers.
 
 UNITS = {
     "chip": "for each chip",
@@ -150,15 +154,7 @@ def notes(answer: SearchResult) -> list[str]:
         said.append(
             f"twinpool has no back end for {' or '.join(foreign)}: its command is a sketch."
         )
-    moving = (plan.layout for plan in answer.plans if kv_transport(question, plan.layout))
-    if (layout := next(moving, None)) and (
-        rate := kv_bandwidth(question, layout)
-    ) < question.link.bandwidth:
-        name = kv_transport(question, layout)
-        advice = "; on a private network, try --kv-transport nixl" * (name == "zmq")
-        said.append(
-            f"KV would go by {name}, at {number(rate / 1e9)} GB/s, below the link's rate{advice}."
-        )
+    said += [*filter(None, (_slow_transport(question, plan.layout) for plan in answer.plans))][:1]
     if machines[0].holds == "attention":
         said.append(
             "The prefill pool holds no feed-forward weights, so prompts cross the link too."
@@ -171,6 +167,14 @@ def notes(answer: SearchResult) -> list[str]:
             f"twinpool has no {question.precision} kernels, so its command is only a sketch."
         )
     return said
+
+
+def _slow_transport(question: Question, layout: Layout) -> str | None:
+    name, rate = kv_transport(question, layout), kv_bandwidth(question, layout)
+    if not name or rate >= question.link.bandwidth:
+        return None
+    advice = "; on a private network, try --kv-transport nixl" * (name == "zmq")
+    return f"KV would go by {name}, at {number(rate / 1e9)} GB/s, below the link's rate{advice}."
 
 
 def pools_in_words(layout: Layout) -> str:
@@ -195,12 +199,19 @@ def _spans_machines(machine: Machine) -> bool:
     return len(machine.devices) > 1 or (is_host and machine.chips > 1)
 
 
-def _memory(part: Machine | Stage, sharers: int) -> str | None:
-    """The plan's budget on a CPU, if the weights would crowd a worker's usual share of it."""
-    device = part.device
-    if device.back_end != "cpu" or part.weight_bytes < 0.75 * USABLE * device.memory / sharers:
+def _memory(
+    traffic: Traffic, machine: Machine, part: Machine | Stage, sharers: int, context: int
+) -> str | None:
+    """A budget for a CPU, if its default would not hold the weights and this traffic's KV."""
+    device, most = part.device, MEMORY_SHARE * part.device.memory
+    at_once = min(traffic.users or inf, machine.limits.sequences)
+    tokens = min(machine.kv_tokens, at_once * traffic.longest)
+    kv_bytes = (most - part.weight_bytes) * tokens / max(1, machine.kv_tokens)
+    needed = _WITH_WORKSPACE * (part.weight_bytes + kv_bytes)
+    is_ample = needed < USABLE * device.memory / sharers and tokens <= context + SPARE_TOKENS
+    if device.back_end != "cpu" or is_ample:
         return None
-    return f"{int(MEMORY_SHARE * device.memory) >> 20}MiB"
+    return f"{int(min(most, max(needed, _LEAST_BUDGET))) >> 20}MiB"
 
 
 def commands(question: Question, layout: Layout) -> list[str]:
@@ -209,8 +220,9 @@ def commands(question: Question, layout: Layout) -> list[str]:
     drafter = question.drafter.name if question.drafter and layout.draft else "none"
     shared = [question.model.name, "--path", layout.path, "--draft-model", drafter]
     shared += ["--kv-precision", kv] if (kv := question.model.kv_precision) else []
+    context = question.model.config.context
     if any(machine.stages for machine, _ in layout.pools):  # Or speed could decide the KV's room.
-        shared += ["--max-context", question.traffic.longest]
+        shared += ["--max-context", context := question.traffic.longest]
     shared += ["--draft-tokens", layout.draft] * bool(layout.draft)
     shared += ["--micro-batches", layout.micro_batches] * (layout.path in ("draft", "attention"))
     shared += [
@@ -229,7 +241,8 @@ def commands(question: Question, layout: Layout) -> list[str]:
         sizes = {"pipeline": machine.depth, within: machine.width}
         words |= {f"{kind}-parallel": str(size) for kind, size in sizes.items() if size > 1}
         # Unasked, a lone worker leaves half of its machine for one of the other pool.
-        if memory := _memory(part, sharers=1 if prefix or _spans_machines(machine) else 2):
+        sharers = 1 if prefix or _spans_machines(machine) else 2
+        if memory := _memory(question.traffic, machine, part, sharers, context):
             words["memory"] = memory
         return [word for name, value in words.items() for word in (f"--{prefix}{name}", value)]
 

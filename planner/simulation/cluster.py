@@ -20,6 +20,7 @@ from ...bridge.messages.membership import (
     ModelName,
     Speed,
     StageInfo,
+    Tuning,
     WorkerInfo,
 )
 from ...decode.role import DECODE
@@ -112,7 +113,7 @@ class Simulation:
         self.role_changes: list[float] = []  # When each came.
         observer = Observer()
         observer.on_role_change = lambda change: self.role_changes.append(self._now)
-        registry = WorkerRegistry(_IDENTITY, _IDENTITY)
+        registry = WorkerRegistry(_IDENTITY, _IDENTITY, Tuning(layout.tbt_target))
         self._router = Dispatcher(_DEPLOYMENT, registry, self._port(ROUTER), observer)
         for pool, (machine, workers) in zip((PREFILL, DECODE), layout.pools, strict=False):
             own = either_pool(PREFILL, DECODE) if layout.free_roles else pool

@@ -4,12 +4,14 @@ python scripts/stress/soak.py [--requests 2000]
 
 The requests are divided among four deployments: one for each KV transport, and one of free roles.
 Fails unless each request that was read to its end was answered once, with the text that it has on
-an undisturbed server, and no block is left in use.
+an undisturbed server, and no block is left in use. Each deployment must also have migrated a chat,
+and have used its transport or changed a role.
 """
 
 import json
 import random
 import signal
+import subprocess
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -30,7 +32,7 @@ PATHS = "auto", "split", "draft", "attention", "local"
 TRANSPORTS = "shm", "zmq", "nixl"
 KINDS = 60  # Of request.
 CLIENTS = 6
-KILL_SECONDS = 4.0
+KILL_SECONDS, START_SECONDS = 4.0, 120.0
 SCHEMA = {"type": "array", "items": {"type": "integer"}, "maxItems": 3}
 OPTIONS = MODEL, "--draft-model", MODEL, "--max-context", 512
 MEMORY, HOST_CACHE = "560MiB", ("--host-cache", "32MiB")
@@ -39,7 +41,8 @@ MEMORY, HOST_CACHE = "560MiB", ("--host-cache", "32MiB")
 class Deployment(NamedTuple):
     client: httpx.Client
     spared: dict[str, int]  # Processes that live to the end, so that their memory can be watched.
-    replace_dead: Callable[[], None] = lambda: None  # `serve` does that itself.
+    transport: str = "shm"
+    replace_dead: Callable[[], None] | None = None  # `serve` does that itself.
 
 
 def body_of(kind: int) -> dict[str, Any]:
@@ -85,7 +88,9 @@ def fixed_pools(transport: str) -> Iterator[Deployment]:
     pools = "--prefill-workers", 2, "--decode-workers", 2, "--kv-transport", transport
     with serving(*OPTIONS, *HOST_CACHE, *memory, *pools) as client:
         spared = {worker["pool"]: worker["pid"] for worker in client.get("/workers").json()}
-        yield Deployment(client, spared | {"router": psutil.Process(spared["decode"]).ppid()})
+        yield Deployment(
+            client, spared | {"router": psutil.Process(spared["decode"]).ppid()}, transport
+        )
 
 
 @contextmanager
@@ -94,19 +99,35 @@ def free_roles() -> Iterator[Deployment]:
     bridge = f"tcp://127.0.0.1:{free_port()}"
     command = "worker", "--router", bridge, "--threads", 1, "--memory", MEMORY, *HOST_CACHE
     with ExitStack() as stack:
-        workers = [stack.enter_context(running(*command)) for _ in range(3)]
+        workers: list[subprocess.Popen[bytes]] = []
+        client = stack.enter_context(serving(*OPTIONS, "--bridge", bridge, command="router"))
 
         def replace_dead() -> None:
-            workers[:] = [
-                stack.enter_context(running(*command)) if w.poll() is not None else w
-                for w in workers
-            ]
+            deadline = time.monotonic() + START_SECONDS
+            while sum(each["state"] == "ready" for each in client.get("/workers").json()) < 3:
+                if time.monotonic() > deadline:
+                    raise TimeoutError("a worker did not join")
+                alive = [each for each in workers if each.poll() is None]
+                workers[:] = alive + [
+                    stack.enter_context(running(*command)) for _ in range(3 - len(alive))
+                ]
+                time.sleep(0.1)
 
-        client = stack.enter_context(serving(*OPTIONS, "--bridge", bridge, command="router"))
-        while len(joined := client.get("/workers").json()) < len(workers):
-            time.sleep(0.1)
-        spared = next(worker["pid"] for worker in joined if worker["pool"] == "prefill")
-        yield Deployment(client, {"worker": spared}, replace_dead)
+        replace_dead()
+        spared = next(w["pid"] for w in client.get("/workers").json() if w["pool"] == "prefill")
+        yield Deployment(client, {"worker": spared}, replace_dead=replace_dead)
+
+
+def victim(client: httpx.Client, spared: dict[str, int]) -> psutil.Process | None:
+    """The oldest of the smallest pool."""
+    workers = client.get("/workers").json()
+    sizes = Counter(worker["pool"] for worker in workers)
+    found = {
+        psutil.Process(w["pid"]): sizes[w["pool"]]
+        for w in workers
+        if w["pid"] not in spared.values()
+    }
+    return min(found, key=lambda each: (found[each], each.create_time()), default=None)
 
 
 def main(requests: int = 2000) -> None:
@@ -118,7 +139,7 @@ def main(requests: int = 2000) -> None:
 
 
 def soak(requests: int, deployment: Deployment) -> None:
-    client, spared, replace_dead = deployment
+    client, spared, transport, replace_dead = deployment
     with ThreadPoolExecutor(CLIENTS) as pool:
         bodies = [body_of(kind) for kind in range(KINDS)]
         expected = list(pool.map(lambda body: ask(client, body, "local", False), bodies))
@@ -132,16 +153,15 @@ def soak(requests: int, deployment: Deployment) -> None:
                 return answer
             return "same" if answer == expected[kind] else "wrong"
 
+        taken = {link["kv_transport"] for link in client.get("/status").json()["links"]}
         jobs = [pool.submit(one, number) for number in range(requests)]
         kills = quarters = 0
         while quarters < 4:
             time.sleep(KILL_SECONDS)
-            replace_dead()
-            pids = {worker["pid"] for worker in client.get("/workers").json()} - {*spared.values()}
-            if pids:
-                min(map(psutil.Process, pids), key=psutil.Process.create_time).send_signal(
-                    signal.SIGTERM if kills % 3 == 2 else signal.SIGKILL
-                )
+            if replace_dead:
+                replace_dead()
+            if process := victim(client, spared):
+                process.send_signal(signal.SIGKILL if kills % 2 else signal.SIGTERM)
                 kills += 1
             if (done := sum(job.done() for job in jobs)) >= (quarters + 1) * requests / 4:
                 quarters += 1
@@ -156,7 +176,9 @@ def soak(requests: int, deployment: Deployment) -> None:
         )
         ended -= KINDS  # Those that gave `expected`.
         print(f"{dict(outcomes)}; {ended} ended, {failovers} failovers, {moved} migrations")
-        print(f"{changes} changes of role, {blocks} blocks held")
+        print(f"{changes} changes of role, {blocks} blocks held, KV by {taken}")
+        if not moved or taken != {transport} or (replace_dead and not changes):
+            raise SystemExit("the soak did not reach all that it is for; give it more --requests")
         if outcomes.keys() - {"same", "left"} or blocks or ended != requests:
             raise typer.Exit(1)
 

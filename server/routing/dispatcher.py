@@ -123,7 +123,10 @@ class Dispatcher:
         for spec in specs:
             shares = bool(samples) and samples[-1].spec.prompt is spec.prompt
             if not (shares and placement and job):
-                job = self._job(spec, [])
+                may_migrate = (
+                    self._has_prefix_cache and len(specs) == 1 and not spec.sampling.grammar
+                )
+                job = self._job(spec, [], may_migrate)
                 if not (placement := self._place(job, wanted, any_path=recovering)):
                     for sample in samples:
                         self.abort(sample, now)
@@ -290,11 +293,10 @@ class Dispatcher:
 
     # Attempts.
 
-    def _job(self, spec: SampleSpec, output: list[int]) -> Job:
+    def _job(self, spec: SampleSpec, output: list[int], may_migrate: bool = False) -> Job:
         tokens, workers = spec.prompt + output, list(self.registry.workers.values())
         cached = {} if spec.scored and not output else cached_lengths(tokens, spec.salt, workers)
         expected = self._lengths.expected_output(spec, len(output))
-        may_migrate = self._has_prefix_cache and not spec.sampling.grammar
         return Job(len(tokens), spec.limit, expected, cached, may_migrate)
 
     def _place(self, job: Job, wanted: Path | None, any_path: bool) -> Placement | None:

@@ -9,7 +9,9 @@ from ...kvcache.prefix import SPAN, extend_hashes, first_seen, in_window, is_lon
 from .registry import WorkerState
 from .shards import held_share
 
+_LEAST_CHUNK_SHARE = 1 / 3  # Of a step's time, since some rows ride free on any step.
 _USUAL_DRAFT = 3  # Tokens, for a lone chat.
+_USUAL_ACCEPTANCE, _USUAL_WEIGHT = 0.7, 100  # The guess counts as so many draft tokens.
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,8 @@ def prefill_seconds(worker: WorkerState, new: int, length: int) -> float:
     seconds = roofline.prefill_seconds(tokens, length - new / 2) / worker.stages
     if (chats := load.decoding - load.prompts) > 0:  # Its chunks get what their steps spare.
         plain = StepLoad(chats)
-        seconds /= 1 - roofline.seconds(plain) / roofline.stretched_seconds(plain)
+        longest = worker.tuning.tbt_target or roofline.stretched_seconds(plain)
+        seconds /= max(_LEAST_CHUNK_SHARE, 1 - roofline.seconds(plain) / longest)
     return max(roofline.read, seconds)
 
 
@@ -79,7 +82,12 @@ def remote_draft_gain(
     assert roofline, "it holds a draft model"
     step, each = step_seconds(verifier, 1, length), roofline.seconds(StepLoad.decoding(1, length))
     link = verifier.link_cost(drafter)
-    wait, ahead = draft_wait(each, _USUAL_DRAFT, drafter.acceptance, link, step)
+    accepted, rejected = verifier.accepted + drafter.accepted, verifier.rejected + drafter.rejected
+    acceptance = (accepted + _USUAL_ACCEPTANCE * _USUAL_WEIGHT) / (
+        accepted + rejected + _USUAL_WEIGHT
+    )
+    wait, ahead = draft_wait(each, _USUAL_DRAFT, acceptance, link, step)
+    ahead *= verifier.tuning.overlap
     return (slower * step + _USUAL_DRAFT * each) / (step + wait * (1 - ahead))
 
 
@@ -110,13 +118,6 @@ def remote_ffn_seconds(worker: WorkerState, ffn_workers: list[WorkerState], leng
 
 def decode_seconds(worker: WorkerState, job: Job) -> float:
     return job.output * step_seconds(worker, worker.load.decoding + 1, job.length)
-
-
-def interference_seconds(worker: WorkerState, job: Job) -> float:
-    """That the prompts which it has yet to prefill would add to this answer."""
-    roofline, plain = worker.roofline, StepLoad(1 + worker.load.decoding)
-    stretching = job.output * (roofline.stretched_seconds(plain) - roofline.seconds(plain))
-    return min(stretching, roofline.prefill_seconds(worker.load.pending_tokens, 0))
 
 
 def kv_wait_seconds(worker: WorkerState, job: Job) -> float:

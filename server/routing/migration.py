@@ -118,7 +118,7 @@ class Migrations:
 
     def is_still_welcome(self, migration: Migration) -> bool:
         """Once its copy has ended. Meanwhile its destination may have filled."""
-        return migration.source.draining or _has_time(migration.destination)
+        return migration.source.draining or migration.destination.has_time
 
     def copies_again(self, migration: Migration, now: float) -> bool:
         """Once a copy has ended: whether another has begun, for a tail that is long and shrinks."""
@@ -164,7 +164,7 @@ class Migrations:
     def _job(self, sample: Sample) -> Job:
         output = self._lengths.expected_output(sample.spec, len(sample.output))
         cached = {sample.placement.decode_worker.id: sample.length - 1}
-        return Job(sample.length, sample.spec.limit, output, cached, may_migrate=True)
+        return Job(sample.length, sample.spec.limit, output, cached)
 
     def _refuge(self, sample: Sample) -> Placement | None:
         job = self._job(sample)
@@ -174,11 +174,11 @@ class Migrations:
         current, source = sample.placement, sample.placement.decode_worker
         reachable = (w for w in self._registry.workers.values() if (source, w) not in self._cut_off)
         others = [worker for worker in reachable if _has_room(worker, source, job)]
-        if current.path == "attention" or not (others and sample.current):
+        is_alone = all(w.load.requests == 1 for w in (source, current.drafter) if w)
+        if current.path == "attention" or not others or (current.while_idle and is_alone):
             return None
         if source.info.pool == "prefill" and sample.wanted in (None, "split"):
-            with sample.current.recounting():  # As if it came now.
-                usual = place(self._registry, sample.wanted, job)
+            usual = place(self._registry, sample.wanted, job)
             if usual and usual.path == "split" and usual.decode_worker in others:
                 return "room", usual
         if current.path == "draft":
@@ -191,17 +191,13 @@ class Migrations:
         return None
 
 
-def _has_time(worker: WorkerState) -> bool:
-    return not worker.heartbeat.waiting and worker.load.decoding < worker.max_running
-
-
 def _has_room(worker: WorkerState, source: WorkerState, job: Job) -> bool:
     """To take it at once and keep it to its end, after a copy that takes under half of that."""
     if worker is source or worker.draining or not worker.info.target:
         return False
     return (
         worker.info.context >= job.limit
-        and _has_time(worker)
+        and worker.has_time
         and worker.free_tokens - worker.load.awaited >= job.length + job.output
         and source.reaches(worker)
         and forecast.transfer_seconds(source, worker, job.length)

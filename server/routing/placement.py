@@ -45,6 +45,7 @@ class Placement:
     drafter: WorkerState | None = None
     kv_source: WorkerState | None = None  # It has more of the prompt in its cache.
     ffn_workers: tuple[WorkerState, ...] = ()  # As placed. Each step uses whichever there are.
+    while_idle: bool = False  # It was chosen because its workers had nothing else to do.
 
     @property
     def decode_worker(self) -> WorkerState:
@@ -126,7 +127,7 @@ class _Option(Placement):
     prefill: float = 0.0
     decode: float = 0.0
     transfer: float = 0.0  # What is left of the KV transfer when the prefill ends.
-    kv_wait: float = 0.0  # For room in the decode pool, and behind the prompts there.
+    kv_wait: float = 0.0  # For room in the decode pool.
 
     @property
     def seconds(self) -> float:
@@ -261,7 +262,8 @@ class _Options:
         gain, option = max(gains, key=lambda each: each[0], default=(1.0, local))
         if split.decode * (1 - 1 / gain) <= max(_MIGRATION_SECONDS, _WORTH_PAYING * split.decode):
             return None
-        return option.because(f"both pools are idle, and it decodes {gain:.2f} times as fast")
+        reason = f"both pools are idle, and it decodes {gain:.2f} times as fast"
+        return replace(option, reason=reason, while_idle=True)
 
     def _without_kv(self, local: _Option) -> _Option:
         """A remote drafter helps only if its drafts can arrive within a step."""
@@ -284,7 +286,11 @@ class _Options:
         """
         if not all(own.prefill_worker.load.prompts for own in self._locals):
             return None
-        free = (self._alone(worker) for worker in self._decoders if worker.info.has_free_role)
+        free = (
+            self._alone(worker)
+            for worker in self._decoders
+            if worker.info.has_free_role and worker.has_time
+        )
         return min(free, key=lambda option: option.prefill, default=None)
 
     def _alone(self, worker: WorkerState) -> _Option:
@@ -317,8 +323,7 @@ class _Options:
             kv_target=target,
             decode=forecast.decode_seconds(target, job),
             transfer=forecast.handover_seconds(own.prefill_worker, target, job, own.prefill),
-            kv_wait=forecast.kv_wait_seconds(target, job)
-            + forecast.interference_seconds(target, job),
+            kv_wait=forecast.kv_wait_seconds(target, job),
         )
 
     def _with_remote_ffn(self, own: _Option) -> _Option:

@@ -8,7 +8,7 @@ from msgspec.structs import astuple
 
 from ...bridge.messages.attempts import Peer
 from ...bridge.messages.base import PoolName
-from ...bridge.messages.membership import Heartbeat, LinkState, Span, Speed, WorkerInfo
+from ...bridge.messages.membership import Heartbeat, LinkState, Span, Speed, Tuning, WorkerInfo
 from ...costs.model import Roofline
 from ...costs.remote import Link
 
@@ -20,6 +20,7 @@ _MOST_PREFIXES = 1 << 20  # That we remember of a worker.
 _MOST_STEPS = 1000
 _UNTOLD_MAX_RUNNING = 32  # Until its first heartbeat.
 _UNTOLD = Heartbeat(0, False, 0, {})
+_UNTUNED = Tuning()
 _UNTRIED = LinkState()
 _UNMEASURED_BANDWIDTH = 125e6  # Bytes a second, for the moment before a new link has been tried.
 
@@ -43,6 +44,7 @@ class WorkerState:
     speed: Speed
     heard_at: float
     moved_at: float
+    tuning: Tuning
     draining: bool = False
     role_reason: str = ""  # Why it is in its pool, if it has a free role.
     is_needed: bool = False  # While it drains: requests use experts that no other worker holds.
@@ -91,9 +93,9 @@ class WorkerState:
         return speed and Roofline(*astuple(speed))
 
     @property
-    def acceptance(self) -> float:
-        """Of its draft tokens. A guess of 0.7 weighs as much as a hundred of them."""
-        return (self.accepted + 70) / (self.accepted + self.rejected + 100)
+    def has_time(self) -> bool:
+        """For another sequence to decode at once."""
+        return not self.heartbeat.waiting and self.load.decoding < self.max_running
 
     def link_to(self, other: "WorkerState") -> LinkState:
         return self.links.get(other.id, _UNTRIED)
@@ -127,9 +129,11 @@ class WorkerState:
 
 
 class WorkerRegistry:
-    def __init__(self, target: dict[str, str], drafter: dict[str, str] | None) -> None:
+    def __init__(
+        self, target: dict[str, str], drafter: dict[str, str] | None, tuning: Tuning = _UNTUNED
+    ) -> None:
         self.workers: dict[str, WorkerState] = {}
-        self._target, self._drafter = target, drafter
+        self._target, self._drafter, self._tuning = target, drafter, tuning
         self._asked_at: float | None = None
 
     def pool(self, name: PoolName) -> list[WorkerState]:
@@ -153,7 +157,7 @@ class WorkerRegistry:
         return None
 
     def join(self, id: str, info: WorkerInfo, now: float) -> None:
-        self.workers[id] = WorkerState(id, info, info.speed, heard_at=now, moved_at=now)
+        self.workers[id] = WorkerState(id, info, info.speed, now, now, self._tuning)
 
     def overdue(self, now: float) -> dict[str, str]:
         """The workers to give up on, and why. Ask often: a gap is taken for a pause of our own."""

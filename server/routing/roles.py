@@ -8,9 +8,8 @@ part, so a change of role does not bring about the next one.
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice
 from math import inf
-from statistics import fmean, quantiles
+from statistics import fmean
 from typing import Literal, NamedTuple, get_args
 
 from ...bridge.messages.base import PoolName
@@ -19,10 +18,8 @@ from .registry import WorkerRegistry, WorkerState
 
 # The requests that count: those of so many seconds, but at least and at most so many.
 _SECONDS, _FEWEST, _MOST = 8.0, 48, 1024
-_SHIFT = 12  # So many in a row that are unlike those before them make those stop counting.
-_LEAST_HOLD = 1.5  # Seconds.
 # A pool is short when it is asked for this share of what it can take: the first for so many
-# requests after a shift or a change, and then the second. So chance moves no settled division.
+# requests after the start or a change, and then the second. So chance moves no settled division.
 _BUSY, _BUSY_ONCE_SETTLED, _SETTLING = 0.7, 0.95, 192
 _LEAST_GAIN = 1.1
 _OTHER: dict[PoolName, PoolName] = {"prefill": "decode", "decode": "prefill"}
@@ -39,10 +36,6 @@ class _Request(NamedTuple):
     output: float  # Of each sample.
     samples: float
 
-    @property
-    def prefill_share(self) -> float:
-        return self.new / max(1, self.new + self.samples * self.output)
-
 
 @dataclass(frozen=True)
 class RoleChange:
@@ -58,7 +51,7 @@ class RolePolicy:
         self._recent: deque[_Request] = deque(maxlen=_MOST)
         self._short: PoolName | None = None
         self._short_since = inf
-        self._counted = self._unsettled_at = 0  # In requests.
+        self._counted = self._changed_at = 0  # In requests.
 
     def count(self, prompts: list[forecast.Job], samples: int, now: float) -> None:
         """A request that may use both pools."""
@@ -66,9 +59,6 @@ class RolePolicy:
         length, output = fmean(job.length for job in prompts), fmean(job.output for job in prompts)
         self._recent.append(_Request(now, new, length, output, samples))
         self._counted += 1
-        if self._has_shifted():
-            self._recent = deque([*self._recent][-_SHIFT:], _MOST)
-            self._unsettled_at = self._counted
 
     def first_role(self, worker: WorkerState) -> RoleChange:
         """For one that has just joined."""
@@ -98,25 +88,17 @@ class RolePolicy:
             return RoleChange(_emptiest(free), empty, "that pool had no worker", "empty")
         while len(self._recent) > _FEWEST and now - self._recent[0].at > _SECONDS:
             self._recent.popleft()
-        if self._counted < _FEWEST:
+        if len(self._recent) < _FEWEST:
             return None
         span = max(now - self._recent[0].at, 1e-3)
         lately = sum(now - request.at < span / 2 for request in self._recent)  # A burst ends.
         change = self._best_change(workers, min(len(self._recent), 2 * lately) / span)
         if (short := change and change.pool) != self._short:
             self._short, self._short_since = short, now
-        if not change or now - self._short_since < max(span / 2, _LEAST_HOLD):
+        if not change or now - self._short_since < max(span, _SECONDS) / 2:
             return None
-        self._unsettled_at = self._counted
+        self._changed_at = self._counted
         return change
-
-    def _has_shifted(self) -> bool:
-        """Whether the latest requests all lie beyond one quartile of the earlier ones."""
-        if len(self._recent) < 4 * _SHIFT:
-            return False
-        shares = [request.prefill_share for request in islice(reversed(self._recent), 4 * _SHIFT)]
-        latest, (low, _, high) = shares[:_SHIFT], quantiles(shares[_SHIFT:])
-        return min(latest) > high or max(latest) < low
 
     def _best_change(self, workers: list[WorkerState], rate: float) -> RoleChange | None:
         mean = self._mean()
@@ -130,7 +112,7 @@ class RolePolicy:
 
         free = (w for w in workers if w.info.has_free_role and w.info.pool == ample)
         useful = [worker for worker in free if after(worker) > _LEAST_GAIN * totals[short]]
-        busy = _BUSY if self._counted < self._unsettled_at + _SETTLING else _BUSY_ONCE_SETTLED
+        busy = _BUSY if self._counted < self._changed_at + _SETTLING else _BUSY_ONCE_SETTLED
         if not useful or rate < busy * totals[short]:
             return None
         best = max(map(after, useful))

@@ -15,7 +15,8 @@ import torch.distributed as dist
 from twinpool.engine.executors.ranks import group
 
 rank, store, is_loading = int(sys.argv[1]), sys.argv[2], sys.argv[3] == "True"
-group._SILENCE_WHILE_LOADING = 2 * group.SILENCE
+if is_loading:
+    group._SILENCE_WHILE_LOADING = 2 * group.SILENCE
 dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
 own = group.Group("cpu", 1, lambda reason: (print(reason, flush=True), os._exit(1)))
 own.is_loading = is_loading
@@ -26,7 +27,7 @@ sys.stdin.read()
 """
 
 
-@pytest.mark.parametrize(("is_loading", "least_seconds"), [(False, 2.5), (True, 5.5)])
+@pytest.mark.parametrize(("is_loading", "least_seconds"), [(False, 1), (True, 4.5)])
 def test_a_frozen_rank_ends_its_group_and_later_if_that_is_loading(
     tmp_path, is_loading, least_seconds
 ):

@@ -71,7 +71,7 @@ def test_a_group_gives_one_ranks_logits_and_kv_in_a_share_of_the_memory(folders,
     if ranks == 2:
         cases += [(kind, "torch", folders[0], "float32", "int8") for kind in ("tensor", "context")]
     cases += [("tensor", "own", folder, "int8") for folder in folders[: 2 if ranks == 4 else None]]
-    cases.append(("tensor", "own", folders[2], "int4"))
+    cases += [("tensor", "own", folders[2], precision) for precision in ("int4", "int6")]
     for (kind, kernels, folder, *precisions), result in compared(ranks, 1, cases):
         if kernels == "own":  # A rank rounds other groups of inputs than a lone worker.
             assert result["relative"] < (0.1 if precisions == ["int8"] else 0.4), (folder, result)

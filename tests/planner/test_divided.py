@@ -45,6 +45,18 @@ def test_a_command_names_its_memory_only_where_the_default_would_not_do():
     assert "memory" not in small and "--prefill-memory" in large
 
 
+def test_the_memory_that_a_command_names_holds_long_prompts_and_many_users():
+    def mebibytes(traffic):
+        words = f"plan llama-3.1-8b --device 5800X:1 --draft-model none {traffic} --json".split()
+        ran = CliRunner().invoke(app, [*words, "--ttft-limit", "20000s", "--tbt-limit", "50s"])
+        (command,) = json.loads(ran.stdout)["plans"][0]["commands"]
+        return int(command.partition("--prefill-memory ")[2].partition("MiB")[0])
+
+    # The weights take 7,900 MiB, and a token an eighth of one.
+    assert mebibytes("--prompt-tokens 64000 --output-tokens 16 --concurrency 2") > 7900 + 16_000
+    assert mebibytes("--prompt-tokens 4000 --output-tokens 16 --concurrency 36") > 7900 + 18_000
+
+
 def test_three_cpus_hold_in_int8_what_two_cannot():
     pool = plans("llama-3.1-70b --device 5800X:3 --prompt-tokens 32")["local"]
     assert (pool["prefill"]["parallel"], pool["prefill"]["precision"]) == ("pipeline", "int8")
@@ -62,6 +74,9 @@ def test_a_small_card_attends_while_several_cpus_hold_the_experts():
     ("line", "transport", "gigabytes"),
     [
         ("--device H100:2", "shm", 3.7),
+        ("--device H100:64", "shm", 3.7),
+        ("--device H100:2 --link 10Gbit/s", "zmq", 1.0),
+        ("--device 5800X:2 --kv-transport shm", "shm", 3.7),
         ("--device H100 --device 4090", "zmq", 1.0),
         ("--device H100 --device 4090 --kv-transport nixl", "nixl", 3.0),
         ("--device H100 --device 4090 --kv-transport nixl --link 1Gbit/s", "nixl", 0.125),

@@ -124,7 +124,9 @@ class Cluster:
         deployment = Deployment(
             name, drafts, precision, context, Tuning(**pinned), ffn_only=bool(ffn_workers)
         )
-        registry = WorkerRegistry(target.identity, drafter.identity if named else None)
+        registry = WorkerRegistry(
+            target.identity, drafter.identity if named else None, deployment.tuning
+        )
         transport, self.metrics = Mailbox(self, "router"), Metrics(LatencyLimits(1, 1))
         self.router = Dispatcher(deployment, registry, transport, self.metrics, max_queue_seconds)
         self.workers = {}

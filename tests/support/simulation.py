@@ -513,7 +513,7 @@ def undisturbed(prompt, count, kind, index, scored, model=KINDS[0]):
 
 @patch.multiple(kv_links, SLOT_BYTES=256)  # So that a block of the toy's KV fills one.
 # So that a few requests move a role.
-@patch.multiple(roles, _SECONDS=0.2, _LEAST_HOLD=0.1, _FEWEST=2, _BUSY=0, _BUSY_ONCE_SETTLED=0)
+@patch.multiple(roles, _SECONDS=0.2, _FEWEST=2, _BUSY=0, _BUSY_ONCE_SETTLED=0)
 def simulate(seed):
     """Raises AssertionError if a rule is broken. Returns counts of what happened."""
     pools = (EITHER,) * 2 if seed % 3 == 2 else (PREFILL, DECODE)

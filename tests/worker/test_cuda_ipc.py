@@ -50,7 +50,7 @@ def cuda(monkeypatch):
         "cudaMalloc": malloc,
         "cudaIpcGetMemHandle": get_handle,
         "cudaIpcOpenMemHandle": open_handle,
-        "cudaIpcCloseMemHandle": lambda address: cuda.mapped.subtract([address]),
+        "cudaIpcCloseMemHandle": lambda address: cuda.mapped.subtract([address]) or (OK,),
         "cudaMemcpyAsync": copy,
         "cudaStreamSynchronize": lambda stream: (OK,),
     }.items():
@@ -138,6 +138,28 @@ def test_cards_that_cannot_reach_each_other_fall_back_and_say_so(
         refusal = runtime.cudaError_t.cudaErrorInvalidValue, None
         monkeypatch.setattr(runtime, "cudaIpcOpenMemHandle", lambda *_: refusal)
     assert transfer(sender, receiver) == "shm" and said in caplog.text
+
+
+def test_a_sender_whose_copy_fails_falls_back_and_loses_no_chunk(
+    cuda, tmp_path, monkeypatch, caplog
+):
+    sender, receiver = pair(tmp_path)
+    transfer(sender, receiver)
+    receiver.cache.kv.zero_()
+    failure = (runtime.cudaError_t.cudaErrorInvalidValue,)
+    monkeypatch.setattr(runtime, "cudaMemcpyAsync", lambda *_: failure)
+    assert transfer(sender, receiver) == "shm" and "cudaMemcpyAsync" in caplog.text
+
+
+def test_a_receiver_pulls_nothing_while_too_many_chunks_await_a_step(cuda, tmp_path):
+    sender, receiver = pair(tmp_path)
+    step = SimpleNamespace(query=lambda: False)
+    receiver.transport._side._lent += [step] * 64
+    sender.links.open("peer", 0), receiver.move()
+    assert receiver.links.is_pulling and not sender.inbox
+    step.query = lambda: True
+    receiver.links.pump(0)
+    assert transfer(sender, receiver) == "cuda-ipc"
 
 
 def test_only_a_card_whose_worker_names_shm_offers_it(monkeypatch, caplog):

@@ -1,13 +1,17 @@
 """The host tier: its slots, and how large a worker's ranks can afford to make it."""
 
+import time
+
 import numpy as np
 import pytest
 
 from twinpool.engine.backends.paged import PagedCache
 from twinpool.engine.backends.storage import Storage
+from twinpool.kvcache.blocks import Blocks
 from twinpool.kvcache.events import KvEvents
 from twinpool.kvcache.host import HostMemory
 from twinpool.kvcache.layout import KvFormat, block_bytes
+from twinpool.kvcache.tiers import Tiers
 from twinpool.worker.budget import Budget, BudgetError, Holding
 from twinpool.worker.ranks.survey import Rank
 from twinpool.worker.tiers import TierSettings, _host_bytes
@@ -41,6 +45,17 @@ def test_slots_keep_the_newest_blocks_and_none_that_changed_as_it_was_copied():
         swap_out(7, 8, 9)
     assert swap_out(1, 3, 5) == [1, 3, 5]
     assert host.refresh(b"\1") and swap_out(0) == [0, 1, 5]
+
+
+def test_a_prefix_that_was_probed_outlasts_other_blocks_and_its_start_goes_last():
+    cache = PagedCache(KvFormat("float16", 1, 1, 16), 5)
+    host = HostMemory(cache.host_slots(3), 3, block_bytes(cache), KvEvents())
+    host.swap_out({b"start": 0, b"end": 1, b"other": 2}, lambda block: True)
+    tiers = Tiers(cache, Blocks(5), host, None, time.monotonic)
+    assert tiers.probe([b"start", b"end"]).result() == [True, True]
+    for new, kept in (b"a", [b"start", b"end"]), (b"b", [b"start"]):
+        host.swap_out({new: 3}, lambda block: True)
+        assert [each for each in (b"start", b"end", b"other") if each in host] == kept
 
 
 def host_gib(free, asked=None, on_gpu=False):

@@ -7,7 +7,7 @@ import tiny
 from cluster import TimedCluster
 from twinpool.bridge.messages.attempts import Prefetch, Sampling
 from twinpool.bridge.messages.kv import KvChunk
-from twinpool.bridge.messages.membership import Draining
+from twinpool.bridge.messages.membership import Draining, Speed
 
 PROMPT, COUNT, SEEDED = tiny.random_tokens(130), 120, Sampling(1, seed=3, ignore_eos=True)
 
@@ -92,13 +92,31 @@ def test_a_lone_chat_that_took_both_pools_moves_when_a_prompt_comes(target, draf
     for path in "local", "split":  # Each pool learns its speeds.
         cluster.generate(PROMPT, 20, path)
     cluster.run_for(1)
+    alone = begin(cluster, None)
+    finish(cluster)
+    assert alone.sample.placement.path == "draft" and not cluster.sent["Prefetch"]
+    samples = cluster.submit_samples(PROMPT, COUNT, None, [SEEDED] * 2)
+    assert samples[0].sample.placement.path == "split"
+    finish(cluster)
+    cluster.run_for(1)
     answer = begin(cluster, None)
-    cluster.run_for(0.6)
-    assert answer.sample.placement.path == "draft" and not cluster.sent["Prefetch"]
+    assert answer.sample.placement.path == "draft"
     cluster.submit(PROMPT[::-1] + PROMPT[:100], 1, None)
     finish(cluster)
     assert answer.tokens == expected and migrations(cluster, "room") == 1
     assert answer.sample.placement.path == "split"
+
+
+def test_a_prompt_that_overflows_to_a_free_decode_worker_gives_the_same_tokens(target, expected):
+    cluster = TimedCluster(target)
+    decode = cluster.router.registry.workers["decode"]
+    decode.info = replace(decode.info, has_free_role=True)
+    for worker in cluster.router.registry.workers.values():
+        worker.speed = Speed(0.06, 0.015)
+    answers = [cluster.submit(PROMPT, COUNT, None, SEEDED) for _ in range(6)]
+    readers = {answer.sample.placement.prefill_worker.id for answer in answers}
+    finish(cluster)
+    assert readers == {"prefill", "decode"} and all(a.tokens == expected for a in answers)
 
 
 def test_a_crowded_worker_shares_with_one_that_joins_and_nothing_moves_back(target):

@@ -125,3 +125,10 @@ def test_a_group_that_is_too_small_is_told_how_many_of_its_smallest_machine_woul
     assert "--memory 717MiB" in advice and divided(*[rank(0.7, count)] * count)
     with pytest.raises(BudgetError):
         divided(*[rank(0.7, count - 1)] * (count - 1))
+
+
+def test_ranks_that_share_one_machine_are_told_of_as_many_machines():
+    ranks = [rank(1.5, stages=1, width=2)] * 2
+    deployment = Deployment(ModelName("model", None), "none", None, None)
+    advice = pipeline_advice(PREFILL, {"target": (MODEL, ranks[0].storage)}, deployment, ranks)
+    assert "among 2 such machines" in advice

@@ -17,6 +17,7 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
+from ...bridge.kv.base import TransportError
 from ...bridge.kv.links import KvLinks
 from ...bridge.messages.kv import KvChunk
 from ...kvcache.layout import Cache, Region
@@ -57,15 +58,16 @@ class Outgoing:
 
     def next_chunk(self, buffer: NDArray[np.uint8] | DeviceBuffer) -> KvChunk:
         """Of what is ready, as much as fits in `buffer`, which becomes its data."""
-        group, ready = self._regions.popleft()
+        group, ready = self._regions[0]
         cache = self._caches[group]
         region, *rest = cache.format.split(ready, len(buffer))
-        self._regions.extendleft((group, part) for part in reversed(rest))
         data, (layers, heads, span) = (
             staged(cache, self._tables[group], region, buffer),
             region.spans,
         )
         digest = checksum(region, data)
+        self._regions.popleft()
+        self._regions.extendleft((group, part) for part in reversed(rest))
         carried = cast(memoryview, data)  # Bytes on a GPU go no further than our own link.
         return KvChunk(self.id, cache.format.dtype, layers, heads, span, digest, carried, group)
 
@@ -130,7 +132,10 @@ class KvConnector:
         for outgoing in list(self.sending.values()):
             peer = outgoing.peer
             if outgoing.is_ready and (buffer := self._links.buffer(peer, now)) is not None:
-                self._links.send(peer, outgoing.next_chunk(buffer), now)
+                try:
+                    self._links.send(peer, outgoing.next_chunk(buffer), now)
+                except TransportError as error:  # The chunk goes by the next transport.
+                    self._links.give_up(peer, error, now)
                 self._sending[outgoing.id] = self._sending.pop(outgoing.id)  # Last in turn.
                 has_sent = True
         return has_sent

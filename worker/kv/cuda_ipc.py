@@ -5,8 +5,10 @@ cudaMalloc, since torch's allocator would keep a buffer for ever once its reader
 """
 
 import ctypes
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -19,7 +21,10 @@ from ...bridge.kv.base import OutOfReach, Pull, TransportError
 from ...kvcache.device import DeviceBytes, DeviceCache, SideStream
 from ...kvcache.layout import Cache, Region
 
+log = logging.getLogger(__name__)
+
 _HANDLE_BYTES = 64
+_MOST_UNSTORED = 64  # Chunks that wait on the card for a step to end, of the memory left spare.
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")  # A machine's containers all see the same.
 
 
@@ -58,13 +63,24 @@ class CudaIpc:
         flags = self._cuda.cudaIpcMemLazyEnablePeerAccess
         address = self._call("cudaIpcOpenMemHandle", theirs, flags)
 
-        def pull(start: int, end: int) -> Pull:
-            with self._side.current():
-                data = torch.empty(end - start, dtype=torch.uint8, device=self._side.device)
-            self._copy(data.data_ptr(), address + start, end - start)
-            return lambda: DeviceBytes(data, self._side)
+        def close() -> None:
+            try:
+                self._call("cudaIpcCloseMemHandle", address)
+            except TransportError as error:
+                log.warning("A peer's KV buffer stays mapped: %s.", error)
 
-        return _Reader(pull, lambda: self._cuda.cudaIpcCloseMemHandle(address))
+        return _Reader(lambda start, end: partial(self._read, address + start, end - start), close)
+
+    def _read(self, address: int, size: int) -> DeviceBytes | None:
+        if self._side.lent >= _MOST_UNSTORED:
+            return None
+        try:
+            with self._side.current():
+                data = torch.empty(size, dtype=torch.uint8, device=self._side.device)
+        except torch.OutOfMemoryError:
+            raise TransportError("the card has no memory to spare") from None
+        self._copy(data.data_ptr(), address, size)
+        return DeviceBytes(data, self._side)
 
     def _copy(self, destination: int, source: int, size: int) -> None:
         """It has ended on return, and has overtaken the steps."""

@@ -1,7 +1,14 @@
 import pytest
 from msgspec.structs import replace
 
-from twinpool.bridge.messages.membership import FfnShards, Heartbeat, LinkState, Speed, WorkerInfo
+from twinpool.bridge.messages.membership import (
+    FfnShards,
+    Heartbeat,
+    LinkState,
+    Speed,
+    Tuning,
+    WorkerInfo,
+)
 from twinpool.server.routing.forecast import Job
 from twinpool.server.routing.placement import contexts_of, place
 from twinpool.server.routing.registry import WorkerLoad, WorkerRegistry
@@ -162,9 +169,17 @@ def test_only_a_free_decode_worker_takes_a_prompt_that_would_queue(is_free, queu
     assert chosen(registry, p=WorkerLoad(queued, 0, queued, 2000 * queued))[:2] == ("split", reader)
 
 
-def test_no_chat_is_handed_to_a_decode_worker_that_is_busy_with_a_long_prompt():
-    reading, chatting = WorkerLoad(1, 1, 1, 2000), WorkerLoad(2, 2)
-    assert chosen(deployment("p", "d1", "d2"), d1=reading, d2=chatting)[2] == "d2"
+def test_no_prompt_overflows_to_a_worker_with_no_time_for_its_answer():
+    registry = deployment("p", "d")
+    decode = registry.workers["d"]
+    decode.info, decode.max_running = replace(decode.info, has_free_role=True), 2
+    assert chosen(registry, p=WorkerLoad(40, 0, 40, 80_000), d=WorkerLoad(2, 2))[1] == "p"
+
+
+def test_no_draft_is_expected_ahead_without_overlap():
+    registry = with_draft_steps(deployment("p", "d"), 0.008)
+    registry.workers["p"].tuning = Tuning(overlap=False)
+    assert chosen(registry, CHAT)[0] == "split"
 
 
 def test_a_context_parallel_worker_only_reads_and_its_context_is_not_offered():

@@ -57,13 +57,11 @@ def test_the_division_follows_the_traffic_and_then_stays():
     assert settled == 6 and "requests a second" in deployment.changes[0].reason
 
 
-def test_a_plain_shift_is_followed_before_its_requests_are_the_majority():
+def test_a_few_seconds_of_long_prompts_amid_light_traffic_change_nothing():
     deployment = Deployment(8)
-    deployment.run(300, 1.9, (10, 3000))
-    settled, began = len(deployment.changes), deployment.now
-    while len(deployment.changes) == settled:
-        deployment.run(0.1, 1.9, (3000, 10))
-    assert deployment.now - began < 18  # The 48 requests that usually count take 25 s.
+    for seconds, rate, shape in (300, 0.5, ANSWERS), (4, 4, (3000, 10)), (300, 0.5, ANSWERS):
+        deployment.run(seconds, rate, shape)
+    assert not deployment.changes
 
 
 @pytest.mark.parametrize("rate", [0.8, 0.85, 0.9, 0.95, 1.0])
