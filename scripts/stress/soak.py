@@ -11,7 +11,6 @@ and have used its transport or changed a role.
 import json
 import random
 import signal
-import subprocess
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -99,7 +98,7 @@ def free_roles() -> Iterator[Deployment]:
     bridge = f"tcp://127.0.0.1:{free_port()}"
     command = "worker", "--router", bridge, "--threads", 1, "--memory", MEMORY, *HOST_CACHE
     with ExitStack() as stack:
-        workers: list[subprocess.Popen[bytes]] = []
+        workers = [stack.enter_context(running(*command)) for _ in range(3)]
         client = stack.enter_context(serving(*OPTIONS, "--bridge", bridge, command="router"))
 
         def replace_dead() -> None:
