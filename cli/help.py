@@ -42,7 +42,15 @@ _PLAN = {
     "Model": ("draft-model", "acceptance", "*precision"),
     "Load": ("*-tokens", "rate", "concurrency", "trace", "requests"),
     "Limits": ("*-limit",),
-    "Hardware": ("device", "catalogue", "link", "round-trip", "chip-*", "step-overhead"),
+    "Hardware": (
+        "device",
+        "catalogue",
+        "link",
+        "round-trip",
+        "kv-transport",
+        "chip-*",
+        "step-overhead",
+    ),
     "A running deployment": ("measure", "api-key"),
     "Results": ("rank", "json", "plot"),
 }

@@ -147,6 +147,10 @@ class Screen:
             decode_workers=max(fewest, ceil(planned * rating.decode_need)),
             tbt_target=min(10.0, target),
         )
+        if decode and kv_bandwidth(question, layout) < kv_bandwidth(question, rating.layout):
+            return self.sized(
+                self._crossing(layout, decode, rating.batch), margin
+            )  # Over machines.
         shares = (rating.ttft + queueing) / question.ttft_limit, rating.gap / question.tbt_limit
         miss = prod(max(1.0, share) for share in (*shares, (traffic.rate or 0) / most))
         score = rate * traffic.output / (layout.uses(question.unit) or inf)
@@ -174,14 +178,19 @@ class Screen:
         return machine.round_seconds(batch, self._context, draft)
 
     def _split(self, prefill: Machine, decode: Machine, batch: int, draft: int) -> Rating:
-        question, traffic = self._question, self._traffic
-        prefilling, last_chunk = self._prefill(prefill).seconds, self._prefill(prefill).last_chunk
-        seconds = self._round(decode, batch, draft)
-        speed = tokens_per_round(question.acceptance, draft) / seconds
         path = "auto" if prefill.device is decode.device and prefill.holds == "target" else "split"
         layout = Layout(
             path, prefill, decode, draft, None if prefill.stages or decode.stages else 1
         )
+        return self._crossing(layout, decode, batch)
+
+    def _crossing(self, layout: Layout, decode: Machine, batch: int) -> Rating:
+        """With the KV transport that so many workers would have."""
+        question, traffic = self._question, self._traffic
+        prefill, draft = layout.prefill, layout.draft
+        prefilling, last_chunk = self._prefill(prefill).seconds, self._prefill(prefill).last_chunk
+        seconds = self._round(decode, batch, draft)
+        speed = tokens_per_round(question.acceptance, draft) / seconds
         kv_bytes = traffic.prompt * question.model.token_bytes(traffic.prompt)
         moving = kv_bytes / kv_bandwidth(question, layout)
         last_share = last_chunk / traffic.prompt

@@ -1,7 +1,5 @@
 """The KV transport that a layout's workers would agree on, and how fast it is."""
 
-from math import inf
-
 from ..bridge.messages.base import KvTransportName
 from .layout import Layout
 from .question import Question
@@ -17,7 +15,7 @@ def kv_transport(question: Question, layout: Layout) -> KvTransportName | None:
     first, *others = {device for machine, _ in layout.pools for device in machine.devices}
     if not (layout.moves_kv and all(device.back_end for device in (first, *others))):
         return None
-    if question.kv_transport != "auto":
+    if question.kv_transport in ("zmq", "nixl"):
         return question.kv_transport
     cards = layout.uses("chip") if not others and first.back_end == "cuda" else None
     are_apart = question.link.bandwidth < _RATES["shm"]  # Or nobody would have given that link.
@@ -26,6 +24,4 @@ def kv_transport(question: Question, layout: Layout) -> KvTransportName | None:
 
 def kv_bandwidth(question: Question, layout: Layout) -> float:
     link, name = question.link.bandwidth, kv_transport(question, layout)
-    if not name:
-        return question.measured_kv_bandwidth or link
-    return question.measured_kv_bandwidth or min(_RATES[name], inf if name == "shm" else link)
+    return question.measured_kv_bandwidth or (min(link, _RATES[name]) if name else link)

@@ -2,14 +2,14 @@
 
 import shlex
 from dataclasses import asdict
-from math import inf
+from math import ceil, inf
 from typing import Any
 
 from ...engine.backends.storage import SPARE_TOKENS
 from ...worker.budget import USABLE
 from ..hardware.machines import MEMORY_SHARE, Machine, Stage
 from ..layout import Layout
-from ..question import Question, Traffic
+from ..question import Question
 from ..search import SearchResult
 from ..simulation.prediction import Prediction
 from ..transports import kv_bandwidth, kv_transport
@@ -115,7 +115,7 @@ def figures(question: Question, plan: Prediction) -> Json:
         "tokens_per_second_per_kw": kilowatts and tokens / kilowatts,
         "cost_per_million_tokens": price and price / 3600 / tokens * 1e6,
         "bottleneck": plan.bottleneck,
-        "commands": commands(question, layout),
+        "commands": commands(question, plan),
     }
 
 
@@ -200,12 +200,11 @@ def _spans_machines(machine: Machine) -> bool:
 
 
 def _memory(
-    traffic: Traffic, machine: Machine, part: Machine | Stage, sharers: int, context: int
+    machine: Machine, part: Machine | Stage, tokens: int, sharers: int, context: int
 ) -> str | None:
-    """A budget for a CPU, if its default would not hold the weights and this traffic's KV."""
+    """A budget for a CPU, if its default would not hold the weights and so many tokens' KV."""
     device, most = part.device, MEMORY_SHARE * part.device.memory
-    at_once = min(traffic.users or inf, machine.limits.sequences)
-    tokens = min(machine.kv_tokens, at_once * traffic.longest)
+    tokens = min(machine.kv_tokens, tokens)
     kv_bytes = (most - part.weight_bytes) * tokens / max(1, machine.kv_tokens)
     needed = _WITH_WORKSPACE * (part.weight_bytes + kv_bytes)
     is_ample = needed < USABLE * device.memory / sharers and tokens <= context + SPARE_TOKENS
@@ -214,7 +213,8 @@ def _memory(
     return f"{int(min(most, max(needed, _LEAST_BUDGET))) >> 20}MiB"
 
 
-def commands(question: Question, layout: Layout) -> list[str]:
+def commands(question: Question, plan: Prediction) -> list[str]:
+    layout, traffic = plan.layout, question.traffic
     if not layout.prefill.device.flops:
         return []  # It was measured, and is running.
     drafter = question.drafter.name if question.drafter and layout.draft else "none"
@@ -242,7 +242,10 @@ def commands(question: Question, layout: Layout) -> list[str]:
         words |= {f"{kind}-parallel": str(size) for kind, size in sizes.items() if size > 1}
         # Unasked, a lone worker leaves half of its machine for one of the other pool.
         sharers = 1 if prefix or _spans_machines(machine) else 2
-        if memory := _memory(question.traffic, machine, part, sharers, context):
+        workers = layout.prefill_workers if machine is layout.prefill else layout.decode_workers
+        at_peak = ceil(2 * plan.users / workers)  # Twice the mean of its open requests.
+        tokens = min(at_peak, traffic.users or inf, machine.limits.sequences) * traffic.longest
+        if memory := _memory(machine, part, int(tokens), sharers, context):
             words["memory"] = memory
         return [word for name, value in words.items() for word in (f"--{prefix}{name}", value)]
 

@@ -24,7 +24,7 @@ def show(answer: SearchResult) -> None:
     if answer.shortfall:
         say(answer.shortfall, "red")
     say(recommendation(answer), "bold")
-    if lines := commands(question, answer.plans[0].layout):
+    if lines := commands(question, answer.plans[0]):
         console.print()
     for line in lines:
         say(f"  {line}")

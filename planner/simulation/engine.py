@@ -208,7 +208,8 @@ class SimulatedEngine(Engine):
             return 0.0, 0.0
         drafting = layout.decode.drafting or layout.decode.timing
         each = drafting.seconds(plain_load(work.sequence for work in step.work))
-        return draft_wait(each, layout.draft, question.acceptance, question.link, self.step_seconds)
+        step_seconds = self.step_seconds * self.slo.overlaps_drafting  # That it has to draft ahead.
+        return draft_wait(each, layout.draft, question.acceptance, question.link, step_seconds)
 
     def _sample(self, sequence: Sequence, draft: int, now: float) -> Advance:
         acceptance, left = self._question.acceptance, sequence.limit - len(sequence.tokens)

@@ -12,6 +12,7 @@ from ...bench.load import Workload, at_concurrency, at_rate
 from ...bench.trace import Request
 from ..layout import Layout
 from ..question import Question, Traffic
+from ..transports import kv_bandwidth
 from .cluster import SimulatedRequest, Simulation
 
 ENOUGH = 0.9  # The share of requests within the limits at which a plan meets them.
@@ -82,7 +83,8 @@ def predict(
         load = replace(load, requests=load.requests + others)
     sharers = layout.prefill_workers / max(1, layout.decode_workers)
     stride = min(4 * strides - 3, max(1, traffic.output // 16))
-    calls = Simulation(question, part, stride, sharers).run(load)[:own]
+    as_whole = replace(question, measured_kv_bandwidth=kv_bandwidth(question, layout))
+    calls = Simulation(as_whole, part, stride, sharers).run(load)[:own]
     assert all(call.tokens == call.request.output_tokens for call in calls), "a request was lost"
 
     whole_run = summary(question, layout, calls, max(call.last_at for call in calls) * share)

@@ -2,7 +2,7 @@
 
 python scripts/stress/soak.py [--requests 2000]
 
-The requests are divided among four deployments: one for each KV transport, and one of free roles.
+The requests are divided among deployments: one for each KV transport, and one of free roles.
 Fails unless each request that was read to its end was answered once, with the text that it has on
 an undisturbed server, and no block is left in use. Each deployment must also have migrated a chat,
 and have used its transport or changed a role.
@@ -11,6 +11,7 @@ and have used its transport or changed a role.
 import json
 import random
 import signal
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -28,7 +29,7 @@ from twinpool.bench.prompts import prompt
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATHS = "auto", "split", "draft", "attention", "local"
-TRANSPORTS = "shm", "zmq", "nixl"
+TRANSPORTS = ["shm", "zmq"] + ["nixl"] * (sys.platform == "linux")  # NIXL is for Linux.
 KINDS = 60  # Of request.
 CLIENTS = 6
 KILL_SECONDS, START_SECONDS = 4.0, 120.0
@@ -176,10 +177,12 @@ def soak(requests: int, deployment: Deployment) -> None:
         ended -= KINDS  # Those that gave `expected`.
         print(f"{dict(outcomes)}; {ended} ended, {failovers} failovers, {moved} migrations")
         print(f"{changes} changes of role, {blocks} blocks held, KV by {taken}")
-        if not moved or taken != {transport} or (replace_dead and not changes):
-            raise SystemExit("the soak did not reach all that it is for; give it more --requests")
         if outcomes.keys() - {"same", "left"} or blocks or ended != requests:
             raise typer.Exit(1)
+        if taken != {transport}:
+            raise SystemExit(f"KV was to go by {transport}")
+        if not moved or (replace_dead and not changes):
+            raise SystemExit("no chat migrated, or no role changed; give it more --requests")
 
 
 if __name__ == "__main__":

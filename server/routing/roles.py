@@ -1,8 +1,8 @@
 """Which pool each worker with no fixed one should be in. No I/O and no clock.
 
 The recent requests are priced by each worker's cost model, as the requests a second that it could
-take in either pool. The best division is that whose shorter pool takes the most. Queues play no
-part, so a change of role does not bring about the next one.
+take in either pool. The best division is that whose shorter pool takes the most. Queues say only
+that it is time to act, and never which way, so a change of role does not bring about its reverse.
 """
 
 from collections import deque
@@ -113,7 +113,9 @@ class RolePolicy:
         free = (w for w in workers if w.info.has_free_role and w.info.pool == ample)
         useful = [worker for worker in free if after(worker) > _LEAST_GAIN * totals[short]]
         busy = _BUSY if self._counted < self._changed_at + _SETTLING else _BUSY_ONCE_SETTLED
-        if not useful or rate < busy * totals[short]:
+        # A pool that is full holds its clients back, and may be slower than its steps suggest.
+        is_full = all(_has_a_queue(worker) for worker in workers if worker.info.pool == short)
+        if not useful or (rate < busy * totals[short] and not is_full):
             return None
         best = max(map(after, useful))
         worker = _emptiest(w for w in useful if _LEAST_GAIN * after(w) >= best)
@@ -141,6 +143,10 @@ def _capacities(worker: WorkerState, request: _Request) -> Capacities:
     steps = request.samples * request.output / tokens_a_step
     decode = steps * forecast.step_seconds(worker, batch, context) / batch
     return {"prefill": worker.stages / max(prefill, 1e-9), "decode": 1 / max(decode, 1e-9)}
+
+
+def _has_a_queue(worker: WorkerState) -> bool:
+    return worker.load.prompts > 1 or worker.load.decoding > worker.max_running
 
 
 def _totals(each: dict[WorkerState, Capacities]) -> Capacities:

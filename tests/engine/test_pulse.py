@@ -10,7 +10,6 @@ import pytest
 
 RANK = """
 import os, sys
-from datetime import timedelta
 import torch.distributed as dist
 from twinpool.engine.executors.ranks import group
 

@@ -50,11 +50,12 @@ def test_the_memory_that_a_command_names_holds_long_prompts_and_many_users():
         words = f"plan llama-3.1-8b --device 5800X:1 --draft-model none {traffic} --json".split()
         ran = CliRunner().invoke(app, [*words, "--ttft-limit", "20000s", "--tbt-limit", "50s"])
         (command,) = json.loads(ran.stdout)["plans"][0]["commands"]
-        return int(command.partition("--prefill-memory ")[2].partition("MiB")[0])
+        return int(command.partition("--prefill-memory ")[2].partition("MiB")[0] or 0)
 
     # The weights take 7,900 MiB, and a token an eighth of one.
     assert mebibytes("--prompt-tokens 64000 --output-tokens 16 --concurrency 2") > 7900 + 16_000
     assert mebibytes("--prompt-tokens 4000 --output-tokens 16 --concurrency 36") > 7900 + 18_000
+    assert not mebibytes("--prompt-tokens 2000 --output-tokens 16 --rate 0.001")
 
 
 def test_three_cpus_hold_in_int8_what_two_cannot():
@@ -76,7 +77,7 @@ def test_a_small_card_attends_while_several_cpus_hold_the_experts():
         ("--device H100:2", "shm", 3.7),
         ("--device H100:64", "shm", 3.7),
         ("--device H100:2 --link 10Gbit/s", "zmq", 1.0),
-        ("--device 5800X:2 --kv-transport shm", "shm", 3.7),
+        ("--device 5800X:2 --kv-transport shm", "zmq", 1.0),
         ("--device H100 --device 4090", "zmq", 1.0),
         ("--device H100 --device 4090 --kv-transport nixl", "nixl", 3.0),
         ("--device H100 --device 4090 --kv-transport nixl --link 1Gbit/s", "nixl", 0.125),
@@ -90,3 +91,14 @@ def test_kv_moves_at_the_rate_of_the_transport_that_the_workers_would_have(
     assert (plan["kv_transport"], plan["kv_bytes_per_second"]) == (transport, gigabytes * 1e9)
     assert ("--kv-transport nixl" in plan["commands"][-1]) == (transport == "nixl")
     assert found["local"]["kv_transport"] is None
+
+
+def test_more_cards_than_a_machine_has_are_sized_and_simulated_on_zeromq():
+    def plan(more):
+        words = "plan llama-3.1-8b --device H100:48 --draft-model none --rate 600 --json"
+        lengths = "--prompt-tokens 256 --output-tokens 16 --tbt-limit 1s --requests 200"
+        ran = CliRunner().invoke(app, f"{words} {lengths} {more}".split())
+        (found,) = (each for each in json.loads(ran.stdout)["plans"] if each["path"] == "auto")
+        return found | {"commands": None}
+
+    assert plan("") == plan("--kv-transport zmq")

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -68,12 +69,13 @@ def test_a_worker_changes_its_role_under_load_and_no_token_changes():
 
         def keep_asking(seed):
             texts = {ask(seed)}
-            while not server.metric("role_changes_total"):
+            while not server.metric("role_changes_total") and time.monotonic() < deadline:
                 texts.add(ask(seed))
             return texts | {ask(seed)}
 
         wait_for(lambda: pools() == ["decode", "prefill", "prefill"])
         expected = [{ask(seed)} for seed in range(4)]
+        deadline = time.monotonic() + 120
         assert [*pool.map(keep_asking, range(96))] == expected * 24
         assert pools() == ["decode", "decode", "prefill"] and not server.metric("failovers_total")
         shown = subprocess.check_output([*TWINPOOL, "status", "--url", server.url], text=True)

@@ -81,6 +81,15 @@ def test_light_traffic_and_a_brief_burst_change_nothing(seconds, rate):
     assert not deployment.changes
 
 
+def test_a_pool_with_queues_gets_a_worker_however_light_its_load_looks():
+    deployment = Deployment(8)
+    deployment.run(1000, 0.5, ANSWERS)
+    for worker in deployment.registry.pool("decode"):
+        worker.load.decoding = worker.max_running + 1
+    deployment.run(1000, 0.5, ANSWERS)
+    assert deployment.sizes == [3, 5]
+
+
 def test_fixed_workers_stay_and_no_pool_is_emptied():
     deployment = Deployment(2, fixed=["decode"] * 3)
     deployment.run(300, 5, (10, 3000))
