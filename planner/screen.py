@@ -148,9 +148,8 @@ class Screen:
             tbt_target=min(10.0, target),
         )
         if decode and kv_bandwidth(question, layout) < kv_bandwidth(question, rating.layout):
-            return self.sized(
-                self._crossing(layout, decode, rating.batch), margin
-            )  # Over machines.
+            # It has outgrown one machine. No transport is slower than the one it has now.
+            return self.sized(self._split_rating(layout, decode, rating.batch), margin)
         shares = (rating.ttft + queueing) / question.ttft_limit, rating.gap / question.tbt_limit
         miss = prod(max(1.0, share) for share in (*shares, (traffic.rate or 0) / most))
         score = rate * traffic.output / (layout.uses(question.unit) or inf)
@@ -182,10 +181,10 @@ class Screen:
         layout = Layout(
             path, prefill, decode, draft, None if prefill.stages or decode.stages else 1
         )
-        return self._crossing(layout, decode, batch)
+        return self._split_rating(layout, decode, batch)
 
-    def _crossing(self, layout: Layout, decode: Machine, batch: int) -> Rating:
-        """With the KV transport that so many workers would have."""
+    def _split_rating(self, layout: Layout, decode: Machine, batch: int) -> Rating:
+        """The layout's count of workers decides its KV transport."""
         question, traffic = self._question, self._traffic
         prefill, draft = layout.prefill, layout.draft
         prefilling, last_chunk = self._prefill(prefill).seconds, self._prefill(prefill).last_chunk

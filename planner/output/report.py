@@ -2,7 +2,7 @@
 
 import shlex
 from dataclasses import asdict
-from math import ceil, inf
+from math import ceil, inf, sqrt
 from typing import Any
 
 from ...engine.backends.storage import SPARE_TOKENS
@@ -243,7 +243,8 @@ def commands(question: Question, plan: Prediction) -> list[str]:
         # Unasked, a lone worker leaves half of its machine for one of the other pool.
         sharers = 1 if prefix or _spans_machines(machine) else 2
         workers = layout.prefill_workers if machine is layout.prefill else layout.decode_workers
-        at_peak = ceil(2 * plan.users / workers)  # Twice the mean of its open requests.
+        open_requests = plan.users / workers
+        at_peak = ceil(open_requests + 3 * sqrt(open_requests))  # Of a Poisson count.
         tokens = min(at_peak, traffic.users or inf, machine.limits.sequences) * traffic.longest
         if memory := _memory(machine, part, int(tokens), sharers, context):
             words["memory"] = memory
@@ -256,7 +257,7 @@ def commands(question: Question, plan: Prediction) -> list[str]:
     lines.append(line("router", *shared, "--bridge", "tcp://0.0.0.0:8100"))
     for name, (machine, workers) in zip(("prefill", "decode"), layout.pools, strict=False):
         start = name, "--router", "tcp://ROUTER:8100"
-        if layout.moves_kv and question.kv_transport != "auto":
+        if question.kv_transport == kv_transport(question, layout):
             start += "--kv-transport", question.kv_transport
         if not _spans_machines(machine):
             own = holding(machine, machine)

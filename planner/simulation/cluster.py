@@ -96,14 +96,18 @@ class _Node:
 
 
 class Simulation:
-    """With a `stride` above 1, up to so many like steps are taken as one."""
+    """With a `stride` above 1, up to so many like steps are taken as one.
+
+    `layout` may stand for a larger `whole`, whose KV transport and proportions it then has.
+    """
 
     def __init__(
-        self, question: Question, layout: Layout, stride: int = 1, sharers: float | None = None
+        self, question: Question, layout: Layout, stride: int = 1, whole: Layout | None = None
     ) -> None:
+        whole = whole or layout
         self._question, self._layout, self._stride = question, layout, stride
-        self._kv_bandwidth = kv_bandwidth(question, layout)
-        self._sharers = sharers or layout.prefill_workers / max(1, layout.decode_workers)
+        self._kv_bandwidth = kv_bandwidth(question, whole)
+        self._sharers = whole.prefill_workers / max(1, whole.decode_workers)
         self._now, self._beat_at, self._serials = 0.0, -inf, count()
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._arrivals: list[float] = []  # Those to come, the next last.

@@ -12,7 +12,6 @@ from ...bench.load import Workload, at_concurrency, at_rate
 from ...bench.trace import Request
 from ..layout import Layout
 from ..question import Question, Traffic
-from ..transports import kv_bandwidth
 from .cluster import SimulatedRequest, Simulation
 
 ENOUGH = 0.9  # The share of requests within the limits at which a plan meets them.
@@ -81,10 +80,8 @@ def predict(
         count = min(2 * _MOST_REQUESTS, round(own * spare / share))
         others = [Request(chance.uniform(0, span), traffic.prompt, 1) for _ in range(count)]
         load = replace(load, requests=load.requests + others)
-    sharers = layout.prefill_workers / max(1, layout.decode_workers)
     stride = min(4 * strides - 3, max(1, traffic.output // 16))
-    as_whole = replace(question, measured_kv_bandwidth=kv_bandwidth(question, layout))
-    calls = Simulation(as_whole, part, stride, sharers).run(load)[:own]
+    calls = Simulation(question, part, stride, layout).run(load)[:own]
     assert all(call.tokens == call.request.output_tokens for call in calls), "a request was lost"
 
     whole_run = summary(question, layout, calls, max(call.last_at for call in calls) * share)

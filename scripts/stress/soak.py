@@ -153,13 +153,15 @@ def soak(requests: int, deployment: Deployment) -> None:
                 return answer
             return "same" if answer == expected[kind] else "wrong"
 
-        taken = {link["kv_transport"] for link in client.get("/status").json()["links"]}
+        taken = Counter[str]()
         jobs = [pool.submit(one, number) for number in range(requests)]
         kills = quarters = 0
         while quarters < 4:
             time.sleep(KILL_SECONDS)
             if replace_dead:
                 replace_dead()
+            links = client.get("/status").json()["links"]
+            taken.update(link["kv_transport"] for link in links if link["kv_transport"])
             if process := victim(client, spared):
                 process.send_signal(signal.SIGKILL if kills % 2 else signal.SIGTERM)
                 kills += 1
@@ -176,10 +178,10 @@ def soak(requests: int, deployment: Deployment) -> None:
         )
         ended -= KINDS  # Those that gave `expected`.
         print(f"{dict(outcomes)}; {ended} ended, {failovers} failovers, {moved} migrations")
-        print(f"{changes} changes of role, {blocks} blocks held, KV by {taken}")
+        print(f"{changes} changes of role, {blocks} blocks held, KV by {dict(taken)}")
         if outcomes.keys() - {"same", "left"} or blocks or ended != requests:
             raise typer.Exit(1)
-        if taken != {transport}:
+        if taken.keys() != {transport}:
             raise SystemExit(f"KV was to go by {transport}")
         if not moved or (replace_dead and not changes):
             raise SystemExit("no chat migrated, or no role changed; give it more --requests")

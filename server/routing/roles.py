@@ -114,7 +114,8 @@ class RolePolicy:
         useful = [worker for worker in free if after(worker) > _LEAST_GAIN * totals[short]]
         busy = _BUSY if self._counted < self._changed_at + _SETTLING else _BUSY_ONCE_SETTLED
         # A pool that is full holds its clients back, and may be slower than its steps suggest.
-        is_full = all(_has_a_queue(worker) for worker in workers if worker.info.pool == short)
+        # What a burst has left behind is not worth a move.
+        is_full = rate > 0 and all(_has_a_queue(w) for w in workers if w.info.pool == short)
         if not useful or (rate < busy * totals[short] and not is_full):
             return None
         best = max(map(after, useful))
@@ -124,7 +125,7 @@ class RolePolicy:
             short,
             f"{rate:.3g} requests a second came, with {mean.new:.0f} tokens to prefill and "
             f"{mean.output:.0f} to decode; that pool could take {totals[short]:.3g}, and the "
-            f"other {totals[ample]:.3g}",
+            f"other {totals[ample]:.3g}" + "; each worker of that pool had a queue" * is_full,
         )
 
     def _staying(self) -> list[WorkerState]:
@@ -146,7 +147,9 @@ def _capacities(worker: WorkerState, request: _Request) -> Capacities:
 
 
 def _has_a_queue(worker: WorkerState) -> bool:
-    return worker.load.prompts > 1 or worker.load.decoding > worker.max_running
+    return (
+        worker.load.prompts > 1 if worker.info.pool == "prefill" else worker.heartbeat.waiting > 0
+    )
 
 
 def _totals(each: dict[WorkerState, Capacities]) -> Capacities:

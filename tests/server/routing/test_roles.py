@@ -77,6 +77,8 @@ def test_traffic_near_what_makes_a_pool_short_changes_no_role_once_settled(rate)
 def test_light_traffic_and_a_brief_burst_change_nothing(seconds, rate):
     deployment = Deployment(8)
     deployment.run(seconds, rate, PROMPTS)
+    for worker in deployment.registry.pool("prefill"):
+        worker.load.prompts = round(rate / 4)
     assert not any(deployment.policy.due(deployment.now + tick / 10) for tick in range(600))
     assert not deployment.changes
 
@@ -85,9 +87,17 @@ def test_a_pool_with_queues_gets_a_worker_however_light_its_load_looks():
     deployment = Deployment(8)
     deployment.run(1000, 0.5, ANSWERS)
     for worker in deployment.registry.pool("decode"):
-        worker.load.decoding = worker.max_running + 1
+        worker.heartbeat = replace(worker.heartbeat, waiting=1)
     deployment.run(1000, 0.5, ANSWERS)
-    assert deployment.sizes == [3, 5]
+    assert deployment.sizes == [3, 5] and "had a queue" in deployment.changes[0].reason
+
+
+def test_steady_traffic_that_fills_both_pools_settles_and_stays():
+    deployment = Deployment(8)
+    for worker in deployment.registry.workers.values():
+        worker.load.prompts, worker.heartbeat = 2, replace(worker.heartbeat, waiting=1)
+    deployment.run(4000, 0.5, ANSWERS)
+    assert [change.pool for change in deployment.changes] == ["decode"] * 2
 
 
 def test_fixed_workers_stay_and_no_pool_is_emptied():
