@@ -32,9 +32,6 @@ def capacity_for(limits: Limits, context: int) -> Capacity:
     return Capacity(rows, min(rows, limits.decode_rows + limits.sequences), context)
 
 
-_MAY_STOP_EARLY = Kind.PREFILL, Kind.DRAFT  # Well before their limits.
-
-
 class Engine:
     def __init__(
         self,
@@ -58,8 +55,8 @@ class Engine:
         self.slo = slo
         self.executors: list[Executor] = []  # The first that takes a sequence runs its steps.
         self._committed_at = 0.0
-        # The back end has begun their next step, which is for this many tokens.
-        self._ahead: dict[Sequence, int] = {}
+        # The back end has begun their next step, for this length and last token: drafts get undone.
+        self._ahead: dict[Sequence, tuple[int, int]] = {}
         self._outputs = OutputProcessor(config)
         self._deferred_free: set[Sequence] = set()  # Removed while a thread fills their blocks.
         self.offload: Offload | None = None
@@ -152,9 +149,7 @@ class Engine:
                 on_device = self.backend.samples_on_device
                 slices = [slice_of(work, self.config, on_device) for work in plan.work]
                 is_ahead = self._has_begun(plan.work[0].sequence)
-                self._ahead = {
-                    w.sequence: len(w.sequence.tokens) + 1 for w in plan.work if w.runs_ahead
-                }
+                self._ahead.clear()
                 executor.submit(Step(plan.work, slices, self.slo.cores, is_ahead), now)
         return preempted
 
@@ -172,6 +167,8 @@ class Engine:
             sequence.computed, sequence.stepped_at = sequence.computed + work.count, now
             if part.outputs and sequence not in self._deferred_free:
                 advances.append(self._outputs.process(work, logits[row : row + part.outputs]))
+                if work.runs_ahead:
+                    self._ahead[sequence] = len(sequence.tokens), sequence.tokens[-1]
             self.scheduler.publish(sequence)
             self._end_step(work)
             row += part.outputs
@@ -226,17 +223,17 @@ class Engine:
 
     def _running_ahead(self, work: list[Work]) -> list[Work]:
         """Let the back end begin the next step, if it can for every sequence that goes on."""
-        going_on = [each.sequence for each in work if each.sequence.max_draft]
+        going_on = [each.sequence for each in work if each.sequence.goes_on]
         is_sure = self.backend.samples_on_device and not any(
-            s.grammar or s.score_from or s.proposer.is_drafting or s.kind in _MAY_STOP_EARLY
+            s.grammar or s.score_from or s.proposer.is_drafting or s.kind is Kind.PREFILL
             for s in going_on
         )
         if not (is_sure and self.scheduler.reserve_next(going_on)):
             return work
-        return [replace(each, runs_ahead=each.sequence.max_draft > 0) for each in work]
+        return [replace(each, runs_ahead=each.sequence.goes_on) for each in work]
 
     def _has_begun(self, sequence: Sequence) -> bool:
-        return self._ahead.get(sequence) == len(sequence.tokens)
+        return self._ahead.get(sequence) == (len(sequence.tokens), sequence.tokens[-1])
 
     def _end_step(self, work: Work) -> None:
         self.scheduler.end_step(work.sequence, work.count)

@@ -67,6 +67,7 @@ class Sequence:
     cached: int = 0  # Tokens whose KV it was given.
     published: int = 0  # Tokens whose KV others can find.
     committed: int = sys.maxsize  # Tokens from here on are drafts, and may be undone.
+    pauses_next: bool = False  # Its next token is expected to end a draft.
     _packed: "array[int]" = field(default_factory=lambda: array("i"))  # Committed tokens.
 
     status: Status = Status.WAITING
@@ -115,6 +116,11 @@ class Sequence:
     def max_draft(self) -> int:
         """The longest draft that could be accepted whole: the target adds a token of its own."""
         return max(0, min(self.limit - 1, self.kv_limit) - len(self.tokens))
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether another step is expected to follow its next at once."""
+        return self.max_draft > 0 and not self.pauses_next
 
     @property
     def logits_from(self) -> int:

@@ -71,14 +71,18 @@ class Branch:
         self.sent = self.sent and bool(self.drafts) and self.root == len(committed)
         self.committed = self.root = sequence.committed = len(committed)
 
-    def is_enough(self, prices: Prices, confidence: Confidence) -> bool:
-        """Whether one more draft token would be worth less than making and verifying it costs."""
-        if self.drafted <= 0:
-            return self.drafted == 0 and not prices.rows
-        if self.drafted >= len(prices.rows):
+    def is_enough(self, prices: Prices, confidence: Confidence, more: int = 0) -> bool:
+        """Whether one more draft token would be worth less than making and verifying it costs.
+
+        With `more`, whether that will be so after so many tokens of the usual confidence.
+        """
+        drafted = self.drafted + more
+        if drafted <= 0:
+            return drafted == 0 and not prices.rows
+        if drafted >= len(prices.rows):
             return True
-        worth = self._survivals(confidence)[-1] * confidence.overall.value
-        return worth < prices.rows[self.drafted] + prices.step
+        worth = min(self._survivals(confidence), default=1) * confidence.overall.value ** (more + 1)
+        return worth < prices.rows[drafted] + prices.step
 
     def chain(self, prices: Prices, confidence: Confidence) -> list[int]:
         """The draft tokens up to its root, and those after it that are worth verifying."""

@@ -146,12 +146,37 @@ def test_no_step_is_launched_in_vain_when_drafts_and_requests_come_and_go(small,
     assert len(launched) == backend.progress
 
 
-def test_no_step_is_launched_ahead_of_a_draft_model(small, on_cuda):
-    launched, cluster = on_cuda(), Cluster(small, small, precision="float32", draft_tokens=2)
-    cluster.generate([1, 2, 3], 9, "split", Sampling())
-    drafted = [part for step in launched for part in step.slices if part.outputs > 1]
+@pytest.mark.parametrize("path", ["split", "draft"])
+def test_a_draft_models_steps_are_launched_ahead_and_give_the_same_drafts(small, on_cuda, path):
+    def run():
+        cluster = Cluster(small, small, precision="float32", draft_tokens=4, overlap=False)
+        tokens = cluster.generate([1, 2, 3], 16, path, Sampling(1, seed=2)).tokens
+        return tokens, cluster
+
+    (expected, _), launched = run(), on_cuda()
+    tokens, cluster = run()
+    verified = [part for step in launched for part in step.slices if part.outputs == 5]
     drafter = cluster.workers["decode"].models.drafter.backend
-    assert drafted and drafter.progress and not drafter.steps_ahead
+    assert tokens == expected and len(verified) >= 2
+    # A draft's first step reads two tokens. Of the other three, only the first is not ahead.
+    assert drafter.steps_ahead >= 2 * len(verified)
+    engines = [engine for worker in cluster.workers.values() for engine in worker.models.engines]
+    assert len(launched) == sum(engine.backend.progress for engine in engines)
+
+
+def test_a_step_that_was_launched_for_a_rejected_draft_changes_no_token(tmp_path, small, on_cuda):
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    other = find(str(tiny.save_model(tmp_path, seed=1, **sizes)))
+
+    def run():
+        cluster = Cluster(small, other, precision="float32", draft_tokens=3, draft_branches=1)
+        answers = [cluster.submit([1, 2, n], 7, "draft", Sampling(1, seed=n)) for n in (3, 4)]
+        cluster.settle()
+        return [answer.tokens for answer in answers], cluster.workers["decode"].models.drafter
+
+    (expected, _), _ = run(), on_cuda()
+    tokens, drafter = run()
+    assert tokens == expected and drafter.backend.steps_ahead
 
 
 def test_no_tile_is_left_to_compile_on_the_attention_path(target, monkeypatch):
