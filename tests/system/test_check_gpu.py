@@ -14,7 +14,15 @@ SCRIPTS = Path(__file__).parents[2] / "scripts/gpu"
 def test_it_goes_on_after_a_failure_and_reports_every_check(tmp_path):
     pytest.importorskip("triton", reason="Triton runs only on Linux")
     (tmp_path / "cpu/qwen2").mkdir(parents=True)  # A checkpoint to reuse, with nothing in it.
-    names = "paths", "family-qwen2", "speed-bfloat16", "kernels", "transformers", "vllm"
+    names = (
+        "paths",
+        "transport-nixl",
+        "family-qwen2",
+        "speed-bfloat16",
+        "kernels",
+        "transformers",
+        "vllm",
+    )
     options = "--device", "cpu", "--folder", tmp_path, "--report", tmp_path / "report.md"
     ran = subprocess.run([sys.executable, SCRIPTS / "check.py", *names, *options])
 
@@ -25,6 +33,7 @@ def test_it_goes_on_after_a_failure_and_reports_every_check(tmp_path):
     assert "has no config.json" in sections["family-qwen2"].partition("server's log")[2]
     for name, last in {
         "paths": "killed-worker | pass",
+        "transport-nixl": "transport | pass",
         "speed-bfloat16": "chat-attention | pass",
         "kernels": "table | pass",
         "transformers": "prompt | pass",

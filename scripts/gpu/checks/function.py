@@ -88,6 +88,14 @@ def on_path(path: str, subject: Subject) -> str:
     return figures
 
 
+def on_transport(name: str, subject: Subject) -> str:
+    """A transport that fails falls back, and then the answers are right all the same."""
+    figures = on_path("split", subject)
+    (link,) = subject.server.links()
+    require(link["kv_transport"] == name, f"KV went by {link['kv_transport']}, and not {name}")
+    return f"{name}, {link['kv_bytes_per_second'] / 1e9:.2f} GB/s; {figures}"
+
+
 def drafts(subject: Subject) -> str:
     figures = []
     for path in "split", "draft":

@@ -55,8 +55,9 @@ class Plan:
         """Of those that share the card, the slowest come first."""
         on_card = self.device.type == "cuda"
         precisions = ["float32", "bfloat16", "int8", *["int6", "int4"] * on_card]
+        killing = {"killed-worker": function.killed_worker}
         extras = {"drafts": function.drafts, "longest-prompt": function.longest_prompt}
-        extras |= function.REQUESTS | {"killed-worker": function.killed_worker}
+        extras |= function.REQUESTS | {"transport": partial(function.on_transport, "shm")} | killing
         yield self._function("paths", "llama", extras=extras, has_drafter=True)
         for precision in precisions:
             name = f"precision-{precision}"
@@ -64,8 +65,15 @@ class Plan:
                 yield self._function(name, "llama", precision, function.REQUESTS)
             else:
                 yield self._function(name, "wide", precision)
-        extras = {"killed-worker": function.killed_worker}  # A CPU's drafts may all come too late.
-        yield self._function("beside-cpu", "llama", extras=extras, has_drafter=True, on_cpu=True)
+        # Without `drafts`, since a CPU's may all come too late.
+        yield self._function("beside-cpu", "llama", extras=killing, has_drafter=True, on_cpu=True)
+        transports = {"zmq": "zmq"} | (
+            {"cuda-ipc": "shm"} if on_card else {}
+        )  # With their options.
+        for name, option in (transports | {"nixl": "nixl"}).items():
+            extras = {"transport": partial(function.on_transport, name)} | killing
+            section = f"transport-{name}"
+            yield self._function(section, "llama", extras=extras, paths=(), transport=option)
         for family in NOT_NATIVE, *FAMILIES:
             if family != "llama":  # All of the above are.
                 yield self._function(f"family-{family}", family)
@@ -83,6 +91,8 @@ class Plan:
         extras: Mapping[str, Callable[[function.Subject], str]] = {},
         has_drafter: bool = False,
         on_cpu: bool = False,
+        paths: Sequence[str] = PATHS,
+        transport: str = "auto",
     ) -> Section:
         """`on_cpu` puts the decode pool there, in int8."""
         server, prefill = Server(self.logs / f"{name}.log"), (str(self.device), precision)
@@ -92,10 +102,16 @@ class Plan:
         vocabulary = self.checkpoints.vocabulary
         subject = function.Subject(server, reference, vocabulary, self.scale, has_drafter)
         lacks = {"draft": not has_drafter, "attention": model == NOT_NATIVE}
-        checks = {path: partial(function.on_path, path) for path in PATHS if not lacks.get(path)}
+        checks = {path: partial(function.on_path, path) for path in paths if not lacks.get(path)}
         checks = {name: partial(check, subject) for name, check in {**checks, **extras}.items()}
         options = [f"--{pool}-memory={self.scale.small_memory}" for pool in pools]
-        start = partial(self._serve, server, model, pools, options, has_drafter)
+        options.append(f"--kv-transport={transport}")
+
+        def start() -> str:
+            if transport == "nixl" and not find_spec("nixl"):
+                raise Skipped("NIXL is not installed")
+            return self._serve(server, model, pools, options, has_drafter)
+
         return Section(name, checks, server, start, shares_card=True)
 
     def _speed(self, precision: str) -> Section:

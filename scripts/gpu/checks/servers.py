@@ -87,6 +87,9 @@ class Server:
     def workers(self) -> dict[str, Json]:
         return {worker["pool"]: worker for worker in client.get(self.http, "/workers")}
 
+    def links(self) -> list[Json]:
+        return client.get(self.http, "/status")["links"]
+
     def kill_worker(self, pid: int) -> None:
         (worker,) = [child for child in self._children() if child.pid == pid]
         worker.kill()
