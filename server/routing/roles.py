@@ -21,6 +21,7 @@ _SECONDS, _FEWEST, _MOST = 8.0, 48, 1024
 # A pool is short when it is asked for this share of what it can take: the first for so many
 # requests after the start or a change, and then the second. So chance moves no settled division.
 _BUSY, _BUSY_ONCE_SETTLED, _SETTLING = 0.7, 0.95, 192
+_BUSY_WHEN_FULL = 0.25  # Below this share, queues are only what a burst has left.
 _LEAST_GAIN = 1.1
 _OTHER: dict[PoolName, PoolName] = {"prefill": "decode", "decode": "prefill"}
 
@@ -114,9 +115,8 @@ class RolePolicy:
         useful = [worker for worker in free if after(worker) > _LEAST_GAIN * totals[short]]
         busy = _BUSY if self._counted < self._changed_at + _SETTLING else _BUSY_ONCE_SETTLED
         # A pool that is full holds its clients back, and may be slower than its steps suggest.
-        # What a burst has left behind is not worth a move.
-        is_full = rate > 0 and all(_has_a_queue(w) for w in workers if w.info.pool == short)
-        if not useful or (rate < busy * totals[short] and not is_full):
+        is_full = all(_has_a_queue(worker) for worker in workers if worker.info.pool == short)
+        if not useful or rate < (_BUSY_WHEN_FULL if is_full else busy) * totals[short]:
             return None
         best = max(map(after, useful))
         worker = _emptiest(w for w in useful if _LEAST_GAIN * after(w) >= best)

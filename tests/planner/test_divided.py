@@ -3,11 +3,13 @@
 import json
 import shlex
 
+import numpy as np
 import pytest
 import typer
 from typer.testing import CliRunner
 
 from twinpool.cli.main import app
+from twinpool.planner.output.report import peak_of
 
 ONE_USER = "--concurrency 1 --output-tokens 16 --draft-model none --ttft-limit 200s --tbt-limit 5s"
 
@@ -58,6 +60,12 @@ def test_the_memory_that_a_command_names_holds_long_prompts_and_many_users():
     assert not mebibytes("--prompt-tokens 2000 --output-tokens 16 --rate 0.001")
 
 
+@pytest.mark.parametrize("mean", [0.001, 0.2, 0.5, 3, 40])
+def test_the_peak_that_memory_is_named_for_is_seldom_passed(mean):
+    counts = np.random.default_rng(0).poisson(mean, 10_000)
+    assert np.quantile(counts, 0.99) <= peak_of(mean) <= counts.max() + 1
+
+
 def test_three_cpus_hold_in_int8_what_two_cannot():
     pool = plans("llama-3.1-70b --device 5800X:3 --prompt-tokens 32")["local"]
     assert (pool["prefill"]["parallel"], pool["prefill"]["precision"]) == ("pipeline", "int8")
@@ -89,7 +97,7 @@ def test_kv_moves_at_the_rate_of_the_transport_that_the_workers_would_have(
     found = plans(f"llama-3.1-8b {line} --prompt-tokens 1000")
     plan = found.get("split") or found["auto"]
     assert (plan["kv_transport"], plan["kv_bytes_per_second"]) == (transport, gigabytes * 1e9)
-    assert ("--kv-transport nixl" in plan["commands"][-1]) == (transport == "nixl")
+    assert ("--kv-transport" in plan["commands"][-1]) == (transport == "nixl")
     assert found["local"]["kv_transport"] is None
 
 

@@ -80,10 +80,12 @@ def test_light_traffic_and_a_brief_burst_change_nothing(seconds, rate):
     for worker in deployment.registry.pool("prefill"):
         worker.load.prompts = round(rate / 4)
     assert not any(deployment.policy.due(deployment.now + tick / 10) for tick in range(600))
+    deployment.now += 60
+    deployment.run(60, 0.2, PROMPTS)
     assert not deployment.changes
 
 
-def test_a_pool_with_queues_gets_a_worker_however_light_its_load_looks():
+def test_a_pool_with_queues_gets_a_worker_though_its_load_looks_light():
     deployment = Deployment(8)
     deployment.run(1000, 0.5, ANSWERS)
     for worker in deployment.registry.pool("decode"):
@@ -96,7 +98,7 @@ def test_steady_traffic_that_fills_both_pools_settles_and_stays():
     deployment = Deployment(8)
     for worker in deployment.registry.workers.values():
         worker.load.prompts, worker.heartbeat = 2, replace(worker.heartbeat, waiting=1)
-    deployment.run(4000, 0.5, ANSWERS)
+    deployment.run(4000, 1, ANSWERS)
     assert [change.pool for change in deployment.changes] == ["decode"] * 2
 
 
