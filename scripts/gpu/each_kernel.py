@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from math import gcd
 from typing import NamedTuple
 
@@ -26,6 +27,8 @@ from twinpool.kernels.gpu.packed import Packed
 from twinpool.kernels.gpu.sampling import Sampler
 from twinpool.kernels.gpu.tiling import DECODE_QUERIES, Queries, Tiling
 from twinpool.kvcache.prefix import blocks_for
+
+_EXPERTS = 16
 
 
 class Case(NamedTuple):
@@ -68,7 +71,24 @@ class Cases:
         slabs = [random_rows(FORMATS[format], rows, inputs)] * (outputs // rows)
         return pack([slabs], FORMATS[format], outputs, self._device)[0]
 
-    def attention(self, sequences: int, rows: int, context: int) -> Iterator[Case]:
+    def experts(self, format: str | None, rows_each: int) -> Iterator[Case]:
+        """Of a size that mixtures often have, and each with so many rows."""
+        outputs, inputs = self._config.intermediate_size // 8, self._config.hidden_size
+        stack = self._random(_EXPERTS, outputs, inputs)
+        size, products = stack.nbytes, rows_each * stack.numel()
+        if format:
+            one = self._packed(format, outputs, inputs)
+            packed = Packed.zeros(one.layout, _EXPERTS, self._device)
+            stack, size = [[packed]], packed.words.copy_(one.words).nbytes
+        x = self._random(_EXPERTS * rows_each, inputs)
+        edges = torch.arange(0, len(x) + 1, rows_each, dtype=torch.int32, device=self._device)
+        launches = [partial(matmul.multiply_groups, x, stack, edges, True)] * self._copies
+        name = f"{_EXPERTS} experts, {format or 'bfloat16'}, {rows_each} rows each"
+        yield Case(name, launches, size, products)
+
+    def attention(
+        self, sequences: int, rows: int, context: int, int8: bool = False
+    ) -> Iterator[Case]:
         config, blocks = self._config, blocks_for(context, BLOCK_TOKENS)
         heads, kv_heads, dim = config.heads, config.kv_heads, config.head_size
         queries = (Queries(i * rows, rows, context - rows, i * blocks) for i in range(sequences))
@@ -77,9 +97,12 @@ class Cases:
         paged = attention.Paged(self._tiling, plan, tables, BLOCK_TOKENS, rows > DECODE_QUERIES)
         query = self._random(sequences * rows, heads, dim)
         layers = self._random(self._copies, 2, len(tables) * BLOCK_TOKENS, kv_heads, dim)
+        if int8:  # Each head's codes, and then its scale.
+            scales = torch.full_like(layers[..., :1], 1 / 16, dtype=torch.float32)
+            layers = torch.cat([(16 * layers).to(torch.int8), scales.view(torch.int8)], -1)
         launches = [partial(attention.paged_attention, query, *kv, paged, 0) for kv in layers]
         products = 2 * query.numel() * (context - rows / 2)
-        name = f"attention, {sequences} x {rows} rows, context {context}"
+        name = f"attention, {sequences} x {rows} rows, context {context}{', int8 KV' * int8}"
         yield (case := Case(name, launches, layers[0].nbytes, products))
         if rows < context or self._device.type != "cuda":
             return
@@ -104,6 +127,21 @@ class Cases:
             [partial(rowwise.glu, x, self._config.glu) for x in xs],
             1.5 * xs[0].nbytes,
         )
+        yield Case(
+            f"rotation, {rows} rows", [partial(rowwise.rotate, x) for x in xs], 2 * xs[0].nbytes
+        )
+        order = torch.randperm(2 * inner, dtype=torch.int32, device=self._device)
+        launches = [partial(rowwise.reorder, x, order) for x in xs]
+        yield Case(f"act-order's reordering, {rows} rows", launches, 2 * xs[0].nbytes)
+
+    def storing_kv(self, rows: int) -> Iterator[Case]:
+        heads, kv_heads, dim = self._config.heads, self._config.kv_heads, self._config.head_size
+        qkvs = self._random(self._copies, rows, heads + 2 * kv_heads, dim)
+        kv, angles = self._random(2, rows, kv_heads, dim), self._random(rows, dim).float()
+        at = torch.arange(rows, dtype=torch.int32, device=self._device)
+        rest = heads, None, None, False, 1e-5, angles, at, at, *kv
+        launches = [partial(rowwise.store_kv, qkv, *rest) for qkv in qkvs]
+        yield Case(f"RoPE and storing KV, {rows} rows", launches, 2 * qkvs[0].nbytes)
 
     def sampling(self, rows: int) -> Iterator[Case]:
         vocabulary, device, context = self._config.vocab_size, self._device, 1024
@@ -140,10 +178,14 @@ def all_cases(device: torch.device) -> Iterator[Case]:
         yield from cases.products(format, all_rows)
     for format in ("Q4_K", "Q6_K", "IQ4_XS", "act-order") if device.type == "cuda" else ("Q4_0",):
         yield from cases.products(format, all_rows[:2])
+    for format, rows in product((None, "int4"), all_rows[::2]):
+        yield from cases.experts(format, rows)
     for shape in attentions:
         yield from cases.attention(*shape)
+    yield from cases.attention(*attentions[len(attentions) // 2], int8=True)
     for rows in sorted({1, all_rows[-1]}):
         yield from cases.rowwise(rows)
+        yield from cases.storing_kv(rows)
     for rows in all_rows[:2]:
         yield from cases.sampling(rows)
 

@@ -1,12 +1,15 @@
 """The cuda back end without a card: in Triton's interpreter, on fake tensors, and compiled."""
 
 import os
+import re
 import subprocess
 import sys
+from collections import deque
 from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,11 +19,16 @@ import tiny
 from cluster import Cluster
 from twinpool.bridge.messages.attempts import Sampling
 from twinpool.checkpoint.files import find
+from twinpool.costs.model import Roofline
 from twinpool.engine import loader
 from twinpool.engine.backends.base import Slice, max_ffn_rows
 from twinpool.engine.backends.trial import RandomWeights
+from twinpool.engine.executors.local import LocalExecutor
 from twinpool.engine.loader import Storage, storage_for
+from twinpool.engine.loop import Engine
 from twinpool.engine.models import build_model
+from twinpool.engine.sequence import Kind, Sequence
+from twinpool.engine.step import Step
 from twinpool.kernels.native import cpu
 from twinpool.worker import loading
 from twinpool.worker.ranks import survey
@@ -164,19 +172,47 @@ def test_a_draft_models_steps_are_launched_ahead_and_give_the_same_drafts(small,
     assert len(launched) == sum(engine.backend.progress for engine in engines)
 
 
-def test_a_step_that_was_launched_for_a_rejected_draft_changes_no_token(tmp_path, small, on_cuda):
+@pytest.mark.parametrize(
+    ("settings", "overlap"), [({}, True), ({"family": "mistral", "sliding_window": 4}, False)]
+)
+def test_a_step_that_was_launched_for_a_rejected_draft_changes_no_draft(
+    tmp_path, small, on_cuda, monkeypatch, settings, overlap
+):
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
-    other = find(str(tiny.save_model(tmp_path, seed=1, **sizes)))
+    other = find(str(tiny.save_model(tmp_path, seed=1, **sizes, **settings)))
+    sampling, picks, poll = Sampling(frequency_penalty=3), [], Engine.poll
 
-    def run():
-        cluster = Cluster(small, other, precision="float32", draft_tokens=3, draft_branches=1)
-        answers = [cluster.submit([1, 2, n], 7, "draft", Sampling(1, seed=n)) for n in (3, 4)]
-        cluster.settle()
-        return [answer.tokens for answer in answers], cluster.workers["decode"].models.drafter
+    def watched(engine, now):
+        advances = poll(engine, now)
+        picks.extend(list(a.sequence.tokens) for a in advances if a.sequence.kind is Kind.DRAFT)
+        return advances
 
-    (expected, _), _ = run(), on_cuda()
-    tokens, drafter = run()
-    assert tokens == expected and drafter.backend.steps_ahead
+    monkeypatch.setattr(Engine, "poll", watched)
+    # Every draft is then expected to go on, so each leaves a step behind that nobody asks for.
+    monkeypatch.setattr(Sequence, "goes_on", property(lambda sequence: sequence.max_draft > 0))
+    launched = on_cuda()
+    tuning = {"draft_tokens": 3, "draft_branches": 1, "overlap": overlap}
+    cluster = Cluster(small, other, precision="float32", **tuning)
+    cluster.generate([1, 2, 3], 14, "draft", sampling)
+    engines = [engine for worker in cluster.workers.values() for engine in worker.models.engines]
+    assert len(launched) > sum(engine.backend.progress for engine in engines)
+    assert cluster.workers["decode"].models.drafter.backend.steps_ahead and len(picks) > 10
+    for *before, pick in picks:
+        logits = tiny.expected_logits(other, before)[-1]
+        assert pick == np.argmax(logits - 3 * np.bincount(before[3:], minlength=len(logits)))
+
+
+@pytest.mark.parametrize(("pause", "learned"), [(0.001, [0.008]), (1.0, [])])
+def test_a_step_ahead_is_timed_from_the_step_before_unless_the_worker_paused(pause, learned):
+    seconds, tasks = [], deque()
+    costs = SimpleNamespace(learn=lambda cores, load, taken: seconds.append(round(taken, 6)))
+    slo = SimpleNamespace(costs=costs, roofline=Roofline(0.01, 0.001, 0, 0))
+    engine = SimpleNamespace(slo=slo, layerwise=None, backend=SimpleNamespace(run=list))
+    executor = LocalExecutor(engine, tasks)
+    for now, is_ahead in (0.0, False), (0.007 + pause, True):
+        executor.submit(Step([], [Slice(0, [1], 1, [[0]])], 1, is_ahead), now)
+        tasks.pop().done([], 0.007, now + 0.007)
+    assert seconds == [0.007, *learned]
 
 
 def test_no_tile_is_left_to_compile_on_the_attention_path(target, monkeypatch):
@@ -245,7 +281,12 @@ def test_steps_stay_on_the_gpu_and_their_kernels_compile(tmp_path):
         "100",
     ]
     ran = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert ran.returncode == 0 and "_attend 89" in ran.stdout, ran.stderr[-3000:]
+    assert ran.returncode == 0, ran.stderr[-3000:]
+    source = "".join(file.read_text() for file in (ROOT / "kernels/gpu").glob("*.py"))
+    kernels = set(re.findall(r"\blaunch\(\s*(_\w+)", source))
+    compiled = {tuple(line.split()[:2]) for line in ran.stdout.splitlines()}
+    without_fp8 = {("_to_fp8", "80"), ("_to_fp8", "100")}
+    assert compiled == set(product(kernels, command[-4:])) - without_fp8
 
 
 @pytest.mark.parametrize(

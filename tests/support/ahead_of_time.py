@@ -29,7 +29,7 @@ from twinpool.engine.backends.cuda.inputs import Shape
 from twinpool.engine.backends.cuda.step import FixedStep
 from twinpool.engine.backends.on_torch import device_caches
 from twinpool.engine.backends.storage import Storage
-from twinpool.kernels.gpu import launch, matmul
+from twinpool.kernels.gpu import launch, matmul, rowwise
 from twinpool.kernels.gpu.layout import Layout
 from twinpool.kernels.gpu.packed import Packed
 from weight_formats import OURS, STORED
@@ -125,6 +125,9 @@ def launches(capability, has_all):
         first = 7 * list(SHARED_BYTES).index(capability)
         for use in uses if has_all else uses[first::30]:
             use()
+        order = torch.empty(2, 4096, dtype=torch.int32, device=CARD)
+        x = torch.empty(8, 4096, dtype=torch.bfloat16, device=CARD)
+        rowwise.reorder(x, order[0]), rowwise.reorder(x, order, order[0, :3])
     return made.values()
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from threading import Lock
 from typing import Literal
 
+_BUDGET_SECONDS = 480
 _LONGEST_CAUSE = 400
 
 
@@ -93,7 +94,9 @@ class Report:
     def _verdict(self) -> str:
         state = "Finished in" if self._is_finished else "Unfinished, after"
         failed = f"Failed: {', '.join(self.failures)}." if self.failures else "No check failed."
-        return f"{state} {time.monotonic() - self._started:.0f} s. {failed}"
+        seconds = time.monotonic() - self._started
+        late = f" That is over the {_BUDGET_SECONDS} s that it should take."
+        return f"{state} {seconds:.0f} s. {failed}{late * (seconds > _BUDGET_SECONDS)}"
 
     def _write(self) -> None:
         parts = ["# twinpool: make check-gpu", self._verdict()]

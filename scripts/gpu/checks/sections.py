@@ -29,6 +29,7 @@ from .scales import Scale
 from .servers import Server
 
 _KERNELS_SECONDS = 180
+_NEEDS = {"transport-nixl": "nixl", "transport-cuda-ipc": "cuda"}  # torch's CUDA build brings cuda.
 
 Check = Callable[[], str]
 
@@ -65,15 +66,15 @@ class Plan:
                 yield self._function(name, "llama", precision, function.REQUESTS)
             else:
                 yield self._function(name, "wide", precision)
+        yield self._function("precision-kv-int8", "wide", "int8", option="--kv-precision=int8")
         # Without `drafts`, since a CPU's may all come too late.
         yield self._function("beside-cpu", "llama", extras=killing, has_drafter=True, on_cpu=True)
-        transports = {"zmq": "zmq"} | (
-            {"cuda-ipc": "shm"} if on_card else {}
-        )  # With their options.
-        for name, option in (transports | {"nixl": "nixl"}).items():
+        for name in "zmq", "nixl", *["cuda-ipc"] * on_card:
             extras = {"transport": partial(function.on_transport, name)} | killing
-            section = f"transport-{name}"
-            yield self._function(section, "llama", extras=extras, paths=(), transport=option)
+            option = f"--kv-transport={'shm' if name == 'cuda-ipc' else name}"
+            yield self._function(
+                f"transport-{name}", "llama", extras=extras, paths=(), option=option
+            )
         for family in NOT_NATIVE, *FAMILIES:
             if family != "llama":  # All of the above are.
                 yield self._function(f"family-{family}", family)
@@ -92,7 +93,7 @@ class Plan:
         has_drafter: bool = False,
         on_cpu: bool = False,
         paths: Sequence[str] = PATHS,
-        transport: str = "auto",
+        option: str = "",
     ) -> Section:
         """`on_cpu` puts the decode pool there, in int8."""
         server, prefill = Server(self.logs / f"{name}.log"), (str(self.device), precision)
@@ -105,11 +106,11 @@ class Plan:
         checks = {path: partial(function.on_path, path) for path in paths if not lacks.get(path)}
         checks = {name: partial(check, subject) for name, check in {**checks, **extras}.items()}
         options = [f"--{pool}-memory={self.scale.small_memory}" for pool in pools]
-        options.append(f"--kv-transport={transport}")
+        options += [option] * bool(option)
 
         def start() -> str:
-            if transport == "nixl" and not find_spec("nixl"):
-                raise Skipped("NIXL is not installed")
+            if (package := _NEEDS.get(name)) and not find_spec(package):
+                raise Skipped(f"the Python package {package} is not installed")
             return self._serve(server, model, pools, options, has_drafter)
 
         return Section(name, checks, server, start, shares_card=True)
