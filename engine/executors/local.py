@@ -59,7 +59,7 @@ class LocalExecutor(Executor):
 
     def submit(self, step: Step, now: float) -> None:
         super().submit(step, now)
-        engine, name, done = self._engine, self._name or step.kind, partial(self._done, step, now)
+        engine, name, done = self._engine, self._name or step.kind, partial(self._done, step)
         if engine.layerwise and self._must_interleave(now):
             LayerwiseStep(
                 step, engine.layerwise, engine.config, self._tasks, done, name, name
@@ -68,14 +68,10 @@ class LocalExecutor(Executor):
             run = partial(engine.backend.run, step.slices)
             self._tasks.append(Task(name, step.load.rows, run, done, step))
 
-    def _done(
-        self, step: Step, submitted_at: float, outputs: Outputs, seconds: float, now: float
-    ) -> None:
-        between, self._done_at = submitted_at - self._done_at, now
-        if not step.is_ahead:
-            self._slo.costs.learn(step.cores, step.load, seconds)
-        elif between < self._slo.roofline.seconds(
-            step.load
-        ):  # Or it had ended unseen, as we idled.
-            self._slo.costs.learn(step.cores, step.load, between + now - submitted_at)
+    def _done(self, step: Step, outputs: Outputs, seconds: float, now: float) -> None:
+        # A step ahead also ran between the two tasks. After a long pause, its time is unknown.
+        between = now - seconds - self._done_at if step.is_ahead else 0.0
+        self._done_at = now
+        if not between or between < self._slo.roofline.seconds(step.load):
+            self._slo.costs.learn(step.cores, step.load, between + seconds)
         self.finish(step, outputs)

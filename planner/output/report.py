@@ -199,7 +199,7 @@ def _spans_machines(machine: Machine) -> bool:
     return len(machine.devices) > 1 or (is_host and machine.chips > 1)
 
 
-def peak_of(open_requests: float) -> int:
+def poisson_peak(open_requests: float) -> int:
     """Three standard deviations over this mean, for arrivals at random."""
     return ceil(open_requests + 3 * sqrt(open_requests))
 
@@ -248,7 +248,7 @@ def commands(question: Question, plan: Prediction) -> list[str]:
         # Unasked, a lone worker leaves half of its machine for one of the other pool.
         sharers = 1 if prefix or _spans_machines(machine) else 2
         workers = layout.prefill_workers if machine is layout.prefill else layout.decode_workers
-        at_peak = peak_of(plan.users / workers)
+        at_peak = poisson_peak(plan.users / workers)
         tokens = min(at_peak, traffic.users or inf, machine.limits.sequences) * traffic.longest
         if memory := _memory(machine, part, int(tokens), sharers, context):
             words["memory"] = memory

@@ -74,15 +74,16 @@ class Cases:
     def experts(self, format: str | None, rows_each: int) -> Iterator[Case]:
         """Of a size that mixtures often have, and each with so many rows."""
         outputs, inputs = self._config.intermediate_size // 8, self._config.hidden_size
-        stack = self._random(_EXPERTS, outputs, inputs)
-        size, products = stack.nbytes, rows_each * stack.numel()
+        stacks = self._random(self._copies, _EXPERTS, outputs, inputs)
+        size, products = stacks[0].nbytes, rows_each * stacks[0].numel()
         if format:
             one = self._packed(format, outputs, inputs)
-            packed = Packed.zeros(one.layout, _EXPERTS, self._device)
-            stack, size = [[packed]], packed.words.copy_(one.words).nbytes
+            stacks = [[[Packed.zeros(one.layout, _EXPERTS, self._device)]] for _ in stacks]
+            for ((packed,),) in stacks:
+                size = packed.words.copy_(one.words).nbytes
         x = self._random(_EXPERTS * rows_each, inputs)
         edges = torch.arange(0, len(x) + 1, rows_each, dtype=torch.int32, device=self._device)
-        launches = [partial(matmul.multiply_groups, x, stack, edges, True)] * self._copies
+        launches = [partial(matmul.multiply_groups, x, stack, edges, True) for stack in stacks]
         name = f"{_EXPERTS} experts, {format or 'bfloat16'}, {rows_each} rows each"
         yield Case(name, launches, size, products)
 
@@ -119,20 +120,19 @@ class Cases:
     def rowwise(self, rows: int) -> Iterator[Case]:
         hidden, inner = self._config.hidden_size, self._config.intermediate_size
         xs, weight = self._random(self._copies, rows, hidden), self._random(hidden)
-        norms = [partial(rowwise.norm, x, weight, 1e-5) for x in xs]
-        yield Case(f"norm, {rows} rows", norms, 2 * xs[0].nbytes)
+        order = torch.randperm(hidden, dtype=torch.int32, device=self._device)
+        for name, kernel in {
+            "norm": partial(rowwise.norm, weight=weight, epsilon=1e-5),
+            "rotation": rowwise.rotate,
+            "act-order's reordering": partial(rowwise.reorder, order=order),
+        }.items():
+            yield Case(f"{name}, {rows} rows", [partial(kernel, x) for x in xs], 2 * xs[0].nbytes)
         xs = self._random(self._copies, rows, 2 * inner)
         yield Case(
             f"SwiGLU, {rows} rows",
             [partial(rowwise.glu, x, self._config.glu) for x in xs],
             1.5 * xs[0].nbytes,
         )
-        yield Case(
-            f"rotation, {rows} rows", [partial(rowwise.rotate, x) for x in xs], 2 * xs[0].nbytes
-        )
-        order = torch.randperm(2 * inner, dtype=torch.int32, device=self._device)
-        launches = [partial(rowwise.reorder, x, order) for x in xs]
-        yield Case(f"act-order's reordering, {rows} rows", launches, 2 * xs[0].nbytes)
 
     def storing_kv(self, rows: int) -> Iterator[Case]:
         heads, kv_heads, dim = self._config.heads, self._config.kv_heads, self._config.head_size

@@ -210,7 +210,7 @@ def test_a_step_ahead_is_timed_from_the_step_before_unless_the_worker_paused(pau
     engine = SimpleNamespace(slo=slo, layerwise=None, backend=SimpleNamespace(run=list))
     executor = LocalExecutor(engine, tasks)
     for now, is_ahead in (0.0, False), (0.007 + pause, True):
-        executor.submit(Step([], [Slice(0, [1], 1, [[0]])], 1, is_ahead), now)
+        executor.submit(Step([], [Slice(0, [1], 1, [[0]])], 1, is_ahead), 0)
         tasks.pop().done([], 0.007, now + 0.007)
     assert seconds == [0.007, *learned]
 

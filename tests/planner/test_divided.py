@@ -9,7 +9,7 @@ import typer
 from typer.testing import CliRunner
 
 from twinpool.cli.main import app
-from twinpool.planner.output.report import peak_of
+from twinpool.planner.output.report import poisson_peak
 
 ONE_USER = "--concurrency 1 --output-tokens 16 --draft-model none --ttft-limit 200s --tbt-limit 5s"
 
@@ -63,7 +63,7 @@ def test_the_memory_that_a_command_names_holds_long_prompts_and_many_users():
 @pytest.mark.parametrize("mean", [0.001, 0.2, 0.5, 3, 40])
 def test_the_peak_that_memory_is_named_for_is_seldom_passed(mean):
     counts = np.random.default_rng(0).poisson(mean, 10_000)
-    assert np.quantile(counts, 0.99) <= peak_of(mean) <= counts.max() + 1
+    assert np.quantile(counts, 0.99) <= poisson_peak(mean) <= counts.max() + 1
 
 
 def test_three_cpus_hold_in_int8_what_two_cannot():

@@ -65,3 +65,14 @@ def test_its_judge_refuses_a_wrong_token_or_logprob_or_a_missed_penalty(tmp_path
     ):
         with pytest.raises(Failed, match="transformers disagrees"):
             judge([wrong])
+
+
+def test_its_report_says_when_it_took_over_eight_minutes(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, str(SCRIPTS)])
+    from checks.report import Report
+
+    report = Report(file := tmp_path / "report.md", {})
+    assert "over the 480 s" not in file.read_text()
+    report._started -= 500
+    report.finish()
+    assert "over the 480 s" in file.read_text()

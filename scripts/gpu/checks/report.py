@@ -95,7 +95,7 @@ class Report:
         state = "Finished in" if self._is_finished else "Unfinished, after"
         failed = f"Failed: {', '.join(self.failures)}." if self.failures else "No check failed."
         seconds = time.monotonic() - self._started
-        late = f" That is over the {_BUDGET_SECONDS} s that it should take."
+        late = f" That is over the {_BUDGET_SECONDS} s that it should take on an H100."
         return f"{state} {seconds:.0f} s. {failed}{late * (seconds > _BUDGET_SECONDS)}"
 
     def _write(self) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -29,7 +29,8 @@ from .scales import Scale
 from .servers import Server
 
 _KERNELS_SECONDS = 180
-_NEEDS = {"transport-nixl": "nixl", "transport-cuda-ipc": "cuda"}  # torch's CUDA build brings cuda.
+_INT8_KV = "--kv-precision=int8"
+_NEEDS = {"transport-nixl": "nixl", "transport-cuda-ipc": "cuda-bindings"}
 
 Check = Callable[[], str]
 
@@ -66,7 +67,7 @@ class Plan:
                 yield self._function(name, "llama", precision, function.REQUESTS)
             else:
                 yield self._function(name, "wide", precision)
-        yield self._function("precision-kv-int8", "wide", "int8", option="--kv-precision=int8")
+        yield self._function("precision-kv-int8", "wide", "int8", option=_INT8_KV)
         # Without `drafts`, since a CPU's may all come too late.
         yield self._function("beside-cpu", "llama", extras=killing, has_drafter=True, on_cpu=True)
         for name in "zmq", "nixl", *["cuda-ipc"] * on_card:
@@ -109,8 +110,8 @@ class Plan:
         options += [option] * bool(option)
 
         def start() -> str:
-            if (package := _NEEDS.get(name)) and not find_spec(package):
-                raise Skipped(f"the Python package {package} is not installed")
+            if (package := _NEEDS.get(name)) and not any(distributions(name=package)):
+                raise Skipped(f"{package} is not installed")
             return self._serve(server, model, pools, options, has_drafter)
 
         return Section(name, checks, server, start, shares_card=True)
@@ -172,7 +173,9 @@ class Plan:
             worker = workers[pool]
             found = worker["device"], worker["kernels"], worker["precision"]
             require(found == wanted, f"the {pool} worker has {found}, and not {wanted}")
-            words.append(f"{pool}: {', '.join(found)}, KV for {worker['kv_tokens']} tokens")
+            kv = f"{worker['kv_precision']} KV for {worker['kv_tokens']} tokens"
+            require(kv.startswith("int8") == (_INT8_KV in options), f"the {pool} worker has {kv}")
+            words.append(f"{pool}: {', '.join(found)}, {kv}")
         return "; ".join(words)
 
     def _kernels(self) -> str:
