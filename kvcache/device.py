@@ -77,6 +77,13 @@ class DeviceBytes:
         self.side.lend(self.tensor)
 
 
+def in_int8(heads: Tensor) -> Tensor:
+    """Each head's codes, and then the four bytes of its scale."""
+    heads = heads.float()
+    scales = heads.abs().amax(-1, keepdim=True).clamp(min=LEAST_PEAK) / 127
+    return torch.cat([(heads / scales).round().to(torch.int8), scales.view(torch.int8)], -1)
+
+
 class DeviceCache:
     """On a GPU, writes queue behind the steps, and reads overtake them on a side stream."""
 
@@ -99,11 +106,7 @@ class DeviceCache:
 
     def encoded(self, heads: Tensor) -> Tensor:
         """Keys or values, [...][dim], as the cache holds them."""
-        if self.format.dtype != "int8":
-            return heads.to(self.kv.dtype)
-        heads = heads.float()
-        scales = heads.abs().amax(-1, keepdim=True).clamp(min=LEAST_PEAK) / 127
-        return torch.cat([(heads / scales).round().to(torch.int8), scales.view(torch.int8)], -1)
+        return in_int8(heads) if self.format.dtype == "int8" else heads.to(self.kv.dtype)
 
     def decoded(self, held: Tensor) -> Tensor:
         if self.format.dtype != "int8":

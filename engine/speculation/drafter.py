@@ -105,8 +105,11 @@ class Drafter:
         for tree in trees:
             for branch in tree.all_branches:
                 (scheduler.pause if branch.sent else scheduler.resume)(branch.sequence)
-                is_last = branch.is_enough(tree.request.prices, self._confidence, more=1)
-                branch.sequence.pauses_next = branch.sent or tree.lapsed or is_last
+                branch.sequence.pauses_next = (
+                    branch.sent
+                    or tree.lapsed
+                    or branch.is_enough(tree.request.prices, self._confidence, more=1)
+                )
             if catch_up and tree.request.prices.rows and tree.trunk.sequence.pending > 1:
                 scheduler.resume(tree.trunk.sequence)
 

@@ -26,6 +26,7 @@ from twinpool.kernels.gpu.launch import card_of
 from twinpool.kernels.gpu.packed import Packed
 from twinpool.kernels.gpu.sampling import Sampler
 from twinpool.kernels.gpu.tiling import DECODE_QUERIES, Queries, Tiling
+from twinpool.kvcache.device import in_int8
 from twinpool.kvcache.prefix import blocks_for
 
 _EXPERTS = 16
@@ -74,18 +75,20 @@ class Cases:
     def experts(self, format: str | None, rows_each: int) -> Iterator[Case]:
         """Of a size that mixtures often have, and each with so many rows."""
         outputs, inputs = self._config.intermediate_size // 8, self._config.hidden_size
-        stacks = self._random(self._copies, _EXPERTS, outputs, inputs)
-        size, products = stacks[0].nbytes, rows_each * stacks[0].numel()
         if format:
             one = self._packed(format, outputs, inputs)
-            stacks = [[[Packed.zeros(one.layout, _EXPERTS, self._device)]] for _ in stacks]
-            for ((packed,),) in stacks:
-                size = packed.words.copy_(one.words).nbytes
+            copies = [Packed.zeros(one.layout, _EXPERTS, self._device) for _ in range(self._copies)]
+            for packed in copies:
+                packed.words.copy_(one.words)
+            stacks, size = [[[packed]] for packed in copies], copies[0].words.nbytes
+        else:
+            stacks = self._random(self._copies, _EXPERTS, outputs, inputs)
+            size = stacks[0].nbytes
         x = self._random(_EXPERTS * rows_each, inputs)
         edges = torch.arange(0, len(x) + 1, rows_each, dtype=torch.int32, device=self._device)
         launches = [partial(matmul.multiply_groups, x, stack, edges, True) for stack in stacks]
         name = f"{_EXPERTS} experts, {format or 'bfloat16'}, {rows_each} rows each"
-        yield Case(name, launches, size, products)
+        yield Case(name, launches, size, len(x) * outputs * inputs)
 
     def attention(
         self, sequences: int, rows: int, context: int, int8: bool = False
@@ -98,9 +101,7 @@ class Cases:
         paged = attention.Paged(self._tiling, plan, tables, BLOCK_TOKENS, rows > DECODE_QUERIES)
         query = self._random(sequences * rows, heads, dim)
         layers = self._random(self._copies, 2, len(tables) * BLOCK_TOKENS, kv_heads, dim)
-        if int8:  # Each head's codes, and then its scale.
-            scales = torch.full_like(layers[..., :1], 1 / 16, dtype=torch.float32)
-            layers = torch.cat([(16 * layers).to(torch.int8), scales.view(torch.int8)], -1)
+        layers = in_int8(layers) if int8 else layers
         launches = [partial(attention.paged_attention, query, *kv, paged, 0) for kv in layers]
         products = 2 * query.numel() * (context - rows / 2)
         name = f"attention, {sequences} x {rows} rows, context {context}{', int8 KV' * int8}"

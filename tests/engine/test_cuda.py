@@ -4,12 +4,10 @@ import os
 import re
 import subprocess
 import sys
-from collections import deque
 from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,16 +17,13 @@ import tiny
 from cluster import Cluster
 from twinpool.bridge.messages.attempts import Sampling
 from twinpool.checkpoint.files import find
-from twinpool.costs.model import Roofline
 from twinpool.engine import loader
 from twinpool.engine.backends.base import Slice, max_ffn_rows
 from twinpool.engine.backends.trial import RandomWeights
-from twinpool.engine.executors.local import LocalExecutor
 from twinpool.engine.loader import Storage, storage_for
 from twinpool.engine.loop import Engine
 from twinpool.engine.models import build_model
 from twinpool.engine.sequence import Kind, Sequence
-from twinpool.engine.step import Step
 from twinpool.kernels.native import cpu
 from twinpool.worker import loading
 from twinpool.worker.ranks import survey
@@ -200,19 +195,6 @@ def test_a_step_that_was_launched_for_a_rejected_draft_changes_no_draft(
     for *before, pick in picks:
         logits = tiny.expected_logits(other, before)[-1]
         assert pick == np.argmax(logits - 3 * np.bincount(before[3:], minlength=len(logits)))
-
-
-@pytest.mark.parametrize(("pause", "learned"), [(0.001, [0.008]), (1.0, [])])
-def test_a_step_ahead_is_timed_from_the_step_before_unless_the_worker_paused(pause, learned):
-    seconds, tasks = [], deque()
-    costs = SimpleNamespace(learn=lambda cores, load, taken: seconds.append(round(taken, 6)))
-    slo = SimpleNamespace(costs=costs, roofline=Roofline(0.01, 0.001, 0, 0))
-    engine = SimpleNamespace(slo=slo, layerwise=None, backend=SimpleNamespace(run=list))
-    executor = LocalExecutor(engine, tasks)
-    for now, is_ahead in (0.0, False), (0.007 + pause, True):
-        executor.submit(Step([], [Slice(0, [1], 1, [[0]])], 1, is_ahead), 0)
-        tasks.pop().done([], 0.007, now + 0.007)
-    assert seconds == [0.007, *learned]
 
 
 def test_no_tile_is_left_to_compile_on_the_attention_path(target, monkeypatch):

@@ -1,5 +1,6 @@
 from collections import deque
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -7,12 +8,14 @@ import pytest
 from twinpool.bridge.messages.attempts import Sampling
 from twinpool.bridge.messages.membership import Tuning
 from twinpool.checkpoint.config import ModelConfig
-from twinpool.costs.model import CostModel, StepLoad
+from twinpool.costs.model import CostModel, Roofline, StepLoad
+from twinpool.engine.backends.base import Slice
 from twinpool.engine.backends.storage import Storage
 from twinpool.engine.executors.local import LocalExecutor
 from twinpool.engine.loop import Engine
 from twinpool.engine.sequence import Sequence
 from twinpool.engine.slo import SloPolicy
+from twinpool.engine.step import Step
 from twinpool.prefill.role import PREFILL
 from twinpool.server.routing.registry import STUCK_SECONDS
 from twinpool.worker.loading import guessed_roofline
@@ -95,3 +98,16 @@ def test_a_context_is_priced_by_how_the_worker_holds_the_model(
     weights = 7.5e9  # Without the embedding.
     assert roofline.kv_share == pytest.approx(65_536 * kv_bytes / weights / weight_bytes, rel=0.07)
     assert roofline.attention_share == pytest.approx(262_144 * attention_cost / weights, rel=0.01)
+
+
+@pytest.mark.parametrize(("pause", "learned"), [(0.001, [0.008]), (1.0, [])])
+def test_a_step_ahead_is_timed_from_the_step_before_unless_the_worker_paused(pause, learned):
+    seconds, tasks = [], deque()
+    costs = SimpleNamespace(learn=lambda cores, load, taken: seconds.append(round(taken, 6)))
+    slo = SimpleNamespace(costs=costs, roofline=Roofline(0.01, 0.001, 0, 0))
+    engine = SimpleNamespace(slo=slo, layerwise=None, backend=SimpleNamespace(run=list))
+    executor = LocalExecutor(engine, tasks)
+    for now, is_ahead in (0.0, False), (0.007 + pause, True):
+        executor.submit(Step([], [Slice(0, [1], 1, [[0]])], 1, is_ahead), 0)
+        tasks.pop().done([], 0.007, now + 0.007)
+    assert seconds == [0.007, *learned]

@@ -23,7 +23,8 @@ def test_it_goes_on_after_a_failure_and_reports_every_check(tmp_path):
         "transformers",
         "vllm",
     )
-    names += "beside-cpu/split", "precision-kv-int8/split"
+    names += "beside-cpu/split", "precision-kv-int8/split", "transport-zmq/transport"
+    names += ("family-mixtral/split",)
     options = "--device", "cpu", "--folder", tmp_path, "--report", tmp_path / "report.md"
     ran = subprocess.run([sys.executable, SCRIPTS / "check.py", *names, *options])
 
@@ -35,6 +36,8 @@ def test_it_goes_on_after_a_failure_and_reports_every_check(tmp_path):
     for name, last in {
         "paths": "killed-worker | pass",
         "transport-nixl": "transport | pass",
+        "transport-zmq": "transport | pass",
+        "family-mixtral": "split | pass",
         "beside-cpu": "split | pass",
         "precision-kv-int8": "split | pass",
         "speed-bfloat16": "chat-attention | pass",

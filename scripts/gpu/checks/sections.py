@@ -29,10 +29,26 @@ from .scales import Scale
 from .servers import Server
 
 _KERNELS_SECONDS = 180
-_INT8_KV = "--kv-precision=int8"
-_NEEDS = {"transport-nixl": "nixl", "transport-cuda-ipc": "cuda-bindings"}
 
 Check = Callable[[], str]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a server is started with."""
+
+    model: str = "llama"
+    precision: str = "bfloat16"
+    has_drafter: bool = False
+    has_int8_kv: bool = False
+    decodes_on_cpu: bool = False  # In int8.
+    kv_transport: str = "auto"
+    package: str | None = None  # Without it, the section is skipped.
+
+    def pools(self, device: torch.device) -> dict[str, tuple[str, str]]:
+        """Each one's device and precision."""
+        prefill = str(device), self.precision
+        return {"prefill": prefill, "decode": ("cpu", "int8") if self.decodes_on_cpu else prefill}
 
 
 @dataclass(frozen=True)
@@ -60,25 +76,28 @@ class Plan:
         killing = {"killed-worker": function.killed_worker}
         extras = {"drafts": function.drafts, "longest-prompt": function.longest_prompt}
         extras |= function.REQUESTS | {"transport": partial(function.on_transport, "shm")} | killing
-        yield self._function("paths", "llama", extras=extras, has_drafter=True)
+        yield self._function("paths", Setup(has_drafter=True), extras)
         for precision in precisions:
             name = f"precision-{precision}"
             if precision == "float32":  # Its margin is tight enough to show any slip in sampling.
-                yield self._function(name, "llama", precision, function.REQUESTS)
+                yield self._function(name, Setup("llama", precision), function.REQUESTS)
             else:
-                yield self._function(name, "wide", precision)
-        yield self._function("precision-kv-int8", "wide", "int8", option=_INT8_KV)
+                yield self._function(name, Setup("wide", precision))
+        yield self._function("precision-kv-int8", Setup("wide", "int8", has_int8_kv=True))
         # Without `drafts`, since a CPU's may all come too late.
-        yield self._function("beside-cpu", "llama", extras=killing, has_drafter=True, on_cpu=True)
-        for name in "zmq", "nixl", *["cuda-ipc"] * on_card:
+        yield self._function("beside-cpu", Setup(has_drafter=True, decodes_on_cpu=True), killing)
+        transports = {
+            "zmq": Setup(kv_transport="zmq"),
+            "nixl": Setup(kv_transport="nixl", package="nixl"),
+        }
+        if on_card:
+            transports["cuda-ipc"] = Setup(kv_transport="shm", package="cuda-bindings")
+        for name, setup in transports.items():
             extras = {"transport": partial(function.on_transport, name)} | killing
-            option = f"--kv-transport={'shm' if name == 'cuda-ipc' else name}"
-            yield self._function(
-                f"transport-{name}", "llama", extras=extras, paths=(), option=option
-            )
+            yield self._function(f"transport-{name}", setup, extras, paths=())
         for family in NOT_NATIVE, *FAMILIES:
             if family != "llama":  # All of the above are.
-                yield self._function(f"family-{family}", family)
+                yield self._function(f"family-{family}", Setup(family))
         yield self._speed("bfloat16")
         yield from (self._speed(each) for each in precisions if each.startswith("int"))
         yield Section("kernels", {"table": self._kernels})
@@ -88,32 +107,20 @@ class Plan:
     def _function(
         self,
         name: str,
-        model: str,
-        precision: str = "bfloat16",
+        setup: Setup,
         extras: Mapping[str, Callable[[function.Subject], str]] = {},
-        has_drafter: bool = False,
-        on_cpu: bool = False,
         paths: Sequence[str] = PATHS,
-        option: str = "",
     ) -> Section:
-        """`on_cpu` puts the decode pool there, in int8."""
-        server, prefill = Server(self.logs / f"{name}.log"), (str(self.device), precision)
-        pools = {"prefill": prefill, "decode": ("cpu", "int8") if on_cpu else prefill}
+        server, pools = Server(self.logs / f"{name}.log"), setup.pools(self.device)
         margin = max(MARGINS[each] for _, each in pools.values())
-        reference = Reference(self.checkpoints, model, margin)
+        reference = Reference(self.checkpoints, setup.model, margin)
         vocabulary = self.checkpoints.vocabulary
-        subject = function.Subject(server, reference, vocabulary, self.scale, has_drafter)
-        lacks = {"draft": not has_drafter, "attention": model == NOT_NATIVE}
+        subject = function.Subject(server, reference, vocabulary, self.scale, setup.has_drafter)
+        lacks = {"draft": not setup.has_drafter, "attention": setup.model == NOT_NATIVE}
         checks = {path: partial(function.on_path, path) for path in paths if not lacks.get(path)}
         checks = {name: partial(check, subject) for name, check in {**checks, **extras}.items()}
-        options = [f"--{pool}-memory={self.scale.small_memory}" for pool in pools]
-        options += [option] * bool(option)
-
-        def start() -> str:
-            if (package := _NEEDS.get(name)) and not any(distributions(name=package)):
-                raise Skipped(f"{package} is not installed")
-            return self._serve(server, model, pools, options, has_drafter)
-
+        budgets = [f"--{pool}-memory={self.scale.small_memory}" for pool in pools]
+        start = partial(self._serve, server, setup, *budgets)
         return Section(name, checks, server, start, shares_card=True)
 
     def _speed(self, precision: str) -> Section:
@@ -138,8 +145,8 @@ class Plan:
                 "longest-prompt": timed(speed.longest_prompt, split),
                 "chat-attention": timed(speed.one_chat, attention, self.scale.slow_answer),
             }
-        pools = dict.fromkeys(["prefill", "decode"], (str(self.device), precision))
-        return Section(name, checks, server, partial(self._serve, server, "large", pools))
+        start = partial(self._serve, server, Setup("large", precision))
+        return Section(name, checks, server, start)
 
     def _timed(
         self, precision: str, measure: Callable[..., str], *arguments: object, **sampling: float
@@ -148,19 +155,17 @@ class Plan:
         meter = speed.Meter(self.checkpoints.vocabulary, self.scale, bits, *limits(self.device))
         return partial(measure, meter, *arguments, **sampling)
 
-    def _serve(
-        self,
-        server: Server,
-        model: str,
-        pools: Mapping[str, tuple[str, str]],
-        options: Sequence[str] = (),
-        has_drafter: bool = False,
-    ) -> str:
-        """`pools` has each one's device and precision, and no worker may fall back from those."""
-        drafter = self.checkpoints.folder("drafter") if has_drafter else "none"
+    def _serve(self, server: Server, setup: Setup, *options: str) -> str:
+        """No worker may fall back from its device or precision."""
+        if setup.package and not any(distributions(name=setup.package)):
+            raise Skipped(f"{setup.package} is not installed")
+        model, pools = setup.model, setup.pools(self.device)
+        drafter = self.checkpoints.folder("drafter") if setup.has_drafter else "none"
         command = [*TWINPOOL, "serve", self.checkpoints.folder(model), "--draft-model", drafter]
         command += ["--max-context", self.scale.context, "--quiet", *options]
-        command += ["--draft-tokens", 3] if has_drafter else []
+        command += ["--kv-transport", setup.kv_transport]
+        command += ["--draft-tokens", 3] if setup.has_drafter else []
+        command += ["--kv-precision", "int8"] if setup.has_int8_kv else []
         for pool, (device, precision) in pools.items():
             command += [f"--{pool}-device", device, f"--{pool}-precision", precision]
         with server.deadline(self.scale.start_seconds):
@@ -174,7 +179,7 @@ class Plan:
             found = worker["device"], worker["kernels"], worker["precision"]
             require(found == wanted, f"the {pool} worker has {found}, and not {wanted}")
             kv = f"{worker['kv_precision']} KV for {worker['kv_tokens']} tokens"
-            require(kv.startswith("int8") == (_INT8_KV in options), f"the {pool} worker has {kv}")
+            require(kv.startswith("int8") == setup.has_int8_kv, f"the {pool} worker has {kv}")
             words.append(f"{pool}: {', '.join(found)}, {kv}")
         return "; ".join(words)
 
