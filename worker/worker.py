@@ -146,8 +146,10 @@ class Worker:
         )
         if drafts_first and (task := self._draft_task(now)):
             return task
-        if self._schedule_target(now) or self.tasks:  # No draft step goes between its layers.
-            self._replan_at = now + _REPLAN_SECONDS
+        if self._schedule_target(now) or self.tasks:
+            if task := self._draft_task_in_bubble(now):
+                return task
+            self._replan_at = now + _REPLAN_SECONDS  # No draft step goes between its layers.
             return self._queued_task()
         if not drafts_first and (task := self._draft_task(now)):
             return task
@@ -330,6 +332,14 @@ class Worker:
         task = self._speculator.schedule(now)
         self._draft_steps += task is not None
         return task
+
+    def _draft_task_in_bubble(self, now: float) -> Task | None:
+        """One that ends before a pipeline's earlier stages have sent us their rows."""
+        drafter, tasks = self.models.drafter, self.tasks
+        if not (drafter and tasks and now + drafter.slo.roofline.read < tasks[0].ready_at):
+            return None
+        self._speculator.settle(now)
+        return self._draft_task(now)
 
     def _schedule_target(self, now: float) -> bool:
         """Returns whether it has any step in flight."""

@@ -38,6 +38,11 @@ class PipelineExecutor(Executor):
             most = self._scheduler.limits.prompt_steps
         return len(self.in_flight) < most
 
+    def batch_size(self, decoding: list[Sequence]) -> int:
+        slo = self._slo
+        slo.has_bubble = len(decoding) < slo.stages and not self._scheduler.prompts()
+        return super().batch_size(decoding)
+
     def _best_micro_batches(self, decoding: list[Sequence]) -> int:
         """One for each stage: with fewer a stage idles, and with more each is read more often."""
         return self._slo.micro_batch_counts(len(decoding), self._slo.stages)[-1]
@@ -50,7 +55,9 @@ class PipelineExecutor(Executor):
     def submit(self, step: Step, now: float) -> None:
         super().submit(step, now)
         end = self._endings[step] = self._backend.begin(step.slices)
-        self._tasks.append(Task(step.kind, step.load.rows, end, partial(self._done, step), step))
+        ready_at = now + self._slo.roofline.seconds(step.load) * (1 - 1 / self._slo.stages)
+        done = partial(self._done, step)
+        self._tasks.append(Task(step.kind, step.load.rows, end, done, step, ready_at))
 
     def clear(self) -> list[Step]:
         """The other ranks go on with what has begun, so this one must too."""

@@ -5,6 +5,7 @@ import random
 from collections import Counter, defaultdict, deque
 from dataclasses import replace
 from functools import partial
+from math import inf
 
 from msgspec.structs import replace as replace_struct
 
@@ -305,7 +306,8 @@ class TimedCluster(Cluster):
                 worker.finish(task, task.run(), simulated_seconds(task), self.now)
             if name not in self.running and (task := worker.next_task(self.now)):
                 seconds = simulated_seconds(task)
-                self.running[name], self.due[name] = task, self.now + seconds
+                own = seconds / worker.target.slo.stages if task.ready_at > -inf else seconds
+                self.running[name], self.due[name] = task, max(self.now, task.ready_at) + own
                 if task.step and task.name != "draft":
                     self.steps.append((task.step, seconds))
             worker.pump(self.now)

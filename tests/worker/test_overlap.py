@@ -10,6 +10,8 @@ import tiny
 from cluster import TimedCluster
 from twinpool.bridge.messages.attempts import Sampling
 from twinpool.checkpoint.files import find
+from twinpool.prefill.role import PREFILL
+from twinpool.worker.worker import Worker
 
 PROMPT = tiny.random_tokens(20)
 
@@ -43,6 +45,33 @@ def test_nothing_is_drafted_ahead_on_cores_that_the_verifier_borrows(target, dra
     cluster = TimedCluster(target, drafter)
     cluster.workers["prefill"].target.slo.costs.begin(2, 0.03, 8, 0.06)
     assert chat(cluster, tokens=60)[1][0].accepted and not cluster.sent["Verifying"]
+
+
+def pipelined(target, drafter, **tuning):
+    """Its prefill worker leads two stages, each of which takes half of a step."""
+    cluster = TimedCluster(target, drafter, **tuning)
+    worker = cluster.workers["prefill"]
+    worker.target.slo.stages, backend = 2, worker.target.backend
+    backend.begin = lambda slices: lambda: (backend.run(slices), 0.060)
+    cluster.workers["prefill"] = Worker("prefill", worker.transport, worker.models, PREFILL.role)
+    return cluster
+
+
+def test_a_pipeline_drafts_ahead_for_a_lone_chat_while_its_first_stage_runs(target, drafter):
+    lock_step, overlapped = pipelined(target, drafter, overlap=False), pipelined(target, drafter)
+    (slow, (expected,)), (fast, (answer,)) = chat(lock_step, "local"), chat(overlapped, "local")
+    assert answer.tokens == expected.tokens
+    assert fast < slow / 1.1
+    assert overlapped.count("drafts_ahead") > len(answer.arrivals) / 10
+    assert not lock_step.count("drafts_discarded")
+
+
+def test_a_pipeline_with_a_micro_batch_for_each_stage_drafts_nothing_ahead(target, drafter):
+    cluster = pipelined(target, drafter)
+    answers = [cluster.submit(PROMPT, 200, "local", Sampling(0.5, seed=i)) for i in range(2)]
+    cluster.run_until(lambda: any(answer.ends for answer in answers))
+    assert all(answer.accepted for answer in answers)
+    assert not cluster.workers["prefill"].counts["drafts_discarded"]
 
 
 def test_branches_put_more_drafts_ahead_and_spoil_none(target, drafter):
