@@ -334,7 +334,7 @@ class Worker:
         return task
 
     def _draft_task_in_bubble(self, now: float) -> Task | None:
-        """One that ends before a pipeline's earlier stages have sent us their rows."""
+        """While a pipeline's earlier stages leave time for the shortest of its steps."""
         drafter, tasks = self.models.drafter, self.tasks
         if not (drafter and tasks and now + drafter.slo.roofline.read < tasks[0].ready_at):
             return None

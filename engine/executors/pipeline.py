@@ -9,10 +9,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import cast
 
-from ..backends.base import Outputs, PipelineBackend
+from ..backends.base import PipelineBackend, StageResult
 from ..loop import Engine
 from ..sequence import Sequence
 from ..slo import micro_batch_load, plain_load
+from ..speculation.proposer import Average
 from ..step import Step
 from .base import Executor, Task
 
@@ -25,6 +26,7 @@ class PipelineExecutor(Executor):
         self._backend, self._tasks = cast(PipelineBackend, engine.backend), tasks
         self._scheduler = engine.scheduler
         self._endings: dict[Step, Callable[[], object]] = {}
+        self._earlier_share = Average(0.0, 8)  # Of a step, that the other stages take.
 
     @property
     def has_room(self) -> bool:
@@ -55,7 +57,7 @@ class PipelineExecutor(Executor):
     def submit(self, step: Step, now: float) -> None:
         super().submit(step, now)
         end = self._endings[step] = self._backend.begin(step.slices)
-        ready_at = now + self._slo.roofline.seconds(step.load) * (1 - 1 / self._slo.stages)
+        ready_at = now + self._slo.roofline.seconds(step.load) * self._earlier_share.value
         done = partial(self._done, step)
         self._tasks.append(Task(step.kind, step.load.rows, end, done, step, ready_at))
 
@@ -65,8 +67,9 @@ class PipelineExecutor(Executor):
             self._endings.pop(step)()
         return super().clear()
 
-    def _done(self, step: Step, result: tuple[Outputs, float], waited: float, now: float) -> None:
-        outputs, seconds = result
+    def _done(self, step: Step, result: StageResult, waited: float, now: float) -> None:
+        outputs, earlier, seconds = result
         del self._endings[step]
         self._slo.costs.learn(step.cores, step.load, seconds)
+        self._earlier_share.add(earlier / seconds)
         self.finish(step, outputs)

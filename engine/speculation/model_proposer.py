@@ -111,8 +111,9 @@ class ModelProposer(Proposer):
         if not wanted:
             record.unasked += 1
             return
-        record.ahead.add(ahead)
-        self._counts["drafts_ahead"] += ahead
+        if record.remote or self._slo.stages > 1:
+            record.ahead.add(ahead)
+            self._counts["drafts_ahead"] += ahead
         if not ahead:
             self._asked_at[len(tokens)] = now
         if not record.remote:

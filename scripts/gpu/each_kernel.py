@@ -101,7 +101,7 @@ class Cases:
         paged = attention.Paged(self._tiling, plan, tables, BLOCK_TOKENS, rows > DECODE_QUERIES)
         query = self._random(sequences * rows, heads, dim)
         layers = self._random(self._copies, 2, len(tables) * BLOCK_TOKENS, kv_heads, dim)
-        layers = in_int8(layers) if int8 else layers
+        layers = [in_int8(kv) for kv in layers] if int8 else layers
         launches = [partial(attention.paged_attention, query, *kv, paged, 0) for kv in layers]
         products = 2 * query.numel() * (context - rows / 2)
         name = f"attention, {sequences} x {rows} rows, context {context}{', int8 KV' * int8}"

@@ -5,7 +5,6 @@ import random
 from collections import Counter, defaultdict, deque
 from dataclasses import replace
 from functools import partial
-from math import inf
 
 from msgspec.structs import replace as replace_struct
 
@@ -281,6 +280,9 @@ class TimedCluster(Cluster):
     def count(self, name):
         return self.counts[name]
 
+    def end_of(self, task):
+        return self.now + simulated_seconds(task)
+
     def run_for(self, seconds):
         """With heartbeats and deadlines."""
         end = self.now + seconds
@@ -305,9 +307,7 @@ class TimedCluster(Cluster):
                 del self.due[name]
                 worker.finish(task, task.run(), simulated_seconds(task), self.now)
             if name not in self.running and (task := worker.next_task(self.now)):
-                seconds = simulated_seconds(task)
-                own = seconds / worker.target.slo.stages if task.ready_at > -inf else seconds
-                self.running[name], self.due[name] = task, max(self.now, task.ready_at) + own
+                self.running[name], self.due[name] = task, self.end_of(task)
                 if task.step and task.name != "draft":
-                    self.steps.append((task.step, seconds))
+                    self.steps.append((task.step, simulated_seconds(task)))
             worker.pump(self.now)

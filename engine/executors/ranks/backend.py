@@ -12,7 +12,17 @@ from numpy.typing import NDArray
 
 from ....checkpoint.files import Checkpoint
 from ....kernels.native import cpu
-from ...backends.base import Capacity, FfnInput, FfnOutput, Groups, Logits, Outputs, Rows, Slice
+from ...backends.base import (
+    Capacity,
+    FfnInput,
+    FfnOutput,
+    Groups,
+    Logits,
+    Outputs,
+    Rows,
+    Slice,
+    StageResult,
+)
 from ...backends.storage import RankHolding
 from .group import Group
 from .loading import LoadModel, RankLoader
@@ -61,14 +71,14 @@ class GroupBackend:
         return self._own.expert_rows
 
     def run(self, slices: Sequence[Slice]) -> Outputs:
-        return self.begin(slices)()[0]
+        return self.begin(slices)().outputs
 
-    def begin(self, slices: Sequence[Slice]) -> Callable[[], tuple[Outputs, float]]:
+    def begin(self, slices: Sequence[Slice]) -> Callable[[], StageResult]:
         with self._group.together():
             self._group.steps.tell(step := StageStep(list(slices), self._hidden_size))
             return partial(self.run_stage, expect(step, self._group))
 
-    def run_stage(self, arrival: Arrival) -> tuple[Outputs, float]:
+    def run_stage(self, arrival: Arrival) -> StageResult:
         with self._group.together():
             self._use_device()
             return self._stage.run(arrival)
