@@ -88,6 +88,13 @@ def test_a_pipeline_with_a_micro_batch_for_each_stage_drafts_nothing_ahead(targe
     assert not cluster.workers["prefill"].counts["drafts_discarded"]
 
 
+@pytest.mark.parametrize("tokens", range(40, 44))
+def test_drafting_ahead_to_an_answers_limit_leaves_its_last_steps_their_drafts(target, tokens):
+    cluster = TimedCluster(target, target, draft_tokens=3)
+    chat(cluster, tokens=tokens)
+    assert all(work.draft for work in verified(cluster)[-4:-1])
+
+
 def test_branches_put_more_drafts_ahead_and_spoil_none(target, drafter):
     ahead, accepted = [], []
     for branches in 0, 3:
