@@ -55,7 +55,6 @@ class SloPolicy:
         self.tuning = tuning
         self.cores = 0  # Those that the next step can expect.
         self.micro_batch = StepLoad(1)  # A recent one's plain load, which drafts are priced for.
-        self.has_bubble = False  # Whether this rank idles while a pipeline's earlier stages run.
         self.rows_each = 1.0  # Lately, drafts included.
 
     @property

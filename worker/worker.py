@@ -140,20 +140,18 @@ class Worker:
             return self._queued_task()
         self._replan_at = -inf
         self.admit(now)
-        self._settle_drafts(now)
+        self._speculator.settle(now)
         drafts_first = not self._draft_steps or (
             self._speculator.is_awaited and self._draft_steps < _MOST_DRAFT_STEPS
         )
         if drafts_first and (task := self._draft_task(now)):
             return task
-        if self._schedule_target(now) or self.tasks:
-            if task := self._draft_task_in_bubble(now):
-                return task
-            self._replan_at = now + _REPLAN_SECONDS  # No draft step goes between its layers.
+        if self._schedule_target(now) or self.tasks:  # No draft step goes between its layers.
+            self._replan_at = now + _REPLAN_SECONDS
             return self._queued_task()
         if not drafts_first and (task := self._draft_task(now)):
             return task
-        self._settle_drafts(now)  # Scheduling can preempt, and so end a wait or free blocks.
+        self._speculator.settle(now)  # Scheduling can preempt, and so end a wait or free blocks.
         return None
 
     def finish(self, task: Task, result: Any, seconds: float, now: float) -> None:
@@ -328,21 +326,10 @@ class Worker:
             self.send(ROUTER, Preempted(sequence.id), now)
             self.end(sequence.id, now)
 
-    def _settle_drafts(self, now: float) -> None:
-        self._speculator.settle(now, self.tasks[0].ready_at if self.tasks else inf)
-
     def _draft_task(self, now: float) -> Task | None:
         task = self._speculator.schedule(now)
         self._draft_steps += task is not None
         return task
-
-    def _draft_task_in_bubble(self, now: float) -> Task | None:
-        """While a pipeline's earlier stages leave time for the shortest of its steps."""
-        drafter, tasks = self.models.drafter, self.tasks
-        if not (drafter and tasks and now + drafter.slo.roofline.read < tasks[0].ready_at):
-            return None
-        self._settle_drafts(now)
-        return self._draft_task(now)
 
     def _schedule_target(self, now: float) -> bool:
         """Returns whether it has any step in flight."""

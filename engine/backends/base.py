@@ -169,15 +169,12 @@ class StageBackend(Backend, Protocol):
         ...
 
 
-class StageResult(NamedTuple):
-    outputs: Outputs
-    earlier_seconds: float  # That the stages before this one computed for.
-    seconds: float  # With this one.
-
-
 class PipelineBackend(Backend, Protocol):
-    def begin(self, slices: Sequence[Slice]) -> Callable[[], StageResult]:
-        """Starts a step in the first stage. The result, called in its turn, runs the last."""
+    def begin(self, slices: Sequence[Slice]) -> Callable[[], tuple[Outputs, float]]:
+        """Starts a step in the first stage. The result, called in its turn, runs the last.
+
+        That gives the outputs, and the seconds that all the stages computed for.
+        """
         ...
 
 

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from math import inf
 from typing import Any, NamedTuple
 
 from ..backends.base import Outputs
@@ -19,7 +18,6 @@ class Task(NamedTuple):
     run: Callable[[], Any]
     done: Callable[[Any, float, float], None]  # Gets the result, its seconds, and the time.
     step: Step | None = None  # If it is the whole of one.
-    ready_at: float = -inf  # Until about then it would only wait, for a pipeline's earlier stages.
 
 
 class Executor(ABC):

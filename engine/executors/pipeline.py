@@ -9,11 +9,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import cast
 
-from ..backends.base import PipelineBackend, StageResult
+from ..backends.base import Outputs, PipelineBackend
 from ..loop import Engine
 from ..sequence import Sequence
 from ..slo import micro_batch_load, plain_load
-from ..speculation.proposer import Average
 from ..step import Step
 from .base import Executor, Task
 
@@ -26,7 +25,6 @@ class PipelineExecutor(Executor):
         self._backend, self._tasks = cast(PipelineBackend, engine.backend), tasks
         self._scheduler = engine.scheduler
         self._endings: dict[Step, Callable[[], object]] = {}
-        self._earlier_share = Average(0.0, 8)  # Of a step, that the other stages take.
 
     @property
     def has_room(self) -> bool:
@@ -40,11 +38,6 @@ class PipelineExecutor(Executor):
             most = self._scheduler.limits.prompt_steps
         return len(self.in_flight) < most
 
-    def batch_size(self, decoding: list[Sequence]) -> int:
-        slo = self._slo
-        slo.has_bubble = len(decoding) < slo.stages and not self._scheduler.prompts()
-        return super().batch_size(decoding)
-
     def _best_micro_batches(self, decoding: list[Sequence]) -> int:
         """One for each stage: with fewer a stage idles, and with more each is read more often."""
         return self._slo.micro_batch_counts(len(decoding), self._slo.stages)[-1]
@@ -57,9 +50,7 @@ class PipelineExecutor(Executor):
     def submit(self, step: Step, now: float) -> None:
         super().submit(step, now)
         end = self._endings[step] = self._backend.begin(step.slices)
-        ready_at = now + self._slo.roofline.seconds(step.load) * self._earlier_share.value
-        done = partial(self._done, step)
-        self._tasks.append(Task(step.kind, step.load.rows, end, done, step, ready_at))
+        self._tasks.append(Task(step.kind, step.load.rows, end, partial(self._done, step), step))
 
     def clear(self) -> list[Step]:
         """The other ranks go on with what has begun, so this one must too."""
@@ -67,9 +58,8 @@ class PipelineExecutor(Executor):
             self._endings.pop(step)()
         return super().clear()
 
-    def _done(self, step: Step, result: StageResult, waited: float, now: float) -> None:
-        outputs, earlier, seconds = result
+    def _done(self, step: Step, result: tuple[Outputs, float], waited: float, now: float) -> None:
+        outputs, seconds = result
         del self._endings[step]
         self._slo.costs.learn(step.cores, step.load, seconds)
-        self._earlier_share.add(earlier / seconds)
         self.finish(step, outputs)

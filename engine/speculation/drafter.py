@@ -3,7 +3,6 @@
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from itertools import count
-from math import inf
 
 from ...bridge.messages.drafts import Draft
 from ...costs.model import StepLoad
@@ -77,11 +76,8 @@ class Drafter:
         while self._trees:
             self._give_up(self._trees.popitem()[1])
 
-    def settle(self, now: float, until: float = inf) -> None:
-        """Bring the branches up to date with the requests, and send the drafts that are ready.
-
-        Drafting ahead has this worker's cores no longer than `until`.
-        """
+    def settle(self, now: float) -> None:
+        """Bring the branches up to date with the requests, and send the drafts that are ready."""
         for id in [id for id in self._trees if id not in self.side.requests]:
             self._give_up(self._trees.pop(id))
         for id, request in self.side.requests.items():
@@ -95,7 +91,7 @@ class Drafter:
                 self._look_ahead(tree, request.verifying)
                 request.verifying, tree.verifying_since = None, now
             if tree.unbranched and tree.trunk.drafted >= 0:
-                self._branch(tree, min(self._verdict_seconds.value, until - now))
+                self._branch(tree)
             self._send_ready(tree, now)
         self.engine.admit()
 
@@ -173,13 +169,13 @@ class Drafter:
             trunk.root, trunk.sent = trunk.committed + len(draft) + 1, False
             tree.unbranched = True
 
-    def _branch(self, tree: _Tree, seconds: float) -> None:
-        """A branch is another row in each step, and all should be done within `seconds`."""
+    def _branch(self, tree: _Tree) -> None:
         tree.unbranched = False
-        trunk, slo = tree.trunk, self.engine.slo
-        pinned, most = slo.tuning.draft_branches, self.engine.scheduler.limits.decode_rows
-        fitting = slo.rows_within(StepLoad(), 0, seconds / _STEPS_AHEAD, most)
-        rows = min(most, max(fitting, slo.roofline.free_rows))
+        trunk, pinned = tree.trunk, self.engine.slo.tuning.draft_branches
+        # A branch is another row in each step, and all must be done before the verdict lands.
+        seconds = self._verdict_seconds.value / _STEPS_AHEAD
+        most = self.engine.scheduler.limits.decode_rows
+        rows = self.engine.slo.rows_within(StepLoad(), 0, seconds, most)
         spare = max(0, rows // len(self._trees) - 1)
         likeliest = trunk.corrections(self._confidence)[: spare if pinned is None else pinned]
         for chance, kept, token in likeliest:

@@ -110,16 +110,15 @@ class ModelProposer(Proposer):
         self._tokens, self._wanted, self._deadline = tokens, bool(wanted), now
         if not wanted:
             record.unasked += 1
-            return
-        if record.remote or self._slo.stages > 1:
+        elif record.remote:
             record.ahead.add(ahead)
             self._counts["drafts_ahead"] += ahead
-        if not ahead:
-            self._asked_at[len(tokens)] = now
-        if not record.remote:
+            if not (ahead or self._behind) and record.latency.value <= budget.patience:
+                self._deadline += min(budget.patience, _LONGEST_WAIT)
+        else:
             self._deadline += _LONGEST_WAIT  # It runs on our cores, and its budget allows for that.
-        elif not (ahead or self._behind) and record.latency.value <= budget.patience:
-            self._deadline += min(budget.patience, _LONGEST_WAIT)
+        if wanted and not ahead:
+            self._asked_at[len(tokens)] = now
 
     def awaited(self, tokens: list[int], now: float) -> bool:
         return now < self._deadline and self._side.draft(tokens) is None
@@ -131,7 +130,7 @@ class ModelProposer(Proposer):
         return max(ours, self._ngram.propose(tokens, now), key=lambda proposal: proposal.worth)
 
     def verifying(self, tokens: list[int], draft: list[int], now: float) -> None:
-        if (self.record.remote or self._slo.has_bubble) and self._slo.overlaps_drafting:
+        if self.record.remote and self._slo.overlaps_drafting:
             self._send(self.record.id, Verifying(self._attempt.id, len(tokens), draft), now)
 
     def _budget(self, crowd: int = 1) -> DraftBudget:

@@ -1,7 +1,6 @@
 """All of one worker's speculative decoding: its sequences' proposers, and its draft model."""
 
 from collections import Counter, deque
-from math import inf
 
 from msgspec.structs import replace
 
@@ -84,11 +83,11 @@ class Speculator:
                 del self._proposers[id]
         self._records.pop(peer, None)
 
-    def settle(self, now: float, until: float = inf) -> None:
+    def settle(self, now: float) -> None:
         """Between steps: follow the verdicts that have come, and send the drafts that are ready."""
         if self._drafter:
             self._read_own_mail(now)
-            self._drafter.settle(now, until)
+            self._drafter.settle(now)
             self._read_own_mail(now)
 
     def schedule(self, now: float) -> Task | None:

@@ -24,7 +24,6 @@ from ...bridge.messages.membership import (
     WorkerInfo,
 )
 from ...decode.role import DECODE
-from ...engine.backends.base import StageResult
 from ...engine.executors.base import Task
 from ...prefill.role import PREFILL
 from ...server.errors import ApiError
@@ -249,8 +248,9 @@ class Simulation:
     def _end_steps(self, node: _Node, local: Task | None, local_seconds: float) -> None:
         def done(outputs: list[None], seconds: float, now: float) -> None:
             if local:
-                is_staged = node.engine.machine.stages
-                local.done(StageResult([], 0, seconds) if is_staged else outputs, seconds, now)
+                local.done(
+                    (outputs, seconds) if node.engine.machine.stages else outputs, seconds, now
+                )
             for step in list(node.engine.remote.in_flight):
                 node.engine.remote.finish(step, [])
 

@@ -280,9 +280,6 @@ class TimedCluster(Cluster):
     def count(self, name):
         return self.counts[name]
 
-    def end_of(self, task):
-        return self.now + simulated_seconds(task)
-
     def run_for(self, seconds):
         """With heartbeats and deadlines."""
         end = self.now + seconds
@@ -307,7 +304,8 @@ class TimedCluster(Cluster):
                 del self.due[name]
                 worker.finish(task, task.run(), simulated_seconds(task), self.now)
             if name not in self.running and (task := worker.next_task(self.now)):
-                self.running[name], self.due[name] = task, self.end_of(task)
+                seconds = simulated_seconds(task)
+                self.running[name], self.due[name] = task, self.now + seconds
                 if task.step and task.name != "draft":
-                    self.steps.append((task.step, simulated_seconds(task)))
+                    self.steps.append((task.step, seconds))
             worker.pump(self.now)

@@ -117,7 +117,7 @@ class ToyBackend:
         def end():
             while not outputs.done():
                 self.stages.run_one()
-            return outputs.result(), 0.005, 0.01
+            return outputs.result(), 0.01
 
         return end
 

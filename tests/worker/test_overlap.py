@@ -1,18 +1,15 @@
 """The choices that make it fast, on the real state machines under a simulated clock."""
 
 import shutil
-from collections import deque
 from itertools import pairwise
 
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import tiny
-from cluster import TimedCluster, simulated_seconds
+from cluster import TimedCluster
 from twinpool.bridge.messages.attempts import Sampling
 from twinpool.checkpoint.files import find
-from twinpool.prefill.role import PREFILL
-from twinpool.worker.worker import Worker
 
 PROMPT = tiny.random_tokens(20)
 
@@ -46,46 +43,6 @@ def test_nothing_is_drafted_ahead_on_cores_that_the_verifier_borrows(target, dra
     cluster = TimedCluster(target, drafter)
     cluster.workers["prefill"].target.slo.costs.begin(2, 0.03, 8, 0.06)
     assert chat(cluster, tokens=60)[1][0].accepted and not cluster.sent["Verifying"]
-
-
-class Pipelined(TimedCluster):
-    """Its prefill worker leads two stages, the first of which takes `share` of each step."""
-
-    def __init__(self, target, drafter, share=0.5, **tuning):
-        super().__init__(target, drafter, **tuning)
-        worker, self.share, self.begun = self.workers["prefill"], share, deque()
-        worker.target.slo.stages, worker.target.backend.begin = 2, self.begin
-        self.workers["prefill"] = Worker("prefill", worker.transport, worker.models, PREFILL.role)
-
-    def begin(self, slices):
-        self.begun.append(self.now)
-        run = self.workers["prefill"].target.backend.run
-        return lambda: (run(slices), self.share * self.seconds, self.seconds)
-
-    def end_of(self, task):
-        if task.name == "draft":
-            return super().end_of(task)
-        self.seconds = simulated_seconds(task)
-        arrival = self.begun.popleft() + self.share * self.seconds
-        return max(self.now, arrival) + (1 - self.share) * self.seconds
-
-
-@pytest.mark.parametrize(("share", "least_gain"), [(0.1, 0.98), (0.5, 1.05), (0.9, 1.05)])
-def test_a_pipeline_drafts_ahead_for_a_lone_chat_while_its_first_stage_runs(
-    target, drafter, share, least_gain
-):
-    slow, (expected,) = chat(Pipelined(target, drafter, share, overlap=False), "local")
-    fast, (answer,) = chat(Pipelined(target, drafter, share), "local")
-    assert answer.tokens == expected.tokens
-    assert slow / fast > least_gain
-
-
-def test_a_pipeline_with_a_micro_batch_for_each_stage_drafts_nothing_ahead(target, drafter):
-    cluster = Pipelined(target, drafter)
-    answers = [cluster.submit(PROMPT, 200, "local", Sampling(0.5, seed=i)) for i in range(2)]
-    cluster.run_until(lambda: any(answer.ends for answer in answers))
-    assert all(answer.accepted for answer in answers)
-    assert not cluster.workers["prefill"].counts["drafts_discarded"]
 
 
 @pytest.mark.parametrize("tokens", range(40, 44))

@@ -12,17 +12,7 @@ from numpy.typing import NDArray
 
 from ....checkpoint.files import Checkpoint
 from ....kernels.native import cpu
-from ...backends.base import (
-    Capacity,
-    FfnInput,
-    FfnOutput,
-    Groups,
-    Logits,
-    Outputs,
-    Rows,
-    Slice,
-    StageResult,
-)
+from ...backends.base import Capacity, FfnInput, FfnOutput, Groups, Logits, Outputs, Rows, Slice
 from ...backends.storage import RankHolding
 from .group import Group
 from .loading import LoadModel, RankLoader
@@ -71,14 +61,14 @@ class GroupBackend:
         return self._own.expert_rows
 
     def run(self, slices: Sequence[Slice]) -> Outputs:
-        return self.begin(slices)().outputs
+        return self.begin(slices)()[0]
 
-    def begin(self, slices: Sequence[Slice]) -> Callable[[], StageResult]:
+    def begin(self, slices: Sequence[Slice]) -> Callable[[], tuple[Outputs, float]]:
         with self._group.together():
             self._group.steps.tell(step := StageStep(list(slices), self._hidden_size))
             return partial(self.run_stage, expect(step, self._group))
 
-    def run_stage(self, arrival: Arrival) -> StageResult:
+    def run_stage(self, arrival: Arrival) -> tuple[Outputs, float]:
         with self._group.together():
             self._use_device()
             return self._stage.run(arrival)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from ...backends.base import Slice, StageBackend, StageResult
+from ...backends.base import Outputs, Slice, StageBackend
 from .group import Group
 
 
@@ -44,18 +44,18 @@ class Stage:
         self._backend, self._group = backend, group
         self._sending: Any = None
 
-    def run(self, arrival: Arrival) -> StageResult:
+    def run(self, arrival: Arrival) -> tuple[Outputs, float]:
         (step, numbers, transfer), group = arrival, self._group
-        rows, earlier = None, 0.0
+        rows, seconds = None, 0.0
         if numbers is not None:
             transfer.wait()
-            rows, earlier = numbers[:-1].reshape(-1, step.hidden_size), float(numbers[-1])
+            rows, seconds = numbers[:-1].reshape(-1, step.hidden_size), float(numbers[-1])
         started = time.monotonic()
         result = self._backend.run_stage(step.slices, rows)
-        seconds = earlier + time.monotonic() - started
+        seconds += time.monotonic() - started
         if (after := group.rank - group.stage_size) >= 0:
             if self._sending:
                 self._sending.wait()
             numbers = np.append(np.asarray(result), np.float32(seconds))
             self._sending = dist.isend(torch.from_numpy(numbers), after, group.activations)
-        return StageResult(result, earlier, seconds)
+        return result, seconds
