@@ -1,5 +1,6 @@
 """How long a step takes: a roofline whose two speeds are learned from the steps that have run."""
 
+from bisect import bisect_right
 from dataclasses import dataclass, replace
 from math import exp, log
 
@@ -90,6 +91,14 @@ class Roofline:
 
     def seconds(self, load: StepLoad) -> float:
         return sum(_overlapped(*part) for part in self._parts(load))
+
+    def rows_within(self, load: StepLoad, context: int, seconds: float, most: int) -> int:
+        """How many of one more sequence fit beside `load`, in a step of `seconds`."""
+        return bisect_right(
+            range(1, most + 1),
+            seconds,
+            key=lambda rows: self.seconds(load.with_sequence(rows, context)),
+        )
 
     def stretched_seconds(self, plain: StepLoad, stretch: float = STRETCH) -> float:
         """How long a step beside these sequences may take, if the user has set no target."""

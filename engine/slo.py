@@ -147,13 +147,7 @@ class SloPolicy:
 
     def rows_within(self, load: StepLoad, context: int, seconds: float, most: int) -> int:
         """How many fit beside `load` in a step of `seconds`. At least one, so that none starves."""
-        roofline = self.roofline
-        fitting = bisect_right(
-            range(1, most + 1),
-            seconds,
-            key=lambda rows: roofline.seconds(load.with_sequence(rows, context)),
-        )
-        return max(1, fitting)
+        return max(1, self.roofline.rows_within(load, context, seconds, most))
 
     def chunk_rows(self, context: int, most: int) -> int:
         """For a step in which nothing decodes."""

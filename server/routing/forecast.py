@@ -11,6 +11,7 @@ from .shards import held_share
 
 _LEAST_CHUNK_SHARE = 1 / 3  # Of a step's time, since some rows ride free on any step.
 _USUAL_DRAFT = 3  # Tokens, for a lone chat.
+_ROWS_BESIDE_PROMPTS = 2  # Of a chat, with its drafts.
 _USUAL_ACCEPTANCE, _USUAL_WEIGHT = 0.7, 100  # The guess counts as so many draft tokens.
 
 
@@ -69,6 +70,18 @@ def prefill_seconds(worker: WorkerState, new: int, length: int) -> float:
 
 def step_seconds(worker: WorkerState, sequences: int, length: int) -> float:
     return worker.roofline.seconds(StepLoad.decoding(-(-sequences // worker.stages), length))
+
+
+def mixed_batch_gain(worker: WorkerState, length: int) -> float:
+    """In prompt tokens/s, of sharing steps with the chats, one more included, on borrowed cores.
+
+    Those steps fill the TBT target. It is against steps of prompts alone, on its own cores.
+    """
+    if not (target := worker.tuning.tbt_target):
+        return 0.0
+    chats = StepLoad.decoding(worker.load.decoding + 1, length, _ROWS_BESIDE_PROMPTS)
+    rows = worker.borrowing_roofline.rows_within(chats, length, target, worker.info.context)
+    return rows * worker.roofline.prefill_seconds(1, length) / target
 
 
 def remote_draft_gain(

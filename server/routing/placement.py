@@ -235,6 +235,10 @@ class _Options:
 
         if lone := self._while_idle(local, split):
             return lone
+        gain = forecast.mixed_batch_gain(local.prefill_worker, job.length)
+        if gain > _NOISE and not any(worker.load.decoding for worker in self._decoders):
+            reason = f"within the TBT target, lent cores read prompts {gain:.1f} times as fast"
+            return self._without_kv(local).because(reason)
 
         saved = max(0.0, local.seconds - split.prefill - split.decode)
         if split.transfer + split.kv_wait <= saved + max(_UNNOTICED, _WORTH_PAYING * local.seconds):

@@ -240,3 +240,26 @@ def test_a_replacement_is_sent_to_the_layers_of_a_holder_that_drains():
     leaving.info = replace(leaving.info, ffn_shards=ffn_shards(12, 24))
     leaving.draining = leaving.is_needed = True
     assert ShardPlanner().better_start(ffn_shards(0, 12), [staying, leaving], 0) == 12
+
+
+@pytest.mark.parametrize(
+    ("target", "lends", "loads", "expected"),
+    [
+        (0.3, True, {}, "draft"),
+        (0.3, True, {"p": WorkerLoad(requests=3, decoding=3)}, "draft"),
+        (0.3, True, {"p": WorkerLoad(requests=10, decoding=10)}, "split"),  # They fill the steps.
+        (0.3, True, {"d": WorkerLoad(requests=1, decoding=1)}, "split"),  # Its core is not lent.
+        (0.05, True, {}, "split"),  # No step has room for a chunk.
+        (0.3, False, {}, "split"),
+        (None, True, {}, "split"),
+    ],
+)
+def test_a_tbt_target_keeps_chats_beside_prompts_where_lent_cores_read_those_faster(
+    target, lends, loads, expected
+):
+    registry = deployment("p", "d")
+    prefill = registry.workers["p"]
+    prefill.tuning, prefill.info = Tuning(target), replace(prefill.info, borrowed_cores=lends)
+    speeds = {"borrowing": Speed(step=0.045, token=0.0075)} if lends else {}
+    prefill.heartbeat = replace(prefill.heartbeat, other_speeds=speeds)
+    assert chosen(registry, Job(100, 200, 100), **loads)[0] == expected
