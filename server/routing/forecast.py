@@ -22,6 +22,7 @@ class Job:
     output: int  # The tokens that it can be expected to generate.
     cached: Mapping[str, int] = field(default_factory=dict)  # By worker.
     may_migrate: bool = False
+    is_running: bool = False  # Then it counts in some worker's load already.
 
     def new_to(self, worker: WorkerState) -> int:
         return self.length - self.cached.get(worker.id, 0)
@@ -72,16 +73,19 @@ def step_seconds(worker: WorkerState, sequences: int, length: int) -> float:
     return worker.roofline.seconds(StepLoad.decoding(-(-sequences // worker.stages), length))
 
 
-def mixed_batch_gain(worker: WorkerState, length: int) -> float:
-    """In prompt tokens/s, of sharing steps with the chats, one more included, on borrowed cores.
+def mixed_batch_gain(worker: WorkerState, job: Job) -> float:
+    """In prompt tokens/s, of steps on borrowed cores that its chats share, within the TBT target.
 
-    Those steps fill the TBT target. It is against steps of prompts alone, on its own cores.
+    It is against steps of prompts alone, on its own cores.
     """
     if not (target := worker.tuning.tbt_target):
         return 0.0
-    chats = StepLoad.decoding(worker.load.decoding + 1, length, _ROWS_BESIDE_PROMPTS)
-    rows = worker.borrowing_roofline.rows_within(chats, length, target, worker.info.context)
-    return rows * worker.roofline.prefill_seconds(1, length) / target
+    count, held = worker.load.decoding + (not job.is_running), worker.used_tokens
+    chats = StepLoad(count * _ROWS_BESIDE_PROMPTS, held, held * _ROWS_BESIDE_PROMPTS)
+    roofline, context = worker.borrowing_roofline, job.length // 2
+    rows = roofline.rows_within(chats, context, target, round(roofline.chunk_rows(context)))
+    alone = worker.roofline.prefill_seconds(rows, context)
+    return alone / roofline.seconds(chats.with_sequence(rows, context))
 
 
 def remote_draft_gain(

@@ -233,12 +233,8 @@ class _Options:
             lack = "can be reached" if self._decoders else "holds the model"
             return self._without_kv(local).because(f"no decode worker {lack}")
 
-        if lone := self._while_idle(local, split):
-            return lone
-        gain = forecast.mixed_batch_gain(local.prefill_worker, job.length)
-        if gain > _NOISE and not any(worker.load.decoding for worker in self._decoders):
-            reason = f"within the TBT target, lent cores read prompts {gain:.1f} times as fast"
-            return self._without_kv(local).because(reason)
+        if kept := self._while_idle(local, split) or self._on_lent_cores(local, split):
+            return kept
 
         saved = max(0.0, local.seconds - split.prefill - split.decode)
         if split.transfer + split.kv_wait <= saved + max(_UNNOTICED, _WORTH_PAYING * local.seconds):
@@ -268,6 +264,19 @@ class _Options:
             return None
         reason = f"both pools are idle, and it decodes {gain:.2f} times as fast"
         return replace(option, reason=reason, while_idle=True)
+
+    def _on_lent_cores(self, local: _Option, split: _Option) -> Placement | None:
+        """A TBT target asks for throughput: a chat's steps then carry prompts, on all the cores."""
+        job, worker = self._job, local.prefill_worker
+        has_room = worker.has_time and worker.free_tokens >= job.new_to(worker) + job.output
+        are_lent = not any(decoder.load.decoding for decoder in self._decoders)
+        is_as_fast = _slowdown(worker, split.decode_worker, job.length) < _NOISE
+        gain = forecast.mixed_batch_gain(worker, job)
+        # Once one chat leaves, the cores are not lent and all follow. So noise must not move one.
+        if not (has_room and are_lent and is_as_fast and gain > (1 if job.is_running else _NOISE)):
+            return None
+        reason = f"within the TBT target, lent cores read prompts {gain:.1f} times as fast"
+        return self._without_kv(local).because(reason)
 
     def _without_kv(self, local: _Option) -> _Option:
         """A remote drafter helps only if its drafts can arrive within a step."""

@@ -79,6 +79,10 @@ class WorkerState:
         return 0 if self.heartbeat.windows_are_full else self.info.kv_tokens * (1 - used)
 
     @property
+    def used_tokens(self) -> int:
+        return round(self.info.kv_tokens - self.free_tokens)
+
+    @property
     def roofline(self) -> Roofline:
         return Roofline(*astuple(self.speed))
 

@@ -16,7 +16,7 @@ from twinpool.server.routing.shards import ShardPlanner
 
 MODEL = {"weights": "w"}
 SPEED = Speed(step=0.06, token=0.015)  # A 1.7B model on one core.
-LONG = Job(2000, 2200, 100)
+LONG, SHORT = Job(2000, 2200, 100), Job(100, 200, 100)
 
 
 def deployment(*names, mbit=10_000, round_trip=0.001):
@@ -242,24 +242,47 @@ def test_a_replacement_is_sent_to_the_layers_of_a_holder_that_drains():
     assert ShardPlanner().better_start(ffn_shards(0, 12), [staying, leaving], 0) == 12
 
 
+def lending(target=0.3, lends=True, blocks_in_use=0):
+    registry, speed = deployment("p", "d"), replace(SPEED, kv=1e-4, attention=2e-4)
+    prefill, decode = registry.workers.values()
+    prefill.tuning, prefill.speed, decode.speed = Tuning(target), speed, speed
+    speeds = {"borrowing": replace(speed, step=0.045, token=0.0075)} if lends else {}
+    prefill.heartbeat = Heartbeat(0, False, blocks_in_use, {}, other_speeds=speeds)
+    return registry
+
+
 @pytest.mark.parametrize(
-    ("target", "lends", "loads", "expected"),
+    ("settings", "job", "loads", "expected"),
     [
-        (0.3, True, {}, "draft"),
-        (0.3, True, {"p": WorkerLoad(requests=3, decoding=3)}, "draft"),
-        (0.3, True, {"p": WorkerLoad(requests=10, decoding=10)}, "split"),  # They fill the steps.
-        (0.3, True, {"d": WorkerLoad(requests=1, decoding=1)}, "split"),  # Its core is not lent.
-        (0.05, True, {}, "split"),  # No step has room for a chunk.
-        (0.3, False, {}, "split"),
-        (None, True, {}, "split"),
+        ({}, SHORT, {}, "draft"),
+        ({"blocks_in_use": 12}, SHORT, {"p": WorkerLoad(3, 3)}, "draft"),
+        ({"blocks_in_use": 12}, Job(4000, 4001, 1), {"p": WorkerLoad(3, 3)}, "draft"),
+        ({}, SHORT, {"p": WorkerLoad(10, 10)}, "split"),  # The chats fill the steps.
+        ({"target": 2}, SHORT, {"p": WorkerLoad(32, 32)}, "split"),  # It admits no more.
+        ({"target": 2}, Job(100, 8192, 8000), {}, "draft"),
+        ({"target": 2, "blocks_in_use": 12}, Job(100, 8192, 8000), {}, "split"),  # No room.
+        ({}, SHORT, {"d": WorkerLoad(1, 1)}, "split"),  # Its core is not lent.
+        ({"target": 0.05}, SHORT, {}, "split"),  # No step has room for a chunk.
+        ({"target": None}, SHORT, {}, "split"),
+        ({"lends": False}, Job(100, 200, 10), {}, "split"),
     ],
 )
 def test_a_tbt_target_keeps_chats_beside_prompts_where_lent_cores_read_those_faster(
-    target, lends, loads, expected
+    settings, job, loads, expected
 ):
-    registry = deployment("p", "d")
-    prefill = registry.workers["p"]
-    prefill.tuning, prefill.info = Tuning(target), replace(prefill.info, borrowed_cores=lends)
-    speeds = {"borrowing": Speed(step=0.045, token=0.0075)} if lends else {}
-    prefill.heartbeat = replace(prefill.heartbeat, other_speeds=speeds)
-    assert chosen(registry, Job(100, 200, 100), **loads)[0] == expected
+    assert chosen(lending(**settings), job, **loads)[0] == expected
+
+
+def test_lent_cores_keep_no_chat_from_a_faster_decode_pool():
+    registry = lending()
+    registry.workers["d"].speed = Speed(step=0.005, token=0.0001)
+    assert chosen(registry, SHORT)[0] == "split"
+
+
+def test_the_last_chat_that_lent_cores_took_is_not_moved_off_them():
+    def path(chats, job):
+        return chosen(lending(), job, p=WorkerLoad(chats, chats))[0]
+
+    taken = next(chats for chats in range(30) if path(chats, SHORT) == "split")
+    running = Job(100, 200, 100, {"p": 99}, is_running=True)
+    assert [path(chats, running) for chats in (taken, taken + 1, 30)] == ["draft", "draft", "split"]
