@@ -73,16 +73,18 @@ def step_seconds(worker: WorkerState, sequences: int, length: int) -> float:
     return worker.roofline.seconds(StepLoad.decoding(-(-sequences // worker.stages), length))
 
 
-def mixed_batch_gain(worker: WorkerState, job: Job) -> float:
+def mixed_batch_gain(worker: WorkerState, lender: WorkerState, job: Job) -> float:
     """In prompt tokens/s, of steps on borrowed cores that its chats share, within the TBT target.
 
-    It is against steps of prompts alone, on its own cores.
+    It is against steps of prompts alone, on its own cores. The speed that it has learned on
+    borrowed cores would not do: beside a busy lender, steps lose those halfway.
     """
     if not (target := worker.tuning.tbt_target):
         return 0.0
     count, held = worker.load.decoding + (not job.is_running), worker.used_tokens
     chats = StepLoad(count * _ROWS_BESIDE_PROMPTS, held, held * _ROWS_BESIDE_PROMPTS)
-    roofline, context = worker.borrowing_roofline, job.length // 2
+    own, lent = max(1, worker.info.cores), min(worker.info.borrowed_cores, lender.info.cores)
+    roofline, context = worker.roofline.scaled(1, own / (own + lent)), job.length // 2
     rows = roofline.rows_within(chats, context, target, round(roofline.chunk_rows(context)))
     alone = worker.roofline.prefill_seconds(rows, context)
     return alone / roofline.seconds(chats.with_sequence(rows, context))

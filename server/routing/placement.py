@@ -267,11 +267,13 @@ class _Options:
 
     def _on_lent_cores(self, local: _Option, split: _Option) -> Placement | None:
         """A TBT target asks for throughput: a chat's steps then carry prompts, on all the cores."""
-        job, worker = self._job, local.prefill_worker
-        has_room = worker.has_time and worker.free_tokens >= job.new_to(worker) + job.output
-        are_lent = not any(decoder.load.decoding for decoder in self._decoders)
-        is_as_fast = _slowdown(worker, split.decode_worker, job.length) < _NOISE
-        gain = forecast.mixed_batch_gain(worker, job)
+        job, worker, lender = self._job, local.prefill_worker, split.decode_worker
+        has_time = worker.load.decoding + (not job.is_running) <= worker.max_running
+        has_room = has_time and worker.free_tokens >= job.new_to(worker) + job.output
+        is_idle = not any(decoder.load.decoding for decoder in self._decoders)
+        are_lent = is_idle and "borrowing" in worker.heartbeat.other_speeds
+        is_as_fast = _slowdown(worker, lender, job.length) < _NOISE
+        gain = forecast.mixed_batch_gain(worker, lender, job)
         # Once one chat leaves, the cores are not lent and all follow. So noise must not move one.
         if not (has_room and are_lent and is_as_fast and gain > (1 if job.is_running else _NOISE)):
             return None

@@ -246,8 +246,10 @@ def lending(target=0.3, lends=True, blocks_in_use=0):
     registry, speed = deployment("p", "d"), replace(SPEED, kv=1e-4, attention=2e-4)
     prefill, decode = registry.workers.values()
     prefill.tuning, prefill.speed, decode.speed = Tuning(target), speed, speed
-    speeds = {"borrowing": replace(speed, step=0.045, token=0.0075)} if lends else {}
-    prefill.heartbeat = Heartbeat(0, False, blocks_in_use, {}, other_speeds=speeds)
+    prefill.info = replace(prefill.info, borrowed_cores=1)
+    speeds = {"borrowing": speed} if lends else {}  # As learned beside a busy lender.
+    # A request that came during a step waits to be admitted.
+    prefill.heartbeat = Heartbeat(0, True, blocks_in_use, {}, other_speeds=speeds, waiting=1)
     return registry
 
 
