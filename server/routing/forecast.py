@@ -22,7 +22,11 @@ class Job:
     output: int  # The tokens that it can be expected to generate.
     cached: Mapping[str, int] = field(default_factory=dict)  # By worker.
     may_migrate: bool = False
-    is_running: bool = False  # Then it counts in some worker's load already.
+    running_on: str | None = None  # The worker in whose load it counts already.
+
+    def decoding_with(self, worker: WorkerState) -> int:
+        """That worker's sequences, this one included."""
+        return worker.load.decoding + (self.running_on != worker.id)
 
     def new_to(self, worker: WorkerState) -> int:
         return self.length - self.cached.get(worker.id, 0)
@@ -81,11 +85,11 @@ def mixed_batch_gain(worker: WorkerState, lender: WorkerState, job: Job) -> floa
     """
     if not (target := worker.tuning.tbt_target):
         return 0.0
-    count, held = worker.load.decoding + (not job.is_running), worker.used_tokens
+    count, held = job.decoding_with(worker), worker.used_tokens
     chats = StepLoad(count * _ROWS_BESIDE_PROMPTS, held, held * _ROWS_BESIDE_PROMPTS)
     own, lent = max(1, worker.info.cores), min(worker.info.borrowed_cores, lender.info.cores)
     roofline, context = worker.roofline.scaled(1, own / (own + lent)), job.length // 2
-    rows = roofline.rows_within(chats, context, target, round(roofline.chunk_rows(context)))
+    rows = roofline.rows_within(chats, context, target, worker.info.max_chunk)
     alone = worker.roofline.prefill_seconds(rows, context)
     return alone / roofline.seconds(chats.with_sequence(rows, context))
 

@@ -163,8 +163,8 @@ class Migrations:
 
     def _job(self, sample: Sample) -> Job:
         output = self._lengths.expected_output(sample.spec, len(sample.output))
-        cached = {sample.placement.decode_worker.id: sample.length - 1}
-        return Job(sample.length, sample.spec.limit, output, cached, is_running=True)
+        id = sample.placement.decode_worker.id
+        return Job(sample.length, sample.spec.limit, output, {id: sample.length - 1}, running_on=id)
 
     def _refuge(self, sample: Sample) -> Placement | None:
         job = self._job(sample)

@@ -141,12 +141,16 @@ def _quickest(options: Iterable[_Option]) -> _Option | None:
     return min(options, key=lambda option: option.seconds, default=None)
 
 
+def _are_of_one_serve(*workers: WorkerState) -> bool:
+    return all(worker.info.address.startswith("ipc://") for worker in workers)
+
+
 def _slowdown(worker: WorkerState, other: WorkerState, length: int) -> float:
     """Of a lone step. On one machine, device and precision, any difference is noise."""
     kinds = {
         (each.info.device, each.info.precision, each.info.kv_dtype) for each in (worker, other)
     }
-    if len(kinds) == 1 and all(each.info.address.startswith("ipc://") for each in (worker, other)):
+    if len(kinds) == 1 and _are_of_one_serve(worker, other):
         return 1.0
     return forecast.step_seconds(worker, 1, length) / forecast.step_seconds(other, 1, length)
 
@@ -268,14 +272,17 @@ class _Options:
     def _on_lent_cores(self, local: _Option, split: _Option) -> Placement | None:
         """A TBT target asks for throughput: a chat's steps then carry prompts, on all the cores."""
         job, worker, lender = self._job, local.prefill_worker, split.decode_worker
-        has_time = worker.load.decoding + (not job.is_running) <= worker.max_running
-        has_room = has_time and worker.free_tokens >= job.new_to(worker) + job.output
-        is_idle = not any(decoder.load.decoding for decoder in self._decoders)
-        are_lent = is_idle and "borrowing" in worker.heartbeat.other_speeds
+        is_there, needed = job.running_on == worker.id, job.new_to(worker) + job.output
+        needed += 0 if is_there else worker.load.pending_tokens  # They may hold no blocks yet.
+        has_room = job.decoding_with(worker) <= worker.max_running and needed <= worker.free_tokens
+        is_idle = not any(w.load.decoding or w.load.ffn_sequences for w in self._decoders)
+        # A worker that was started apart may have seats and no partner to lend them.
+        has_borrowed = "borrowing" in worker.heartbeat.other_speeds
+        are_lent = is_idle and (has_borrowed or _are_of_one_serve(worker, lender))
         is_as_fast = _slowdown(worker, lender, job.length) < _NOISE
         gain = forecast.mixed_batch_gain(worker, lender, job)
         # Once one chat leaves, the cores are not lent and all follow. So noise must not move one.
-        if not (has_room and are_lent and is_as_fast and gain > (1 if job.is_running else _NOISE)):
+        if not (has_room and are_lent and is_as_fast and gain > (1 if is_there else _NOISE)):
             return None
         reason = f"within the TBT target, lent cores read prompts {gain:.1f} times as fast"
         return self._without_kv(local).because(reason)

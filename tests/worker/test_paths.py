@@ -206,3 +206,11 @@ def test_a_request_that_never_moves_meets_its_deadline(target):
         worker.heard_at = worker.moved_at = later
     cluster.router.tick(later)
     assert answer.ends[0].code == "timeout"
+
+
+def test_the_router_counts_a_workers_free_kv_by_the_target_alone(target, drafter):
+    cluster = Cluster(target, drafter)
+    answer = cluster.submit(tiny.random_tokens(200), 20, "draft")  # Its own drafter stays empty.
+    cluster.run_until(lambda: answer.tokens)
+    cluster.router.hear("prefill", cluster.workers["prefill"].heartbeat(False, 0), cluster.now)
+    assert 200 <= cluster.router.registry.workers["prefill"].used_tokens <= 256

@@ -242,11 +242,11 @@ def test_a_replacement_is_sent_to_the_layers_of_a_holder_that_drains():
     assert ShardPlanner().better_start(ffn_shards(0, 12), [staying, leaving], 0) == 12
 
 
-def lending(target=0.3, lends=True, blocks_in_use=0):
+def lending(target=0.3, lends=True, blocks_in_use=0, **info):
     registry, speed = deployment("p", "d"), replace(SPEED, kv=1e-4, attention=2e-4)
     prefill, decode = registry.workers.values()
     prefill.tuning, prefill.speed, decode.speed = Tuning(target), speed, speed
-    prefill.info = replace(prefill.info, borrowed_cores=1)
+    prefill.info = replace(prefill.info, **{"borrowed_cores": 1, "max_chunk": 192, **info})
     speeds = {"borrowing": speed} if lends else {}  # As learned beside a busy lender.
     # A request that came during a step waits to be admitted.
     prefill.heartbeat = Heartbeat(0, True, blocks_in_use, {}, other_speeds=speeds, waiting=1)
@@ -264,6 +264,12 @@ def lending(target=0.3, lends=True, blocks_in_use=0):
         ({"target": 2}, Job(100, 8192, 8000), {}, "draft"),
         ({"target": 2, "blocks_in_use": 12}, Job(100, 8192, 8000), {}, "split"),  # No room.
         ({}, SHORT, {"d": WorkerLoad(1, 1)}, "split"),  # Its core is not lent.
+        ({}, SHORT, {"d": WorkerLoad(1, ffn_sequences=1)}, "split"),
+        ({}, SHORT, {"p": WorkerLoad(1, 1, 1, 8000)}, "split"),  # Its queue will take the room.
+        ({"blocks_in_use": 128, "drafter_blocks": 128, "target": 2}, SHORT, {}, "split"),
+        ({"blocks_in_use": 128, "target": 2}, SHORT, {}, "draft"),
+        ({"max_chunk": 2}, SHORT, {}, "split"),
+        ({"target": 2}, Job(100, 200, 100, running_on="gone"), {"p": WorkerLoad(32, 32)}, "split"),
         ({"target": 0.05}, SHORT, {}, "split"),  # No step has room for a chunk.
         ({"target": None}, SHORT, {}, "split"),
         ({"lends": False}, Job(100, 200, 10), {}, "split"),
@@ -273,6 +279,14 @@ def test_a_tbt_target_keeps_chats_beside_prompts_where_lent_cores_read_those_fas
     settings, job, loads, expected
 ):
     assert chosen(lending(**settings), job, **loads)[0] == expected
+
+
+@pytest.mark.parametrize(("borrowed", "expected"), [(1, "draft"), (0, "split")])
+def test_workers_of_one_serve_count_on_lent_cores_before_any_step_has_had_them(borrowed, expected):
+    registry = lending(lends=False, borrowed_cores=borrowed)
+    for worker in registry.workers.values():
+        worker.info = replace(worker.info, address="ipc://socket")
+    assert chosen(registry, SHORT)[0] == expected
 
 
 def test_lent_cores_keep_no_chat_from_a_faster_decode_pool():
@@ -286,5 +300,5 @@ def test_the_last_chat_that_lent_cores_took_is_not_moved_off_them():
         return chosen(lending(), job, p=WorkerLoad(chats, chats))[0]
 
     taken = next(chats for chats in range(30) if path(chats, SHORT) == "split")
-    running = Job(100, 200, 100, {"p": 99}, is_running=True)
+    running = Job(100, 200, 100, {"p": 99}, running_on="p")
     assert [path(chats, running) for chats in (taken, taken + 1, 30)] == ["draft", "draft", "split"]
