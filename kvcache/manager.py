@@ -54,6 +54,11 @@ class KvManager:
         return sum(pool.in_use for pool in self.pools)
 
     @property
+    def used_tokens(self) -> int:
+        """Of the first group, which has the layers with no window if there are any."""
+        return self.pools[0].in_use * self.size
+
+    @property
     def windows_are_full(self) -> bool:
         """Whether a pool with a window lacks the blocks for one more."""
         windowed = (pool for pool in self.pools if pool.window)

@@ -269,7 +269,6 @@ class _Loader:
             cores=processor.own_cores,
             memory=holding.memory,
             kv_blocks=sum(map(sum, holding.counts.values())),
-            drafter_blocks=sum(holding.counts.get("drafter", ())) * ("target" in holding.roles),
             max_chunk=self.pool.limits_of(
                 "target", self.ranks[0].budget.on_gpu, storage.context_ranks
             ).chunk,

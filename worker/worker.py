@@ -196,7 +196,7 @@ class Worker:
             queued=[s.id for s in target.scheduler.waiting] if target else [],
             pending_tokens={s.id: s.pending for s in target.scheduler.prompts()} if target else {},
             windows_are_full=bool(target and target.scheduler.kv.windows_are_full),
-            drafter_blocks_in_use=sum(engine.scheduler.kv.in_use for engine in engines[1:]),
+            used_tokens=target.scheduler.kv.used_tokens if target else 0,
         )
 
     def pump(self, now: float) -> bool:

@@ -138,7 +138,6 @@ class WorkerInfo(Struct, frozen=True):
     runs_layerwise: bool = True  # It can stop at each layer, as the `attention` path needs.
     holds_experts: bool = True  # If not, it serves only that path.
     has_free_role: bool = False  # Then the router sets `pool`, and may change it.
-    drafter_blocks: Count = 0  # Of `kv_blocks`, if it holds the target too.
     max_chunk: Positive = 1  # Prompt tokens in a step.
 
 
@@ -218,7 +217,7 @@ class Heartbeat(Message, frozen=True):
     queued: list[Id] = []  # The attempts that wait to be admitted.
     pending_tokens: dict[Id, Count] = {}  # Of each prompt that it is prefilling.
     windows_are_full: bool = False  # It has no room for another sequence's sliding windows.
-    drafter_blocks_in_use: Count = 0  # Of `kv_blocks_in_use`, if it holds the target too.
+    used_tokens: Count = 0  # Of `kv_tokens`, in the target's first KV group.
 
 
 class Draining(Message, frozen=True):

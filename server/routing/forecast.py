@@ -85,7 +85,7 @@ def mixed_batch_gain(worker: WorkerState, lender: WorkerState, job: Job) -> floa
     """
     if not (target := worker.tuning.tbt_target):
         return 0.0
-    count, held = job.decoding_with(worker), worker.used_tokens
+    count, held = job.decoding_with(worker), worker.heartbeat.used_tokens
     chats = StepLoad(count * _ROWS_BESIDE_PROMPTS, held, held * _ROWS_BESIDE_PROMPTS)
     own, lent = max(1, worker.info.cores), min(worker.info.borrowed_cores, lender.info.cores)
     roofline, context = worker.roofline.scaled(1, own / (own + lent)), job.length // 2

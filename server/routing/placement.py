@@ -273,7 +273,10 @@ class _Options:
         """A TBT target asks for throughput: a chat's steps then carry prompts, on all the cores."""
         job, worker, lender = self._job, local.prefill_worker, split.decode_worker
         is_there, needed = job.running_on == worker.id, job.new_to(worker) + job.output
-        needed += 0 if is_there else worker.load.pending_tokens  # They may hold no blocks yet.
+        if not is_there:  # Prompts that it has yet to admit hold no blocks.
+            needed += max(
+                0, worker.load.pending_tokens - sum(worker.heartbeat.pending_tokens.values())
+            )
         has_room = job.decoding_with(worker) <= worker.max_running and needed <= worker.free_tokens
         is_idle = not any(w.load.decoding or w.load.ffn_sequences for w in self._decoders)
         # A worker that was started apart may have seats and no partner to lend them.

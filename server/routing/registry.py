@@ -75,13 +75,8 @@ class WorkerState:
 
     @property
     def free_tokens(self) -> float:
-        in_use = self.heartbeat.kv_blocks_in_use - self.heartbeat.drafter_blocks_in_use
-        used = in_use / max(1, self.info.kv_blocks - self.info.drafter_blocks)
-        return 0 if self.heartbeat.windows_are_full else self.info.kv_tokens * (1 - used)
-
-    @property
-    def used_tokens(self) -> int:
-        return max(0, round(self.info.kv_tokens - self.free_tokens))
+        free = self.info.kv_tokens - self.heartbeat.used_tokens
+        return 0 if self.heartbeat.windows_are_full else free
 
     @property
     def roofline(self) -> Roofline:

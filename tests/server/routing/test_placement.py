@@ -78,7 +78,10 @@ def test_speed_free_blocks_and_links_choose_among_workers():
 
     assert kv_target(lambda d, links: None) == "d1"
     assert kv_target(lambda d, links: setattr(d, "speed", Speed(0.09, 0.015))) == "d2"
-    assert kv_target(lambda d, links: d.beat(Heartbeat(0, False, 250, {}), 0)) == "d2"
+    assert (
+        kv_target(lambda d, links: d.beat(Heartbeat(0, False, 250, {}, used_tokens=8000), 0))
+        == "d2"
+    )
     assert kv_target(lambda d, links: setattr(d, "draining", True)) == "d2"
     assert kv_target(lambda d, links: links.update(d1=LinkState(False))) == "d2"
     assert kv_target(lambda d, links: links.update(d1=LinkState(True, 0.001, 1e6))) == "d2"
@@ -242,14 +245,23 @@ def test_a_replacement_is_sent_to_the_layers_of_a_holder_that_drains():
     assert ShardPlanner().better_start(ffn_shards(0, 12), [staying, leaving], 0) == 12
 
 
-def lending(target=0.3, lends=True, blocks_in_use=0, **info):
+def lending(target=0.3, lends=True, used=0, admitted=0, **info):
     registry, speed = deployment("p", "d"), replace(SPEED, kv=1e-4, attention=2e-4)
     prefill, decode = registry.workers.values()
     prefill.tuning, prefill.speed, decode.speed = Tuning(target), speed, speed
     prefill.info = replace(prefill.info, **{"borrowed_cores": 1, "max_chunk": 192, **info})
     speeds = {"borrowing": speed} if lends else {}  # As learned beside a busy lender.
     # A request that came during a step waits to be admitted.
-    prefill.heartbeat = Heartbeat(0, True, blocks_in_use, {}, other_speeds=speeds, waiting=1)
+    prefill.heartbeat = Heartbeat(
+        0,
+        True,
+        0,
+        {},
+        other_speeds=speeds,
+        waiting=1,
+        used_tokens=used,
+        pending_tokens={"a": admitted},
+    )
     return registry
 
 
@@ -257,17 +269,21 @@ def lending(target=0.3, lends=True, blocks_in_use=0, **info):
     ("settings", "job", "loads", "expected"),
     [
         ({}, SHORT, {}, "draft"),
-        ({"blocks_in_use": 12}, SHORT, {"p": WorkerLoad(3, 3)}, "draft"),
-        ({"blocks_in_use": 12}, Job(4000, 4001, 1), {"p": WorkerLoad(3, 3)}, "draft"),
+        ({"used": 384}, SHORT, {"p": WorkerLoad(3, 3)}, "draft"),
+        ({"used": 384}, Job(4000, 4001, 1), {"p": WorkerLoad(3, 3)}, "draft"),
         ({}, SHORT, {"p": WorkerLoad(10, 10)}, "split"),  # The chats fill the steps.
         ({"target": 2}, SHORT, {"p": WorkerLoad(32, 32)}, "split"),  # It admits no more.
         ({"target": 2}, Job(100, 8192, 8000), {}, "draft"),
-        ({"target": 2, "blocks_in_use": 12}, Job(100, 8192, 8000), {}, "split"),  # No room.
+        ({"target": 2, "used": 384}, Job(100, 8192, 8000), {}, "split"),  # No room.
         ({}, SHORT, {"d": WorkerLoad(1, 1)}, "split"),  # Its core is not lent.
         ({}, SHORT, {"d": WorkerLoad(1, ffn_sequences=1)}, "split"),
         ({}, SHORT, {"p": WorkerLoad(1, 1, 1, 8000)}, "split"),  # Its queue will take the room.
-        ({"blocks_in_use": 128, "drafter_blocks": 128, "target": 2}, SHORT, {}, "split"),
-        ({"blocks_in_use": 128, "target": 2}, SHORT, {}, "draft"),
+        (
+            {"used": 4608, "admitted": 4400, "target": 2},
+            SHORT,
+            {"p": WorkerLoad(1, 1, 1, 4400)},
+            "draft",
+        ),
         ({"max_chunk": 2}, SHORT, {}, "split"),
         ({"target": 2}, Job(100, 200, 100, running_on="gone"), {"p": WorkerLoad(32, 32)}, "split"),
         ({"target": 0.05}, SHORT, {}, "split"),  # No step has room for a chunk.
