@@ -44,12 +44,20 @@ _GRANITE = {
     "residual_multiplier": 0.7,
     "logits_scaling": 1.2,
 }
+_EXPERTS = {"num_experts_per_tok": 4, "moe_intermediate_size": 256}
+_LATENT = {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 64}
+_LATENT |= _EXPERTS | {"n_routed_experts": 16, "n_group": 4, "topk_group": 2}
+_LATENT |= {"first_k_dense_replace": 1}
+_HYBRID = {"head_dim": 256, "full_attention_interval": 2}
+_HYBRID_EXPERTS = _HYBRID | _EXPERTS | {"num_experts": 16}
 # What sets a family apart. One that is not listed has transformers' defaults.
 _FAMILIES: dict[str, Json] = {
+    "deepseek_v2": _LATENT,
+    "deepseek_v3": _LATENT,
     "gemma2": {"head_dim": 256, "sliding_window": 100, "attn_logit_softcapping": 2.0},
     "gemma3_text": {"head_dim": 256, "sliding_window": 100, "sliding_window_pattern": 2},
     "gemma4_text": {"head_dim": 256, "sliding_window": 100, "hidden_size_per_layer_input": 0},
-    "glm4_moe": {"n_routed_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256},
+    "glm4_moe": _EXPERTS | {"n_routed_experts": 16},
     "gpt_oss": {"num_local_experts": 8, "sliding_window": 100},
     "granite": _GRANITE,
     "granitemoe": _GRANITE,
@@ -57,7 +65,10 @@ _FAMILIES: dict[str, Json] = {
     "mistral": {"sliding_window": 100},
     "mixtral": {"num_local_experts": 8},
     "qwen2": {"num_attention_heads": 14},  # Seven to a KV head, as in Qwen2.5 7B.
-    "qwen3_moe": {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256},
+    "qwen3_5_moe_text": _HYBRID_EXPERTS,
+    "qwen3_5_text": _HYBRID,
+    "qwen3_moe": _EXPERTS | {"num_experts": 16},
+    "qwen3_next": _HYBRID_EXPERTS,
     "smollm3": {"no_rope_layer_interval": 2},
     NOT_NATIVE: {"sliding_window": 100, "sliding_window_pattern": 2},
 }
@@ -155,8 +166,11 @@ class Checkpoints:
         tensor = torch.randn(shape, generator=seeded, device=self._device, dtype=torch.bfloat16)
         tensor *= shape[-1] ** -0.5 if len(shape) > 1 else 0.2
         kind = model.config.model_type
-        if "norm" in key and not kind.startswith(("gemma2", "gemma3")):  # Those add 1 themselves.
+        adds_one = kind.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
+        if "norm" in key and (not adds_one or "linear_attn" in key):
             tensor += 1
+        if key.endswith("A_log"):  # A state must last, or its faults would not show.
+            tensor -= 4
         if key.endswith(("q_proj.weight", "q_norm.weight")):
             tensor *= 0.1 if kind == "gemma4_text" else _QUERY_SCALE  # It does not scale scores.
         return tensor.cpu()

@@ -84,7 +84,7 @@ def _logits(model: transformers.PreTrainedModel, answer: Answer) -> dict[int, Te
     prompt = answer.request["prompt"]
     tokens = torch.tensor([prompt + answer.tokens], device=model.device)[:, :-1]
     first = min([len(prompt), *answer.logprobs])
-    logits, cache = {}, transformers.DynamicCache()
+    logits, cache = {}, transformers.DynamicCache(config=model.config)
     for start in range(0, tokens.shape[1], _CHUNK):
         chunk = tokens[:, start : start + _CHUNK]
         end = start + chunk.shape[1]
