@@ -30,10 +30,16 @@ class RandomWeights:
     def read(self, weight: Weight, dtype: torch.dtype | None) -> torch.Tensor:
         seeded = torch.Generator().manual_seed(zlib.crc32(repr(weight.parts).encode()))
         noise = torch.randn(weight.rows, weight.columns, generator=seeded)
-        scaled = 1 + 0.2 * noise if weight.use == "vector" else noise * weight.columns**-0.5
+        return self.scaled(weight, noise).to(dtype=dtype)
+
+    @staticmethod
+    def scaled(weight: Weight, noise: torch.Tensor) -> torch.Tensor:
+        # A router is held as a vector. With those sizes, rounding would tip its softmax.
+        multiplies = weight.use != "vector" or weight.is_router
+        scaled = noise * weight.columns**-0.5 if multiplies else 1 + 0.2 * noise
         if weight.parts[0][0].endswith("A_log"):  # A state must last, or its faults would not show.
             scaled[0] -= 6
-        return scaled.to(dtype=dtype)
+        return scaled
 
     def slabs(self, weight: Weight) -> Iterator[torch.Tensor]:
         yield self.read(weight, None)

@@ -20,6 +20,7 @@ class Weight:
     is_vocabulary: bool = False  # The embedding table, or the head.
     # If set, each head has its own run of the rows, which reads only that head's inputs.
     heads: int = field(default=0, repr=False)
+    is_router: bool = field(default=False, repr=False)  # A matrix that is never quantised.
 
     @classmethod
     def matrix(cls, prefix: str, inputs: int, **outputs: int) -> Self:

@@ -13,6 +13,7 @@ from card import limits, seconds_of
 from standalone import BLOCK_TOKENS, MODELS, backend_for, decode, parse
 from twinpool.checkpoint.config import ModelConfig
 from twinpool.engine.backends.base import Capacity, SamplingParams, Slice
+from twinpool.engine.backends.trial import RandomWeights
 from twinpool.engine.models import build_model
 from twinpool.engine.models.ops import Weight
 from twinpool.engine.quantization.recipe import QUANTIZED, Recipe
@@ -27,7 +28,7 @@ class DrawnOn:
 
     def read(self, weight: Weight, dtype: torch.dtype | None) -> torch.Tensor:
         noise = torch.randn(weight.rows, weight.columns, dtype=dtype, device=self.device)
-        return 1 + 0.2 * noise if weight.use == "vector" else noise * weight.columns**-0.5
+        return RandomWeights.scaled(weight, noise)
 
     def slabs(self, weight: Weight) -> Iterator[torch.Tensor]:
         yield self.read(weight, None)

@@ -41,7 +41,7 @@ def mlp(config: ModelConfig, at: str, size: int = 0) -> Mlp:
 
 def gate(config: ModelConfig, name: str) -> Weight:
     """Of a router."""
-    return Weight("vector", ((name, config.experts),), config.hidden_size)
+    return Weight("vector", ((name, config.experts),), config.hidden_size, is_router=True)
 
 
 def feed_forward(config: ModelConfig, layer: int) -> FeedForward:
