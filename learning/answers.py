@@ -69,7 +69,10 @@ def _post(client: httpx.Client, route: str, body: dict[str, Any], chat: Chat) ->
     headers = {"Content-Type": "application/json"}
     reply = client.post(route, content=json.dumps(body), headers=headers)
     if not reply.is_success:
-        raise PromptFileError(f"{chat.place} got no answer: {reply.json()['error']['message']}")
+        cause = reply.reason_phrase
+        with suppress(ValueError):  # A server that has crashed gives no JSON.
+            cause = reply.json()["error"]["message"]
+        raise PromptFileError(f"{chat.place} got no answer: {cause}")
     return reply.json()
 
 
