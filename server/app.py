@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from .api.anthropic import CountTokensBody, MessagesBody
 from .api.body import BodyReader
 from .api.chat import ChatBody
 from .api.completions import CompletionBody
@@ -26,17 +27,19 @@ from .replies import PATH_HEADER, Reply, error_response, json_response
 from .router import Router
 from .routing.placement import PATHS, Path
 
-AnyGenerationBody = ChatBody | CompletionBody | ResponseBody
+AnyGenerationBody = ChatBody | CompletionBody | ResponseBody | MessagesBody
 
 _LONGEST_WARNING = 1024
 _GENERATION_ROUTES: dict[str, type[AnyGenerationBody]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
     "/v1/responses": ResponseBody,
+    "/v1/messages": MessagesBody,
 }
-_TOKENIZER_ROUTES: dict[str, type[TokenizeBody | DetokenizeBody]] = {
+_TOKENIZER_ROUTES: dict[str, type[TokenizeBody | DetokenizeBody | CountTokensBody]] = {
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
+    "/v1/messages/count_tokens": CountTokensBody,
 }
 
 
@@ -197,7 +200,7 @@ async def _error_response(http_request: Request, error: Exception) -> Response:
     elif not isinstance(error, ApiError):
         error = ApiError(500, "The router failed. Its log has the cause.")
     http_request.scope["log"].error = error
-    return error_response(error, headers)
+    return error_response(error, http_request.scope, headers)
 
 
 def _routes_in_words(openapi: Json) -> str:

@@ -1,7 +1,16 @@
-"""Errors in the shape that OpenAI's clients expect."""
+"""Errors, in the shapes that OpenAI's and Anthropic's clients expect."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 @dataclass(eq=False)
@@ -29,6 +38,13 @@ class ApiError(Exception):
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
+
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        # Agents that shorten their history look for these words.
+        words = "prompt is too long: " * (self.code == "context_length_exceeded")
+        return {"type": "error", "error": {"type": kind, "message": f"{words}{self}"}}
 
 
 def invalid_value(param: str | None, message: str) -> ApiError:

@@ -59,7 +59,7 @@ class Generation:
         self.arrived_at = arrived_at
         self.outcome: str | None = None  # Once it has ended: stop, length, abort or error.
         self.error: ApiError | None = None
-        self.drafted = self.accepted = self.deltas_made = 0
+        self.drafted = self.accepted = 0
         self._request = request
         self._dispatcher = dispatcher
         self._deltas: list[Delta] = []  # Bounded by the limit on tokens, however slow the client.
@@ -158,7 +158,6 @@ class Generation:
             self.all_metrics.recent.add_latency(self._ttft, now, first=True)
         if delta.parts or delta.logprobs or delta.finish or delta.prompt_logprobs:
             self._deltas.append(delta)
-            self.deltas_made += 1
             self._woken.set()
         if delta.finish:
             self._close(stream)

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from .errors import ApiError
 from .generation import Generation
 from .monitoring import pages
-from .replies import PATH_HEADER, REASON_HEADER, WARNING_HEADER, error_response
+from .replies import PATH_HEADER, REASON_HEADER, WARNING_HEADER, error_response, is_anthropic
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _OPEN_ROUTES = "/health", "/metrics", *pages.ROUTES
 _POLLED_ROUTES = *_OPEN_ROUTES, "/workers", "/status", "/status/recent"  # They would drown the log.
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_.:/=+-]{1,128}")
 # A base URL may lack /v1, have it twice, or be the whole of a route.
-_BASE_SEGMENTS = {"v1", "chat", "completions", "responses"}
+_BASE_SEGMENTS = {"v1", "chat", "completions", "responses", "messages"}
 _MOST_SEGMENTS = 16
 
 
@@ -79,14 +79,17 @@ def _with_any_base_url(app: ASGIApp, routes: list[str]) -> ASGIApp:
 
 def _with_api_key(app: ASGIApp, api_key: str) -> ASGIApp:
     async def check(scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        matches = secrets.compare_digest(given.strip().encode("latin-1"), api_key.encode())
-        if (matches and scheme.lower() == "bearer") or scope["path"] in _OPEN_ROUTES:
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        given = bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", "")
+        keys = (key.strip().encode("latin-1") for key in given)
+        matches = any(secrets.compare_digest(key, api_key.encode()) for key in keys)
+        if matches or scope["path"] in _OPEN_ROUTES:
             await app(scope, receive, send)
         else:
             error = ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
             scope["log"].error = error
-            await error_response(error, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+            await error_response(error, scope, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
 
     return check
 
@@ -100,7 +103,8 @@ def _with_access_log(app: ASGIApp) -> ASGIApp:
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 entry.status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", id.encode())]
+                names = b"x-request-id", *[b"request-id"] * is_anthropic(scope)
+                message["headers"] = [*message["headers"], *((x, id.encode()) for x in names)]
             await send(message)
 
         try:

@@ -23,8 +23,18 @@ def json_response(
     return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
-def error_response(error: ApiError, headers: dict[str, str] | None = None) -> Response:
-    return json_response(error.body, error.status, (headers or {}) | error.headers)
+def is_anthropic(scope: Scope) -> bool:
+    return scope["path"].startswith("/v1/messages")
+
+
+def error_response(
+    error: ApiError, scope: Scope, headers: dict[str, str] | None = None
+) -> Response:
+    """In the shape of the API that the request was for."""
+    body = error.body
+    if is_anthropic(scope):
+        body = error.anthropic_body | {"request_id": scope["log"].id}
+    return json_response(body, error.status, (headers or {}) | error.headers)
 
 
 class Reply(Response):
@@ -36,6 +46,7 @@ class Reply(Response):
         self._writer = writer
         self._warning = warning
         self._timer: asyncio.TimerHandle | None = None
+        self._silent_ticks = 0  # Of that timer.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._stream(send) if self._writer.stream else self._whole(scope, receive, send)
@@ -63,7 +74,7 @@ class Reply(Response):
             for delta in await generation.next_deltas():
                 self._writer.add(delta)
         if generation.error:
-            response = error_response(generation.error, self._own_headers)
+            response = error_response(generation.error, scope, self._own_headers)
         else:
             response = json_response(self._writer.whole(generation.usage()), 200, self._own_headers)
         await response(scope, receive, send)
@@ -82,21 +93,20 @@ class Reply(Response):
             return b"".join(map(writer.frame, events))
 
         self._keep_alive()
-        data = framed(writer.opening())
+        data = framed(writer.opening(generation.usage()))
         while not generation.is_over:
             await send({"type": "http.response.body", "body": data, "more_body": True})
             deltas = await generation.next_deltas()
             data = framed([event for delta in deltas for event in writer.add(delta)])
-            if not (deltas or generation.outcome):
-                data = b": keep-alive\n\n"
+            if data or self._silent_ticks > 1:
+                data, self._silent_ticks = data or writer.keep_alive, int(not data)
         error = generation.error
         data += framed(writer.failure(error) if error else writer.closing(generation.usage()))
         await send({"type": "http.response.body", "body": data + writer.terminator})
 
-    def _keep_alive(self, deltas_before: int | None = None) -> None:
+    def _keep_alive(self) -> None:
         """Wake a stream that has been silent. A timer for each token would cost more than it."""
-        if self._generation.deltas_made == deltas_before:
+        self._silent_ticks += 1
+        if self._silent_ticks > 1:
             self._generation.wake()
-        self._timer = asyncio.get_running_loop().call_later(
-            KEEP_ALIVE_SECONDS, self._keep_alive, self._generation.deltas_made
-        )
+        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._keep_alive)

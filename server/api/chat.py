@@ -56,7 +56,7 @@ class _ChatWriter(Writer):
         self._prompt_logprobs = PromptLogprobs(body, vocabulary)
         self._calls = [0] * body.n  # The tool calls that each choice has begun.
 
-    def opening(self) -> list[Json]:
+    def opening(self, usage: Usage) -> list[Json]:
         start = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
         return [self._chunk({"index": index} | start) for index in range(len(self._calls))]
 

@@ -29,6 +29,7 @@ class Delta(NamedTuple):
     logprobs: list[TokenScore]
     finish: Finish | None = None
     truncates_call: bool = False  # The choice ends inside a tool call's arguments.
+    stop_string: str | None = None  # That ended it.
     is_draft: bool = False  # Its tokens were accepted drafts.
     prompt_logprobs: Sequence[Logprob] = ()
 
@@ -96,21 +97,21 @@ class ChoiceBuilder:
                 self._scores.append(TokenScore(token, own.logprob, top, self._written, hidden))
             if not hidden:
                 parts += self._write(self._detokenizer.push(token))
-            if stops.stopped:
+            if stops.found:
                 break
-        if finish and not stops.stopped:
+        if finish and not stops.found:
             parts += self._write(self._detokenizer.flush()) + self._release(stops.flush())
-        if stops.stopped:
+        if stops.found:
             finish = "stop"
         if finish and self._parser:
             parts += self._parser.flush()
 
         scores: list[TokenScore] = []
-        everything = finish and not stops.stopped
+        everything = finish and not stops.found
         while self._scores and (everything or self._scores[0].offset < self._released):
             scores.append(self._scores.popleft())
         truncated = bool(finish and self._parser and self._parser.is_in_arguments)
-        return Delta(self._index, parts, scores, finish, truncated)
+        return Delta(self._index, parts, scores, finish, truncated, stops.found)
 
     def _write(self, text: str) -> list[Part]:
         self._written += len(text)

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
     AfterValidator,
@@ -76,13 +76,14 @@ class Nested(BaseModel):
 
 class Body(Nested):
     model_config = ConfigDict(extra="forbid")
+    ignored: ClassVar[frozenset[str]] = _IGNORED
 
     @classmethod
     def parse(cls, fields: Json) -> Self:
         meaningful = {
             name: value
             for name, value in fields.items()
-            if (name in cls.model_fields or name not in _IGNORED)
+            if (name in cls.model_fields or name not in cls.ignored)
             and value not in _NO_OPS.get(name, ())
         }
         try:

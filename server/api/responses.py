@@ -107,7 +107,7 @@ class _ResponseWriter(Writer):
         self._texts: list[str] = []
         self._status = "completed"
 
-    def opening(self) -> list[Json]:
+    def opening(self, usage: Usage) -> list[Json]:
         response = self._envelope | {"status": "in_progress", "output": []}
         return [{"type": f"response.{n}", "response": response} for n in ("created", "in_progress")]
 

@@ -19,6 +19,7 @@ class Writer(ABC):
     """Turns deltas into a route's events or, if the client does not stream, one whole reply."""
 
     terminator = b"data: [DONE]\n\n"
+    keep_alive = b": keep-alive\n\n"
 
     def __init__(self, body: GenerationBody, prefix: str, kind: str) -> None:
         self.stream = body.stream
@@ -31,7 +32,7 @@ class Writer(ABC):
             "model": body.model,
         }
 
-    def opening(self) -> list[Json]:
+    def opening(self, usage: Usage) -> list[Json]:
         return []
 
     @abstractmethod

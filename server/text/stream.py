@@ -46,7 +46,7 @@ class StopStrings:
     """Holds back text that may be the beginning of a stop string."""
 
     def __init__(self, stops: list[str], included: bool = False) -> None:
-        self.stopped = False
+        self.found: str | None = None  # The stop string that ended the text.
         self._included = included  # The text ends with the stop string, and not before it.
         self._stops = stops
         self._held = ""
@@ -56,8 +56,8 @@ class StopStrings:
             return text
         text = self._held + text
         if found := [(at, at + len(stop)) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
             start, end = min(found)
+            self.found, self._held = text[start:end], ""
             return text[: end if self._included else start]
         safe = min((possible_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]

@@ -54,9 +54,9 @@ def test_text_ends_before_the_first_stop_string_to_be_completed(text, stops):
     for end, character in enumerate(text, 1):
         shown += watcher.push(character)
         if found := [text.index(stop) for stop in stops if stop in text[:end]]:
-            assert (watcher.stopped, shown) == (True, text[: min(found)])
+            assert shown == text[: min(found)] and text.startswith(shown + watcher.found)
             return
-    assert (watcher.stopped, shown + watcher.flush()) == (False, text)
+    assert (watcher.found, shown + watcher.flush()) == (None, text)
 
 
 def test_text_that_cannot_begin_a_stop_string_is_not_held():

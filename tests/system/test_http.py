@@ -12,6 +12,7 @@ import time
 from http.client import HTTPResponse
 from pathlib import Path
 
+import anthropic
 import pytest
 
 import templates
@@ -64,6 +65,24 @@ def test_the_key_guards_all_but_health_and_metrics(server):
         }
 
 
+def test_anthropics_routes_take_its_header_and_give_its_errors(server):
+    def client(key, base=""):
+        return anthropic.Anthropic(base_url=server.url + base, api_key=key, max_retries=0).messages
+
+    asked = {"model": "m", "messages": ASKED["messages"], "max_tokens": 2}
+    assert client("secret", "/v1").create(**asked).usage.output_tokens
+    for key, change, status, kind in [
+        ("secre", {}, 401, "authentication_error"),
+        ("secret", {"model": "other"}, 404, "not_found_error"),
+        ("secret", {"max_tokens": -1}, 400, "invalid_request_error"),
+    ]:
+        with pytest.raises(anthropic.APIStatusError) as raised:
+            client(key).create(**asked | change)
+        body = anthropic.types.ErrorResponse.model_validate(raised.value.body)
+        assert (raised.value.status_code, body.error.type) == (status, kind)
+        assert body.request_id == raised.value.request_id
+
+
 def test_only_the_named_origins_are_let_in(server):
     def allowed(origin):
         headers = {"Origin": origin, "Access-Control-Request-Method": "POST", "Authorization": ""}
@@ -91,17 +110,24 @@ def test_a_replys_times_add_up_to_no_more_than_the_client_saw(server):
     assert sum(times) < 1000 * reply.elapsed.total_seconds() + 1
 
 
-def test_a_stream_that_waits_is_kept_alive(server):
+@pytest.mark.parametrize(
+    ("route", "waiting", "end"),
+    [
+        (CHAT, ": keep-alive", "data: [DONE]"),
+        ("/v1/messages", "event: ping", "event: message_stop"),
+    ],
+)
+def test_a_stream_that_waits_is_kept_alive(server, route, waiting, end):
     pid = server.worker("prefill")["pid"]
     os.kill(pid, signal.SIGSTOP)
     try:
         with server.http.stream(
-            "POST", CHAT, json=ASKED | {"stream": True}, headers={"X-Twinpool-Path": "split"}
+            "POST", route, json=ASKED | {"stream": True}, headers={"X-Twinpool-Path": "split"}
         ) as reply:
             lines = reply.iter_lines()
-            assert ": keep-alive" in lines
+            assert waiting in lines
             os.kill(pid, signal.SIGCONT)
-            assert "data: [DONE]" in lines
+            assert end in lines
     finally:
         os.kill(pid, signal.SIGCONT)
 

@@ -1,10 +1,11 @@
-"""What clients use beyond plain text, through the openai SDK, on the real 135M model."""
+"""What clients use beyond plain text, through the SDKs, on the real 135M model."""
 
 import asyncio
 import json
 import subprocess
 from typing import Literal
 
+import anthropic
 import openai
 import pydantic
 import pytest
@@ -169,6 +170,53 @@ def test_the_parse_helper_and_a_tool_round_trip(server, path):
     result = {"role": "tool", "tool_call_id": call.id, "content": "noon"}
     last = chats.create(**asking(path, messages=[*ASKED, choice.message, result], tools=[CLOCK]))
     assert last.usage.prompt_tokens > whole.usage.total_tokens
+
+
+@pytest.fixture
+def messages(server):
+    return anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0).messages
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_the_anthropic_sdk_completes_a_streamed_tool_loop(server, messages, path):
+    tools = [{"name": "clock", "input_schema": Clock.model_json_schema()}]
+    usual = {"model": NAME, "max_tokens": 60, "tools": tools, "system": f"Be brief, {path}."}
+    usual |= {"extra_headers": {"X-Twinpool-Path": path}, "extra_body": {"temperature": 0}}
+    with messages.stream(messages=ASKED, tool_choice={"type": "any"}, **usual) as stream:
+        called = stream.get_final_message()
+        assert stream.response.headers["X-Twinpool-Path"] == path
+    (call,) = called.content
+    assert (called.stop_reason, call.name) == ("tool_use", "clock") and Clock(**call.input)
+
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": "12:00"}
+    history = [*ASKED, {"role": "assistant", "content": [call]}]
+    history += [{"role": "user", "content": [result]}]
+    with messages.stream(messages=history, **usual) as stream:
+        streamed = stream.get_final_message()
+    whole = anthropic.types.Message.model_validate(
+        messages.create(messages=history, **usual).to_dict()
+    )
+    assert whole.content[0].text == streamed.content[0].text != ""
+    counted = messages.count_tokens(
+        model=NAME, messages=history, tools=tools, system=usual["system"]
+    )
+    usage = whole.usage
+    assert 0 < usage.cache_read_input_tokens == counted.input_tokens - usage.input_tokens
+
+
+def test_a_message_has_the_text_of_a_chat_and_says_why_it_ended(server, messages):
+    def ask(**settings):
+        usual = {"model": NAME, "messages": ASKED, "max_tokens": 8}
+        return messages.create(**usual | settings, extra_body={"temperature": 0})
+
+    text = server.openai.chat.completions.create(**asking(max_tokens=8)).choices[0].message.content
+    assert (ask().content[0].text, ask().stop_reason) == (text, "max_tokens")
+    stop = text.split()[2]
+    stopped = ask(stop_sequences=["never", stop])
+    assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", stop)
+    assert ask(max_tokens=0).usage.output_tokens == 0
+    parsed = messages.parse(model=NAME, messages=ASKED, max_tokens=60, output_format=Clock)
+    assert isinstance(parsed.parsed_output, Clock)
 
 
 def test_json_object_gives_an_object(server):

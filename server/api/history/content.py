@@ -49,8 +49,6 @@ class Content:
 
 def read_content(given: object) -> Content:
     """A string, a part, or a list of those. Raises ValueError for anything else."""
-    if isinstance(given, Content):
-        return given
     parts = given if isinstance(given, list) else [given]
     return Content.joining([read for part in parts if (read := _read_part(part))], "\n")
 
@@ -80,8 +78,8 @@ def read_result(given: object) -> Content:
 
 
 def _read_part(part: object) -> Content | None:
-    if isinstance(part, str):
-        return Content(part)
+    if isinstance(part, str | Content):
+        return Content(part) if isinstance(part, str) else part
     if not (isinstance(part, dict) and isinstance(kind := part.get("type", "text"), str)):
         raise ValueError("give a string, or a list of parts that each have a type")
     if kind in _REASONING_PARTS:
