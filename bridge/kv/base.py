@@ -9,6 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+# A chunk is small enough that copying it delays no step for long, nor any message behind it.
+HOST_SLOT_BYTES = 2 << 20
+
 
 class Pulled(Protocol):
     """A memoryview, or bytes on a GPU."""
@@ -57,6 +60,7 @@ class KvTransport(Protocol):
 
     name: str
     was_named: bool  # By the user, who then expects every peer to take it.
+    slot_bytes: int  # The most in one chunk.
 
     def stage(self, contents: NDArray[np.uint8]) -> Staging: ...
     def attach(self, handle: bytes, size: int) -> Reader: ...

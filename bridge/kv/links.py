@@ -26,10 +26,10 @@ from .base import Buffer, KvTransport, OutOfReach, Pull, Reader, Staging, Transp
 
 log = logging.getLogger(__name__)
 
-# A chunk is small enough that copying it delays no step for long, nor any message behind it.
-SLOTS, SLOT_BYTES, INLINE_BYTES = 4, 2 << 20, 1 << 20
+SLOTS, INLINE_BYTES = 4, 1 << 20
 PULL_SECONDS = 3.5
 
+_TRIAL_BYTES = 2 << 20  # Of each slot, at most.
 _NO_DATA = memoryview(b"")
 
 KvMessage = KvOffer | KvTrial | KvChunk | KvPulled | KvDeclined
@@ -40,7 +40,7 @@ class _Outlet:
     transport: KvTransport
     staging: Staging
     untried: Sequence[KvTransport]
-    trial: list[int]  # Each slot's checksum, until KV has been put there.
+    trial: list[tuple[int, int]]  # Each slot's checksum and size, until KV has been put there.
     sent: int = 0  # Chunks. They take the slots in turn.
     pulled: int = 0
     moved_at: float = 0.0
@@ -53,11 +53,11 @@ class _Outlet:
     @property
     def start(self) -> int:
         """Of the next chunk's slot."""
-        return self.sent % SLOTS * SLOT_BYTES
+        return self.sent % SLOTS * self.transport.slot_bytes
 
     @property
     def slot(self) -> Buffer:
-        return self.staging.memory[self.start :][:SLOT_BYTES]
+        return self.staging.memory[self.start :][: self.transport.slot_bytes]
 
     def fill(self, size: int, now: float) -> tuple[int, int]:
         """Count so many bytes of the next slot as sent. Returns where they are."""
@@ -71,6 +71,7 @@ class _Outlet:
 @dataclass
 class _Inlet:
     reader: Reader
+    size: int
     pulls: deque[tuple[KvChunk | KvTrial, Pull]] = field(default_factory=deque)
     moved_at: float = 0.0
 
@@ -175,21 +176,23 @@ class KvLinks:
         if not transports:
             return
         transport, *untried = transports
-        pattern = np.arange(SLOTS * SLOT_BYTES // 4, dtype=np.uint32).view(np.uint8)
+        slots = np.zeros((SLOTS, transport.slot_bytes // 4), np.uint32)
+        pattern = slots[:, : _TRIAL_BYTES // 4]
+        pattern[:] = np.arange(pattern.size, dtype=np.uint32).reshape(pattern.shape)
         try:
-            staging = transport.stage(pattern)
+            staging = transport.stage(slots.ravel().view(np.uint8))
         except TransportError as error:
             _announce(peer, transport, str(error), is_fault=True)
             self._offer(peer, untried, now)
             return
-        trial = [xxhash.xxh3_64_intdigest(slot.data) for slot in pattern.reshape(SLOTS, -1)]
+        trial = [(xxhash.xxh3_64_intdigest(each.data), each.nbytes) for each in pattern]
         outlet = self._outlets[peer] = _Outlet(transport, staging, untried, trial)
         self._bridge.send(peer, KvOffer(transport.name, staging.handle), now)
         self._send_trial(peer, outlet, now)
 
     def _send_trial(self, peer: str, outlet: _Outlet, now: float) -> None:
-        for digest in outlet.trial:
-            self._bridge.send(peer, KvTrial(digest, outlet.fill(SLOT_BYTES, now)), now)
+        for digest, size in outlet.trial:
+            self._bridge.send(peer, KvTrial(digest, outlet.fill(size, now)), now)
 
     def _fall_back(
         self, peer: str, outlet: _Outlet, reason: str, is_fault: bool, now: float
@@ -202,7 +205,8 @@ class KvLinks:
         self._close_inlet(peer, now)
         if not (transport := next((each for each in self._transports if each.name == name), None)):
             raise OutOfReach("the receiver does not have it; see its --kv-transport")
-        self._inlets[peer] = _Inlet(transport.attach(handle, SLOTS * SLOT_BYTES))
+        size = SLOTS * transport.slot_bytes
+        self._inlets[peer] = _Inlet(transport.attach(handle, size), size)
 
     def _pull(self, peer: str, chunk: KvChunk | KvTrial, start: int, end: int, now: float) -> None:
         if not (inlet := self._inlets.get(peer)):  # It left before the sender heard us decline.
@@ -210,7 +214,7 @@ class KvLinks:
             return
         inlet.moved_at = inlet.moved_at if inlet.pulls else now
         inlet.pulls.append((chunk, lambda: None))  # So that it is reported, should this fail.
-        if len(inlet.pulls) > SLOTS or not start < end <= SLOTS * SLOT_BYTES:
+        if len(inlet.pulls) > SLOTS or not start < end <= inlet.size:
             raise TransportError("a chunk lay outside its buffer")
         inlet.pulls[-1] = chunk, inlet.reader.pull(start, end)
         self._collect(peer, inlet, now)

@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from .base import Pull, TransportError
+from .base import HOST_SLOT_BYTES, Pull, TransportError
 
 _IDLE_MICROSECONDS = 100_000  # That the progress thread sleeps, unless the network wakes it.
 
@@ -35,7 +35,7 @@ def _transport_errors() -> Iterator[None]:
 
 
 class Nixl:
-    name, was_named = "nixl", True
+    name, was_named, slot_bytes = "nixl", True, HOST_SLOT_BYTES
 
     def __init__(self, on_loopback: bool) -> None:
         if on_loopback:  # Or UCX listens on every interface.

@@ -16,14 +16,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from .base import OutOfReach, Pull, TransportError
+from .base import HOST_SLOT_BYTES, OutOfReach, Pull, TransportError
 
 _FOLDER = Path("/dev/shm" if sys.platform == "linux" else tempfile.gettempdir())
 _PREFIX, _STALE_SECONDS = "twinpool-kv-", 60
 
 
 class SharedMemory:
-    name = "shm"
+    name, slot_bytes = "shm", HOST_SLOT_BYTES
 
     def __init__(self, folder: Path = _FOLDER, was_named: bool = False) -> None:
         self._folder, self.was_named = folder, was_named

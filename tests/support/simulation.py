@@ -22,7 +22,6 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from twinpool.bridge.channel import RESET, Broken, Channel
-from twinpool.bridge.kv import links as kv_links
 from twinpool.bridge.kv.base import OutOfReach, TransportError
 from twinpool.bridge.messages.attempts import Peer, Sampling
 from twinpool.bridge.messages.base import HEARTBEAT_SECONDS
@@ -229,6 +228,7 @@ class FakeKvTransport:
     """The buffers are the world's. A pull takes a while, and reads whatever is there by then."""
 
     name, was_named = "fake", False
+    slot_bytes = 256  # So that a block of the toy's KV fills one.
 
     def __init__(self, world):
         self.world, self.open = world, set()
@@ -512,7 +512,6 @@ def undisturbed(prompt, count, kind, index, scored, model=KINDS[0]):
     return sample.spec.listener
 
 
-@patch.multiple(kv_links, SLOT_BYTES=256)  # So that a block of the toy's KV fills one.
 # So that a few requests move a role.
 @patch.multiple(roles, _SECONDS=0.2, _FEWEST=2, _BUSY=0, _BUSY_ONCE_SETTLED=0)
 def simulate(seed):

@@ -62,6 +62,7 @@ class End:
     def __init__(self, dtype, folder):
         self.cache = DeviceCache(KvFormat(dtype, 12, 4, 64), 32, 32, torch.device("cpu"), "float32")
         self.inbox, self.other, self.transport = deque(), None, CudaIpc("cpu")
+        self.transport.slot_bytes = 3 << 20
         transports = [self.transport, SharedMemory(folder)]
         self.links = KvLinks(self, transports, lambda _, chunk, __: self.connector.store(chunk))
         self.connector = KvConnector(self.links)
@@ -154,7 +155,7 @@ def test_a_sender_whose_copy_fails_falls_back_and_loses_no_chunk(
 def test_a_receiver_pulls_nothing_while_too_many_chunks_await_a_step(cuda, tmp_path):
     sender, receiver = pair(tmp_path)
     step = SimpleNamespace(query=lambda: False)
-    receiver.transport._side._lent += [step] * 64
+    receiver.transport._side._lent += [step] * 8
     sender.links.open("peer", 0), receiver.move()
     assert receiver.links.is_pulling and not sender.inbox
     step.query = lambda: True
@@ -162,14 +163,14 @@ def test_a_receiver_pulls_nothing_while_too_many_chunks_await_a_step(cuda, tmp_p
     assert transfer(sender, receiver) == "cuda-ipc"
 
 
-def test_only_a_card_whose_worker_names_shm_offers_it(monkeypatch, caplog):
+def test_only_a_card_whose_worker_names_no_transport_offers_it(monkeypatch, caplog):
     def first(option, card):
         return transports_for(option, True, card)[0].name
 
-    assert [first("shm", "cpu"), first("shm", None), first("auto", "cpu")] == [
+    assert [first("auto", "cpu"), first("auto", None), first("shm", "cpu")] == [
         "cuda-ipc",
         "shm",
         "shm",
     ]
     monkeypatch.setitem(sys.modules, "cuda.bindings.runtime", None)
-    assert first("shm", "cpu") == "shm" and "does not go by cuda-ipc" in caplog.text
+    assert first("auto", "cpu") == "shm" and "does not go by cuda-ipc" in caplog.text

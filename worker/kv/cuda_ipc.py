@@ -1,4 +1,4 @@
-"""KV from card to card within one machine, through CUDA IPC. It has never run on a card.
+"""KV from card to card within one machine, through CUDA IPC.
 
 It is a transport like those of bridge/kv/, whose buffers lie in GPU memory. They come from
 cudaMalloc, since torch's allocator would keep a buffer for ever once its reader was killed.
@@ -24,12 +24,14 @@ from ...kvcache.layout import Cache, Region
 log = logging.getLogger(__name__)
 
 _HANDLE_BYTES = 64
-_MOST_UNSTORED = 64  # Chunks that wait on the card for a step to end, of the memory left spare.
+_MOST_UNSTORED = 8  # Chunks that wait on the card for a step to end, of the memory left spare.
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")  # A machine's containers all see the same.
 
 
 class CudaIpc:
     name, was_named = "cuda-ipc", False  # A peer on a CPU declines it, as expected.
+    # Each end waits twice for its card for a chunk, and that takes longer than copying this much.
+    slot_bytes = 32 << 20
 
     def __init__(self, device: str) -> None:
         try:
@@ -61,7 +63,10 @@ class CudaIpc:
         theirs = self._cuda.cudaIpcMemHandle_t()
         ctypes.memmove(theirs.getPtr(), handle[-_HANDLE_BYTES:], _HANDLE_BYTES)
         flags = self._cuda.cudaIpcMemLazyEnablePeerAccess
-        address = self._call("cudaIpcOpenMemHandle", theirs, flags)
+        try:
+            address = self._call("cudaIpcOpenMemHandle", theirs, flags)
+        except TransportError as error:  # As between containers, or cards with no peer access.
+            raise OutOfReach(str(error)) from None
 
         def close() -> None:
             try:
