@@ -20,6 +20,7 @@ from .launch import await_inputs, launch, padded
 from .tiling import DECODE, MOST_SPLITS, PREFILL, Tiling
 
 _FIELDS, _MERGE = tl.constexpr(tiling.FIELDS), tl.constexpr(tiling.MERGE)
+_FEW_SPLITS = tl.constexpr(8)
 _LOG2_E = tl.constexpr(log2(e))
 _HIDDEN = tl.constexpr(-1e30)  # Not minus infinity: a part may hold nothing that a query sees.
 
@@ -134,21 +135,31 @@ def _attend(
 
 
 @triton.jit
+def _merged(parts, weights, first, count, head, dim, HEADS, DIM, SPLITS: tl.constexpr):
+    split = tl.arange(0, SPLITS)
+    at, live = (first + split) * HEADS + head, split < count
+    logs = tl.load(weights + at, live, -float("inf"))
+    mixed = tl.load(parts + at[:, None] * DIM + dim, live[:, None] & (dim < DIM), 0.0)
+    shares = tl.exp2(logs - tl.max(logs))
+    return tl.sum(mixed.to(tl.float32) * shares[:, None], 0) / tl.sum(shares)
+
+
+@triton.jit
 def _merge(
     parts, weights, plan, out,
     HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
-    head, split, dim = tl.program_id(0), tl.arange(0, SPLITS), tl.arange(0, WIDTH)
+    head, dim = tl.program_id(0), tl.arange(0, WIDTH)
     own, last = tl.load(plan + _MERGE) + tl.program_id(1), tl.load(plan + _MERGE + 1)
     await_inputs(PDL)
     for index in range(own, last, tl.num_programs(1)):
         merge = plan + index * _FIELDS
-        at, live = (tl.load(merge + 1) + split) * HEADS + head, split < tl.load(merge + 2)
-        logs = tl.load(weights + at, live, -float("inf"))
-        mixed = tl.load(parts + at[:, None] * DIM + dim, live[:, None] & (dim < DIM), 0.0)
-        shares = tl.exp2(logs - tl.max(logs))
-        mixed = tl.sum(mixed.to(tl.float32) * shares[:, None], 0) / tl.sum(shares)
+        first, count = tl.load(merge + 1), tl.load(merge + 2)
+        if count <= _FEW_SPLITS:  # As when there are many rows to merge.
+            mixed = _merged(parts, weights, first, count, head, dim, HEADS, DIM, _FEW_SPLITS)
+        else:
+            mixed = _merged(parts, weights, first, count, head, dim, HEADS, DIM, SPLITS)
         tl.store(out + (tl.load(merge) * HEADS + head) * DIM + dim, mixed, dim < DIM)
 
 

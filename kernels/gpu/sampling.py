@@ -1,7 +1,8 @@
 """Logits processors and sampling, with the noise that cpu/isa/rank.h gives each token.
 
 One pass over the vocabulary finds the peak of each bucket of tokens. The peaks rule out nearly
-every bucket, so the searches for top-k and top-p, and the ranking, read only the few that are left.
+every bucket. The candidates in the others are listed, and the searches for top-k and top-p, and the
+ranking, read only that list.
 A token's depth is how far its logit is below the best. Depths are compared by their bits, which
 are ordered as positive floats are.
 """
@@ -27,6 +28,7 @@ UNSAMPLED = RECORD.pack(*(-(field == POSITION.value) for field in range(FIELDS.v
 
 _BUCKET, _BUCKETS = tl.constexpr(64), tl.constexpr(64)  # Tokens in one, and those read at a time.
 _SPAN = tl.constexpr(_BUCKET * _BUCKETS)
+_CANDIDATES = tl.constexpr(2048)  # That are read at a time.
 _DEEPEST = tl.constexpr(0x7F7FFFFF)  # The largest finite float.
 
 
@@ -147,32 +149,42 @@ def _bits(depths):
 
 
 @triton.jit
-def _candidates(scores, kept, first, count, vocabulary, top):
-    """The tokens of some of the buckets that are left, and their depths."""
-    at = first + tl.arange(0, _BUCKETS)[:, None]
-    token = tl.load(kept + at, at < count, 0) * _BUCKET + tl.arange(0, _BUCKET)[None, :]
-    return token, top - tl.load(scores + token, (at < count) & (token < vocabulary), -float("inf"))
+def _list_candidates(scores, tokens, kept, buckets, vocabulary, top, depth):
+    """Those of the kept buckets that are no deeper, in order. Their depths overwrite `scores`."""
+    count, lane = 0, tl.arange(0, _SPAN)
+    for first in range(0, buckets, _BUCKETS):
+        at = first + lane // _BUCKET
+        token = tl.load(kept + at, at < buckets, 0) * _BUCKET + lane % _BUCKET
+        depths = top - tl.load(scores + token, (at < buckets) & (token < vocabulary), -float("inf"))
+        is_in = _bits(depths) <= depth
+        place = count + tl.cumsum(is_in.to(tl.int32)) - 1
+        count += tl.sum(is_in.to(tl.int32))
+        tl.debug_barrier()
+        tl.store(tokens + place, token, is_in)
+        tl.store(scores + place, depths, is_in)
+    tl.debug_barrier()
+    return count
 
 
 @triton.jit
-def _worth_above(scores, kept, count, vocabulary, top, sharpness, depth):
+def _worth_above(listed, count, sharpness, depth):
     """The weight of the tokens that are less deep than `depth`; with no sharpness, their number."""
-    total = tl.zeros((_BUCKETS, _BUCKET), tl.float32)
-    for first in range(0, count, _BUCKETS):
-        _, depths = _candidates(scores, kept, first, count, vocabulary, top)
+    total = tl.zeros((_CANDIDATES,), tl.float32)
+    for first in range(0, count, _CANDIDATES):
+        at = first + tl.arange(0, _CANDIDATES)
+        depths = tl.load(listed + at, at < count, float("inf"))
         is_above = _bits(depths) < tl.minimum(depth, _DEEPEST)
         total += tl.where(is_above, tl.exp(-depths * sharpness), 0.0)
     return tl.sum(total)
 
 
 @triton.jit
-def _depth_keeping(scores, kept, count, vocabulary, top, sharpness, wanted):
+def _depth_keeping(listed, count, sharpness, wanted):
     """The least that keeps `wanted` worth, found bit by bit."""
     depth = 0
     for bit in range(31):
         tried = depth | (0x40000000 >> bit)
-        worth = _worth_above(scores, kept, count, vocabulary, top, sharpness, tried)
-        depth = tl.where(worth < wanted, tried, depth)
+        depth = tl.where(_worth_above(listed, count, sharpness, tried) < wanted, tried, depth)
     return tl.minimum(depth, _DEEPEST)
 
 
@@ -199,7 +211,7 @@ def _bound_by_mass(masses, sharpness, spare):
 
 @triton.jit
 def _rank(
-    scores, records, peaks, masses, kept, ranked, vocabulary, buckets,
+    scores, records, peaks, masses, kept, tokens, ranked, vocabulary, buckets,
     CHOICES: tl.constexpr, BUCKETS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_inputs(PDL)
@@ -228,22 +240,26 @@ def _rank(
     tl.store(kept + tl.cumsum(is_kept.to(tl.int32)) - 1, bucket, is_kept)
     count = tl.where(tl.abs(top) < float("inf"), tl.sum(is_kept.to(tl.int32)), 0)
     tl.debug_barrier()
+    tokens += row * vocabulary
+    bound = tl.where(truncates, depth, _DEEPEST)  # Else the peaks had noise, which scores lack.
+    count = _list_candidates(scores, tokens, kept, count, vocabulary, top, bound)
 
     if truncates:
         if top_k > 0:
-            depth = _depth_keeping(scores, kept, count, vocabulary, top, 0.0, top_k.to(tl.float32))
-            mass = _worth_above(scores, kept, count, vocabulary, top, sharpness, depth + 1)
+            depth = _depth_keeping(scores, count, 0.0, top_k.to(tl.float32))
+            mass = _worth_above(scores, count, sharpness, depth + 1)
         if top_p < 1:
-            by_mass = _depth_keeping(scores, kept, count, vocabulary, top, sharpness, top_p * mass)
-            depth = tl.minimum(depth, by_mass)
+            depth = tl.minimum(depth, _depth_keeping(scores, count, sharpness, top_p * mass))
         least = tl.minimum(least, depth)
 
     # Each choice is the best that comes after the last. Of equals, the lower token goes first.
     last_score, last_token = float("inf"), -1
     for choice in range(CHOICES):
         best, best_token = -float("inf"), 0
-        for first in range(0, count, _BUCKETS):
-            token, deep = _candidates(scores, kept, first, count, vocabulary, top)
+        for first in range(0, count, _CANDIDATES):
+            at = first + tl.arange(0, _CANDIDATES)
+            token = tl.load(tokens + at, at < count, 0)
+            deep = tl.load(scores + at, at < count, float("inf"))
             score = -deep * sharpness
             if temperature > 0:
                 score += _gumbel(token, record)
@@ -272,7 +288,7 @@ class Sampler:
         buckets, spans = (triton.cdiv(vocabulary, size.value) for size in (_BUCKET, _SPAN))
         scores = self.logits.new_empty(outputs, vocabulary)
         peaks, masses = (scores.new_empty(outputs, buckets) for _ in range(2))
-        kept = records.new_empty(outputs, buckets)
+        kept, tokens = (records.new_empty(outputs, size) for size in (buckets, vocabulary))
         launch(_widen, (outputs, spans), made, rows, self.logits, scores, vocabulary)
         launch(
             _penalize, (outputs,), scores, self._counts, records, inputs, self.ranked, vocabulary,
@@ -283,6 +299,6 @@ class Sampler:
             num_warps=8,
         )  # fmt: skip
         launch(
-            _rank, (outputs,), scores, records, peaks, masses, kept, self.ranked, vocabulary,
-            buckets, choices, triton.next_power_of_2(buckets), num_warps=16,
+            _rank, (outputs,), scores, records, peaks, masses, kept, tokens, self.ranked,
+            vocabulary, buckets, choices, triton.next_power_of_2(buckets), num_warps=16,
         )  # fmt: skip

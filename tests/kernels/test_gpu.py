@@ -1,11 +1,17 @@
 """Triton's kernels, in its interpreter."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from twinpool.engine.backends.attention import PagedAttention, Scoring
 from twinpool.engine.backends.base import CHOICES, Capacity, SamplingParams, Slice
+from twinpool.engine.backends.eager import EagerOps
+from twinpool.engine.backends.trial import RandomWeights
+from twinpool.engine.models import build_model
+from twinpool.engine.models.ops import Weight
 from twinpool.engine.sampling import Sampler
 from twinpool.kvcache.device import DeviceCache
 from twinpool.kvcache.layout import KvFormat
@@ -13,12 +19,14 @@ from twinpool.kvcache.layout import KvFormat
 pytest.importorskip("triton", reason="Triton runs only on Linux")
 from twinpool.checkpoint.config import ModelConfig
 from twinpool.engine.backends.cuda.inputs import Layout, Shape
+from twinpool.engine.backends.cuda.ops import GpuOps
 from twinpool.engine.backends.cuda.paged import KernelAttention
-from twinpool.kernels.gpu import matmul, sampling, tiling
+from twinpool.kernels.gpu import matmul, routing, sampling, tiling
 from twinpool.kernels.gpu.launch import Card
 
 CPU, H100 = torch.device("cpu"), Card(90, 132, 227 << 10)
 TILING = tiling.Tiling.of(32, 8, 256, H100)
+MOE = ModelConfig(1, 64, 64, 2, 1, 16, 64, 64, 1e-5, 1e4, family="qwen3_moe", experts=18, top_k=4)
 
 
 def ranked_on_device(logits, all_params):
@@ -58,17 +66,17 @@ def test_logits_that_are_not_numbers_rank_no_token(value):
 
 @pytest.mark.parametrize("cuts", [(20, 0.8), (0, 0.9)])
 def test_top_k_and_top_p_search_only_a_part_of_the_vocabulary(monkeypatch, cuts):
-    counts, candidates = set(), sampling._candidates
+    counts, worth_above = set(), sampling._worth_above
 
-    def counted(scores, kept, first, count, *others):
+    def counted(listed, count, *others):
         counts.add(count.handle.data.item())
-        return candidates(scores, kept, first, count, *others)
+        return worth_above(listed, count, *others)
 
-    monkeypatch.setattr(sampling, "_candidates", counted)
+    monkeypatch.setattr(sampling, "_worth_above", counted)
     logits = np.random.default_rng(0).normal(size=32768).astype(np.float32)
     logits[:10] += 15  # The likeliest tokens are often neighbours.
     ranked_on_device(logits, [SamplingParams(1, *cuts, 0)])
-    assert 0 < max(counts) <= 24  # Of 512 buckets.
+    assert 0 < max(counts) <= 40  # Tokens.
 
 
 @pytest.mark.parametrize("columns", [1024, 4096, 28672])
@@ -112,3 +120,41 @@ def test_attention_agrees_with_torchs(block, window, cap, dtype):
         for step in (KernelAttention, PagedAttention)
     )
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("is_sigmoid", "groups", "has_vectors"), [(False, 1, False), (False, 3, True), (True, 3, True)]
+)
+def test_experts_are_picked_as_torch_picks_them(is_sigmoid, groups, has_vectors):
+    config = replace(
+        MOE, expert_groups=groups, top_groups=min(2, groups), norm_topk_prob=is_sigmoid
+    )
+    vectors = [Weight.vector(config.experts, name) for name in "abc" if has_vectors]
+    router = replace(
+        build_model(config).ffns[0].router,
+        **dict(zip(["bias", "correction", "expert_scales"], vectors, strict=False)),
+        is_sigmoid=is_sigmoid,
+        input_scale=0.7,
+        output_scale=2.5,
+    )
+    held = config, RandomWeights(), [router.gate, *vectors], torch.empty(0)
+    h = torch.randn(30, config.hidden_size, generator=torch.manual_seed(0))
+    ids, weights = GpuOps(*held, "float32")._route(torch.cat([h, h[:1] * np.nan]), router)
+    expected_ids, expected_weights = EagerOps(*held)._route(h, router)
+    assert ids[:-1].tolist() == expected_ids.tolist()
+    torch.testing.assert_close(weights[:-1], expected_weights)
+    assert len({*ids[-1].tolist()} & {*range(config.experts)}) == config.top_k
+
+
+def test_each_row_gets_back_the_outputs_of_its_own_experts_and_padding_gets_none():
+    seeded, rows = torch.manual_seed(0), 400
+    ids = torch.rand(rows, 6, generator=seeded).topk(3).indices.int()
+    x, weights = torch.randn(rows, 5, generator=seeded), torch.rand(rows, 3, generator=seeded)
+    live, counts = torch.arange(rows - 8, -8, -1).int(), torch.ones(6, dtype=torch.int64)
+    choices = routing.sort(ids, live, counts)
+    outputs = x[choices.rows] * (1 + choices.experts[:, None])
+    outputs[choices.edges[-1] :] = np.nan
+    expected = x * (weights * (1 + ids)).sum(1, keepdim=True) * (live[:, None] >= 0)
+    torch.testing.assert_close(routing.mix(outputs, weights, choices), expected)
+    assert (counts - 1).tolist() == choices.edges.diff().tolist()
+    assert (counts - 1).tolist() == ids[live >= 0].flatten().bincount().tolist()

@@ -30,7 +30,7 @@ from twinpool.engine.backends.cuda.inputs import Shape
 from twinpool.engine.backends.cuda.step import FixedStep
 from twinpool.engine.backends.on_torch import device_caches
 from twinpool.engine.backends.storage import Storage
-from twinpool.kernels.gpu import launch, matmul, rowwise
+from twinpool.kernels.gpu import launch, matmul, routing, rowwise
 from twinpool.kernels.gpu.layout import Layout
 from twinpool.kernels.gpu.packed import Packed
 from weight_formats import OURS, STORED
@@ -136,6 +136,8 @@ def launches(capability, has_all):
         order = torch.empty(2, 4096, dtype=torch.int32, device=CARD)
         x = torch.empty(8, 4096, dtype=torch.bfloat16, device=CARD)
         rowwise.reorder(x, order[0]), rowwise.reorder(x, order, order[0, :3])
+        scores = torch.empty(8, 256, device=CARD)
+        routing.route(scores, routing.Rule(8, True, True, 8, 4, 1.0, 2.5), *[scores[0]] * 3)
     return made.values()
 
 

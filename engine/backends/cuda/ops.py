@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ....checkpoint.config import ModelConfig
-from ....kernels.gpu import matmul, rowwise
+from ....kernels.gpu import matmul, routing, rowwise
 from ....kernels.gpu.layout import ROTATED
 from ....kernels.gpu.packed import Packed
-from ...models.ops import Weight
+from ...models.ops import ExpertRouter, Weight
 from ...quantization.recipe import QUANTIZED, Recipe, Segment
 from ...quantization.source import Source
 from ..base import Groups, Rows, max_ffn_rows
@@ -66,6 +66,18 @@ class GpuOps(EagerOps):
 
     def glu(self, gate_up: Tensor) -> Tensor:
         return rowwise.glu(gate_up, self._config.glu, self._glu_rotates)
+
+    def _route(self, h: Tensor, router: ExpertRouter) -> tuple[Tensor, Tensor]:
+        config, gate = self._config, self._floats[router.gate.parts]
+        rule = routing.Rule(
+            config.top_k, router.is_sigmoid, config.norm_topk_prob, config.expert_groups,
+            config.top_groups, router.input_scale, router.output_scale,
+        )  # fmt: skip
+        bias, correction, scales = (
+            self._floats[w.parts] if w else None
+            for w in (router.bias, router.correction, router.expert_scales)
+        )
+        return routing.route(h.to(gate.dtype) @ gate.T, rule, bias, correction, scales)
 
     def _weighted_norm(self, x: Tensor, weight: Weight, epsilon: float | None = None) -> Tensor:
         rotates, epsilon = weight in self._rotated_early, epsilon or self._config.norm_epsilon

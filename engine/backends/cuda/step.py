@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ....checkpoint.config import ModelConfig
-from ....kernels.gpu import delta, matmul, rowwise, sampling
+from ....kernels.gpu import delta, matmul, routing, rowwise, sampling
 from ....kernels.gpu.attention import Paged, paged_attention
 from ....kernels.gpu.latent import store_latent
 from ....kernels.gpu.launch import card_of
@@ -209,23 +209,15 @@ class FixedStep(GpuOps):
         return ffn.finish(self.ops, x, x if ffn.adds_in_place else self.mixed[:rows])
 
     def _mix(self, h: Tensor, ffn: FeedForward, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        """Rows are sorted by expert on the device. Padding goes last, to none."""
-        experts, own = self._config.experts, self._experts[ffn.layer]
-        topk_ids, order = topk_ids.where(self._live[:, None] >= 0, experts).flatten().sort()
-        edges = torch.searchsorted(topk_ids, torch.arange(experts + 1, device=h.device)).int()
-        self.mixed_rows += edges.diff()
+        own, choices = self._experts[ffn.layer], routing.sort(topk_ids, self._live, self.mixed_rows)
 
         def biased(x: Tensor, bias: Tensor | None) -> Tensor:
-            return x if bias is None else x + bias[topk_ids.clamp(max=experts - 1)]
+            return x if bias is None else x + bias.index_select(0, choices.experts)
 
-        inner = matmul.multiply_groups(h[order // self._config.top_k], own.gate_up, edges)
+        inner = matmul.multiply_groups(h.index_select(0, choices.rows), own.gate_up, choices.edges)
         inner = self.glu(biased(inner, own.gate_up_bias))
-        output = biased(
-            matmul.multiply_groups(inner, own.down, edges, self._glu_rotates), own.down_bias
-        )
-        output = torch.empty_like(output).index_copy_(0, order, output)
-        output = output.unflatten(0, topk_weights.shape)
-        return (output * topk_weights[..., None]).sum(1).to(h.dtype)
+        outputs = matmul.multiply_groups(inner, own.down, choices.edges, self._glu_rotates)
+        return routing.mix(biased(outputs, own.down_bias), topk_weights, choices)
 
     def _stack_experts(self, experts: Sequence[Mlp], source: Source) -> _Experts:
         def biases(weights: list[Weight | None]) -> Tensor | None:
