@@ -1,4 +1,4 @@
-"""What --learn-drafter gains, and what its trainer costs a request. It takes about 40 minutes.
+"""What --learn-drafter gains, and what its trainer costs a request. It takes about 45 minutes.
 
 python scripts/benchmarks/learning.py [--minutes 30] [--chats FILE]
 
@@ -53,7 +53,7 @@ FORMS = (
     "What arguments does {module}.{name} take, and what does it return?",
 )
 TOKENS, AT_ONCE, BURSTS = 128, 24, 3
-SERVING_SHARE = 0.35  # Of the time. The trainer takes about twice as long over the answers.
+SERVING_SHARE = 0.47  # Of the time. The trainer takes about as long over the answers.
 
 Figures = dict[str, float]
 
@@ -76,7 +76,12 @@ def speed(client: httpx.Client, texts: list[str], is_salted: bool = True) -> Fig
     tokens = sum(answer.output_tokens - 1 for answer in answers)
     accepted = sum(answer.report["timings"]["draft_tokens_accepted"] for answer in answers)
     seconds = sum(sum(answer.gaps) for answer in answers)
-    return {"tokens a step": tokens / (tokens - accepted), "tokens/s": tokens / seconds}
+    return {"tokens": tokens, "steps": tokens - accepted, "tokens/s": tokens / seconds}
+
+
+def tokens_a_step(rounds: list[Figures]) -> float:
+    """Over all their questions, since one round's few say little."""
+    return sum(each["tokens"] for each in rounds) / sum(each["steps"] for each in rounds)
 
 
 def compare(title: str, rounds: int, trials: dict[str, Callable[[int], Figures]]) -> None:
@@ -142,9 +147,8 @@ def learn(client: httpx.Client, minutes: float, sample: list[str], rounds: int) 
             time.sleep(10)  # Workers pack the last version.
             spent = time.monotonic() - started
         version, figures = learning_state(client)["drafter_version"], speed(client, sample)
-        print(
-            f"{spent / 60:.1f} minutes, {answered} tokens, version {version}: {figures}", flush=True
-        )
+        reached = f"{spent / 60:.1f} minutes, {answered} tokens, version {version}"
+        print(f"{reached}: {tokens_a_step([figures]):.2f} tokens a step", flush=True)
 
 
 def speeds(title: str, rounds: int, texts: list[str], **servers: tuple[httpx.Client, bool]) -> None:
@@ -153,12 +157,14 @@ def speeds(title: str, rounds: int, texts: list[str], **servers: tuple[httpx.Cli
     def trial(client: httpx.Client, is_salted: bool, turn: int) -> Figures:
         return speed(client, texts[turn::rounds], is_salted)
 
-    compare(title, rounds, {name: partial(trial, *each) for name, each in servers.items()})
+    results = take_turns(rounds, {name: partial(trial, *each) for name, each in servers.items()})
+    report(f"{title}, tokens a step", {name: [tokens_a_step(x)] for name, x in results.items()})
+    report(f"{title}, tokens/s", {k: [each["tokens/s"] for each in v] for k, v in results.items()})
 
 
 def main(minutes: float = 30, rounds: int = 7, chats: Path | None = None) -> None:
     general = chats.read_text().splitlines() if chats else QUESTIONS
-    unseen = list(islice(questions(UNSEEN), 4 * rounds))
+    unseen = list(islice(questions(UNSEEN), 8 * rounds))
     one_each = [next(questions([module], seed)) for seed, module in enumerate(UNSEEN)]
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TWINPOOL_CACHE"] = cache
@@ -169,7 +175,7 @@ def main(minutes: float = 30, rounds: int = 7, chats: Path | None = None) -> Non
             psutil.Process(learning_state(learning)["trainer_pid"]).kill()
             time.sleep(15)  # The next one starts, and finds no examples.
             base, learned = (plain, True), (learning, True)
-            speeds("general chats", rounds, general, base=base, learned=learned)
+            speeds("general chats", rounds, 3 * general, base=base, learned=learned)
             speeds("unseen modules", rounds, unseen, base=base, learned=learned)
             # Unsalted, a question is remembered, so no module may be named twice.
             speeds("with past answers too", rounds, one_each, base=base, learned=(learning, False))
