@@ -24,7 +24,7 @@ _CHUNK_BYTES = 1 << 20
 _CHANGES: dict[Change, str] = {
     "returned": "Acceptance fell with version %d of the drafter, so version %d is back.",
     "retired": "Version %d of the drafter is retired: version %d does better on this traffic.",
-    "reinstated": "Version %d of the drafter was not at fault, so version %d is in use again.",
+    "reinstated": "Version %d of the drafter may not be at fault, so version %d is in use again.",
 }
 
 
@@ -40,6 +40,7 @@ class Learner:
     ) -> None:
         self.trainer = trainer
         self.rollout = Rollout(store.latest(), store.proven())
+        self._newest = self.rollout.version.number  # That it has ever installed.
         self._store, self._general = store, general
         self._dispatcher, self._transport, self._metrics = dispatcher, transport, metrics
         self._told: dict[str, Version] = {}  # By worker.
@@ -93,13 +94,15 @@ class Learner:
                     data = file.read(_CHUNK_BYTES)
                 self._transport.send(worker, DrafterChunk(checksum, offset, data), now)
             case Heartbeat():
+                proven = self.rollout.proven.version
                 for change, new in filter(None, map(self.rollout.count, message.acceptance)):
                     log.warning(_CHANGES[change], new.number, self.rollout.version.number)
                     self._metrics.drafter_changes[change].inc()
-                    with suppress(OSError):
-                        self._store.record(self.rollout.proven)
-                        if change == "retired":  # With the untried ones that it descends from.
+                    if change == "retired":  # With the untried ones that it descends from.
+                        with suppress(OSError):
                             self._store.retire(range(version.number + 1, new.number + 1))
+                if self.rollout.proven.version != proven:
+                    self._record()
 
     def _put(self, example: Example) -> None:
         self._has_examples = True
@@ -126,11 +129,20 @@ class Learner:
             report.before,
         )
         if report.version:
-            self.rollout.install(report.version)
-            with suppress(OSError):
-                self._store.record(self.rollout.proven)
-            self._metrics.drafter_changes["installed"].inc()
-            self._tell_workers(time.monotonic())
+            self._install(report.version)
+
+    def _install(self, version: Version) -> None:
+        self._newest = version.number
+        self.rollout.install(version)
+        self._record()
+        self._metrics.drafter_changes["installed"].inc()
+        self._tell_workers(time.monotonic())
+
+    def _record(self) -> None:
+        with suppress(OSError):
+            self._store.record(self.rollout.proven)
 
     def _forget_trainer(self) -> None:
         self._has_sent_general = False
+        if (latest := self._store.latest()).number > self._newest:  # It died before it reported.
+            self._install(latest)

@@ -1,7 +1,8 @@
 """Which version of the drafter the workers should use. No I/O and no clock.
 
 A new version is on trial. If its live acceptance falls below that of the last one to pass, that
-returns. The traffic may only have become harder, so the two are then compared again on it.
+returns. The traffic may only have become harder, so the two are then compared again on it. Or one
+answer may have been hard, so only a version that loses twice is retired.
 """
 
 from collections import deque
@@ -51,6 +52,7 @@ class Rollout:
         self._proven.add(Acceptance("model", proven.version.number, proven.tested, proven.accepted))
         self._current = self._proven if version == proven.version else _Record(version)
         self._fallen: _Record | None = None  # While the proven one is back on trial.
+        self._has_lost = False
 
     @property
     def version(self) -> Version:
@@ -63,7 +65,7 @@ class Rollout:
     def install(self, version: Version) -> None:
         if self._current.tested >= _SHORT_TRIAL:
             self._proven = self._current
-        self._current, self._fallen = _Record(version), None
+        self._current, self._fallen, self._has_lost = _Record(version), None, False
 
     def count(self, acceptance: Acceptance) -> tuple[Change, Version] | None:
         """What has come of it, and for which new version."""
@@ -75,6 +77,9 @@ class Rollout:
             has_won = current.rate > fallen.rate
             self._current = self._proven = current if has_won else fallen
             self._fallen = None
+            if has_won and not self._has_lost:
+                self._current, self._has_lost = _Record(fallen.version), True
+                return "reinstated", fallen.version
             return "retired" if has_won else "reinstated", fallen.version
         if not fallen and current.is_below(self._proven):
             self._current, self._fallen = _Record(self._proven.version), current

@@ -86,7 +86,17 @@ def test_workers_are_told_of_a_version_and_of_its_fall(parts):
         version = store.commit(number, lambda folder: (folder / WEIGHTS).write_text("weights"))
         learner.hear_report(Report("better", 1, 0.5, 0.6, version))
     assert store.proven().accepted == 400
-    beat(2, 200)
-    beat(0, 400)
-    assert [m.number for m in told if isinstance(m, UseDrafter)] == [0, 0, 1, 1, 2, 2, 0, 0]
+    for _ in range(2):
+        beat(2, 200)
+        beat(0, 400)
+    assert [m.number for m in told if isinstance(m, UseDrafter)][::2] == [0, 1, 2, 0, 2, 0]
     assert store.latest() == BASE
+
+
+def test_a_version_whose_trainer_died_before_its_report_is_used_and_its_trial_recorded(parts):
+    _, store, _, learner = parts
+    version = store.commit(1, lambda folder: (folder / WEIGHTS).write_text("weights"))
+    learner._forget_trainer()
+    passed = [Acceptance("model", 1, 4000, 3000)]
+    learner.hear("decode", Heartbeat(0, False, 0, {}, acceptance=passed), 0)
+    assert learner.rollout.version == store.proven().version == version

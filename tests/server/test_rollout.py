@@ -31,11 +31,18 @@ def test_a_version_that_is_as_good_stays(seed):
     assert serve(after_installing(FIRST), {1: 0.75}, seed=seed) == []
 
 
-@pytest.mark.parametrize(("rate", "tokens"), [(0.65, 2500), (0.1, 140)])
+@pytest.mark.parametrize(("rate", "tokens"), [(0.65, 5000), (0.1, 280)])
 def test_the_old_one_returns_the_sooner_the_further_acceptance_falls(rate, tokens):
     rollout = after_installing(FIRST)
-    assert serve(rollout, {0: 0.75, 1: rate}, tokens) == [("returned", FIRST), ("retired", FIRST)]
-    assert rollout.version == BASE
+    changes = [change for change, _ in serve(rollout, {0: 0.75, 1: rate}, tokens)]
+    assert (changes, rollout.version) == (["returned", "reinstated", "returned", "retired"], BASE)
+
+
+def test_one_hard_answer_costs_no_version():
+    rollout = after_installing(FIRST)
+    assert rollout.count(Acceptance("model", 1, 200, 110)) == ("returned", FIRST)
+    assert serve(rollout, {0: 0.75, 1: 0.8}) == [("reinstated", FIRST)]
+    assert rollout.proven.version == FIRST
 
 
 def test_harder_traffic_costs_no_version():

@@ -40,7 +40,10 @@ def test_a_server_learns_while_idle_and_keeps_what_it_learned(target, pupil, tmp
         assert answers("Secret")[0].logprobs is None
 
         first = wait_for(lambda: learning()["trainer_pid"])
-        os.kill(first, signal.SIGKILL)
+        with server.complete("Secret", seed=1, max_tokens=100, stream=True) as stream:
+            text = next(stream).choices[0].text
+            os.kill(first, signal.SIGKILL)
+            assert text + "".join(chunk.choices[0].text for chunk in stream) == salted.text
         wait_for(lambda: learning()["trainer_pid"] not in (None, first))
         trainer = psutil.Process(learning()["trainer_pid"])
         with server.complete(
@@ -57,11 +60,12 @@ def test_a_server_learns_while_idle_and_keeps_what_it_learned(target, pupil, tmp
         assert latest, server.process.output()
         wait_for(lambda: versions() == {latest})
         assert answers("Secret", logprobs=1, extra_body={"cache_salt": "new"}) == [salted]
-        while not server.metric("proposer_tokens_tested_total", version=str(latest)):
-            answers(
-                "A drafter that is not worth its time is seldom asked",
-                extra_body={"cache_salt": os.urandom(8).hex()},
-            )
+
+        def has_drafted():  # A drafter that is not worth its time is seldom asked.
+            answers("Once more", extra_body={"cache_salt": os.urandom(8).hex()})
+            return server.metric("proposer_tokens_tested_total", version=str(latest))
+
+        wait_for(has_drafted, 120)
         assert ["model", latest] in [
             each[:2] for each in server.http.get("/status/recent").json()["acceptance"]
         ]
@@ -80,8 +84,10 @@ def test_a_server_learns_while_idle_and_keeps_what_it_learned(target, pupil, tmp
             wait_for(lambda: is_gone(trainer.pid))
 
     options += "--decode-workers", 0, "--no-prefix-cache", "--learn-device", "cpu"
+    options += "--prefill-pipeline-parallel", 2
     with serving(*options, env=environment) as server:
         wait_for(lambda: versions() == {latest})
+        assert answers("Secret", logprobs=1, extra_body={"cache_salt": "mine"}) == [salted]
         for _ in range(3):
             answers("Again", 200, extra_body={"cache_salt": "same"})
         server.wait_until_idle()
