@@ -1,6 +1,7 @@
 """A benchmark from start to end: find the model, warm up, then apply each workload in turn."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -14,6 +15,7 @@ from .errors import BenchError
 from .load import Workload
 from .prompts import TokenEstimator, prompt
 from .results.summary import GoodputLimits, Level, RequestRecord, Results, summarize
+from .stream import TimedAnswer
 from .terminal import progress_bar
 
 _WARM_UP_OUTPUT_TOKENS = 4
@@ -34,7 +36,8 @@ def sweep(
         async with connect(endpoint) as client:
             task = progress.add_task("warming up", total=None)
             endpoint = replace(endpoint, model=endpoint.model or await only_model(client))
-            estimator = await _warm_up(client, endpoint, workloads, seed)
+            bare = await _warm_up(client, endpoint, prompt(0, seed, -1))
+            estimator = await _estimator(client, endpoint, workloads, seed, bare.prompt_tokens)
             progress.remove_task(task)
             for workload in workloads:
                 prompts = [
@@ -43,7 +46,8 @@ def sweep(
                     else each.prompt
                     for index, each in enumerate(workload.requests)
                 ]
-                records = await _run_level(client, endpoint, workload, prompts, progress)
+                salts = bool(bare.path)  # Only twinpool names one.
+                records = await _run_level(client, endpoint, workload, prompts, salts, progress)
                 levels.append(summarize(workload, records, limits))
 
     with suppress(KeyboardInterrupt), progress_bar() as progress:
@@ -51,19 +55,21 @@ def sweep(
     return Results(endpoint, limits, seed, levels)
 
 
-async def _warm_up(
-    client: httpx.AsyncClient, endpoint: Endpoint, workloads: list[Workload], seed: int
+async def _warm_up(client: httpx.AsyncClient, endpoint: Endpoint, text: str) -> TimedAnswer:
+    answer = await timed_request(client, endpoint, text, _WARM_UP_OUTPUT_TOKENS)
+    if answer.error:
+        raise BenchError(f"a warm-up request to {endpoint.url} failed: {answer.error}")
+    return answer
+
+
+async def _estimator(
+    client: httpx.AsyncClient,
+    endpoint: Endpoint,
+    workloads: list[Workload],
+    seed: int,
+    bare_tokens: int | None,
 ) -> TokenEstimator:
-    """Proves that the server answers, and learns how it counts a prompt, without its tokenizer."""
-
-    async def count(text: str) -> int | None:
-        answer = await timed_request(client, endpoint, text, _WARM_UP_OUTPUT_TOKENS)
-        if answer.error:
-            raise BenchError(f"a warm-up request to {endpoint.url} failed: {answer.error}")
-        return answer.prompt_tokens
-
-    bare = prompt(0, seed, -1)
-    bare_tokens = await count(bare)
+    """Learns how the server counts a prompt, without its tokenizer."""
     lengths = [each.prompt for workload in workloads for each in workload.requests]
     longest = max((length for length in lengths if isinstance(length, int)), default=0)
     if not bare_tokens or not longest:
@@ -71,8 +77,8 @@ async def _warm_up(
     # Shorter than the longest prompt, so that it fits any context that the workload fits.
     characters = TokenEstimator(bare_tokens).characters(longest) * 3 // 4
     characters = min(max(characters, _SHORTEST_SAMPLE), _LONGEST_SAMPLE)
-    sample = prompt(characters, seed, -1)
-    added = (await count(sample) or 0) - bare_tokens
+    sample, bare = prompt(characters, seed, -1), prompt(0, seed, -1)
+    added = ((await _warm_up(client, endpoint, sample)).prompt_tokens or 0) - bare_tokens
     if added <= 0:
         return TokenEstimator()
     return TokenEstimator(bare_tokens, added / (len(sample) - len(bare)))
@@ -83,6 +89,7 @@ async def _run_level(
     endpoint: Endpoint,
     workload: Workload,
     prompts: list[str],
+    salts: bool,
     progress: Progress,
 ) -> list[RequestRecord]:
     task = progress.add_task(workload.name, total=len(prompts))
@@ -93,7 +100,10 @@ async def _run_level(
     async def send(index: int) -> None:
         nonlocal failed
         request, sent = workload.requests[index], time.perf_counter() - began
-        answer = await timed_request(client, endpoint, prompts[index], request.output_tokens)
+        own = endpoint
+        if salts and isinstance(request.prompt, int):  # Or essays are drafted from earlier ones.
+            own = replace(endpoint, cache_salt=secrets.token_hex(8))
+        answer = await timed_request(client, own, prompts[index], request.output_tokens)
         records[index] = RequestRecord(request, sent, answer)
         if failed := failed + bool(answer.error):
             progress.update(task, description=f"{workload.name} [red]{failed} failed")

@@ -128,7 +128,9 @@ def seconds_for(client: httpx.Client, path: str, taken: set[str], turn: int) -> 
     document = prompt(int(300 * CHARACTERS_PER_TOKEN), 1, turn) + "\nSummarise this."
     started = time.perf_counter()
     for text, tokens in (QUESTIONS[turn % len(QUESTIONS)], 96), (document, 32):
-        report = chat(client, [text], tokens, path, ignore_eos=True, cache_salt=path).report
+        report = chat(
+            client, [text], tokens, path, ignore_eos=True, cache_salt=f"{path} {turn}"
+        ).report
         taken.add(report["timings"]["path"])
     return time.perf_counter() - started
 
@@ -166,7 +168,9 @@ def measure_link(client: httpx.Client, rate: str, rounds: int, wire: str) -> Non
     print(f"auto took {sorted(taken)}; link {8e-6 * link()['bytes_per_second']:.0f} Mbit/s")
 
     expected = chat(client, QUESTIONS[:1], 48, "split").text
-    answer = chat(client, QUESTIONS[:1], 48, "split", partial(shell, f"{wire} down"))
+    answer = chat(
+        client, QUESTIONS[:1], 48, "split", partial(shell, f"{wire} down"), cache_salt="again"
+    )
     shell(f"{wire} up")
     healed = time.perf_counter()
     wait_until(lambda: link().get("round_trip_seconds") and link()["reachable"])

@@ -59,7 +59,7 @@ NEIGHBOURS: dict[str, Json] = {
 
 def keep_sending(url: str, body: Json, begun: Event, status: c_int) -> None:
     route = "/v1/chat/completions" if "messages" in body else "/tokenize"
-    content = msgspec.json.encode(body)
+    content = msgspec.json.encode(body | ({"cache_salt": "NONCE"} if "messages" in body else {}))
     with httpx.Client(base_url=url, timeout=None, trust_env=False) as client:
         begun.set()
         while status.value in (0, 200, 400):
@@ -90,7 +90,7 @@ def plain_latencies(client: httpx.Client, model: str, turn: int) -> tuple[float,
     """Milliseconds: the median TTFT, the longest TTFT, and the p99 gap."""
     ttfts, gaps = [], []
     for index in range(CHATS):
-        body = chat(CHATS * turn + index, TOKENS) | {"model": model}
+        body = chat(CHATS * turn + index, TOKENS) | {"model": model, "cache_salt": uuid.uuid4().hex}
         times = timed_chat(client, body).chunks
         ttfts.append(times[0])
         gaps += np.diff(times).tolist()

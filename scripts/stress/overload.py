@@ -50,6 +50,7 @@ class LoadGenerator:
         text = prompt(round(self._characters * rng.uniform(0.5, 1.5)), 0, serial)
         body = {"model": self._model, "messages": [{"role": "user", "content": text}]}
         body |= {"max_tokens": round(self._tokens * rng.uniform(0.5, 1.5)), "seed": serial}
+        body["cache_salt"] = str(serial)  # Or later essays would be drafted from earlier ones.
         sent = time.perf_counter()
         reply = await self._client.post("chat/completions", json=body)
         times = reply.status_code, sent, time.perf_counter()

@@ -147,7 +147,8 @@ def soak(requests: int, deployment: Deployment) -> None:
         def one(number: int) -> str:
             rng = random.Random(number)
             kind, path = rng.randrange(KINDS), rng.choice(PATHS)
-            body = bodies[kind] | {"cache_salt": str(rng.randrange(2))}
+            # With a shared salt it has cached prefixes, and is soon drafted from a past answer.
+            body = bodies[kind] | {"cache_salt": rng.choice(["a", "b", str(number), str(number)])}
             answer = ask(client, body, path, leave=rng.random() < 0.1)
             if isinstance(answer, str):
                 return answer
