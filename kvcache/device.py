@@ -71,6 +71,20 @@ class DeviceBytes:
             running = self.tensor.view(torch.int32).cumsum(0, dtype=torch.int64)
             return torch.stack([running[-1], running.sum()]).cpu().numpy().tobytes()
 
+    def converted(self, source: KvFormat, dtype: str) -> "DeviceBytes":
+        """As `layout.converted`."""
+        if source.dtype == dtype:
+            return self
+        with self.side.current():
+            heads = self.tensor.view(-1, source.head_bytes).view(getattr(torch, source.dtype))
+            floats = _from_int8(heads) if source.dtype == "int8" else heads.float()
+            largest = torch.finfo(getattr(torch, dtype.replace("int8", "bfloat16"))).max
+            floats = floats.clamp(-largest, largest)
+            data = in_int8(floats) if dtype == "int8" else floats.to(getattr(torch, dtype))
+        if self.side.stream:
+            self.side.stream.synchronize()
+        return DeviceBytes(_as_bytes(data), self.side)
+
     def store(self, cache: Cache, blocks: Sequence[int], region: Region) -> None:
         assert isinstance(cache, DeviceCache), "only a worker on one card is sent such bytes"
         cache.scatter(blocks, region, self.tensor)
@@ -82,6 +96,10 @@ def in_int8(heads: Tensor) -> Tensor:
     heads = heads.float()
     scales = heads.abs().amax(-1, keepdim=True).clamp(min=LEAST_PEAK) / 127
     return torch.cat([(heads / scales).round().to(torch.int8), scales.view(torch.int8)], -1)
+
+
+def _from_int8(held: Tensor) -> Tensor:
+    return held[..., :-4] * held.view(torch.float32)[..., -1:]
 
 
 class DeviceCache:
@@ -110,9 +128,7 @@ class DeviceCache:
         return in_int8(heads) if self.format.dtype == "int8" else heads.to(self.kv.dtype)
 
     def decoded(self, held: Tensor) -> Tensor:
-        if self.format.dtype != "int8":
-            return held
-        return (held[..., :-4] * held.view(torch.float32)[..., -1:]).to(self.like)
+        return _from_int8(held).to(self.like) if self.format.dtype == "int8" else held
 
     def copy(self, source: int, destination: int) -> None:
         self._block(destination).copy_(self._block(source))

@@ -20,8 +20,8 @@ class OnDevice(Protocol):
 
     @property
     def nbytes(self) -> int: ...
-    def tobytes(self) -> bytes: ...
     def sums(self) -> bytes: ...
+    def converted(self, source: KvFormat, dtype: str) -> "OnDevice": ...
     def store(self, cache: Cache, blocks: Sequence[int], region: Region) -> None: ...
 
 
@@ -89,8 +89,6 @@ class Arrivals:
         self._missing -= arrived.size - np.count_nonzero(arrived)
         arrived[...] = True
         if not isinstance(data, memoryview):
-            if dtype == self._format.dtype:
-                return data
-            data = memoryview(data.tobytes())
+            return data.converted(theirs, self._format.dtype)
         bits = np.frombuffer(data, theirs.storage).reshape(theirs.shape(region))
         return converted(bits, dtype, self._format.dtype)

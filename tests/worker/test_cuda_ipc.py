@@ -104,7 +104,16 @@ def transfer(sender, receiver, harm=lambda: None):
     return sender.links.transport_to("peer")[0]
 
 
-@pytest.mark.parametrize("dtypes", [("bfloat16",) * 2, ("int8",) * 2, ("bfloat16", "int8")])
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        ("bfloat16",) * 2,
+        ("int8",) * 2,
+        ("bfloat16", "int8"),
+        ("int8", "float32"),
+        ("float32", "bfloat16"),
+    ],
+)
 def test_kv_arrives_whole_and_a_lost_peer_leaves_nothing_mapped(cuda, tmp_path, dtypes):
     sender, receiver = pair(tmp_path, *dtypes)
     for _ in range(2):

@@ -25,13 +25,14 @@ log = logging.getLogger(__name__)
 
 _HANDLE_BYTES = 64
 _MOST_UNSTORED = 8  # Chunks that wait on the card for a step to end, of the memory left spare.
+_NO_MEMORY = "the card has no memory to spare"
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")  # A machine's containers all see the same.
 
 
 class CudaIpc:
     name, was_named = "cuda-ipc", False  # A peer on a CPU declines it, as expected.
     # Each end waits twice for its card for a chunk, and that takes longer than copying this much.
-    slot_bytes = 32 << 20
+    slot_bytes = 16 << 20
 
     def __init__(self, device: str) -> None:
         try:
@@ -83,7 +84,7 @@ class CudaIpc:
             with self._side.current():
                 data = torch.empty(size, dtype=torch.uint8, device=self._side.device)
         except torch.OutOfMemoryError:
-            raise TransportError("the card has no memory to spare") from None
+            raise TransportError(_NO_MEMORY) from None
         self._copy(data.data_ptr(), address, size)
         return DeviceBytes(data, self._side)
 
@@ -114,7 +115,10 @@ class _Buffer:
 
     def fill(self, cache: Cache, blocks: Sequence[int], region: Region) -> DeviceBytes:
         assert isinstance(cache, DeviceCache), "only a worker on one card has this transport"
-        data = cache.gather(blocks, region)
+        try:
+            data = cache.gather(blocks, region)
+        except torch.OutOfMemoryError:
+            raise TransportError(_NO_MEMORY) from None
         self.copy(self.addresses.start, data.tensor.data_ptr(), data.nbytes)
         return data
 
