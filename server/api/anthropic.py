@@ -73,7 +73,6 @@ class CountTokensBody(TemplateFields):
 
     ignored = TemplateFields.ignored | {
         *("cache_control", "context_management", "diagnostics", "inference_geo", "speed"),
-        *("user_profile_id", "workspace_id"),
     }
 
     model: str

@@ -17,6 +17,7 @@ from twinpool.server.errors import ApiError
 CLOCK = {"name": "clock", "input_schema": CITY}
 THINKS = {"thinking": {"type": "adaptive"}}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+REFERENCE = {"type": "tool_reference", "tool_name": "clock"}
 USUAL = {"kind": MessagesBody, "messages": ASKED, "max_tokens": 500}
 EVENT = pydantic.TypeAdapter(RawMessageStreamEvent)
 
@@ -63,7 +64,7 @@ def test_blocks_give_the_prompt_of_the_same_chat(served):
     thought = {"type": "thinking", "thinking": "Hm.", "signature": "x"}
     uses = [{"type": "tool_use", "id": id, "name": "clock", "input": {"city": id}} for id in "ab"]
     results = [
-        {"type": "tool_result", "tool_use_id": "a", "content": [text("12"), text("00")]},
+        {"type": "tool_result", "tool_use_id": "a", "content": [text("12"), REFERENCE]},
         {"type": "tool_result", "tool_use_id": "b", "content": "No.", "is_error": True},
     ]
     notes = {"type": "document", "title": "Notes", "source": {"type": "text", "data": "Late."}}
@@ -78,7 +79,7 @@ def test_blocks_give_the_prompt_of_the_same_chat(served):
         {"role": "system", "content": "Be brief.\nBe kind."},
         *ASKED,
         {"role": "assistant", "content": "Wait.", "reasoning": "Hm.", "tool_calls": calls},
-        {"role": "tool", "tool_call_id": "a", "content": "12\n00"},
+        {"role": "tool", "tool_call_id": "a", "content": "12\nclock"},
         {"role": "tool", "tool_call_id": "b", "content": "Error: No."},
         {"role": "user", "content": "Notes\nLate.\nSo?"},
     ]

@@ -42,13 +42,13 @@ def _result(block: Json) -> Json:
     given = block.get("content") or ""
     has_blocks = isinstance(given, list) and all(isinstance(x, dict) and "type" in x for x in given)
     content = read_content([*map(_readable, given)]) if has_blocks else read_result(given)
-    if block.get("is_error"):  # No chat template has a field for it.
+    if block.get("is_error") or block.get("status") == "failed":  # No template has such a field.
         content = Content.joining([Content("Error:"), content], " ")
     return {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content}
 
 
 def _readable(block: object) -> object:
-    """A document of text, or a search result, as a part of text."""
+    """A document of text, a search result or a tool's name, as a part of text."""
     match block:
         case {
             "type": "document",
@@ -57,6 +57,8 @@ def _readable(block: object) -> object:
             headings = block.get("title"), block.get("context")
         case {"type": "search_result", "content": content}:
             headings = block.get("title"), block.get("source")
+        case {"type": "tool_reference", "tool_name": content}:
+            headings = ()
         case _:
             return block
     return Content.joining([*map(read_content, [*filter(None, headings), content])], "\n")
