@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from .caches import KvGroup, KvSpec, LatentSpec, StateSpec
+from .pooling.spec import EncoderSpec, Pooling
 from .quantization.format import WeightFormat
 
 if TYPE_CHECKING:
@@ -113,6 +114,8 @@ class ModelConfig:
     wide_layers: int = 0  # In a dense model, so many last layers have twice `intermediate_size`.
     per_layer_size: int = 0  # Of the embedding that each layer has for a token.
     variant: Variant = Variant()
+    encoder: EncoderSpec | None = None
+    pooling: Pooling | None = None  # Then it has no head, and a step gives hidden states.
     quantization: Quantization | None = None
     # The rest says which part of the model one process holds.
     stage: range | None = None  # The layers of a pipeline's stage.
@@ -215,7 +218,7 @@ class ModelConfig:
     @property
     def own_shards(self) -> range:
         """Those that its back end can run apart from a step."""
-        return range(self.shards if self.holds_experts and not self.stage else 0)
+        return range(self.shards if self.holds_experts and not (self.stage or self.pooling) else 0)
 
     @property
     def tensor_sizes(self) -> list[int]:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -67,6 +67,7 @@ _LATER_FIELDS = (  # Of `ModelConfig`; see `_identifying`.
     *("rotary_share", "local_rope_theta", "global_kv", "shared_kv_layers", "attention_softcap"),
     *("logits_softcap", "glu", "shared_sizes", "dense_layers", "wide_layers", "per_layer_size"),
     *("variant", "latent", "state", "state_layers", "expert_groups", "top_groups"),
+    *("encoder", "pooling"),
 )
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -225,12 +226,19 @@ class GgufCheckpoint(Checkpoint):
         return self.parts
 
 
-def find(name: str, revision: str | None = None, in_transformers: bool = False) -> Checkpoint:
+def find(
+    name: str,
+    revision: str | None = None,
+    in_transformers: bool = False,
+    read: Callable[[str, Path], ModelConfig] = read_config,
+    more_files: Sequence[str] = (),
+) -> Checkpoint:
     """Open a folder, a GGUF file or a hub model. Its weights are not downloaded yet.
 
-    `in_transformers` leaves even a native family to transformers' modules.
+    `in_transformers` leaves even a native family to transformers' modules. `read` may need
+    `more_files` than config.json and the tokenizer's.
     """
-    found = _find(name, revision)
+    found = _find(name, revision, read, more_files)
     if not (in_transformers and found.config.is_native):
         return found
     if isinstance(found, GgufCheckpoint):
@@ -238,7 +246,12 @@ def find(name: str, revision: str | None = None, in_transformers: bool = False) 
     return replace(found, config=read_config(found.name, found.folder, in_transformers))
 
 
-def _find(name: str, revision: str | None) -> Checkpoint:
+def _find(
+    name: str,
+    revision: str | None,
+    read: Callable[[str, Path], ModelConfig],
+    more_files: Sequence[str],
+) -> Checkpoint:
     source, quant = gguf_names.split_quant(name)
     path = Path(source).expanduser()
     if revision is None:
@@ -259,7 +272,11 @@ def _find(name: str, revision: str | None) -> Checkpoint:
     elif source.startswith(("/", ".", "~")):
         raise CheckpointError(f"there is no folder {source}; name a folder or a hub model")
     else:
-        wanted = ([], []) if quant else (_METADATA_FILES, _ESSENTIAL_FILES)
+        wanted = (
+            ([], [])
+            if quant
+            else ([*_METADATA_FILES, *more_files], [*_ESSENTIAL_FILES, *more_files])
+        )
         folder = hub.download_metadata(source, revision, *wanted)
         revision = folder.name
 
@@ -268,7 +285,7 @@ def _find(name: str, revision: str | None) -> Checkpoint:
     if quant or (gguf_names.models_among(files) and not has_safetensors):
         file = gguf_names.choose(source, gguf_names.models_among(files), quant)
         return _open_gguf(name, source if revision else "", revision, folder, file, files)
-    return Checkpoint(source, revision, folder, read_config(source, folder))
+    return Checkpoint(source, revision, folder, read(source, folder))
 
 
 def check_drafter(target: Checkpoint, drafter: Checkpoint) -> None:

@@ -132,6 +132,16 @@ def storage_for(
     return storage_on("torch", "bfloat16" if precision in QUANTIZED else precision)
 
 
+def pooled_storage(
+    checkpoint: Checkpoint, processor: Processor, precision: Precision | None
+) -> Storage:
+    """Fewer than 8 bits would gain it nothing, since arithmetic bounds it."""
+    if processor.device != "cpu":  # The `cuda` back end's steps end in sampling.
+        log.warning("%s runs on %s in plain torch.", checkpoint.name, processor.device)
+        return Storage("torch", "float32" if precision == "float32" else "bfloat16")
+    return storage_for(checkpoint, processor, "int8" if precision in QUANTIZED else precision, None)
+
+
 def _gpu_default(config: ModelConfig, device: str) -> Precision:
     """As the checkpoint has its weights: in `int8`, those of fewer bits keep their format."""
     keeps_format = config.quantization and not quantization_obstacle(config, device)

@@ -1,6 +1,6 @@
 """Every message, and what traces and metrics call them."""
 
-from . import attempts, drafts, ffn, kv, learned, membership
+from . import attempts, drafts, ffn, kv, learned, membership, pooling
 from .attempts import PrefillDone
 from .base import Message
 from .drafts import Draft, DraftClose, DraftOpen, Verdict, Verifying
@@ -9,7 +9,7 @@ from .kv import Fetch, FetchReply, Handover, KvChunk, Received, Reserve, Reserve
 
 EVERY_MESSAGE = [
     each
-    for conversation in (membership, attempts, kv, drafts, ffn, learned)
+    for conversation in (membership, attempts, kv, drafts, ffn, learned, pooling)
     for each in Message.__subclasses__()
     if each.__module__ == conversation.__name__
 ]

@@ -68,5 +68,6 @@ def parse_native(name: str, raw: dict[str, Any]) -> ModelConfig:
 
 
 def views_of(config: ModelConfig) -> dict[str, View]:
-    family = import_module(f".{config.family}", __name__) if config.is_native else None
+    is_ours = config.is_native and not config.encoder
+    family = import_module(f".{config.family}", __name__) if is_ours else None
     return dict(family.views(config)) if family and hasattr(family, "views") else {}

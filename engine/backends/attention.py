@@ -81,6 +81,10 @@ class PagedAttention(PagedStep):
         attended: list[Tensor] = []
         queries = query.split([len(part.tokens) for part in self.slices])
         for part, slots, rows in zip(self.slices, self._slots[group], queries, strict=True):
+            if self._config.encoder:
+                held = self._caches[group].decoded(kv[:, slots])
+                attended.append(_attend(rows, held, None, scoring))
+                continue
             most = max(1, MOST_SCORES // (query.shape[1] * part.end))
             for start, some in zip(
                 range(part.start, part.end, most), rows.split(most), strict=True
@@ -110,13 +114,14 @@ def attend_unfused(
     return mixed.flatten(1, 2), scores.logsumexp(-1).flatten(1, 2)
 
 
-def _attend(query: Tensor, kv: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+def _attend(query: Tensor, kv: Tensor, visible: Tensor | None, scoring: Scoring) -> Tensor:
     key, value, is_latent = kv[0], kv[-1], len(kv) == 1  # torch might copy that for every head.
     if not (scoring.softcap or is_latent) and scoring.sinks is None:
         query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
         return functional.scaled_dot_product_attention(
             query, key, value, visible, scale=scoring.scale, enable_gqa=True
         )[0].transpose(0, 1)
+    assert visible is not None
     mixed, weight = attend_unfused(query, key, value, visible, scoring)
     if scoring.sinks is None:
         return mixed

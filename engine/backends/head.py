@@ -14,7 +14,7 @@ def with_stored_head(checkpoint: Checkpoint) -> Checkpoint:
     The result is for loading. The router reads no weights, so it knows the model by the identity
     of `checkpoint`; KV does not depend on the head.
     """
-    if not (config := checkpoint.config).tied_head:
+    if not (config := checkpoint.config).tied_head or config.pooling:
         return checkpoint
     parameters = config.parameters and config.parameters + config.vocab_size * config.hidden_size
     untied = replace(checkpoint, config=replace(config, tied_head=False, parameters=parameters))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ...checkpoint.config import ModelConfig
 from ...kvcache.device import DeviceCache
@@ -101,6 +102,13 @@ class TorchBackend(EagerOps):
         conv, decay, norm = (self._floats[w.parts] for w in (rule.conv, rule.decay, rule.norm))
         weights, cache = DeltaWeights(conv, decay, norm, config.norm_epsilon), self.caches[group].kv
         return delta_rule(inputs, config.state, weights, cache[0, place], self._step.slices, group)
+
+    def layer_norm(self, x: Tensor, norm: Weight) -> Tensor:
+        weight, bias = self._floats[norm.parts]
+        return functional.layer_norm(x, weight.shape, weight, bias, self._config.norm_epsilon)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return functional.gelu(x)
 
     def keep_outputs(self, x: Tensor) -> Tensor:
         self._tokens = self._kept(self._tokens)

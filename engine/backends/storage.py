@@ -201,7 +201,7 @@ def _workspace_floats(config: ModelConfig, storage: Storage, capacity: Capacity)
     if not config.holds_experts:  # In place of theirs: two steps' rows, on their way out and back.
         row += config.top_k * (4 * config.hidden_size - 7 * sum(widths) // 2)
     copies = 1 if storage.is_packed and config.is_native else 7 if storage.kernels == "cuda" else 4
-    logits = config.vocab_size * copies
+    logits = 0 if config.pooling else config.vocab_size * copies
     row *= 2 if storage.is_packed and not config.is_native else 1  # Ours, and torch's.
     floats = capacity.rows * row + capacity.outputs * (row + logits)
     floats += rope_floats(config, capacity.context)

@@ -54,7 +54,7 @@ def miniature(config: ModelConfig, on_gpu: bool = False) -> ModelConfig:
     def like(size: int, usual: int) -> int:
         return min(size, usual + size % 16)
 
-    if not config.is_native:  # It uses only the kernels that Llama does.
+    if config.encoder or not config.is_native:  # It uses hardly a kernel that Llama does not.
         config = replace(config, family="llama", parameters=0, norm_epsilon=1e-6, rope_theta=1e4)
     plain_scale = min(group.spec.head_size**-0.5 for group in config.kv_groups)
     latent = config.latent
@@ -81,6 +81,8 @@ def miniature(config: ModelConfig, on_gpu: bool = False) -> ModelConfig:
         # Beside large embeddings, a layer's fault would hardly show.
         embedding_multiplier=min(2, config.embedding_multiplier),
         tied_head=False,
+        encoder=None,
+        pooling=None,
         quantization=None,
         tensor_ranks=1,
         # All are picked, or rounding would choose between two that are almost tied.

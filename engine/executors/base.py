@@ -18,6 +18,7 @@ class Task(NamedTuple):
     run: Callable[[], Any]
     done: Callable[[Any, float, float], None]  # Gets the result, its seconds, and the time.
     step: Step | None = None  # If it is the whole of one.
+    may_be_brief: bool = True  # Whether the last task of its name says how long it will take.
 
 
 class Executor(ABC):

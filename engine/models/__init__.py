@@ -3,9 +3,12 @@
 from importlib import import_module
 
 from ...checkpoint.config import ModelConfig
+from . import encoder
 from .layers import Model
 
 
 def build_model(config: ModelConfig) -> Model:
     """It names its weights, and holds none."""
+    if config.encoder:
+        return encoder.build(config)
     return import_module(f".families.{config.family}", __name__).build(config)

@@ -76,6 +76,8 @@ class Model:
         return ops.keep_outputs(x) if layer == len(self.attentions) - 1 else x
 
     def logits(self, ops: Ops[T], x: T) -> T:
+        if self.config.pooling:
+            return ops.norm(x, self.norm)
         h = _scaled(ops, ops.norm(x, self.norm), self.config.logits_multiplier)
         logits, cap = ops.linear(h, self.head), self.config.logits_softcap
         return ops.softcap(logits, cap) if cap else logits
@@ -90,8 +92,9 @@ class Model:
                 self.attentions[layer],
                 ffn if config.holds_experts else replace(ffn, experts=[]),
             )
-        parts += (self.norm, self.head) if config.is_last_stage else ()
-        return list(dict.fromkeys(_weights_in(parts)))
+        if config.is_last_stage:
+            parts += self.norm, None if config.pooling else self.head
+        return list(dict.fromkeys(weights_in(parts)))
 
     def mlps(self) -> Iterator[tuple[FeedForward, Mlp]]:
         return ((ffn, mlp) for ffn in self.ffns for mlp in (*ffn.experts, ffn.shared) if mlp)
@@ -112,17 +115,17 @@ class Model:
 
     def shard_weights(self, shards: range) -> list[Weight]:
         parts = [[ffn.norm, mlp] for ffn, mlp in map(self.shard, shards)]
-        return list(dict.fromkeys(_weights_in(parts)))
+        return list(dict.fromkeys(weights_in(parts)))
 
 
 def _scaled(ops: Ops[T], x: T, factor: float) -> T:
     return x if factor == 1 else ops.scale(x, factor)
 
 
-def _weights_in(part: object) -> Iterator[Weight]:
+def weights_in(part: object) -> Iterator[Weight]:
     """In the order of its fields."""
     if isinstance(part, Weight):
         yield part
     elif isinstance(part, list) or is_dataclass(part):
         for each in part if isinstance(part, list) else vars(part).values():
-            yield from _weights_in(each)
+            yield from weights_in(each)

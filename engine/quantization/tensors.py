@@ -8,6 +8,7 @@ import torch
 from ...checkpoint.config import CheckpointError, ModelConfig
 from ...checkpoint.files import Checkpoint
 from ...checkpoint.quantization.format import Quantized, WeightFormat
+from ...checkpoint.tensors import TensorReader
 from ..models import build_model
 from ..models.families.llama import EMBEDDINGS, HEAD
 from ..models.ops import Weight
@@ -17,11 +18,12 @@ SLAB_WEIGHTS = 1 << 20
 
 
 class Tensors:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._name, self._reader = checkpoint.name, checkpoint.reader()
-        self._is_tied = checkpoint.config.tied_head
+    def __init__(self, checkpoint: Checkpoint, other: TensorReader | None = None) -> None:
+        """With `other`, of a file beside the model's weights."""
+        self._name, self._reader = checkpoint.name, other or checkpoint.reader()
+        self._is_tied, self._encoder = checkpoint.config.tied_head, checkpoint.config.encoder
         self._quantization = checkpoint.config.quantization
-        if checkpoint.config.is_native:  # Now, and not after minutes of packing the others.
+        if checkpoint.config.is_native and not other:  # Now, and not after minutes of packing.
             for weight in build_model(checkpoint.config).weights():
                 for name, rows in weight.parts:
                     self._key(name, rows, weight.columns)
@@ -85,6 +87,9 @@ class Tensors:
         spellings = [name, name.removeprefix("model.")]
         if self._is_tied and name == EMBEDDINGS:
             spellings.append(HEAD)
+        if self._encoder:  # The first BERTs had TensorFlow's names for a norm's tensors.
+            older = name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+            spellings += older, f"{self._encoder.prefix}.{name}", f"{self._encoder.prefix}.{older}"
         for key in spellings:
             if (shape := self._reader.shape(key)) is None:
                 continue

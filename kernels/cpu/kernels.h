@@ -35,6 +35,7 @@ struct Scoring {
     float scale = 0;  // Of the scores. Zero is 1 / sqrt(dim).
     float softcap = 0;
     const float* sinks = nullptr;  // For each head, a score that takes its share and has no value.
+    bool is_causal = true;         // If not, a query sees all of its slice.
 };
 
 // Queries of one sequence that read the same KV head, in rising order of position.
@@ -156,6 +157,9 @@ struct Kernels {
     void (*dequantize)(const Weights&, int row, float* out);
 
     void (*norm)(const float* row, const float* weight, float epsilon, int width, float* out);
+    void (*layer_norm)(float* row, const float* weight, const float* bias, float epsilon,
+                       int width);
+    void (*gelu)(float* row, int width);
     void (*glu)(const float* gate, const float* up, const Glu&, int width, float* out);
     void (*sigmoid_gate)(float* row, const float* gate, int gates, int width);
     void (*softcap)(float* row, float cap, int width);

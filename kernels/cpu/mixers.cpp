@@ -43,7 +43,8 @@ void Program::attend_tiles(Matrix<float> qkv, Heads heads, int group, const Laye
                 queries.in[queries.count] = qkv[row] + own * cache.dim;
                 queries.out[queries.count] = out[row] + own * cache.dim;
                 if (scoring.sinks) queries.sinks[queries.count] = scoring.sinks[own];
-                queries.position[queries.count++] = rows_[row].position;
+                queries.position[queries.count++] =
+                    scoring.is_causal ? rows_[row].position : slice.start + slice.count - 1;
             }
             kernels_.attend(queries, cache, scores, stride);
         }

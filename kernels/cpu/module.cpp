@@ -298,6 +298,14 @@ void bind_program(nb::module_& module) {
             "softcap", [](Recording& r, Rows x, float cap) { r.program.softcap(r.floats(x), cap); },
             exact("x"), "cap"_a)
         .def(
+            "layer_norm",
+            [](Recording& r, Rows x, Numbers weight, Numbers bias, float epsilon) {
+                r.program.layer_norm(r.floats(x), r.numbers(weight), r.numbers(bias), epsilon);
+            },
+            exact("x"), exact("weight"), exact("bias"), "epsilon"_a)
+        .def(
+            "gelu", [](Recording& r, Rows x) { r.program.gelu(r.floats(x)); }, exact("x"))
+        .def(
             "norm_heads",
             [](Recording& r, Rows qkv, Array<const float, 2> weights, float epsilon) {
                 r.program.norm_heads(r.floats(qkv), matrix(r.hold(weights)), epsilon);
@@ -307,7 +315,7 @@ void bind_program(nb::module_& module) {
             "attend",
             [](Recording& r, Rows qkv, std::optional<Array<const float, 2>> rope_cache, int group,
                Cached keys, Cached values, Rows out, int window, float scale, float softcap,
-               std::optional<Numbers> sinks) {
+               std::optional<Numbers> sinks, bool is_causal) {
                 LayerCache cache = r.cache(values);
                 require(keys.nbytes() == values.nbytes(), "wrong cache shape");
                 cache.keys = static_cast<uint8_t*>(r.hold(keys).data());
@@ -315,11 +323,12 @@ void bind_program(nb::module_& module) {
                 const auto rope = rope_cache ? matrix(r.hold(*rope_cache)) : Matrix<const float>{};
                 require(!sinks || sinks->size() == size_t(heads.queries), "wrong sinks shape");
                 const Scoring scoring{window, scale, softcap,
-                                      sinks ? r.numbers(*sinks).data() : nullptr};
+                                      sinks ? r.numbers(*sinks).data() : nullptr, is_causal};
                 r.program.attend(r.floats(qkv), rope, heads, group, cache, scoring, r.floats(out));
             },
             exact("qkv"), exact("rope_cache").none(), "group"_a, exact("keys"), exact("values"),
-            exact("out"), "window"_a, "scale"_a, "softcap"_a, exact("sinks").none())
+            exact("out"), "window"_a, "scale"_a, "softcap"_a, exact("sinks").none(),
+            "is_causal"_a = true)
         .def(
             "attend_latent",
             [](Recording& r, Rows queries, Rows latents, Rows absorbed,

@@ -164,6 +164,20 @@ void Program::sigmoid_gate(Matrix<float> x, Matrix<float> gate) {
         [=, this](int row) { kernels_.sigmoid_gate(x[row], gate[row], gate.width, x.width); });
 }
 
+void Program::layer_norm(Matrix<float> x, std::span<const float> weight,
+                         std::span<const float> bias, float epsilon) {
+    check(x);
+    require(weight.size() == size_t(x.width) && bias.size() == weight.size(), "wrong weight shape");
+    record_for_each_row([=, this](int row) {
+        kernels_.layer_norm(x[row], weight.data(), bias.data(), epsilon, x.width);
+    });
+}
+
+void Program::gelu(Matrix<float> x) {
+    check(x);
+    record_for_each_row([=, this](int row) { kernels_.gelu(x[row], x.width); });
+}
+
 void Program::softcap(Matrix<float> x, float cap) {
     check(x);
     record_for_each_row([=, this](int row) { kernels_.softcap(x[row], cap, x.width); });

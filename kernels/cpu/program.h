@@ -68,12 +68,15 @@ class Program {
     // With several heads, each has an equal run of the weights' rows, and of `x` and `out`.
     void multiply(Matrix<float> x, Weights weights, std::span<const int32_t> order,
                   Matrix<float> out, int first_column, bool add, int heads);
-    // These seven work in place.
+    // These nine work in place.
     void clear(Matrix<float> x);
     void add(Matrix<float> x, Matrix<float> add_to);
     void add_bias(Matrix<float> x, std::span<const float> bias);
     void scale(Matrix<float> x, float factor);
     void sigmoid_gate(Matrix<float> x, Matrix<float> gate);
+    void layer_norm(Matrix<float> x, std::span<const float> weight, std::span<const float> bias,
+                    float epsilon);
+    void gelu(Matrix<float> x);
     void softcap(Matrix<float> x, float cap);
     // `weights` has a row for each of a row's first heads.
     void norm_heads(Matrix<float> qkv, Matrix<const float> weights, float epsilon);

@@ -1,5 +1,7 @@
 """Launching a kernel on the card that holds its tensors."""
 
+# pyright: reportArgumentType=false
+
 from dataclasses import dataclass
 from functools import cache
 from typing import Any

@@ -100,8 +100,8 @@ class Recorder(RowRecorder):
             super().used_up(buffer)
 
     def input(self) -> Rows | None:
-        """Where a later stage of a pipeline finds its rows."""
-        if self._config.is_first_stage:
+        """Where a later stage of a pipeline finds its rows, and an encoder its positions'."""
+        if self._config.is_first_stage and not self._config.encoder:
             return None
         self.stream = self.floats(self._config.hidden_size)
         return self.stream
@@ -133,6 +133,15 @@ class Recorder(RowRecorder):
         self._program.norm(x, self._vector(weight), epsilon or self._config.norm_epsilon, x)
         return x if add_to is None else self.add(x, add_to)
 
+    def layer_norm(self, x: Rows, norm: Weight) -> Rows:
+        weight, bias = self._weights[norm]
+        self._program.layer_norm(x, weight, bias, self._config.norm_epsilon)
+        return x
+
+    def gelu(self, x: Rows) -> Rows:
+        self._program.gelu(x)
+        return x
+
     def gated(self, gate: Rows, up: Rows) -> Rows:
         self._program.glu(gate, up, up, *astuple(self._config.glu))
         self.used_up(gate)
@@ -152,7 +161,7 @@ class Recorder(RowRecorder):
         self._program.attend(
             qkv, self._rope_caches[layer], group, cache.keys[place], cache.values[place], out,
             kv.window, config.attention_scale or 0, config.attention_softcap,
-            attention.sinks and self._vector(attention.sinks),
+            attention.sinks and self._vector(attention.sinks), not config.encoder,
         )  # fmt: skip
         self.used_up(qkv)
         return out

@@ -16,6 +16,35 @@ void norm(const float* row, const float* weight, float epsilon, int width, float
     for (int i = 0; i < width; i++) out[i] = row[i] * inverse * weight[i];
 }
 
+void layer_norm(float* row, const float* weight, const float* bias, float epsilon, int width) {
+    Floats sums{};
+    for (int first = 0; first < width; first += kDepth) {
+        const Span x(row, first, width);
+        for (int i = 0; i < kDepth; i += kLanes) sums += load(x.at + i);
+    }
+    const float mean = total(sums) / width;
+    for (int i = 0; i < width; i++) row[i] -= mean;
+    norm(row, weight, epsilon, width, row);
+    for (int i = 0; i < width; i++) row[i] += bias[i];
+}
+
+// erfc is Abramowitz and Stegun's 7.1.26, which is within 1.5e-7.
+void gelu(float* row, int width) {
+    constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+    for (int first = 0; first < width; first += kDepth) {
+        Span span(row, first, width);
+        for (int i = 0; i < kDepth; i += kLanes) {
+            const Floats x = load(span.at + i), size = most(x, -x);
+            const Floats t = 1 / fused(size, splat(0.3275911f * float(M_SQRT1_2)), splat(1));
+            Floats series = splat(1.061405429f);
+            UNROLLED for (float term : kTerms) series = fused(series, t, splat(term));
+            const Floats tail = 0.5f * series * t * exponential(-0.5f * x * x);
+            store(span.at + i, most(x, Floats{}) - size * tail);
+        }
+        span.write(row, first, width);
+    }
+}
+
 void glu(const float* gate_row, const float* up_row, const Glu& how, int width, float* out) {
     const Floats limit = splat(how.limit);
     for (int first = 0; first < width; first += kDepth) {

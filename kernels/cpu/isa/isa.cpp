@@ -15,10 +15,10 @@ namespace twinpool::isa {
 
 extern const Kernels ISA;
 constinit const Kernels ISA = {
-    NAME_OF(ISA), has_planes,   quantize_weights, repack,        dequantize,      norm,
-    glu,          sigmoid_gate, softcap,          router_logits, quantize_inputs, multiply,
-    store_kv,     attend,       store_latent,     attend_latent, delta_rule,      rank,
-    copy_kv,
+    NAME_OF(ISA), has_planes,      quantize_weights, repack,   dequantize,   norm,
+    layer_norm,   gelu,            glu,              sigmoid_gate, softcap,  router_logits,
+    quantize_inputs, multiply,     store_kv,         attend,   store_latent, attend_latent,
+    delta_rule,   rank,            copy_kv,
 };
 
 }  // namespace twinpool::isa
