@@ -8,7 +8,7 @@ SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/cpu/
 .PHONY: serve demo test test-sanitized simulate soak bench-elastic bench-attention bench-planning bench-ranks
 .PHONY: bench-steps bench-ratios bench-fidelity bench-router bench-isolation bench-overload
 .PHONY: bench-peers bench-pipelines bench-roles bench-migration bench-caches bench-learning
-.PHONY: fuzz-schemas prerequisites
+.PHONY: bench-application fuzz-schemas prerequisites
 
 serve: .venv/installed
 	$(BIN)/twinpool serve $(ARGS)
@@ -33,7 +33,7 @@ test-floors: | $(BIN)/pip
 	$(PYTHON) -m venv build/floors
 	$(BIN)/python scripts/requirements.py floors >build/floors/requirements.txt
 	build/floors/bin/pip install -r build/floors/requirements.txt -C build-dir=build/floors/kernels . \
-		hypothesis jsonschema openai pytest pytest-timeout scipy sentencepiece
+		anthropic hypothesis jsonschema openai pytest pytest-timeout scipy sentencepiece
 	build/floors/bin/pytest $(or $(ARGS),$(FLOOR_TESTS))
 
 # All that the Dockerfile installs, for its Python and this machine's architecture.
@@ -94,6 +94,9 @@ bench-migration: .venv/installed
 
 bench-learning: .venv/installed
 	$(BIN)/python scripts/benchmarks/learning.py $(ARGS)
+
+bench-application: .venv/installed-dev
+	$(BIN)/python scripts/benchmarks/application.py $(ARGS)
 
 bench-roles: .venv/installed
 	$(BIN)/python scripts/benchmarks/roles.py $(ARGS)

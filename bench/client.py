@@ -31,7 +31,9 @@ def get(client: httpx.Client, route: str) -> Any:
 
 
 def served_model(client: httpx.Client) -> str:
-    return get(client, "/v1/models")["data"][0]["id"]
+    """The first that generates text."""
+    models = get(client, "/v1/models")["data"]
+    return min(models, key=lambda model: model.get("task", "generate") != "generate")["id"]
 
 
 def timed_chat(

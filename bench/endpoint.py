@@ -77,8 +77,9 @@ async def only_model(client: httpx.AsyncClient) -> str:
         advice = "--api-key" if reply.status_code in (401, 403) else "the URL, or give --model"
         raise BenchError(f"{url} answered {_refusal(reply)}; check {advice}")
     try:
-        models = [str(model["id"]) for model in reply.json()["data"]]
-    except (ValueError, TypeError, KeyError):
+        listed = reply.json()["data"]
+        models = [str(x["id"]) for x in listed if x.get("task", "generate") == "generate"]
+    except (AttributeError, ValueError, TypeError, KeyError):
         models = []
     if not models:
         raise BenchError(f"{url} lists no model; check the URL, or give --model")

@@ -61,6 +61,7 @@ def _options(
 @app.command(cls=Command)
 @o.command()
 def serve(
+    ctx: typer.Context,
     shared: RouterOptions,
     joining: BridgeOptions,
     caches: CacheOptions,
@@ -78,25 +79,19 @@ def serve(
 ) -> None:
     """Run the router and both pools on this machine."""
     logs.configure(log_format, "router")
-    from ..worker.machine.devices import for_ranks
-    from .children import LocalWorkers, PoolSettings, assign_devices
     from .running import run_all
+    from .shares import LocalWorkers, with_devices
 
-    prefill_devices = for_ranks(prefill.device, prefill.ranks, prefill_workers)
-    decode_devices = for_ranks(decode.device, decode.ranks, decode_workers)
-    pools = [
-        PoolSettings("prefill", prefill_devices, prefill),
-        PoolSettings("decode", decode_devices, decode, bridge_port),
-    ]
-    pools, gpu_memory = assign_devices(pools, shared.precision, require_gpu)
-    for_all = asdict(joining) | asdict(caches) | {"log_format": log_format}
-    local = LocalWorkers(pools, gpu_memory, not no_lend, for_all, shared.precision)
-    run_all(shared.settings(joining), shared.host, shared.port, bridge, local)
+    # The pools' options come with each model, since --config may give it others.
+    models, for_all = ctx.obj, asdict(joining) | {"log_format": log_format}
+    local = with_devices([LocalWorkers.of(x, for_all, not no_lend) for x in models], require_gpu)
+    run_all(shared.settings(joining, models), shared.host, shared.port, bridge, bridge_port, local)
 
 
 @app.command(cls=Command)
 @o.command()
 def router(
+    ctx: typer.Context,
     shared: RouterOptions,
     joining: BridgeOptions,
     bridge: Annotated[str, o.address("Where workers join.")] = o.DEFAULT_BRIDGE,
@@ -106,7 +101,7 @@ def router(
     logs.configure(log_format, "router")
     from .running import run_router
 
-    run_router(shared.settings(joining), shared.host, shared.port, bridge)
+    run_router(shared.settings(joining, ctx.obj), shared.host, shared.port, bridge)
 
 
 def _add_worker_command(name: str, summary: str) -> None:

@@ -14,8 +14,10 @@ from .options import address, count, duration, file, option, size
 if TYPE_CHECKING:
     from ..bridge.secret import Keys
     from ..server.learning.trainer_process import TrainerSettings
+    from ..server.models.base import ModelSettings
     from ..server.router import RouterSettings
     from ..worker.tiers import TierSettings
+    from .config_file import ModelEntry
 
 _DISK_CACHE_SIZE = cast(int, "16GiB")  # As --help shows it; typer parses it.
 
@@ -130,6 +132,15 @@ class WorkerOptions(PrefillPoolOptions):
     """For a worker that is started by hand."""
 
     router: Annotated[str, address("The router's --bridge.")] = o.DEFAULT_BRIDGE
+    worker_model: Annotated[
+        str | None,
+        option(
+            "Which of the router's models it serves. Default: the first.",
+            flag="model",
+            envvar="TWINPOOL_WORKER_MODEL",
+            metavar="NAME",
+        ),
+    ] = None
     threads: Annotated[
         int | None,
         option(
@@ -181,6 +192,13 @@ class RouterOptions:
             help=f"A hub name, a folder, a GGUF file, or a hub's GGUF as REPO:QUANT. "
             f"Default: {o.DEFAULT_MODEL}.",
         ),
+    ] = None
+    config: Annotated[str | None, file("Any of these options, and several models, in TOML.")] = None
+    embedding_model: Annotated[
+        str | None, option("Also serve this one, at /v1/embeddings.", metavar="MODEL")
+    ] = None
+    rerank_model: Annotated[
+        str | None, option("Also serve this one, at /v1/rerank.", metavar="MODEL")
     ] = None
     draft_model: Annotated[
         str | None,
@@ -254,14 +272,30 @@ class RouterOptions:
     trace: Annotated[str | None, file("Write a Perfetto timeline of the workers.")] = None
     quiet: Annotated[bool, option("Log only requests with a warning or a 5xx error.")] = False
 
-    def settings(self, joining: BridgeOptions) -> "RouterSettings":
-        from ..bridge.messages.membership import Tuning
-        from ..server.monitoring.metrics import LatencyLimits
+    def settings(self, joining: BridgeOptions, models: "list[ModelEntry]") -> "RouterSettings":
         from ..server.router import RouterSettings
 
-        model = self.model or o.DEFAULT_MODEL
         return RouterSettings(
+            models=[o.group_of(RouterOptions, x.values)._model_settings(x) for x in models],
+            api_key=self.api_key,
+            cors_origins=[each.rstrip("/") for each in self.cors_origins.replace(",", " ").split()],
+            trace=self.trace,
+            quiet=self.quiet,
+            keys=joining.keys(),
+            drain_seconds=joining.drain_time,
+        )
+
+    def _model_settings(self, entry: "ModelEntry") -> "ModelSettings":
+        from ..bridge.messages.membership import Tuning
+        from ..server.models.base import ModelSettings
+        from ..server.monitoring.metrics import LatencyLimits
+
+        model = entry.values["model"]
+        return ModelSettings(
             model=model,
+            served_name=entry.names[0],
+            aliases=entry.aliases,
+            task=entry.task,
             in_transformers=self.model_impl == "transformers",
             draft_model=self.draft_model or o.default_drafter(model),
             path=None if self.path == "auto" else self.path,
@@ -270,11 +304,8 @@ class RouterOptions:
             max_context=self.max_context,
             clamps_max_tokens=self.clamp_max_tokens,
             max_queue_seconds=self.max_queue_time,
-            api_key=self.api_key,
-            served_name=self.served_model_name or model,
             chat_template=self.chat_template,
             tool_call_parser=None if self.tool_call_parser == "auto" else self.tool_call_parser,
-            cors_origins=[each.rstrip("/") for each in self.cors_origins.replace(",", " ").split()],
             prefix_cache=not self.no_prefix_cache,
             tuning=Tuning(
                 tbt_target=self.tbt_target,
@@ -283,11 +314,7 @@ class RouterOptions:
                 draft_branches=self.draft_branches,
                 micro_batches=self.micro_batches,
             ),
-            trace=self.trace,
-            quiet=self.quiet,
             limits=LatencyLimits(self.ttft_limit, self.tbt_limit),
-            keys=joining.keys(),
-            drain_seconds=joining.drain_time,
             trainer=self._trainer(),
         )
 

@@ -1,11 +1,11 @@
 """How options are declared and parsed. Each is also an environment variable: TWINPOOL_API_KEY."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from inspect import Parameter, Signature, signature
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 from urllib.parse import urlsplit
 
 import typer
@@ -30,6 +30,7 @@ KvPrecisionChoice = Literal["auto", "int8"]
 
 
 Command = Callable[..., None]
+T = TypeVar("T")
 
 
 def default_drafter(model: str) -> str:
@@ -76,6 +77,12 @@ def command(variable_prefix: str = "") -> Callable[[Command], Command]:
         return run
 
     return decorate
+
+
+def group_of(kind: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
+    """A dataclass of options, with its defaults for those that `values` lacks."""
+    names = (name for name in signature(kind).parameters if prefix + name in values)
+    return kind(**{name: values[prefix + name] for name in names})
 
 
 def _metavar(kind: Any) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from . import logs
+from . import config_file, logs
 from .help import show_help
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,10 @@ class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         _forget_service_links()
         try:
-            return super().parse_args(ctx, list(args))
+            rest = super().parse_args(ctx, list(args))
+            if "config" in ctx.params and not ctx.resilient_parsing:
+                ctx.obj = config_file.apply(ctx)
+            return rest
         except Exception as error:
             if isinstance(error, typer.BadParameter):
                 _blame_variable(error, ctx)

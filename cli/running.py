@@ -2,11 +2,9 @@
 
 import asyncio
 import gc
-import json
 import logging
 import os
 import resource
-import shlex
 import signal
 import socket
 import sys
@@ -19,18 +17,18 @@ from typing import Any
 
 import uvicorn
 
-from ..bridge.secret import VARIABLE, stays_on_this_machine
 from ..server import middleware
 from ..server.app import create_app
 from ..server.connection import Connection
+from ..server.models.generative import GenerativeModel
 from ..server.router import Router, RouterSettings
-from ..server.routing.placement import NEEDS, PATHS, serves, usual_placement
+from ..server.routing.placement import NEEDS
 from ..server.routing.shards import held_share
-from ..worker.budget import size_text
-from ..worker.machine.addresses import dialled
-from .children import LocalWorkers, WorkerProcess, start_failure, start_workers
+from .announcement import announcement, how_to_join
+from .children import WorkerProcess, start_failure, start_workers
 from .failure import StartError
 from .logs import announce
+from .shares import LocalWorkers
 from .systemd import notify_ready
 
 log = logging.getLogger(__name__)
@@ -48,14 +46,21 @@ def run_router(settings: RouterSettings, host: str, port: int, bridge: str) -> N
 
 
 def run_all(
-    settings: RouterSettings, host: str, port: int, bridge: str | None, local: LocalWorkers
+    settings: RouterSettings,
+    host: str,
+    port: int,
+    bridge: str | None,
+    first_port: int | None,
+    local: list[LocalWorkers],
 ) -> None:
     http = _listen(host, port)
     parent = "/tmp" if len(tempfile.gettempdir()) > _LONGEST_SOCKET_FOLDER else None
     with tempfile.TemporaryDirectory(prefix="twinpool-", dir=parent) as folder:
-        workers = sum(pool.workers for pool in local.pools)
+        workers = sum(pool.workers for each in local for pool in each.pools)
         router = Router(settings, bridge or f"ipc://{folder}/router", workers)
-        with start_workers(local, router.bridge, Path(folder)) as children:
+        with start_workers(
+            local, router.models, router.bridge, first_port, Path(folder)
+        ) as children:
             _serve(router, http, _watch(router, _url(http), children, accepts_others=bool(bridge)))
 
 
@@ -103,7 +108,7 @@ def _serve(router: Router, http: socket.socket, watcher: Coroutine[Any, Any, Non
             for server in self.servers:
                 server.close()
             router.is_closing = True
-            while router.dispatcher.open_samples and time.monotonic() < self.deadline:
+            while router.open_requests and time.monotonic() < self.deadline:
                 await asyncio.sleep(_WATCH_SECONDS)
             router.turn_all_away()
             await super().shutdown(sockets)
@@ -132,88 +137,46 @@ async def _watch(
     """Waits for `serve`'s workers to join, announces the server, and then keeps them alive."""
 
     def joined() -> set[int]:
-        return {worker.info.pid for worker in router.registry.workers.values()}
+        return {worker.info.pid for worker in router.workers}
 
     while not (router.started and all(child.process.pid in joined() for child in children)):
         if reason := await start_failure(children, joined):
             raise StartError(reason)
         await asyncio.sleep(_WATCH_SECONDS)
     if accepts_others:
-        announce("Waiting for workers. " * (not children) + _how_to_join(router))
-    elif not usual_placement(router.registry, router.settings.path):
-        path = router.settings.path or "split"  # Any other deployment can serve `local`.
-        if not all(worker.info.holds_experts for worker in router.registry.pool("prefill")):
-            raise StartError(
-                "the prefill pool has no room for the feed-forward weights, and the decode pool "
-                f"holds {held_share(router.registry.pool('decode')):.0%} of them; "
-                "raise --decode-memory, --decode-workers or --prefill-memory"
-            )
-        raise StartError(
-            f"the {path} path needs {NEEDS[path]}; "
-            "change --path, --draft-model, --decode-workers, --decode-memory or the ranks"
-        )
+        announce("Waiting for workers. " * (not children) + how_to_join(router))
+    for model in () if accepts_others else router.generative:
+        if not model.can_serve:
+            label = f"{model.settings.served_name}: " if len(router.models) > 1 else ""
+            raise StartError(label + _shortfall(model))
     notify_ready()
     announced = False
     while True:
         if router.healthy and not announced:
             announced = True
-            announce(_announcement(router, url), url=url, model=router.settings.served_name)
+            announce(
+                announcement(router, url), url=url, model=router.models[0].settings.served_name
+            )
         for child in children:
             child.supervise(joined(), time.monotonic())
         await asyncio.sleep(_WATCH_SECONDS)
 
 
-def _how_to_join(router: Router) -> str:
-    secret = f"{VARIABLE}=... " if router.settings.keys else ""
-    command = f"{secret}twinpool %s --router {dialled(router.bridge)}"
-    where = "this machine" if stays_on_this_machine(router.bridge) else "any machine"
-    return f"To add one, run on {where}:\n  {command % 'prefill'}\n  {command % 'decode'}"
+def _shortfall(model: GenerativeModel) -> str:
+    path = model.settings.path or "split"  # Any other deployment can serve `local`.
+    if not all(worker.info.holds_experts for worker in model.registry.pool("prefill")):
+        return (
+            "the prefill pool has no room for the feed-forward weights, and the decode pool "
+            f"holds {held_share(model.registry.pool('decode')):.0%} of them; "
+            "raise --decode-memory, --decode-workers or --prefill-memory"
+        )
+    return (
+        f"the {path} path needs {NEEDS[path]}; "
+        "change --path, --draft-model, --decode-workers, --decode-memory or the ranks"
+    )
 
 
 def _url(http: socket.socket) -> str:
     host, port = http.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host) or str(host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-def _announcement(router: Router, url: str) -> str:
-    settings = router.settings
-    usual = usual_placement(router.registry, settings.path)
-    assert usual, "it is healthy"
-    lines = [
-        f"twinpool is serving {settings.served_name} at {url}",
-        f"  context {router.context}, drafts from {settings.draft_model}, "
-        f"path {usual.path} ({usual.reason})",
-    ]
-    for worker in router.registry.pool("prefill") + router.registry.pool("decode"):
-        info = worker.info
-        paths = [p for p in PATHS if serves(worker, p) and usual_placement(router.registry, p)]
-        ranks = f"{info.ranks} ranks, the first with " if info.ranks > 1 else ""
-        shards = f", {info.ffn_shards.in_words}" if info.ffn_shards and not info.target else ""
-        shards += ", no feed-forward weights" * (not info.holds_experts)
-        kv = ", int8 KV" * (info.kv_dtype == "int8")
-        weights = info.quantization or info.precision
-        if info.quantization and (info.precision != "int8" or info.device != "cpu"):
-            weights += f" in {info.precision}"
-        lines.append(
-            f"  {info.pool:8} {info.device} ({info.kernels}, {weights}{kv}), "
-            f"{ranks}{info.cores} {'core' if info.cores == 1 else 'cores'}, "
-            f"{size_text(info.memory)}, paths: {', '.join(paths)}{shards}"
-        )
-        lines += (
-            f"{'':11}{stage.in_words} on {stage.host}: {stage.device}, {size_text(stage.memory)}"
-            for stage in info.stages
-        )
-    if 0 < (held := held_share(router.registry.pool("decode"))) < 1:
-        lines.append(
-            f"  The decode pool holds {held:.0%} of the feed-forward weights, and the prefill pool "
-            "runs the rest. Add decode workers, or memory."
-        )
-    lines.append(f"Watch it, and chat, at {url}/")
-    body = {"model": settings.served_name, "messages": [{"role": "user", "content": "Hello!"}]}
-    key = ' -H "Authorization: Bearer $TWINPOOL_API_KEY"' if settings.api_key else ""
-    lines.append(
-        f"Try:\n  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} "
-        f"-d {shlex.quote(json.dumps(body))}"
-    )
-    return "\n".join(lines)

@@ -77,6 +77,7 @@ def run_one(
                 joining.drain_time,
                 HealthFile(Path(own.health_file) if own.health_file else None),
                 caches.kv_transport,
+                own.worker_model,
             )
             if share_json:
                 share = msgspec.json.decode(share_json, type=Share)
@@ -111,6 +112,7 @@ def _form(
     if own.group:
         check_address(own.router, settings.keys)
         options = {f"--{name.replace('_', '-')}": str(getattr(own, name)) for name in _ALIKE}
+        options["--model"] = str(own.worker_model)[: _LONGEST_NAME * 2]
         limit = share.memory_limit.size if share.memory_limit else psutil.virtual_memory().total
         shape = own.ranks, here, {"the pool": command} | options
         named = GroupSettings(own.group, own.group_address, *shape, own.memory or limit // here)

@@ -72,6 +72,8 @@ services:
       <<: *environment
       TWINPOOL_MODEL: ${MODEL:-}
       TWINPOOL_DRAFT_MODEL: ${DRAFT_MODEL:-}
+      TWINPOOL_EMBEDDING_MODEL: ${EMBEDDING_MODEL:-}
+      TWINPOOL_RERANK_MODEL: ${RERANK_MODEL:-}
       TWINPOOL_LEARN_DRAFTER: ${LEARN_DRAFTER:-}
       TWINPOOL_SERVED_MODEL_NAME: ${SERVED_MODEL_NAME:-}
       TWINPOOL_MAX_CONTEXT: ${MAX_CONTEXT:-}
@@ -107,6 +109,20 @@ services:
       TWINPOOL_MEMORY: ${DECODE_MEMORY:-}
     mem_limit: ${DECODE_MEMORY_LIMIT:-0}
     cpus: ${DECODE_CPU_LIMIT:-0}
+
+  embedder: &pooled
+    <<: *worker
+    profiles: [embedder]
+    command: [twinpool, prefill, --device, cpu, --model, "${EMBEDDING_MODEL:-set-EMBEDDING_MODEL}"]
+    environment:
+      <<: *worker-environment
+      TWINPOOL_LEND_FOLDER: ""
+    cpu_shares: 110  # A tenth of a busy core, so that it stalls no chat.
+
+  reranker:
+    <<: *pooled
+    profiles: [reranker]
+    command: [twinpool, prefill, --device, cpu, --model, "${RERANK_MODEL:-set-RERANK_MODEL}"]
 
   demo:
     <<: *twinpool

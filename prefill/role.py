@@ -13,6 +13,7 @@ from ..worker.pool import Pool
 from ..worker.role import Role
 from ..worker.worker import ROUTER, Worker
 from .links import LinkMonitor
+from .pooling import PoolingRole
 
 
 class PrefillRole(Role):
@@ -122,9 +123,13 @@ class PrefillRole(Role):
             self._remote_ffn.lose(peer)
 
 
+def _role(worker: Worker) -> Role:
+    return PoolingRole(worker, pooler) if (pooler := worker.models.pooler) else PrefillRole(worker)
+
+
 PREFILL = Pool(
     name="prefill",
-    role=PrefillRole,
+    role=_role,
     limits=Limits(sequences=64, decode_rows=64, chunk=192),
     gpu_limits=Limits(sequences=128, decode_rows=256, chunk=4096),
     holdings=(("target", "drafter"), ("target",)),

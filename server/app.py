@@ -1,29 +1,40 @@
 """The HTTP routes. A request can be followed from `Routes.generate` down."""
 
+import asyncio
 import secrets
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from typing import cast
 
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from ..bridge.messages.pooling import Input
+from ..checkpoint.pooling.spec import PoolingTask
 from .api.anthropic import CountTokensBody, MessagesBody
 from .api.body import BodyReader
 from .api.chat import ChatBody
 from .api.completions import CompletionBody
 from .api.fields import Body, Json
+from .api.pooling import EmbeddingBody, PoolingBody, RerankBody
 from .api.request import GenerationRequest
 from .api.responses import ResponseBody
 from .api.tokens import DetokenizeBody, TokenizeBody
 from .errors import ApiError, invalid_value, shutting_down
 from .generation import Generation
 from .middleware import RequestLog, with_middleware
+from .models.base import ServedModel
+from .models.generative import GenerativeModel
+from .models.pooled import PooledModel
 from .monitoring import pages, status
-from .replies import PATH_HEADER, Reply, error_response, json_response
+from .monitoring.exposition import exposition
+from .replies import PATH_HEADER, Reply, error_response, json_response, unless_client_leaves
 from .router import Router
 from .routing.placement import PATHS, Path
 
@@ -36,6 +47,15 @@ _GENERATION_ROUTES: dict[str, type[AnyGenerationBody]] = {
     "/v1/responses": ResponseBody,
     "/v1/messages": MessagesBody,
 }
+_POOLING_ROUTES: dict[str, type[PoolingBody]] = {
+    "/v1/embeddings": EmbeddingBody,
+    "/v1/rerank": RerankBody,
+}
+_TASKS = {
+    None: ("generate text", "a MODEL"),
+    "embed": ("embed", "--embedding-model"),
+    "rerank": ("rerank", "--rerank-model"),
+}
 _TOKENIZER_ROUTES: dict[str, type[TokenizeBody | DetokenizeBody | CountTokensBody]] = {
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
@@ -46,11 +66,13 @@ _TOKENIZER_ROUTES: dict[str, type[TokenizeBody | DetokenizeBody | CountTokensBod
 def create_app(router: Router) -> ASGIApp:
     routes = Routes(router)
     app = FastAPI(title="twinpool", docs_url=None, redoc_url=None, redirect_slashes=False)
-    bodies: dict[str, type[Body]] = {**_GENERATION_ROUTES, **_TOKENIZER_ROUTES}
+    bodies: dict[str, type[Body]] = {**_GENERATION_ROUTES, **_POOLING_ROUTES, **_TOKENIZER_ROUTES}
+    handlers = dict.fromkeys(_GENERATION_ROUTES, routes.generate)
+    handlers |= dict.fromkeys(_POOLING_ROUTES, routes.pool)
     for route, kind in bodies.items():
         schema = {"$ref": f"#/components/schemas/{kind.__name__}"}
         body = {"required": True, "content": {"application/json": {"schema": schema}}}
-        handler = routes.generate if route in _GENERATION_ROUTES else routes.convert
+        handler = handlers.get(route, routes.convert)
         app.post(route, operation_id=kind.__name__, openapi_extra={"requestBody": body})(handler)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
@@ -85,70 +107,76 @@ class Routes:
         self._body_reader = BodyReader()
 
     async def generate(self, http_request: Request) -> Response:
-        try:
-            return await self._generate(http_request)
-        except ApiError as error:
-            if refused := self._router.metrics.refused.get(error.code or ""):
-                refused.inc()
-            raise
-
-    async def _generate(self, http_request: Request) -> Response:
         router, kind = self._router, _GENERATION_ROUTES[http_request.scope["route"].path]
         log: RequestLog = http_request.scope["log"]
-        path = _wanted_path(http_request.headers.get(PATH_HEADER), router.settings.path)
-        preprocessor = router.preprocessor(path)
+        header = http_request.headers.get(PATH_HEADER)
+        paths: dict[GenerativeModel, Path | None] = {
+            each: _wanted_path(header, each.settings.path) for each in router.generative
+        }
+        preprocessors = {each: each.preprocessor(path) for each, path in paths.items()}
 
-        def prepare(fields: Json) -> tuple[AnyGenerationBody, GenerationRequest]:
-            defaults = {k: v for k, v in preprocessor.defaults.items() if fields.get(k) is None}
-            body = kind.parse(fields | defaults)
-            self._check_model(body.model)
-            return body, body.to_request(preprocessor)
+        def prepare(fields: Json) -> tuple[GenerativeModel, AnyGenerationBody, GenerationRequest]:
+            model = self._generative(fields, log)
+            defaults = preprocessors[model].defaults
+            body = kind.parse(fields | {k: v for k, v in defaults.items() if fields.get(k) is None})
+            return model, body, body.to_request(preprocessors[model])
 
-        router.check_open()
-        if router.learner:
-            router.learner.give_way(time.monotonic())
-        body, request = await self._body_reader.read(http_request, prepare)
-        learner = None if request.salt else router.learner
-        if not router.settings.prefix_cache:
-            # A new salt keeps a request out of the prefix cache. Its samples still share KV.
-            request = replace(request, salt=secrets.token_hex(16))
-        # A header holds only a line of ASCII, and a warning may name what the client wrote.
-        log.warning = ascii(" ".join(request.warnings))[1:-1][:_LONGEST_WARNING]
-        vocabulary = preprocessor.vocabulary
-        log.generation = generation = Generation(
-            request, path, log.arrived_at, vocabulary, router.dispatcher, router.metrics, learner
-        )
-        router.choices.append((generation.path, generation.reason))
+        with self._admitting(log):
+            model, body, request = await self._body_reader.read(http_request, prepare)
+            learner, preprocessor = None if request.salt else model.learner, preprocessors[model]
+            if not model.settings.prefix_cache:
+                # A new salt keeps a request out of the prefix cache. Its samples still share KV.
+                request = replace(request, salt=secrets.token_hex(16))
+            # A header holds only a line of ASCII, and a warning may name what the client wrote.
+            log.warning = ascii(" ".join(request.warnings))[1:-1][:_LONGEST_WARNING]
+            log.generation = generation = Generation(
+                request, paths[model], log.arrived_at, preprocessor.vocabulary, model.dispatcher,
+                model.metrics, learner,
+            )  # fmt: skip
+        model.choices.append((generation.path, generation.reason))
         return Reply(generation, body.writer(preprocessor), log.warning)
 
+    async def pool(self, http_request: Request) -> Response:
+        kind, log = _POOLING_ROUTES[http_request.scope["route"].path], http_request.scope["log"]
+
+        def prepare(fields: Json) -> tuple[PooledModel, PoolingBody, list[Input]]:
+            body = kind.parse(fields)
+            model = cast(PooledModel, self._model_for(kind.task, body.model, log))
+            return model, body, body.inputs(model.encoder)
+
+        with self._admitting(log):
+            model, body, inputs = await self._body_reader.read(http_request, prepare)
+            vectors = await unless_client_leaves(model.pool(inputs), http_request.receive)
+        tokens, name = sum(len(each.tokens) for each in inputs), model.settings.served_name
+        reply = await asyncio.to_thread(body.reply, name, model.encoder, vectors, tokens)
+        return json_response(reply)
+
     async def convert(self, http_request: Request) -> Response:
-        kind = _TOKENIZER_ROUTES[http_request.scope["route"].path]
-        preprocessor = self._router.preprocessor(self._router.settings.path)
+        kind, log = _TOKENIZER_ROUTES[http_request.scope["route"].path], http_request.scope["log"]
+        preprocessors = {m: m.preprocessor(m.settings.path) for m in self._router.generative}
 
         def answer(fields: Json) -> Response:
-            body = kind.parse(fields)
-            if body.model is not None:
-                self._check_model(body.model)
-            return json_response(body.answer(preprocessor))
+            preprocessor = preprocessors[self._generative(fields, log)]
+            return json_response(kind.parse(fields).answer(preprocessor))
 
         return await self._body_reader.read(http_request, answer)
 
     async def models(self) -> Response:
-        return json_response({"object": "list", "data": [self._describe_model()]})
+        data = [self._describe(model) for model in self._router.models]
+        return json_response({"object": "list", "data": data})
 
     async def model(self, name: str) -> Response:
-        self._check_model(name)
-        return json_response(self._describe_model())
+        return json_response(self._describe(self._router.model(name)))
 
     async def workers(self) -> Response:
         return json_response(status.workers(self._router))
 
     async def status(self, http_request: Request) -> Response:
         with_steps = http_request.query_params.get("steps") == "true"
-        return json_response(status.status(self._router, with_steps))
+        return json_response(status.status(self._router, self._queried(http_request), with_steps))
 
-    async def recent(self) -> Response:
-        return json_response(self._router.metrics.recent.describe(time.monotonic()))
+    async def recent(self, http_request: Request) -> Response:
+        return json_response(self._queried(http_request).metrics.recent.describe(time.monotonic()))
 
     async def page(self, http_request: Request) -> Response:
         return pages.page(http_request.scope["route"].path, bool(self._router.settings.api_key))
@@ -161,21 +189,55 @@ class Routes:
         return json_response({"status": "ok"})
 
     async def metrics(self) -> Response:
-        text = generate_latest(self._router.metrics.registry)
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
+        return Response(exposition(self._router.models), media_type=CONTENT_TYPE_LATEST)
 
-    def _check_model(self, name: str) -> None:
-        if name != (served := self._router.settings.served_name):
-            message = f"No model {name[:200]!r} here. This server has {served!r}."
+    @contextmanager
+    def _admitting(self, log: RequestLog) -> Iterator[None]:
+        """Counts a refusal. One before the body is read counts for the default model."""
+        router = self._router
+        try:
+            router.check_open()
+            router.pause_training()
+            yield
+        except ApiError as error:
+            model = router.model(log.model) if log.model else router.default
+            if refused := model.metrics.refused.get(error.code or ""):
+                refused.inc()
+            raise
+
+    def _generative(self, fields: Json, log: RequestLog) -> GenerativeModel:
+        """A name that is no text is left to the body's own error."""
+        name = given if isinstance(given := fields.get("model"), str) else None
+        return cast(GenerativeModel, self._model_for(None, name, log))
+
+    def _model_for(
+        self, task: PoolingTask | None, name: str | None, log: RequestLog
+    ) -> ServedModel:
+        """With no name, the first that can do the task."""
+        able = [model for model in self._router.models if model.settings.task == task]
+        verb, option = _TASKS[task]
+        if not able:
+            message = f"No model here can {verb}. Start the server with {option}."
             raise ApiError(404, message, code="model_not_found", param="model")
+        if (model := able[0] if name is None else self._router.model(name)) not in able:
+            message = f"{name!r} cannot {verb}. Ask for {able[0].settings.served_name!r}."
+            raise invalid_value("model", message)
+        log.model = model.settings.served_name if len(self._router.models) > 1 else None
+        return model
 
-    def _describe_model(self) -> Json:
+    def _queried(self, http_request: Request) -> ServedModel:
+        name = http_request.query_params.get("model")
+        return self._router.model(name) if name else self._router.default
+
+    def _describe(self, model: ServedModel) -> Json:
         return {
-            "id": self._router.settings.served_name,
+            "id": model.settings.served_name,
             "object": "model",
             "created": self._started_at,
             "owned_by": "twinpool",
-            "max_model_len": self._router.context,
+            "max_model_len": model.context,
+            "task": model.settings.task or "generate",
+            "aliases": model.settings.aliases,
         }
 
 

@@ -47,6 +47,13 @@ class ApiError(Exception):
         return {"type": "error", "error": {"type": kind, "message": f"{words}{self}"}}
 
 
+class ClientLeft(ApiError):
+    """Only the log sees it. The status is nginx's."""
+
+    def __init__(self) -> None:
+        super().__init__(499, "The client left.", code="client_left")
+
+
 def invalid_value(param: str | None, message: str) -> ApiError:
     return ApiError(400, message, code="invalid_value", param=param)
 

@@ -25,8 +25,17 @@ ID_HEADER = "X-Request-Id"
 _OPEN_ROUTES = "/health", "/metrics", *pages.ROUTES
 _POLLED_ROUTES = *_OPEN_ROUTES, "/workers", "/status", "/status/recent"  # They would drown the log.
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_.:/=+-]{1,128}")
-# A base URL may lack /v1, have it twice, or be the whole of a route.
-_BASE_SEGMENTS = {"v1", "chat", "completions", "responses", "messages"}
+# A base URL may lack /v1, have it twice, or be the whole of a route. Cohere's clients add /v2.
+_BASE_SEGMENTS = {
+    "v1",
+    "v2",
+    "chat",
+    "completions",
+    "responses",
+    "messages",
+    "embeddings",
+    "rerank",
+}
 _MOST_SEGMENTS = 16
 
 
@@ -40,6 +49,7 @@ class RequestLog:
     generation: Generation | None = None
     error: ApiError | None = None
     warning: str = ""
+    model: str | None = None  # If the server has several.
 
 
 def with_middleware(
@@ -128,6 +138,9 @@ def _log(entry: RequestLog, scope: Scope) -> None:
     words = [f"{entry.id} {scope['method']} {route} {entry.status or '-'} {duration}ms"]
     fields: dict[str, object] = {"request_id": entry.id, "method": scope["method"], "route": route}
     fields |= {"status": entry.status, "duration_ms": duration}
+    if entry.model:
+        fields["model"] = entry.model
+        words.append(f"model={entry.model}")
     if error:
         fields["error"] = error.code or error.body["error"]["type"]
         words.append(f"error={fields['error']}")

@@ -1,6 +1,9 @@
 """Sending a generation to its client, whole or as server-sent events."""
 
 import asyncio
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.responses import Response
@@ -8,13 +11,15 @@ from starlette.types import Receive, Scope, Send
 
 from .api.fields import Json
 from .api.writer import Writer
-from .errors import ApiError
+from .errors import ApiError, ClientLeft
 from .generation import Generation
 
 PATH_HEADER = "X-Twinpool-Path"
 REASON_HEADER = "X-Twinpool-Reason"
 WARNING_HEADER = "X-Twinpool-Warning"
 KEEP_ALIVE_SECONDS = 5.0  # Proxies and clients give up on a silent connection.
+
+T = TypeVar("T")
 
 
 def json_response(
@@ -37,6 +42,19 @@ def error_response(
     return json_response(body, error.status, (headers or {}) | error.headers)
 
 
+async def unless_client_leaves(work: Coroutine[Any, Any, T], receive: Receive) -> T:
+    """For a request whose body has been read. If its client disconnects, `work` is cancelled."""
+    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientLeft
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
+
+
 class Reply(Response):
     """Aborts the generation if the client disconnects, which a plain handler never notices."""
 
@@ -50,14 +68,10 @@ class Reply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._stream(send) if self._writer.stream else self._whole(scope, receive, send)
-        answering, leaving = asyncio.ensure_future(answer), asyncio.ensure_future(receive())
         try:
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if answering.done():
-                answering.result()
+            with suppress(ClientLeft):
+                await unless_client_leaves(answer, receive)
         finally:
-            answering.cancel()
-            leaving.cancel()
             if self._timer:
                 self._timer.cancel()
             self._generation.end("abort")

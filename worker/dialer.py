@@ -74,4 +74,4 @@ def stop_if_refused(reply: Message | Broken) -> None:
     if isinstance(reply, WrongVersion):
         raise LinkError(f"cannot join the router: {reply}; install the same twinpool on both")
     if isinstance(reply, Refused):
-        raise TurnedAway(reply.reason)
+        raise (TurnedAway if reply.is_of_files else LinkError)(reply.reason)

@@ -9,6 +9,7 @@ from ..costs.model import CostModel, Roofline
 from ..engine.backends.base import FfnBackend, Running
 from ..engine.grammar import GrammarPool
 from ..engine.loop import Engine
+from ..engine.pooling.pooler import Pooler
 from ..engine.speculation.suffixes import SuffixIndex
 
 
@@ -29,6 +30,7 @@ class Models:
     suffixes: SuffixIndex | None = None
     grammars: GrammarPool | None = None
     ffn_model: FfnModel | None = None
+    pooler: Pooler | None = None
 
     @property
     def engines(self) -> list[Engine]:
@@ -36,10 +38,13 @@ class Models:
 
     @property
     def backends(self) -> list[Running]:
-        return [holder.backend for holder in (*self.engines, self.ffn_model) if holder]
+        holders = *self.engines, self.ffn_model, self.pooler
+        return [holder.backend for holder in holders if holder]
 
     @property
     def speed(self) -> Speed:
+        if self.pooler:  # No choice of the router's depends on it.
+            return Speed()
         costs = self.ffn_model.costs if self.ffn_model else self.engines[0].slo.costs
         return Speed(*astuple(costs.assured()))
 

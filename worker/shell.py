@@ -38,6 +38,7 @@ from .machine.health import HealthFile
 from .machine.host import Share
 from .models import Models
 from .pool import Pool
+from .pooled import load_pooled
 from .timeline import Timeline
 from .timing import time_steps
 from .worker import ROUTER, Worker
@@ -67,6 +68,7 @@ class WorkerSettings:
     drain_seconds: float
     health: HealthFile
     kv_transport: KvTransportName
+    model: str | None  # Which of the router's.
 
     @property
     def host_ranks(self) -> int:
@@ -92,7 +94,10 @@ def run_worker(
     def serve(welcome: Welcome) -> Welcome:
         """Across any loss of the router, until it wants other weights loaded."""
         busy.fill(True)
-        loaded = load(pool, welcome, budget, processor, settings.loading)
+        if welcome.deployment.task:
+            loaded = load_pooled(pool, welcome.deployment, budget, processor, settings.loading)
+        else:
+            loaded = load(pool, welcome, budget, processor, settings.loading)
         if group and loaded.info.ranks == 1:
             log.warning("This worker holds only the drafter, so all its ranks but one are idle.")
             group.is_loading = False
@@ -110,7 +115,7 @@ def run_worker(
                     continue
                 has_listened = True
                 info = replace(loaded.info, address=address, speed=loaded.models.speed)
-                links.send(ROUTER, Join(info, welcome.deployment), time.monotonic())
+                links.send(ROUTER, Join(info, welcome.deployment, settings.model), time.monotonic())
                 timeline = Timeline(welcome.deployment.trace)
                 links.observe = timeline.message
                 worker = Worker(links.identity, links, loaded.models, pool.role, kv_transports)
@@ -131,7 +136,7 @@ def run_worker(
                 return end
             dialer.failed(end, after_joining=shell.has_joined)
 
-    welcome = dialer.ask(Hello(), Welcome)
+    welcome = dialer.ask(Hello(settings.model), Welcome)
     while True:
         welcome = serve(welcome)
         log.info("The router wants other settings or other layers; loading again.")
@@ -267,7 +272,7 @@ class _Shell:
     def _start(self, task: Task | None) -> bool:
         """True if it has also ended."""
         self._busy.fill(task is not None)
-        if task and not task.step and self._brief.get(task.name):
+        if task and task.may_be_brief and not task.step and self._brief.get(task.name):
             started = time.monotonic()
             self._finish(task, task.run(), started, time.monotonic() - started)
             self._spin_until = time.monotonic() + _SPIN_SECONDS * self._may_spin

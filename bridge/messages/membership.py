@@ -49,6 +49,7 @@ class Deployment(Struct, frozen=True):
     ffn_only: bool = False  # Whether decode workers hold nothing but feed-forward weights.
     kv_precision: KvPrecision | None = None  # As `precision`. None leaves KV in floats.
     learns_drafter: bool = False  # If a router turns it off, workers load the original again.
+    task: Literal["embed", "rerank"] | None = None  # Of a pooled model.
 
 
 class Speed(Struct, frozen=True, array_like=True):
@@ -146,7 +147,7 @@ class WorkerInfo(Struct, frozen=True):
 
 
 class Hello(Message, frozen=True):
-    pass
+    model: str | None = None  # Which of the router's it will serve. None is the first.
 
 
 class Welcome(Message, frozen=True):
@@ -157,6 +158,7 @@ class Welcome(Message, frozen=True):
 class Join(Message, frozen=True):
     info: WorkerInfo
     deployment: Deployment  # That it loaded. If the router has another, it answers as to a Hello.
+    model: str | None = None
 
 
 class Joined(Message, frozen=True):
@@ -189,6 +191,7 @@ class GroupFormed(Message, frozen=True):
 
 class Refused(Message, frozen=True):
     reason: str
+    is_of_files: bool = True  # Other files of the model might be the cure.
 
 
 class Span(Struct, frozen=True, array_like=True):

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 def chat(
     url: o.Url = o.DEFAULT_URL,
     api_key: o.ClientKey = None,
+    model: Annotated[str | None, o.option("Default: the server's first.", metavar="NAME")] = None,
     system: Annotated[str | None, o.option("A system message.")] = None,
     temperature: Annotated[float, o.option("From 0 to 2.", min=0, max=2)] = 0.7,
     max_tokens: Annotated[int | None, o.count("In each answer.")] = None,
@@ -29,7 +30,7 @@ def chat(
         import readline  # noqa: F401  It gives `input` editing and a history.
 
     with connect(url, api_key) as client:
-        model = served_model(client)
+        model = model or served_model(client)
         settings = {"model": model, "temperature": temperature, "max_tokens": max_tokens}
         greeting = f"{_printable(model)} at {url}. /clear forgets the chat; Ctrl-D ends it."
         typer.secho(greeting, dim=True)

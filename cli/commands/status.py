@@ -4,6 +4,7 @@ import json
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import quote
 
 from .. import options as o
 
@@ -23,31 +24,37 @@ def status(
     as_json: Annotated[bool, o.option("Print JSON, one line each time.", flag="json")] = False,
 ) -> None:
     """Show a running server's workers, load, caches and links."""
-    from rich.console import Console
+    from rich.console import Console, Group
     from rich.live import Live
 
     from ...bench.client import connect, get
     from ...bench.errors import ServerError
 
     with connect(url, api_key) as client, suppress(KeyboardInterrupt):
-        state = get(client, "/status")
+
+        def fetch() -> list[Json]:
+            first = get(client, "/status")
+            names = () if as_json else (each["model"] for each in first.get("models", ()))
+            return [get(client, f"/status?model={quote(name)}") for name in names] or [first]
+
+        states = fetch()
         console = Console(width=None if Console().is_terminal else 160)
         live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
         with live:
             while True:
                 if as_json:
-                    print(json.dumps(state), flush=True)
+                    print(json.dumps(states[0]), flush=True)
                 elif watch and console.is_terminal:
-                    live.update(_render(state), refresh=True)
+                    live.update(Group(*map(_render, states)), refresh=True)
                 else:
-                    console.print(_render(state))
+                    console.print(*map(_render, states))
                 if not watch:
                     return
                 time.sleep(_WATCH_SECONDS)
                 try:
-                    state = get(client, "/status")
+                    states = fetch()
                 except ServerError as error:  # It may be restarting.
-                    state = {"error": str(error)}
+                    states = [{"error": str(error)}]
 
 
 def _render(state: Json) -> "RenderableType":
@@ -68,10 +75,11 @@ def _render(state: Json) -> "RenderableType":
     if "error" in state:
         return plain(state["error"], "red")
     health = "serving" if state["healthy"] else "waiting for workers"
+    row = _worker_row if state.get("task", "generate") == "generate" else _pooling_row
     return Group(
         plain(f"{state['model']}: {health}, context {state['context']}, {state['requests']} open"),
         *([plain(_learning(state["learning"]))] if state.get("learning") else []),
-        *table([_worker_row(worker) for worker in state["workers"]]),
+        *table([row(worker) for worker in state["workers"]]),
         *table([_stage_row(w, stage) for w in state["workers"] for stage in w.get("stages", ())]),
         *table([_role_row(worker) for worker in state["workers"] if worker.get("role_reason")]),
         *table([_link_row(link) for link in state["links"] if link["reachable"]]),
@@ -99,6 +107,16 @@ def _worker_row(worker: Json) -> dict[str, str]:
         "hits": share("prompt_tokens_cached", "prompt_tokens"),
         "accepted": share("draft_tokens_accepted", "draft_tokens"),
         "step": f"{1000 * worker['step_seconds']:.0f} ms",
+    }
+
+
+def _pooling_row(worker: Json) -> dict[str, str]:
+    return {
+        "worker": worker["id"],
+        "state": worker["state"],
+        "device": worker["device"],
+        "batches": str(worker["requests"]),
+        "tokens": str(worker["prompt_tokens"]),
     }
 
 

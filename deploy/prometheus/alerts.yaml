@@ -9,7 +9,7 @@ groups:
           summary: Prometheus cannot reach the router.
           action: Read the router's log, and start it again; workers rejoin by themselves.
       - alert: TwinpoolPoolEmpty
-        expr: sum by (pool) (twinpool_workers) == 0
+        expr: sum by (model, pool) (twinpool_workers) == 0
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -17,8 +17,8 @@ groups:
           action: Read its workers' logs for a wrong secret, a wrong model or too little memory.
       - alert: TwinpoolRequestsFailing
         expr: >
-          sum(rate(twinpool_requests_total{finish_reason="error"}[5m]))
-          > 0.02 * sum(rate(twinpool_requests_total[5m]))
+          sum by (model) (rate(twinpool_requests_total{finish_reason="error"}[5m]))
+          > 0.02 * sum by (model) (rate(twinpool_requests_total[5m]))
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -33,8 +33,8 @@ groups:
           action: For overloaded, add workers; for no_worker, see twinpool status.
       - alert: TwinpoolFirstTokenSlow
         expr: >
-          histogram_quantile(0.95, sum by (le) (rate(twinpool_time_to_first_token_seconds_bucket[5m])))
-          > scalar(max(twinpool_latency_limit_seconds{latency="ttft"}))
+          histogram_quantile(0.95, sum by (le, model) (rate(twinpool_time_to_first_token_seconds_bucket[5m])))
+          > max by (model) (twinpool_latency_limit_seconds{latency="ttft"})
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -42,15 +42,15 @@ groups:
           action: If prefill takes the time, add prefill workers; if the queue does, add to the pool where sequences wait.
       - alert: TwinpoolTokensSlow
         expr: >
-          histogram_quantile(0.95, sum by (le) (rate(twinpool_time_between_tokens_seconds_bucket[5m])))
-          > scalar(max(twinpool_latency_limit_seconds{latency="tbt"}))
+          histogram_quantile(0.95, sum by (le, model) (rate(twinpool_time_between_tokens_seconds_bucket[5m])))
+          > max by (model) (twinpool_latency_limit_seconds{latency="tbt"})
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: The p95 time between tokens is over its limit.
           action: Add decode workers, or lower --tbt-target; twinpool status says why requests leave the split path.
       - alert: TwinpoolKvNearlyFull
-        expr: avg by (pool) (twinpool_worker_kv_usage_ratio) > 0.9
+        expr: avg by (model, pool) (twinpool_worker_kv_usage_ratio) > 0.9
         for: 10m
         labels: {severity: warning}
         annotations:

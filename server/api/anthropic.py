@@ -118,7 +118,7 @@ class MessagesBody(CountTokensBody, ConversationBody):
     max_tokens: int = Field(ge=0)
     stop: Stops = Field(default=[], alias="stop_sequences")
     n: int = Field(default=1, ge=1, le=1)
-    prompt_logprobs: None = None
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=0)
 
     def to_request(self, preprocessor: Preprocessor) -> GenerationRequest:
         # This API has a stop reason for an answer that reaches the end of the context.

@@ -6,7 +6,7 @@ from itertools import product
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from ..routing.dispatcher import Dispatcher
+from ..models.base import ServedModel
 from ..routing.registry import WorkerState
 from .metrics import POOLS
 
@@ -30,14 +30,14 @@ def _kv_usage(workers: list[WorkerState]) -> float:
 
 
 class Gauges(Collector):
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, model: ServedModel) -> None:
+        self._model = model
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        dispatcher, registry = self._dispatcher, self._dispatcher.registry
+        model, registry = self._model, self._model.registry
         pools = {pool: registry.pool(pool) for pool in POOLS}
-        running = dispatcher.answering
-        waiting = dispatcher.open_samples - running
+        running = model.dispatcher.answering
+        waiting = model.open_requests - running
         pending = sum(worker.load.pending_tokens for worker in pools["prefill"])
         decoding = _total(pools["decode"], "running") + _total(pools["decode"], "waiting")
         for name, meaning, value in (
@@ -49,7 +49,9 @@ class Gauges(Collector):
         ):
             yield _gauge(name, meaning, [], [([], value)])
 
-        sizes = (([pool], len(workers)) for pool, workers in pools.items())
+        sizes = (
+            ([pool], len(pools[pool])) for pool in (POOLS[:1] if model.settings.task else POOLS)
+        )
         yield _gauge("workers", "That have joined.", ["pool"], sizes)
         blocks = (([pool], _total(pools[pool], "kv_blocks_in_use")) for pool in pools)
         yield _gauge("kv_blocks_in_use", "KV blocks held by sequences.", ["pool"], blocks)

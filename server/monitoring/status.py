@@ -6,17 +6,25 @@ from ...bridge.messages.membership import StageInfo
 from ...kvcache.prefix import SPAN
 from ..api.fields import Json
 from ..learning.learner import Learner
+from ..models.base import ServedModel
+from ..models.generative import GenerativeModel
 from ..router import Router
 from ..routing.placement import PATHS, serves
 from ..routing.registry import WorkerState
 
 
-def workers(router: Router, steps: bool = False) -> list[Json]:
-    every = router.registry.pool("prefill") + router.registry.pool("decode")
-    return [_worker(worker) | (_steps(worker) if steps else {}) for worker in every]
+def workers(router: Router) -> list[Json]:
+    is_named = len(router.models) > 1
+    return [
+        worker | ({"model": model.settings.served_name} if is_named else {})
+        for model in router.models
+        for worker in _workers(model)
+    ]
 
 
-def status(router: Router, steps: bool = False) -> Json:
+def status(router: Router, model: ServedModel, steps: bool = False) -> Json:
+    generative = model if isinstance(model, GenerativeModel) else None
+    choices, learner = (generative.choices, generative.learner) if generative else ((), None)
     links = [
         {
             "prefill": prefill.id,
@@ -28,23 +36,37 @@ def status(router: Router, steps: bool = False) -> Json:
             "kv_transport": link.kv_transport,
             "kv_bytes_per_second": link.kv_bandwidth,
         }
-        for prefill in router.registry.pool("prefill")
-        for decode in router.registry.pool("decode")
+        for prefill in model.registry.pool("prefill")
+        for decode in model.registry.pool("decode")
         for link in [prefill.link_to(decode)]
     ]
-    return {
-        "model": router.settings.served_name,
-        "checkpoint": router.deployment.target.name,
-        "tuning": asdict(router.settings.tuning),
-        "healthy": router.healthy,
-        "state": _state(router),
-        "context": router.context,
-        "requests": router.dispatcher.open_samples,
-        "workers": workers(router, steps),
+    several = {"models": [_summary(router, each) for each in router.models]}
+    return _summary(router, model) | {
+        "checkpoint": model.deployment.target.name,
+        "tuning": asdict(model.settings.tuning),
+        "workers": _workers(model, steps),
         "links": links,
-        "choices": [{"path": path, "reason": reason} for path, reason in router.choices],
-        "learning": router.learner and _learning(router.learner),
+        "choices": [{"path": path, "reason": reason} for path, reason in choices],
+        "learning": learner and _learning(learner),
+        **(several if len(router.models) > 1 else {}),
     }
+
+
+def _summary(router: Router, model: ServedModel) -> Json:
+    return {
+        "model": model.settings.served_name,
+        "task": model.settings.task or "generate",
+        "healthy": router.is_serving(model),
+        "state": _state(router, model),
+        "context": model.context,
+        "requests": model.open_requests,
+    }
+
+
+def _workers(model: ServedModel, steps: bool = False) -> list[Json]:
+    every = model.registry.pool("prefill") + model.registry.pool("decode")
+    pooled = {"paths": []} if model.settings.task else {}
+    return [_worker(worker) | pooled | (_steps(worker) if steps else {}) for worker in every]
 
 
 def _learning(learner: Learner) -> Json:
@@ -55,12 +77,12 @@ def _learning(learner: Learner) -> Json:
     }
 
 
-def _state(router: Router) -> str:
+def _state(router: Router, model: ServedModel) -> str:
     if router.is_closing:
         return "draining"
     if not router.started:
         return "starting"
-    return "serving" if router.healthy else "no_worker"
+    return "serving" if model.can_serve else "no_worker"
 
 
 def _steps(worker: WorkerState) -> Json:

@@ -10,6 +10,7 @@ services:
     mem_limit: ${TEST_ROUTER_LIMIT:-0}
   prefill: *offline
   decode: *offline
+  embedder: *offline
   demo: *offline
   prometheus: {pull_policy: never}
   grafana: {profiles: !override [absent]}  # Debian has no package to make a stand-in from.

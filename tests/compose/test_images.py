@@ -50,13 +50,18 @@ def test_a_model_folder_of_the_host_is_served_with_no_hub(projects, hub, tmp_pat
         path.chmod(0o755)
     (model / "model.safetensors").chmod(0o700)
     settings = {"MODEL": "/mnt/models/small", "SERVED_MODEL_NAME": "small", "MAX_CONTEXT": 1024}
+    # Any native decoder can be pooled.
+    settings |= {"EMBEDDING_MODEL": "/mnt/models/small", "COMPOSE_PROFILES": "embedder"}
     stack = projects("folder", MODEL_FOLDER=folder, HF_HUB_OFFLINE=1, **settings)
     stack.compose("up", "-d")
     wait_for(lambda: "cannot read /mnt/models/small/model.safetensors" in stack.log("router"))
     (model / "model.safetensors").chmod(0o755)
     stack.compose("down")
     stack.up()
-    assert [each.id for each in stack.openai.models.list()] == ["small"]
+    assert [each.id for each in stack.openai.models.list()] == ["small", "/mnt/models/small"]
+    stack.wait_for_workers(3)
+    (embedded,) = stack.openai.embeddings.create(model="/mnt/models/small", input="Hi").data
+    assert len(embedded.embedding) == 576
     assert stack.chat("split") == stack.chat("local")
 
 

@@ -75,7 +75,10 @@ def test_prometheus_scrapes_the_router_and_the_demo_fills_every_panel(stack):
     wait_for(lambda: query(stack, "up") == [1])
     dashboard = json.loads((ROOT / "deploy/grafana/dashboards/twinpool.json").read_text())
     targets = [target for panel in dashboard["panels"] for target in panel.get("targets", [])]
-    asked = [target["expr"].replace("$__rate_interval", "1m") for target in targets]
+    asked = [
+        target["expr"].replace("$__rate_interval", "1m").replace("$model", ".*")
+        for target in targets
+    ]
     before = sum(query(stack, "twinpool_requests_total"))
     stack.compose("--profile", "demo", "up", "-d")
     try:

@@ -58,7 +58,9 @@ def test_prometheus_reports_the_ttft_that_the_client_measured(stack, query):
 def test_the_demo_fills_every_panel_and_promtool_accepts_the_metrics(stack, query):
     panels = json.loads((DEPLOY / "grafana/dashboards/twinpool.json").read_text())["panels"]
     asked = [
-        t["expr"].replace("$__rate_interval", "1m") for p in panels for t in p.get("targets", [])
+        t["expr"].replace("$__rate_interval", "1m").replace("$model", ".*")
+        for p in panels
+        for t in p.get("targets", [])
     ]
     demo = stack.start("demo")
     try:

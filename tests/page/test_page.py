@@ -363,6 +363,29 @@ def lose_under_requests(tabs, worker, path):
     os.kill(worker["pid"], signal.SIGKILL)
 
 
+def test_a_server_with_several_models_shows_the_chosen_one(server, open_tab):
+    status = server.http.get("/status").json()
+    models = [status, status | {"model": "<b>&e", "task": "embed", "context": 7}]
+    down = status | {"model": "down", "healthy": False, "state": "no_worker"}
+    tab = open_tab(server.url, "desktop")
+    menu, recent = tab.page.get_by_label("Model"), server.http.get("/status/recent").json()
+    expect(tab.box).to_be_visible(), expect(menu).to_be_hidden()
+
+    def answer(route):
+        shown = models[route.request.url.endswith("=%3Cb%3E%26e")] | {"models": [*models, down]}
+        route.fulfill(json=recent if "/recent" in route.request.url else shown)
+
+    tab.page.route(re.compile(r"/status"), answer)
+    expect(menu.locator("option")).to_have_text(
+        [status["model"], "<b>&e", "down (waiting for workers)"]
+    )
+    menu.select_option("<b>&e")
+    expect(tab.header).to_have_text("<b>&e · serving · context 7")
+    expect(tab.box).to_be_hidden()
+    menu.select_option(status["model"])
+    expect(tab.box).to_be_visible()
+
+
 def test_a_real_server_fails_over_then_drains_then_dies(open_tab, server):
     tabs = [open_tab(server.url, screen) for screen in BOTH]
     for tab in tabs:

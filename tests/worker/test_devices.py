@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from twinpool.cli.children import LocalWorkers, PoolSettings, gpu_memory_of
+from twinpool.cli.shares import LocalWorkers, PoolSettings, gpu_memory_of
 from twinpool.worker.budget import BudgetError
 from twinpool.worker.machine import devices, probe
 from twinpool.worker.machine.devices import assign, diagnosed, gpus
@@ -131,7 +131,7 @@ def test_workers_on_one_card_divide_what_budgets_leave(cards, budgets, expected)
         for name, own, size in zip(("prefill", "decode"), cards, budgets, strict=True)
     ]
     local = LocalWorkers(pools, {"cuda:0": 80 * GIB, "cuda:1": 60 * GIB}, False, {})
-    assert tuple(gpu_memory_of(local, pool, pool.devices) / GIB for pool in pools) == expected
+    assert tuple(gpu_memory_of([local], pool, pool.devices) / GIB for pool in pools) == expected
 
 
 @pytest.mark.parametrize(

@@ -4,34 +4,36 @@ import sys
 
 import pytest
 
-from twinpool.cli.children import divide, grouped
+from twinpool.cli.shares import divide, grouped
 from twinpool.engine.loader import Processor
 from twinpool.worker.budget import BudgetError
 from twinpool.worker.machine import cgroups, host
 from twinpool.worker.machine.cgroups import MemoryLimit
 from twinpool.worker.machine.lending import paired
 
+PREFILL, DECODE = ("model", "prefill"), ("model", "decode")
+
 
 def test_each_pool_owns_its_cores_and_may_borrow_the_rest():
-    prefill, decode = divide([0, 2, 4, 6, 8], ["prefill", "decode"], 0, "busy")
+    prefill, decode = divide([0, 2, 4, 6, 8], [PREFILL, DECODE], "busy")
     assert (prefill.own, decode.own) == ([0, 2, 4], [6, 8])
     assert (prefill.borrowed, decode.borrowed) == ([(6, 1), (8, 1)], [(0, 0), (2, 0), (4, 0)])
 
 
 def test_no_core_is_lent_to_two_workers():
-    shares = divide(list(range(6)), ["prefill", "decode", "decode"], 0, "busy")
+    shares = divide(list(range(6)), [PREFILL, DECODE, DECODE], "busy")
     assert sorted(cpu for share in shares for cpu, _ in share.borrowed) == list(range(6))
 
 
 def test_a_group_has_its_ranks_cores_and_lends_them_as_one():
-    by_rank = divide(list(range(6)), ["prefill", "prefill", "decode"], 0, "busy")
+    by_rank = divide(list(range(6)), [PREFILL, PREFILL, DECODE], "busy")
     prefill, decode = grouped(by_rank, [2, 1])
     assert (prefill.own, decode.own, decode.index) == ([0, 1, 2, 3], [4, 5], 2)
-    assert decode.borrowed == [(cpu, 0) for cpu in range(4)]
+    assert {owner for _, owner in decode.borrowed} == {*range(prefill.flag_count)}
 
 
 def test_one_core_is_shared():
-    assert [share.seats for share in divide([3], ["prefill", "decode"], 0, "")] == [[(3, -1)]] * 2
+    assert [share.seats for share in divide([3], [PREFILL, DECODE], "")] == [[(3, -1)]] * 2
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ Whatever only Linux offers is optional here.
 import ctypes
 import os
 import signal
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -73,6 +74,17 @@ def usable_cores() -> list[int]:
 
 def free_memory() -> int:
     return psutil.virtual_memory().available
+
+
+def lower_priority(niceness: int) -> None:
+    """Linux has one for each thread, and with its autogroups, one for the process's session."""
+    threads = [each.id for each in psutil.Process().threads()] if sys.platform == "linux" else [0]
+    for thread in threads:
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, thread, niceness)
+    if os.getsid(0) == os.getpid():
+        with suppress(OSError):
+            Path("/proc/self/autogroup").write_text(str(niceness))
 
 
 def yield_to_others() -> None:

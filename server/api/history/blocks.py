@@ -49,14 +49,15 @@ def _result(block: Json) -> Json:
 
 def _readable(block: object) -> object:
     """A document of text, a search result or a tool's name, as a part of text."""
-    match block:
+    fields = block if isinstance(block, dict) else {}
+    match fields:
         case {
             "type": "document",
             "source": {"type": "text", "data": content} | {"type": "content", "content": content},
         }:
-            headings = block.get("title"), block.get("context")
+            headings = fields.get("title"), fields.get("context")
         case {"type": "search_result", "content": content}:
-            headings = block.get("title"), block.get("source")
+            headings = fields.get("title"), fields.get("source")
         case {"type": "tool_reference", "tool_name": content}:
             headings = ()
         case _:

@@ -48,8 +48,8 @@ function workerItem(worker) {
   const state = worker.state !== "ready" && worker.state;
   const held = [worker.device, worker.quantization ?? worker.precision, kv, state].filter(Boolean).join(", ");
   if (!blocks) {
-    const feeding = `${worker.requests} open · feed-forward ${worker.feed_forward}`;
-    return element("li", "worker", element("strong", "", worker.id), ` ${held}`, element("small", "", feeding));
+    const work = worker.feed_forward ? `feed-forward ${worker.feed_forward}` : `${worker.prompt_tokens} tokens so far`;
+    return element("li", "worker", element("strong", "", worker.id), ` ${held}`, element("small", "", `${worker.requests} open · ${work}`));
   }
   return element(
     "li",
@@ -84,8 +84,23 @@ function bridgeItems(links, bytes) {
   ];
 }
 
+// A server with one model lists none.
+function showModels({ model, models = [] }) {
+  const select = byId("model");
+  select.hidden = !models.length;
+  select.length = models.length;
+  models.forEach((each, at) => {
+    const text = each.healthy ? each.model : `${each.model} (${STATES[each.state][0]})`;
+    if (select.options[at].text !== text) Object.assign(select.options[at], { text, value: each.model });
+  });
+  select.value = model;
+}
+
 function show(status, recent) {
+  const generates = status.task === "generate";
   chat.model = status.model;
+  showModels(status);
+  for (const part of document.querySelectorAll(".generating")) part.hidden = !generates;
   document.querySelector("main").hidden = false;
   if (!byId("login").hidden) byId("question").focus({ preventScroll: true });
   byId("login").hidden = true;
@@ -119,15 +134,18 @@ function askForKey(wasRefused) {
 
 async function poll() {
   const get = async (route) => (await call(route, { signal: AbortSignal.timeout(5000) })).json();
+  const model = byId("model").value;
+  const query = model && `?model=${encodeURIComponent(model)}`;
   let update;
   clearTimeout(timer);
   try {
     if (!document.hidden) {
-      const [status, recent] = [await get("status"), await get("status/recent")];
-      update = () => show(status, recent);
+      const [status, recent] = [await get(`status${query}`), await get(`status/recent${query}`)];
+      if (model === byId("model").value) update = () => show(status, recent);
     }
   } catch (error) {
     if (error.code === "invalid_api_key") return askForKey(Boolean(key.get()));
+    if (error.code === "model_not_found") byId("model").length = 0; // It has restarted with others.
     // A draining router takes no new connections, while an answer goes on over its old one.
     update = () => showState(error.code === "unreachable" && chat.isStreaming ? "draining" : "down");
   }
@@ -140,6 +158,11 @@ byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
   key.set(byId("key").value.trim());
   byId("key-error").textContent = "";
+  poll();
+});
+
+byId("model").addEventListener("change", () => {
+  totals.length = 0;
   poll();
 });
 

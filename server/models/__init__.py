@@ -1,0 +1,1 @@
+"""The models that one router serves. Each has its own workers, dispatcher and metrics."""
