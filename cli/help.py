@@ -14,6 +14,7 @@ _SERVER = {
         "precision",
         "max-context",
     ),
+    "More models": ("config", "embedding-model", "rerank-model"),
     "Drafts": ("draft-model", "learn-*"),
     "HTTP": ("host", "port", "api-key", "cors-origins", "clamp-max-tokens"),
     "Routing and latency": ("path", "max-queue-time", "tbt-*", "ttft-*"),
@@ -27,7 +28,7 @@ _SERVER = {
     "Experiments": ("no-overlap", "draft-tokens", "draft-branches", "micro-batches"),
 }
 _WORKER = {
-    "Joining": ("router", "advertise", "bridge*"),
+    "Joining": ("router", "model", "advertise", "bridge*"),
     "Device": ("device", "require-gpu", "memory", "precision", "threads", "lend-*"),
     "A worker of several ranks": ("*-parallel", "group*"),
     "KV caches": ("block-size", *_CACHES),

@@ -179,10 +179,12 @@ def messages(server):
 
 @pytest.mark.parametrize("path", PATHS)
 def test_the_anthropic_sdk_completes_a_streamed_tool_loop(server, messages, path):
-    tools = [{"name": "clock", "input_schema": Clock.model_json_schema()}]
+    schema = Clock.model_json_schema() | {"additionalProperties": False}
+    tools = [{"name": "clock", "input_schema": schema}]
     usual = {"model": NAME, "max_tokens": 60, "tools": tools, "system": f"Be brief, {path}."}
     usual |= {"extra_headers": {"X-Twinpool-Path": path}, "extra_body": {"temperature": 0}}
-    with messages.stream(messages=ASKED, tool_choice={"type": "any"}, **usual) as stream:
+    one_call = {"type": "any", "disable_parallel_tool_use": True}
+    with messages.stream(messages=ASKED, tool_choice=one_call, **usual) as stream:
         called = stream.get_final_message()
         assert stream.response.headers["X-Twinpool-Path"] == path
     (call,) = called.content
