@@ -1,7 +1,5 @@
 """Launching a kernel on the card that holds its tensors."""
 
-# pyright: reportArgumentType=false
-
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -47,21 +45,6 @@ def await_inputs(PDL: tl.constexpr):
     if PDL:
         cuda.gdc_wait()
         cuda.gdc_launch_dependents()
-
-
-_PREFETCH = tl.constexpr("""{
-    .reg .pred first;
-    mov.u32 $0, %tid.x;
-    setp.eq.u32 first, $0, 0;
-    @first cp.async.bulk.prefetch.L2.global [$1], $2;
-}""")
-
-
-@triton.jit
-def prefetch(start, size, PDL: tl.constexpr):
-    """Bytes into the L2, while the kernel before this one runs. 16 divides both arguments."""
-    if PDL:
-        tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r", [start, size], tl.int32, False, 1)
 
 
 def padded(size: int) -> int:

@@ -15,12 +15,11 @@ import triton.language as tl
 from torch import Tensor
 
 from . import rowwise
-from .launch import Card, await_inputs, card_of, launch, padded, prefetch
+from .launch import Card, await_inputs, card_of, launch, padded
 from .packed import STEP, Packed, unpack
 
 # With more rows than this, arithmetic is the limit, and it pays to unpack each weight only once.
 FUSED_ROWS = 256
-_PREFETCHED_WORDS = 4 << 20
 _FP8_LARGEST = tl.constexpr(448.0)
 _FLOAT_STEP = tl.constexpr(64)
 # A thread's limit. With none, the assembler may spill a few to fit in one more program.
@@ -52,9 +51,9 @@ def _product(
     return total
 
 
-@triton.jit(do_not_specialize=["rows", "share"])
+@triton.jit(do_not_specialize=["rows"])
 def _multiply(
-    x, words, added, out, parts, arrivals, rows, columns, width, stride, share,
+    x, words, added, out, parts, arrivals, rows, columns, width, stride,
     FORMAT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPLITS: tl.constexpr,
     STAGES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -62,8 +61,6 @@ def _multiply(
     column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     split, steps = tl.program_id(1), tl.cdiv(width, STEP)
     first, end = split * steps // SPLITS, (split + 1) * steps // SPLITS
-    if share > 0 and tl.program_id(0) == 0:  # Whose weights they are does not matter.
-        prefetch(words + (tl.program_id(2) * SPLITS + split) * share, 4 * share, PDL)
     await_inputs(PDL)
     total = _product(x, words, row, rows, column, columns, width, first, end, FORMAT, STAGES)
 
@@ -156,10 +153,9 @@ def _multiply_fused(x: Tensor, matrix: Packed, out: Tensor, adds: bool, arrivals
         x.new_empty(tile.splits, rows, columns, dtype=torch.float32) if tile.splits > 1 else None
     )
     grid = triton.cdiv(rows, tile.rows), tile.splits, triton.cdiv(columns, tile.columns)
-    share = min(len(matrix.words), _PREFETCHED_WORDS) // (grid[1] * grid[2]) // 4 * 4
     launch(
         _multiply, grid, x, matrix.words, out if adds else None, out, parts, arrivals, rows,
-        columns, width, out.stride(0), share, matrix.layout.format, tile.rows, tile.columns,
+        columns, width, out.stride(0), matrix.layout.format, tile.rows, tile.columns,
         tile.splits, tile.stages, num_warps=tile.warps, num_stages=tile.stages, maxnreg=_REGISTERS,
     )  # fmt: skip
 

@@ -172,14 +172,14 @@ def test_a_receiver_pulls_nothing_while_too_many_chunks_await_a_step(cuda, tmp_p
     assert transfer(sender, receiver) == "cuda-ipc"
 
 
-def test_only_a_card_whose_worker_names_no_transport_offers_it(monkeypatch, caplog):
+def test_only_a_card_whose_worker_names_shm_offers_it(monkeypatch, caplog):
     def first(option, card):
         return transports_for(option, True, card)[0].name
 
-    assert [first("auto", "cpu"), first("auto", None), first("shm", "cpu")] == [
+    assert [first("shm", "cpu"), first("shm", None), first("auto", "cpu")] == [
         "cuda-ipc",
         "shm",
         "shm",
     ]
     monkeypatch.setitem(sys.modules, "cuda.bindings.runtime", None)
-    assert first("auto", "cpu") == "shm" and "does not go by cuda-ipc" in caplog.text
+    assert first("shm", "cpu") == "shm" and "does not go by cuda-ipc" in caplog.text

@@ -1,4 +1,4 @@
-"""KV from card to card within one machine, through CUDA IPC.
+"""KV from card to card within one machine, through CUDA IPC. It has never run on a card.
 
 It is a transport like those of bridge/kv/, whose buffers lie in GPU memory. They come from
 cudaMalloc, since torch's allocator would keep a buffer for ever once its reader was killed.

@@ -19,7 +19,7 @@ def transports_for(name: KvTransportName, on_loopback: bool, card: str | None) -
         if name == "nixl":  # It does not encrypt, so it is used only where it is named.
             transports.insert(0, Nixl(on_loopback))
             log.warning("KV that goes by nixl is not encrypted, so keep it on a private network.")
-        if name == "auto" and card:
+        if name == "shm" and card:  # `auto` leaves it out until it has run on a card.
             from .cuda_ipc import CudaIpc
 
             transports.insert(0, CudaIpc(card))

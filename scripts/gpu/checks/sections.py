@@ -75,7 +75,7 @@ class Plan:
         precisions = ["float32", "bfloat16", "int8", *["int6", "int4"] * on_card]
         killing = {"killed-worker": function.killed_worker}
         extras = {"drafts": function.drafts, "longest-prompt": function.longest_prompt}
-        extras |= function.REQUESTS | killing
+        extras |= function.REQUESTS | {"transport": partial(function.on_transport, "shm")} | killing
         yield self._function("paths", Setup(has_drafter=True), extras)
         for precision in precisions:
             name = f"precision-{precision}"
@@ -88,11 +88,10 @@ class Plan:
         yield self._function("beside-cpu", Setup(has_drafter=True, decodes_on_cpu=True), killing)
         transports = {
             "zmq": Setup(kv_transport="zmq"),
-            "shm": Setup(kv_transport="shm"),
             "nixl": Setup(kv_transport="nixl", package="nixl"),
         }
         if on_card:
-            transports["cuda-ipc"] = Setup(package="cuda-bindings")
+            transports["cuda-ipc"] = Setup(kv_transport="shm", package="cuda-bindings")
         for name, setup in transports.items():
             extras = {"transport": partial(function.on_transport, name)} | killing
             yield self._function(f"transport-{name}", setup, extras, paths=())
