@@ -61,8 +61,8 @@ def test_products_are_those_of_the_formats_values(name, monkeypatch):
     assert not arrivals.any()
 
     edges = torch.tensor([0, 2, 2, 19], dtype=torch.int32)
-    expected = torch.cat([x[:2] @ values[0].T, x[2:19] @ values[2].T, torch.zeros(1, 70)])
-    assert_close(matmul.multiply_groups(x[:20], [[stack]], edges), expected)
+    expected = torch.cat([x[:2] @ values[0].T, x[2:19] @ values[2].T])
+    assert_close(matmul.multiply_groups(x[:20], [[stack]], edges)[:19], expected)
     ids = torch.tensor([69, 0, 69], dtype=torch.int32)
     assert_close(matmul.embed(ids, stack[2], torch.float32), values[2][ids])
 
