@@ -79,7 +79,7 @@ class Project:
         self.compose("up", "-d", "--wait", "--wait-timeout", 500, *words)
 
     def remove(self):
-        self.compose("--profile", "demo", "down", "--volumes", "--timeout", 0)
+        self.compose("--profile", "*", "down", "--volumes", "--timeout", 0)
 
     def containers(self, *services):
         return self.compose("ps", "--all", "--quiet", *services).split()
