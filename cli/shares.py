@@ -228,7 +228,7 @@ def grouped(by_rank: list[Share], sizes: list[int]) -> list[Share]:
 
 def gpu_memory_of(every: list[LocalWorkers], pool: PoolSettings, group: list[str]) -> int | None:
     """What each rank of the worker on `group` may take of its card, beside the other workers."""
-    shares, free = list[int](), {k: v for local in every for k, v in local.gpu_memory.items()}
+    shares, free = list[int](), every[0].gpu_memory  # The machine's.
     for card in free.keys() & group:
         others = [p.options.memory for local in every for p, each in local.ranks if each == card]
         others.remove(pool.options.memory)
