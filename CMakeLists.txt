@@ -11,8 +11,8 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 nanobind_add_module(_cpu NOMINSIZE
-  kernels/cpu/dispatch.cpp kernels/cpu/experts.cpp kernels/cpu/mixers.cpp kernels/cpu/module.cpp
-  kernels/cpu/program.cpp kernels/cpu/suffixes.cpp kernels/cpu/team.cpp)
+  kernels/cpu/aligner.cpp kernels/cpu/dispatch.cpp kernels/cpu/experts.cpp kernels/cpu/mixers.cpp
+  kernels/cpu/module.cpp kernels/cpu/program.cpp kernels/cpu/suffixes.cpp kernels/cpu/team.cpp)
 # Experts' results are summed here or, on the attention path, in numpy, which fuses nothing.
 target_compile_options(_cpu PRIVATE -ffp-contract=off)
 target_link_libraries(_cpu PRIVATE Threads::Threads)

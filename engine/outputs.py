@@ -10,6 +10,7 @@ from .logits_processors import process_logits, stop_tokens
 from .sampling import BadLogits, Sampler, params_at, softmax_top
 from .scheduler import Work
 from .sequence import Sequence
+from .speculation.proposer import Choices
 
 
 @dataclass
@@ -23,7 +24,7 @@ class Advance:
     scores: list[Logprob] = field(default_factory=list)  # Of prompt tokens.
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
-    choices: list[tuple[int, float]] = field(default_factory=list)  # For the last token.
+    choices: list[Choices] = field(default_factory=list)  # For each token.
     finish: Finish | None = None
     failure: Failed | None = None
 
@@ -37,7 +38,7 @@ class OutputProcessor:
         try:
             logits = self._score(advance, logits)
             if len(logits):
-                self._sample(advance, logits, work.draft)
+                self._sample(advance, logits, work)
         except BadLogits:
             advance.failure = Failed(work.sequence.id, "the model's logits are not numbers")
         return advance
@@ -54,12 +55,12 @@ class OutputProcessor:
         sequence.score_from = first + len(known) if len(known) == len(logits) else None
         return logits[len(known) :]
 
-    def _sample(self, advance: Advance, logits: Outputs, draft: list[int]) -> None:
+    def _sample(self, advance: Advance, logits: Outputs, work: Work) -> None:
         """Commit the target's own picks, one by one, for as long as the draft foresaw them."""
         sequence = advance.sequence
         sampling, grammar = sequence.sampling, sequence.grammar
         stops = stop_tokens(sequence, self._end_tokens)
-        for row, draft_token in zip(logits, [*draft, None], strict=True):
+        for row, draft_token in zip(logits, [*work.draft, None], strict=True):
             position = len(sequence.tokens)
             if position >= sequence.limit or (grammar and not grammar.is_ready(sequence.tokens)):
                 break
@@ -67,11 +68,14 @@ class OutputProcessor:
                 advance.failure = Failed(sequence.id, grammar.allowed.error, by_grammar=True)
                 return
             if isinstance(row, Sampled):
-                advance.choices = softmax_top(row.ranked)
+                choices = softmax_top(row.ranked)
             else:
                 scores, params = process_logits(row, sequence, stops), params_at(sampling, position)
-                advance.choices = softmax_top(self._sampler.rank(scores, params))
-            token = advance.choices[0][0]
+                choices = softmax_top(self._sampler.rank(scores, params))
+            if not work.runs_ahead:  # Or the back end has gone on from its own pick.
+                choices = sequence.proposer.weigh(position, choices)
+            token = choices[0][0]
+            advance.choices.append(choices)
             sequence.computed = position
             sequence.tokens.append(token)
             advance.tokens.append(token)

@@ -208,7 +208,10 @@ class Scheduler:
     def plan(
         self, drafts: Mapping[Sequence, list[int]], chunk: int, ending: Container[Sequence] = ()
     ) -> Plan:
-        """`drafts` has an entry, perhaps empty, for each decoding sequence that is to go now."""
+        """`drafts` has an entry, perhaps empty, for each decoding sequence that is to go now.
+
+        A prompt's entry counts if this step has the rest of that prompt.
+        """
         plan = Plan()
         roomless = [
             sequence
@@ -217,13 +220,13 @@ class Scheduler:
         ]
 
         ready = [s for s in self.decoding() if s in drafts and s not in roomless]
-        spare_rows = self.limits.decode_rows - len(ready)
-        for sequence in ready:
-            draft = self._fit(sequence, drafts[sequence][: min(spare_rows, sequence.max_draft)])
-            spare_rows -= len(draft)
-            plan.work.append(Work(sequence, 1, draft))
         left = {s: n for s, n in self.next_chunks().items() if not (s in roomless or s in ending)}
-        plan.work += self._chunks(left, chunk)
+        spare_rows = self.limits.decode_rows - len(ready)
+        for sequence, count in (dict.fromkeys(ready, 1) | self._chunks(left, chunk)).items():
+            draft = drafts.get(sequence, []) if count == sequence.pending else []
+            draft = self._fit(sequence, draft[: min(spare_rows, sequence.max_draft)])
+            spare_rows -= len(draft)
+            plan.work.append(Work(sequence, count, draft))
         return plan
 
     def reserve_next(self, sequences: list[Sequence]) -> bool:
@@ -319,10 +322,10 @@ class Scheduler:
             kv.grow(tables, kv.lacking(tables, sequence.computed, length + len(draft)))
         return draft
 
-    def _chunks(self, left: dict[Sequence, int], budget: int) -> list[Work]:
+    def _chunks(self, left: dict[Sequence, int], budget: int) -> dict[Sequence, int]:
         """Requests take turns, shortest prompt first. A quarter of a chunk is the oldest one's."""
         if not left:
-            return []
+            return {}
         if any(prompt.score_from for prompt in left):
             budget = min(budget, self.limits.sequences)  # A step has room for that many logits.
         counts, oldest = dict.fromkeys(left, 0), next(iter(left))
@@ -332,7 +335,7 @@ class Scheduler:
             more = min(budget, left[sequence] - counts[sequence])
             counts[sequence] += more
             budget -= more
-        return [Work(sequence, count) for sequence, count in counts.items() if count]
+        return {sequence: count for sequence, count in counts.items() if count}
 
 
 def _move(sequence: Sequence, old: Status, new: Status) -> None:

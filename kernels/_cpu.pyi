@@ -231,11 +231,14 @@ class Ranker:
 class TokenRing:
     """The latest `capacity` tokens of all sequences. Only those with one salt see each other."""
 
-    LONGEST_MATCH: int
-
     def __init__(self, capacity: int) -> None: ...
-    def add(self, salt: int, last: int | None, tokens: Sequence[int]) -> int:
-        """Append to the sequence for which this returned `last`, or begin one."""
 
-    def predict(self, salt: int, context: Sequence[int]) -> tuple[int, int, int, float] | None:
-        """The likeliest next token, its longest match, its votes, and its share of all votes."""
+class Aligner:
+    """One sequence in a ring. Its predictions are tokens, each with a probability."""
+
+    def __init__(self, ring: TokenRing, salt: int, prompt: Sequence[int]) -> None: ...
+    def append(self, token: int) -> tuple[int, float] | None:
+        """Returns what was predicted in its place."""
+
+    def draft(self, lead: Sequence[int], most: int, least: float) -> list[tuple[int, float]]:
+        """What would follow `lead`: up to `most`, while their joint probability is `least`."""

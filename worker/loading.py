@@ -198,7 +198,7 @@ class _Loader:
         models = Models(
             target,
             engines.get("drafter"),
-            suffixes=self._suffix_index(target),
+            suffixes=self._suffix_index([*engines.values()]),
             grammars=target and _grammars(self.checkpoints["target"]),
             ffn_model=ffn_model,
         )
@@ -249,11 +249,13 @@ class _Loader:
         held = drafter, self.checkpoints["drafter"], self.storages["drafter"], self.processor
         return DrafterUpdater(drafter, self.deployment.target.name, partial(stage, *held))
 
-    def _suffix_index(self, target: Engine | None) -> SuffixIndex | None:
-        if not target or self.deployment.drafter == "none":
+    def _suffix_index(self, engines: list[Engine]) -> SuffixIndex | None:
+        if not engines or self.deployment.drafter == "none":
             return None
         tokens = GPU_TOKENS if self.ranks[0].budget.on_gpu else CPU_TOKENS
-        return SuffixIndex(tokens, runs_ahead=target.backend.samples_on_device)
+        vocabulary = min(engine.config.vocab_size for engine in engines)
+        runs_ahead = any(engine.backend.samples_on_device for engine in engines)
+        return SuffixIndex(tokens, vocabulary, runs_ahead)
 
     def _stages(self, division: Division) -> list[StageInfo]:
         stages: dict[tuple[int, int], StageInfo] = {}

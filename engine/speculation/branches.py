@@ -5,16 +5,12 @@ would begin. The trunk drafts on from "all accepted"; a branch, from one correct
 """
 
 from dataclasses import dataclass, field
-from itertools import accumulate, takewhile
+from itertools import accumulate, chain, repeat, takewhile
 from operator import mul
 
 from ...bridge.messages.drafts import Prices
 from ..sequence import Sequence
-from .proposer import Average, Proposal, outcomes
-
-Choices = list[tuple[int, float]]  # The draft token, then its runners-up, with probabilities.
-
-_BINS = 10
+from .proposer import Average, Calibration, Choices, Proposal, outcomes
 
 
 class Confidence:
@@ -22,16 +18,14 @@ class Confidence:
 
     def __init__(self) -> None:
         self.overall = Average(0.7, 100)
-        self._by_probability = [
-            Average(0.2 + 0.75 * (bin + 0.5) / _BINS, 100) for bin in range(_BINS)
-        ]
+        self._calibration = Calibration()
 
     def learn(self, choices: Choices, accepted: bool) -> None:
-        self.of(choices).add(accepted)
+        self._calibration.learn(choices[0][1], accepted)
         self.overall.add(accepted)
 
-    def of(self, choices: Choices) -> Average:
-        return self._by_probability[min(int(choices[0][1] * _BINS), _BINS - 1)]
+    def of(self, choices: Choices) -> float:
+        return self._calibration.chance(choices[0][1])
 
 
 @dataclass(eq=False)
@@ -86,22 +80,23 @@ class Branch:
 
     def chain(self, prices: Prices, confidence: Confidence) -> Proposal:
         """The draft tokens up to its root, and those after it that are worth verifying."""
-        pairs = zip(self._survivals(confidence), prices.rows, strict=False)
+        rows = chain(prices.rows, repeat(prices.rows[-1]))  # A cascade's step can pass the last.
+        pairs = zip(self._survivals(confidence), rows, strict=False)
         paying = sum(1 for _ in takewhile(lambda pair: pair[0] >= pair[1], pairs))
         drafts = self.drafts[: self.root - self.committed + max(1, paying)]
-        chances = [confidence.of(choices).value for choices in drafts]
+        chances = [confidence.of(choices) for choices in drafts]
         return Proposal(self.draft_tokens[: len(drafts)], chances)
 
     def _survivals(self, confidence: Confidence) -> list[float]:
         draft = self.drafts[self.root - self.committed :]
-        return list(accumulate((confidence.of(choices).value for choices in draft), mul))
+        return list(accumulate((confidence.of(choices) for choices in draft), mul))
 
     def corrections(self, confidence: Confidence) -> list[tuple[float, int, int]]:
         """(chance, drafts kept, the target's token) for each other outcome, likeliest first."""
         found: list[tuple[float, int, int]] = []
         survival = 1.0
         for kept, choices in enumerate(self.drafts[: self.root - self.committed]):
-            accepted, others = confidence.of(choices).value, max(1 - choices[0][1], 1e-9)
+            accepted, others = confidence.of(choices), max(1 - choices[0][1], 1e-9)
             rejected = survival * (1 - accepted)
             found += [(rejected * p / others, kept, token) for token, p in choices[1:]]
             survival *= accepted

@@ -1,11 +1,13 @@
 """Runs the draft model for verifiers, in this worker or in others."""
 
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
 from msgspec.structs import replace
 
+from ...bridge.messages.attempts import Attempt
 from ...bridge.messages.drafts import Draft
 from ...costs.model import StepLoad
 from ..executors.base import Task
@@ -14,8 +16,9 @@ from ..loop import Engine
 from ..scheduler import Limits
 from ..sequence import Kind, Sequence
 from .branches import Branch, Confidence
+from .cascade import Cascade
 from .model_proposer import Send
-from .proposer import Average, outcomes
+from .proposer import Average, Proposer, outcomes
 from .protocol import DrafterSide, DraftRequest
 
 # Chunks are small because someone's next draft may be waiting behind one.
@@ -35,6 +38,7 @@ _UNLIKELY = 0.015  # A correction with less chance than this gets no branch.
 @dataclass
 class _Tree:
     request: DraftRequest
+    suffixes: Proposer
     trunk: Branch
     branches: list[Branch] = field(default_factory=list)
     unbranched: bool = False  # The trunk is ahead of a verdict, and has yet to branch.
@@ -53,11 +57,17 @@ class _Tree:
 class Drafter:
     """Messages change only the requests. Branches follow between steps, when none is running."""
 
-    def __init__(self, engine: Engine, send: Send, counts: Counter[str]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        suffixes_of: Callable[[Attempt], Proposer],
+        send: Send,
+        counts: Counter[str],
+    ) -> None:
         self.engine = engine
         self._tasks: deque[Task] = deque()
         engine.executors = [LocalExecutor(engine, self._tasks, name="draft")]
-        self._send = send
+        self._suffixes_of, self._send = suffixes_of, send
         self._counts = counts
         self.side = DrafterSide()
         self._trees: dict[str, _Tree] = {}
@@ -78,7 +88,8 @@ class Drafter:
     def settle(self, now: float) -> None:
         """Bring the branches up to date with the requests, and send the drafts that are ready."""
         for id in [id for id in self._trees if id not in self.side.requests]:
-            self._give_up(self._trees.pop(id))
+            self._give_up(tree := self._trees.pop(id))
+            tree.suffixes.ended(tree.request.committed, now)
         for id, request in self.side.requests.items():
             tree = self._trees.get(id) or self._open(request)
             if len(request.committed) > tree.trunk.committed:
@@ -129,8 +140,8 @@ class Drafter:
             if not advance.tokens:
                 self._give_up(tree)
             for branch in tree.all_branches:
-                if branch.sequence is advance.sequence and advance.tokens:
-                    branch.drafts.append(advance.choices)
+                if branch.sequence is advance.sequence:
+                    branch.drafts += advance.choices
 
     def _is_behind(self, tree: _Tree) -> bool:
         share = 0 if self.engine.slo.tuning.tbt_target else _BEHIND // len(self._trees)
@@ -145,7 +156,9 @@ class Drafter:
         sequence = Sequence.of(attempt, Kind.DRAFT, self.engine.config.short_context)
         sequence.committed, sequence.request, sequence.priority = length, next(self._serials), 0
         self.engine.add(sequence)
-        tree = self._trees[attempt.id] = _Tree(request, Branch(sequence, length, length, sent=True))
+        trunk = Branch(sequence, length, length, sent=True)
+        tree = self._trees[attempt.id] = _Tree(request, self._suffixes_of(request.attempt), trunk)
+        sequence.proposer = Cascade(request, trunk, tree.suffixes)
         if not self.engine.can_take(attempt):
             self._give_up(tree)
         return tree
@@ -194,6 +207,7 @@ class Drafter:
             if sequence := self.engine.fork(trunk.sequence, trunk.committed + kept, token):
                 drafts = [*trunk.drafts[:kept], [(token, chance)]]
                 branch = Branch(sequence, trunk.committed, len(sequence.tokens), drafts)
+                sequence.proposer = Cascade(tree.request, branch, tree.suffixes)
                 tree.branches.append(branch)
 
     def _send_ready(self, tree: _Tree, now: float) -> None:

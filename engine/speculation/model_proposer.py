@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ...bridge.messages.attempts import Attempt
 from ...bridge.messages.drafts import Draft, DraftClose, DraftOpen, Prices, Verifying
 from ..slo import DraftBudget, SloPolicy
+from .cascade import REACH
 from .proposer import Average, Proposal, Proposer, Tally, outcomes
 from .protocol import ToDrafter, VerifierSide
 
@@ -47,8 +48,8 @@ class ModelProposer(Proposer):
         tally: Tally,
     ) -> None:
         self.record = record
-        self._attempt = attempt
-        self._suffixes = suffixes
+        self.attempt = attempt
+        self.suffixes = suffixes
         self._slo = slo
         self._send = send
         self._counts, self._tally = counts, tally
@@ -73,14 +74,14 @@ class ModelProposer(Proposer):
 
     def open(self, crowd: int, now: float) -> None:
         """`crowd` sequences have been admitted to decode here, this one included."""
-        sampling = replace(self._attempt.sampling, grammar=None, logprobs=None)
-        attempt = replace(self._attempt, sampling=sampling, score_from=None)
+        sampling = replace(self.attempt.sampling, grammar=None, logprobs=None)
+        attempt = replace(self.attempt, sampling=sampling, score_from=None)
         self._send(self.record.id, DraftOpen(attempt, self._budget(crowd).prices), now)
 
     def ended(self, tokens: list[int], now: float) -> None:
         self._judge(tokens)
-        self._suffixes.ended(tokens, now)
-        self._send(self.record.id, DraftClose(self._attempt.id), now)
+        self.suffixes.ended(tokens, now)
+        self._send(self.record.id, DraftClose(self.attempt.id), now)
 
     def hear(self, draft: Draft, now: float) -> None:
         self._side.hear(draft)
@@ -95,10 +96,10 @@ class ModelProposer(Proposer):
         record = self.record
         self._judge(tokens)
         budget = self._budget()
-        wanted = budget.prices.rows[: self._attempt.limit - len(tokens) - 1]
+        wanted = budget.prices.rows[: self.attempt.limit - len(tokens) - 1]
         record.unasked += not wanted
         # The index has a draft at once. If that is as good, the model's is not worth any time.
-        is_known = bool(wanted) and self._suffixes.propose(tokens, now).worth > budget.worth
+        is_known = bool(wanted) and self.suffixes.propose(tokens, now).worth > REACH * budget.worth
         if is_known and not self._drafts_ahead:
             wanted = []
         self._send(record.id, self._side.verdict(tokens, Prices(wanted, budget.prices.step)), now)
@@ -123,12 +124,12 @@ class ModelProposer(Proposer):
     def propose(self, tokens: list[int], now: float) -> Proposal:
         self._tested = draft = self._side.draft(tokens)
         lead = Proposal(draft.tokens, draft.chances) if draft else Proposal()
-        return self._suffixes.extend(tokens, lead)
+        return self.suffixes.extend(tokens, lead)
 
     def verifying(self, tokens: list[int], draft: list[int], now: float) -> None:
-        self._suffixes.verifying(tokens, draft, now)
+        self.suffixes.verifying(tokens, draft, now)
         if self._drafts_ahead:
-            self._send(self.record.id, Verifying(self._attempt.id, len(tokens), draft), now)
+            self._send(self.record.id, Verifying(self.attempt.id, len(tokens), draft), now)
 
     @property
     def _drafts_ahead(self) -> bool:

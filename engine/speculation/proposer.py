@@ -1,14 +1,19 @@
 """Where drafts come from. The engine knows only this interface."""
 
+from bisect import bisect
 from collections import Counter
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from operator import mul
 
 from ...bridge.messages.membership import ProposerName
 
 # Draft tokens that were tested: by proposer, the draft model's version, and whether they held.
 Tally = Counter[tuple[ProposerName, int, bool]]
+Choices = list[tuple[int, float]]  # A pick, then its runners-up, with probabilities.
+
+# Finer near 1, where a little more confidence makes a much longer draft pay.
+_BIN_EDGES = 0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.87, 0.92, 0.95, 0.97, 1
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,22 @@ class Average:
     def add(self, value: float) -> None:
         self.count = min(self.count + 1, self.memory)
         self.value += (value - self.value) / self.count
+
+
+class Calibration:
+    """Turns a proposer's probability for a token into the rate at which such tokens have held."""
+
+    def __init__(self) -> None:
+        self._bins = [Average((a + b) / 2, 200, count=8) for a, b in pairwise(_BIN_EDGES)]
+
+    def chance(self, probability: float) -> float:
+        return self._bin(probability).value
+
+    def learn(self, probability: float, held: bool) -> None:
+        self._bin(probability).add(held)
+
+    def _bin(self, probability: float) -> Average:
+        return self._bins[bisect(_BIN_EDGES, probability, 1, len(self._bins)) - 1]
 
 
 def outcomes(drafts: list[int], truth: list[int]) -> list[bool]:
@@ -61,6 +82,14 @@ class Proposer:
     def extend(self, tokens: list[int], lead: Proposal) -> Proposal:
         """The same, with the help of another proposer's draft."""
         return lead
+
+    def after(self, tokens: list[int], lead: list[int]) -> Proposal:
+        """What may follow the committed `tokens` and then `lead`, which may yet be undone."""
+        return Proposal()
+
+    def weigh(self, position: int, choices: Choices) -> Choices:
+        """Only a draft model's picks may be changed here, and never a target's."""
+        return choices
 
     def awaited(self, tokens: list[int], now: float) -> bool:
         """Whether a better proposal is on its way, and worth waiting for."""

@@ -29,7 +29,7 @@ class Speculator:
     ) -> None:
         self._id, self._target, self._suffixes = worker_id, target, suffixes
         self._send_out, self._counts = send, counts
-        self._drafter = draft_model and Drafter(draft_model, self._send, counts)
+        self._drafter = draft_model and Drafter(draft_model, self._suffixes_of, self._send, counts)
         self._records: dict[str, DrafterRecord] = {}
         self._tally = Tally()  # Since the last `take_acceptance`.
         self._proposers: dict[str, tuple[Sequence, ModelProposer]] = {}  # By attempt.
@@ -44,7 +44,7 @@ class Speculator:
         """Give it a proposer that asks the named worker, or else the best that this worker has."""
         if attempt.limit - len(attempt.tokens) < 3:  # The first and last tokens are never drafts.
             return
-        sequence.proposer = self._suffix_proposer(sequence)
+        sequence.proposer = self._suffix_proposer(attempt)
         if self._target and (drafter or self._drafter):
             id, slo = drafter or self._id, self._target.slo
             record = self._records.setdefault(id, DrafterRecord(id, remote=id != self._id))
@@ -80,7 +80,7 @@ class Speculator:
             self._drafter.side.lose(peer)
         for id, (sequence, proposer) in list(self._proposers.items()):
             if proposer.record.id == peer:
-                sequence.proposer = self._suffix_proposer(sequence)
+                sequence.proposer = self._suffix_proposer(proposer.attempt)
                 del self._proposers[id]
         self._records.pop(peer, None)
 
@@ -115,9 +115,16 @@ class Speculator:
         if self._drafter:
             self._drafter.clear()
 
-    def _suffix_proposer(self, sequence: Sequence) -> Proposer:
+    def _suffix_proposer(self, attempt: Attempt) -> Proposer:
         index = self._suffixes
-        return SuffixProposer(index, sequence.hashes[0], self._tally) if index else Proposer()
+        return SuffixProposer(index, attempt.salt, self._tally) if index else Proposer()
+
+    def _suffixes_of(self, attempt: Attempt) -> Proposer:
+        """For our draft model. Our own target's sequences are in the index already."""
+        if attempt.id in self._proposers:
+            return self._proposers[attempt.id][1].suffixes
+        is_pinned = self._drafter and self._drafter.engine.slo.tuning.draft_tokens is not None
+        return Proposer() if is_pinned else self._suffix_proposer(attempt)
 
     def _send(self, peer: str, message: ToDrafter | Draft, now: float) -> None:
         if peer == self._id:

@@ -11,8 +11,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "aligner.h"
 #include "program.h"
-#include "suffixes.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -94,25 +94,27 @@ struct Ranker {
     }
 };
 
-void bind_token_ring(nb::module_& module) {
+void bind_suffix_index(nb::module_& module) {
     using Tokens = std::vector<int>;
-    using Prediction = std::optional<std::tuple<int, int, int, float>>;
+    using Pair = std::pair<int, float>;
     nb::class_<TokenRing>(module, "TokenRing")
-        .def("__init__",
-             [](TokenRing* self, uint32_t capacity) {
-                 require(std::has_single_bit(capacity) && capacity <= 1 << 30, "no such capacity");
-                 new (self) TokenRing(capacity);
+        .def("__init__", [](TokenRing* self, uint32_t capacity) {
+            require(std::has_single_bit(capacity) && capacity <= 1 << 30, "no such capacity");
+            new (self) TokenRing(capacity);
+        });
+    nb::class_<Aligner>(module, "Aligner")
+        .def(nb::init<TokenRing&, uint64_t, const Tokens&>(), nb::keep_alive<1, 2>())
+        .def("append",
+             [](Aligner& self, int token) {
+                 const auto best = self.append(token);
+                 return best ? std::optional(Pair(best->token, best->probability)) : std::nullopt;
              })
-        .def_ro_static("LONGEST_MATCH", &TokenRing::kLongestMatch)
-        .def(
-            "add",
-            [](TokenRing& self, uint64_t salt, std::optional<TokenRing::Serial> last,
-               const Tokens& tokens) { return self.add(salt, last, tokens); },
-            "salt"_a, "last"_a.none(), "tokens"_a)
-        .def("predict", [](const TokenRing& self, uint64_t salt, const Tokens& context) {
-            const auto best = self.predict(salt, context);
-            return best ? Prediction({best->token, best->matched, best->votes, best->share})
-                        : std::nullopt;
+        .def("draft", [](const Aligner& self, const Tokens& lead, int most, float least) {
+            std::vector<Pair> draft;
+            for (const auto [token, probability] : self.draft(lead, most, least)) {
+                draft.emplace_back(token, probability);
+            }
+            return draft;
         });
 }
 
@@ -469,6 +471,6 @@ NB_MODULE(_cpu, module) {
              })
         .def("rank", &Ranker::rank);
 
-    bind_token_ring(module);
+    bind_suffix_index(module);
     bind_program(module);
 }

@@ -3,11 +3,6 @@
 #include <algorithm>
 
 namespace twinpool {
-namespace {
-
-constexpr int kMostPlaces = 32;  // That a prediction visits in one chain, latest first.
-
-}  // namespace
 
 // Serials begin past the capacity, so that the zeros in `latest_` are stale.
 TokenRing::TokenRing(uint32_t capacity)
@@ -26,12 +21,14 @@ TokenRing::Serial TokenRing::add(uint64_t salt, std::optional<Serial> last,
 
     const bool begins = !last;
     for (int token : tokens) {
-        if (const auto twin = begins ? recent_twin(salt, last, text, token) : std::nullopt) {
+        const auto twin = begins ? recent_twin(salt, last, text, token) : std::nullopt;
+        if (last && holds(*last)) entries_[slot(*last)].after = *last - twin.value_or(next_);
+        if (twin) {
             last = twin;
             text.push_back(token);
             continue;
         }
-        Entry entry{salt, token, last && holds(*last) ? next_ - *last : 0, {}};
+        Entry entry{salt, token, last && holds(*last) ? next_ - *last : 0, 0, {}};
         for (size_t chain = 0; chain < kNgrams.size(); chain++) {
             if (std::ssize(text) < kNgrams[chain]) continue;
             Serial& head = latest_[bucket(salt, chain, text)];
@@ -45,31 +42,20 @@ TokenRing::Serial TokenRing::add(uint64_t salt, std::optional<Serial> last,
     return last.value_or(0);
 }
 
-std::optional<TokenRing::Prediction> TokenRing::predict(uint64_t salt,
-                                                        std::span<const int> context) const {
-    std::array<Prediction, kMostPlaces> tally;
-    auto end = tally.begin();
-    float total = 0;
-    for (size_t chain = 0; chain < kNgrams.size() && !total; chain++) {
+std::vector<TokenRing::Match> TokenRing::matches(uint64_t salt,
+                                                 std::span<const int> context) const {
+    std::vector<Match> found;
+    for (size_t chain = 0; chain < kNgrams.size() && found.empty(); chain++) {
         if (std::ssize(context) < kNgrams[chain]) continue;
         Serial place = latest_[bucket(salt, chain, context)];
         bool more = holds(place);
-        for (int visits = 0; more && visits < kMostPlaces;
+        for (int visits = 0; more && visits < kMostMatches;
              visits++, more = follow(place, at(place).older[chain])) {
             const int matched = at(place).salt == salt ? match(place, context) : 0;
-            if (matched < kNgrams[chain]) continue;  // Only its hash is the same.
-            auto own = std::ranges::find(tally.begin(), end, at(place).token, &Prediction::token);
-            if (own == end) *end++ = {at(place).token, 0, 0, 0};
-            own->matched = std::max(own->matched, matched);
-            own->votes++;
-            own->share += matched * matched;
-            total += matched * matched;
+            if (matched >= kNgrams[chain]) found.push_back({place, matched});  // Not just its hash.
         }
     }
-    if (!total) return std::nullopt;
-    Prediction best = *std::ranges::max_element(tally.begin(), end, {}, &Prediction::share);
-    best.share /= total;
-    return best;
+    return found;
 }
 
 bool TokenRing::follow(Serial& serial, uint32_t link) const {

@@ -1,7 +1,7 @@
 // The latest tokens of all sequences, to look up what has followed a context before.
 //
 // As in an LZ77 compressor, the tokens are in a ring, and hash chains link those that came after
-// the same n-gram. Sequences grow at once, so each token also links to its own predecessor.
+// the same n-gram. Sequences grow at once, so each token also links to its own neighbours.
 #pragma once
 
 #include <array>
@@ -14,16 +14,14 @@ namespace twinpool {
 
 class TokenRing {
   public:
-    static constexpr int kLongestMatch = 32;
+    static constexpr int kLongestMatch = 32, kMostMatches = 32;
 
     // Counts the tokens that were added, and wraps around.
     using Serial = uint32_t;
 
-    struct Prediction {
-        int token;
-        int matched;  // The longest suffix of the context that it has followed.
-        int votes;    // The places where it did, with any length of match.
-        float share;  // Their weight, of all places'.
+    struct Match {
+        Serial place;  // Of a token that has followed a suffix of the context.
+        int matched;   // That suffix's length.
     };
 
     explicit TokenRing(uint32_t capacity);  // A power of two.
@@ -32,7 +30,17 @@ class TokenRing {
     // A beginning takes little room for what the ring has already, such as a chat's earlier turns.
     Serial add(uint64_t salt, std::optional<Serial> last, std::span<const int> tokens);
 
-    std::optional<Prediction> predict(uint64_t salt, std::span<const int> context) const;
+    // The latest places that follow the context's last 8 tokens, or else its last 3, or its last.
+    std::vector<Match> matches(uint64_t salt, std::span<const int> context) const;
+
+    // These two give nothing for a place that has been overwritten.
+    std::optional<int> token(Serial place) const {
+        return holds(place) ? std::optional(at(place).token) : std::nullopt;
+    }
+    // The next in its text. Of texts that share the place, in the one that came to it last.
+    std::optional<Serial> after(Serial place) const {
+        return holds(place) && follow(place, at(place).after) ? std::optional(place) : std::nullopt;
+    }
 
   private:
     // A short n-gram is so common that the latest few places would hide a long match.
@@ -41,8 +49,8 @@ class TokenRing {
     struct Entry {
         uint64_t salt;
         int token;
-        // Distances back in the ring, or zero for none.
-        uint32_t before;
+        // Distances back in the ring, or zero for none. One that leads forward wraps around.
+        uint32_t before, after;
         std::array<uint32_t, kNgrams.size()> older;
     };
 

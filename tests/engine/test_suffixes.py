@@ -1,6 +1,5 @@
-"""The suffix index against a plain search, and the drafts that it gives the real workers."""
+"""The drafts that the suffix index gives, alone and in the real workers."""
 
-import random
 from collections import Counter
 from math import inf
 
@@ -16,96 +15,40 @@ from twinpool.engine.sequence import Sequence
 from twinpool.engine.slo import SloPolicy
 from twinpool.engine.speculation.proposer import Proposal
 from twinpool.engine.speculation.suffixes import SuffixIndex, SuffixProposer
-from twinpool.kernels.native import cpu
-from twinpool.kvcache.prefix import common_length, root_hash
 
 PROMPT, NOISY = tiny.random_tokens(20), Sampling(1.0, seed=1)
 
 
 def proposer(index, salt="", tally=None):
-    return SuffixProposer(index, root_hash(salt), Counter() if tally is None else tally)
+    return SuffixProposer(index, salt, Counter() if tally is None else tally)
 
 
 def remembering(*texts):
-    index = SuffixIndex(1024)
+    index = SuffixIndex(1024, 1000)
     for text in texts:
         proposer(index).propose(text, 0)
     return index
 
 
-def searched(texts, context):
-    """The weight of each token that has followed the longest n-gram which occurs."""
-    places = [
-        (min(32, common_length(text[:at][::-1], context[::-1])), text[at])
-        for text in texts
-        for at in range(len(text))
-    ]
-    size = next((n for n in (8, 3, 1) if any(matched >= n for matched, _ in places)), 99)
-    weights = Counter()
-    for matched, token in places:
-        weights[token] += matched**2 * (matched >= size)
-    return +weights
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_predictions_are_those_of_a_plain_search_while_sequences_grow_in_turns(seed):
-    chance, index = random.Random(seed), cpu.TokenRing(1 << 16)
-    common = chance.choices(range(30), k=40)
-    texts, lasts = [[] for _ in range(4)], [None] * 4
-    for _ in range(60):
-        own, start = chance.randrange(4), chance.randrange(40)
-        more = common[start : start + chance.choice([1, 2, 12])]
-        lasts[own] = index.add(own % 2, lasts[own], more)
-        texts[own] += more
-        weights, prediction = (
-            searched(texts[own % 2 :: 2], texts[own]),
-            index.predict(own % 2, texts[own]),
-        )
-        assert bool(prediction) == bool(weights)
-        if prediction:
-            token, _, _, share = prediction
-            assert weights[token] == max(weights.values())
-            assert share == pytest.approx(weights[token] / weights.total())
-
-
-def test_the_index_forgets_the_oldest_and_a_sequence_outlives_its_beginning():
-    index = cpu.TokenRing(64)
-    last = index.add(0, None, [1, 2, 3])
-    assert index.predict(0, [1, 2])[:2] == (3, 2)
-    index.add(0, None, list(range(100, 300)))
-    assert index.predict(0, [1, 2]) is None and index.predict(0, [200]) is None
-    index.add(0, last, [4, 5])
-    assert index.predict(0, [3, 4])[:2] == (5, 1)
-    assert index.predict(0, list(range(270, 290)))[:2] == (290, 20)
-
-
-def test_salts_that_share_a_small_table_see_nothing_of_each_other():
-    index = cpu.TokenRing(16)
-    index.add(0, None, [1, 2, 3, 4])
-    assert not any(index.predict(salt, [1, 2, 3]) for salt in range(1, 2000))
-
-
 def test_the_longest_match_leads_and_among_equals_the_most_frequent():
     tokens = [1, 2, 3, 4, 5, 6, 9, 2, 3, 7, 8, 1, 2, 3]
-    assert proposer(SuffixIndex(1024)).propose(tokens, 0).tokens[:2] == [4, 5]
+    assert proposer(SuffixIndex(1024, 1000)).propose(tokens, 0).tokens[:2] == [4, 5]
     index = remembering([1, 2, 3, 4], [1, 2, 3, 4], [1, 2, 3, 5])
     assert proposer(index).propose([1, 2, 3], 0).tokens[0] == 4
     assert proposer(index, "another").propose([1, 2, 3], 0).tokens == []
 
 
-def test_a_models_draft_is_carried_on_and_gives_way_where_the_index_is_surer():
+def test_a_models_draft_is_carried_on_and_gives_way_where_the_indexs_is_worth_more():
     text = list(range(100))
     carried = proposer(remembering(text)).extend([500], Proposal(text[10:20], [0.9] * 10))
-    assert carried.tokens[:13] == text[10:23] and carried.chances[9] > 0.9
-    for chance, first in (0.3, 40), (0.99, 7):
-        own = proposer(remembering(text))
-        assert own.extend(text[:40], Proposal([7], [chance])).tokens[0] == first
+    assert carried.tokens[:13] == text[10:23] and carried.chances[:10] == [0.9] * 10
+    assert proposer(remembering(text)).extend(text[:40], Proposal([500], [0.3])).tokens[0] == 40
 
 
 def test_only_the_indexs_own_verified_tokens_count_for_it():
     text, tally = list(range(100)), Counter()
     own = proposer(remembering(text), tally=tally)
-    draft = own.extend(text[:40], Proposal(text[40:42], [0.9] * 2)).tokens
+    draft = own.extend(text[:40], Proposal(text[40:42], [1.0] * 2)).tokens
     own.verifying(text[:40], draft[:8], 0)
     own.ended([*text[:45], 500], 0)
     own.propose([*text[:45], 500], 0)
@@ -143,23 +86,12 @@ def test_a_chat_in_another_micro_batch_keeps_drafts_short(target):
 
 
 def test_one_salts_misses_leave_anothers_drafts_alone():
-    index, text = SuffixIndex(1 << 16), list(range(100))
+    index, text = SuffixIndex(1 << 16, 1000), list(range(100))
     for miss in range(100, 300):
         (own := proposer(index, "a")).propose(text[:50], 0)
         own.ended([*text[:50], miss], 0)
     proposer(index, "b").propose(text, 0)
     assert len(proposer(index, "b").propose(text[:50], 0).tokens) > 30
-
-
-def test_a_chats_earlier_turns_do_not_push_other_texts_out():
-    ring, chat = cpu.TokenRing(1 << 13), tiny.random_tokens(2000)
-    ring.add(0, None, [1001, 1002, 1003])
-    for turn in range(1000, 2001, 50):
-        ring.add(0, ring.add(0, None, chat[:turn]), [7])
-    assert ring.predict(0, [1001, 1002])[0] == 1003
-    assert all(
-        ring.predict(0, chat[at - 32 : at])[:2] == (chat[at], 32) for at in range(49, 2000, 50)
-    )
 
 
 def test_long_drafts_keep_to_a_tbt_target(target):

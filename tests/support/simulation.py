@@ -290,7 +290,9 @@ class Node:
             target.offload = Offload(target.scheduler, list(tiers))
         ffn_model = FfnModel(CONFIG, target.backend, range(1), target.slo.costs)
         ffn_model = ffn_model if stages == 1 else None
-        self.models = Models(target, drafter, SuffixIndex(1024), grammars(), ffn_model)
+        self.models = Models(
+            target, drafter, SuffixIndex(1024, CONFIG.vocab_size), grammars(), ffn_model
+        )
         self.task, self.frozen_until = None, 0
         self.kv_transports = [FakeKvTransport(world)] * chance.choice([0, 1, 1])
         self._join()

@@ -36,7 +36,8 @@ def test_drafting_ahead_beats_lock_step_with_the_same_tokens(target, drafter):
     assert fast < slow / 1.1
     assert overlapped.count("drafts_ahead") > len(answer.arrivals) / 2
     assert overlapped.count("drafts_discarded") > 0
-    assert (lock_step.count("drafts_ahead"), lock_step.sent["Verifying"]) == (0, 0)
+    assert lock_step.sent["Verifying"] == 0
+    assert lock_step.count("drafts_ahead") < len(expected.arrivals) / 10  # A long draft's rest.
 
 
 def test_nothing_is_drafted_ahead_on_cores_that_the_verifier_borrows(target, drafter):
