@@ -209,8 +209,9 @@ class Engine:
         batch = [sequence for sequence in own if sequence.status is Status.READY]
         size = min(len(batch), executor.batch_size(own))
         if executor.takes_prompts and (prompts := self.scheduler.next_chunks()):
-            # Nobody should sit one out. A draft model goes on from its prompt in the same step.
-            drafts = self._drafts_for(batch + [s for s in prompts if s.kind is Kind.DRAFT], now)
+            # Nobody should sit one out. A draft model drafts in the step that ends its catching up.
+            ending = [s for s in prompts if s.kind is Kind.DRAFT and s.pending <= (chunk or 0)]
+            drafts = self._drafts_for(batch + ending, now)
             chunk = chunk or self._chunk_beside(drafts | elsewhere)
         else:
             drafts, chunk = self._drafts_for(_first_ready(batch, size, now), now), 0

@@ -140,8 +140,8 @@ class SloPolicy:
     ) -> dict[Sequence, list[int]]:
         """The likeliest draft tokens, as many as give the most tokens for the time.
 
-        They may take `share` of the time that a step has to spare. Under a TBT target, all of it
-        at most.
+        They may take `share` of the time that a step has to spare. Under a TBT target, at most
+        what is left of it after `waited`, the seconds since the last step.
         """
         if (pinned := self.tuning.draft_tokens) is not None:
             lengths = {s: min(pinned, len(proposal.tokens)) for s, proposal in proposals.items()}
@@ -174,8 +174,10 @@ class SloPolicy:
         candidates.sort(key=lambda candidate: -candidate[0])
         load, tokens = plain_load(proposals), float(len(proposals))
         plain = self.roofline.seconds(load)
-        share = min(share, 1) if self.tuning.tbt_target else share
-        bound = plain + share * (self.bound(load, _DRAFT_STRETCH) - plain)
+        spare = self.bound(load, _DRAFT_STRETCH) - plain
+        bound = plain + share * spare
+        if self.tuning.tbt_target:
+            bound = min(bound, plain + spare - waited)
         waited = min(waited, plain)
         best_rate, best = tokens / (plain + waited), 0
         for count, (chance, sequence) in enumerate(candidates, 1):

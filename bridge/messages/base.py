@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 # Raise when a message is added or changed. Peers of different versions refuse each other.
-PROTOCOL_VERSION = 13
+PROTOCOL_VERSION = 14
 MAX_LOGPROBS = 20
 HEARTBEAT_SECONDS = 0.25
 LOOPBACK = "127.0.0.1"

@@ -9,7 +9,7 @@ from .base import Chance, Count, Id, Message, Seconds, TokenIds
 class Prices(Struct, frozen=True, array_like=True):
     """What a draft costs its verifier, in the tokens that the same time would give otherwise."""
 
-    rows: list[float] = []  # Of verifying each token. No longer draft is wanted.
+    rows: list[float] = []  # Of verifying each token. No step is wanted after that many.
     step: float = 0.0  # Of waiting for one more.
 
 
@@ -44,6 +44,8 @@ class Draft(Message, frozen=True):
     chances: list[Chance]  # That each holds, if those before it do.
     step_seconds: Seconds  # What each further token would take.
     version: Count = 0  # Of the draft model. The one that was named is 0.
+    # By position: the model's own picks, where the suffix index made it draft another token.
+    overruled: dict[Count, Count] = {}
 
     def __post_init__(self) -> None:
         if len(self.chances) != len(self.tokens):

@@ -37,6 +37,7 @@ class Branch:
     root: int  # Where its draft begins. Draft tokens before that assume an outcome.
     drafts: list[Choices] = field(default_factory=list)
     sent: bool = False
+    overruled: dict[int, int] = field(default_factory=dict)  # As a `Draft` has it.
 
     @property
     def draft_tokens(self) -> list[int]:
@@ -57,11 +58,12 @@ class Branch:
         agreed = self.agreement(added)
         if agreed == len(added):
             del self.drafts[:agreed]
+            self.overruled = {at: own for at, own in self.overruled.items() if at >= len(committed)}
         else:
             kept = self.committed + agreed
             sequence.tokens[kept:] = committed[kept:]
             sequence.computed = min(sequence.computed, kept)
-            self.drafts.clear()
+            self.drafts, self.overruled = [], {}
         self.sent = self.sent and bool(self.drafts) and self.root == len(committed)
         self.committed = self.root = sequence.committed = len(committed)
 

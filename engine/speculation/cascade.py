@@ -12,6 +12,7 @@ from .protocol import DraftRequest
 REACH = 2
 _INDEX_WEIGHT = 1.25  # Against the model's 1, as fitted to the default models.
 _SUREST = 0.999
+_UNLISTED = 0.01  # At most, for a token outside the model's choices. Top-p may leave only one.
 
 
 class Cascade(Proposer):
@@ -36,7 +37,10 @@ class Cascade(Proposer):
             return choices
         token, chance = self._predicted[position]
         weights = dict(choices)
-        weight = weights.get(token, choices[-1][1] / 2)
+        weight = weights.get(token, min(choices[-1][1] / 2, _UNLISTED))
         weights[token] = weight / (1 - min(chance, _SUREST)) ** _INDEX_WEIGHT
         total = sum(weights.values())
-        return sorted(((each, w / total) for each, w in weights.items()), key=lambda c: -c[1])
+        weighed = sorted(((each, w / total) for each, w in weights.items()), key=lambda c: -c[1])
+        if weighed[0][0] != choices[0][0]:
+            self._branch.overruled[position] = choices[0][0]
+        return weighed

@@ -129,7 +129,9 @@ class Drafter:
             chunk = min(chunk, max(fitting, self.engine.slo.roofline.free_rows))
         preempted = self.engine.schedule(now, chunk)
         for tree in [self._trees[sequence.id] for sequence in preempted]:
-            tree.branches = [branch for branch in tree.branches if branch.sequence not in preempted]
+            for branch in [branch for branch in tree.branches if branch.sequence in preempted]:
+                tree.branches.remove(branch)
+                self._remove(branch)
             if tree.trunk.sequence in preempted:
                 self._give_up(tree)
         return self._tasks.popleft() if self._tasks else None
@@ -155,6 +157,7 @@ class Drafter:
         # Its verifier has already admitted it, and given it its turn.
         sequence = Sequence.of(attempt, Kind.DRAFT, self.engine.config.short_context)
         sequence.committed, sequence.request, sequence.priority = length, next(self._serials), 0
+        sequence.limit = min(sequence.limit, self.engine.context + 1)
         self.engine.add(sequence)
         trunk = Branch(sequence, length, length, sent=True)
         tree = self._trees[attempt.id] = _Tree(request, self._suffixes_of(request.attempt), trunk)
@@ -175,7 +178,7 @@ class Drafter:
             was_ahead = branch.root > branch.committed and branch.drafted > 0
             self._counts["drafts_discarded"] += was_ahead and branch.agreement(added) < len(added)
             if branch is not best:
-                self.engine.remove(branch.sequence)
+                self._remove(branch)
         best.follow(committed)
         tree.trunk, tree.branches, tree.unbranched = best, [], False
         if len(committed) > self.engine.context or not self.engine.in_vocabulary(added):
@@ -215,7 +218,7 @@ class Drafter:
         for branch in tree.all_branches:
             tokens = branch.sequence.tokens
             ended = branch.drafts and tokens[-1] in engine.config.end_tokens
-            is_full = len(tokens) >= min(branch.sequence.limit, engine.context + 1)
+            is_full = len(tokens) >= branch.sequence.limit
             stuck = self._is_behind(tree) or ended or is_full
             # Unawaited, a longer draft could be overtaken by every verdict, and never leave.
             urgent = tree.lapsed and branch.drafts
@@ -229,11 +232,16 @@ class Drafter:
                 chain = branch.chain(request.prices, self._confidence)
                 tree.lapsed = not chain.tokens
                 drafted = branch.committed, chain.tokens, chain.chances
-                draft = Draft(request.attempt.id, *drafted, seconds, engine.version)
+                overruled = dict(branch.overruled)
+                draft = Draft(request.attempt.id, *drafted, seconds, engine.version, overruled)
                 self._send(request.verifier, draft, now)
 
     def _give_up(self, tree: _Tree) -> None:
         """Without blocks it is behind for good, and its drafts are empty."""
         for branch in tree.all_branches:
-            self.engine.remove(branch.sequence)
+            self._remove(branch)
         tree.branches, tree.unbranched = [], False
+
+    def _remove(self, branch: Branch) -> None:
+        self.engine.remove(branch.sequence)
+        branch.sequence.proposer = Proposer()  # A cycle would wait for the garbage collector.

@@ -138,11 +138,14 @@ class ModelProposer(Proposer):
     def _judge(self, tokens: list[int]) -> None:
         draft, self._tested = self._tested, None
         if draft:
-            for accepted in outcomes(draft.tokens, tokens[draft.position :]):
+            tested = outcomes(draft.tokens, tokens[draft.position :])
+            for at, accepted in enumerate(tested, draft.position):
                 self._acceptance.add(accepted)
                 self.record.acceptance.add(accepted)
                 self.record.unasked = 0
-                self._tally["model", draft.version, accepted] += 1
+                # Versions are compared by this, so the index's help must not count.
+                own = draft.overruled.get(at, draft.tokens[at - draft.position])
+                self._tally["model", draft.version, own == tokens[at]] += 1
 
     def _budget(self, crowd: int = 1) -> DraftBudget:
         record = self.record

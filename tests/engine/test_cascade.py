@@ -1,6 +1,9 @@
 """The suffix index drafts for the draft model, and the two choose each token together."""
 
+import gc
+import random
 from collections import Counter
+from itertools import pairwise
 from statistics import mean
 
 import pytest
@@ -19,10 +22,11 @@ from twinpool.engine.speculation.suffixes import SuffixIndex, SuffixProposer
 TEXT, PROMPT, NOISY = list(range(100)), tiny.random_tokens(20), Sampling(1.0, seed=1)
 
 
-def cascade(drafted=(), wanted=4, sent=False):
+def cascade(drafted=(), wanted=4, sent=False, others=()):
     """After 40 committed tokens of a text that the index knows. Returns it, and its proposal."""
     index, tokens = SuffixIndex(1024, 1000), [*TEXT[:40], *drafted]
-    SuffixProposer(index, "", Counter()).propose(TEXT, 0)
+    for text in TEXT, *others:
+        SuffixProposer(index, "", Counter()).propose(text, 0)
     sequence = Sequence("", tokens, 999, Sampling())
     branch = Branch(sequence, 40, 40, [[(token, 1.0)] for token in drafted], sent)
     request = DraftRequest("", None, TEXT[:40], Prices([0.1] * wanted))
@@ -53,18 +57,22 @@ def test_a_sure_index_overrules_the_model_unless_that_is_surer(choices, pick):
     assert own.weigh(900, choices) == choices
 
 
-def drafter_steps(cluster):
-    """Records the draft model's steps from now on."""
-    steps = []
+def test_a_doubtful_index_yields_to_the_one_choice_that_top_p_leaves():
+    own, _ = cascade(others=[[*TEXT[:40], 600]])
+    assert own.weigh(40, [(500, 1.0)])[0] == (500, pytest.approx(1, abs=0.05))
+
+
+def remember(cluster, text):
     for worker in cluster.workers.values():
-        if engine := worker.models.drafter:
+        SuffixProposer(worker.models.suffixes, "a", Counter()).propose(text, 0)
 
-            def commit(step, *rest, commit=engine.commit):
-                steps.append((step, advances := commit(step, *rest)))
-                return advances
 
-            engine.commit = commit
-    return steps
+def with_similar_answer(target, drafter, **settings):
+    """A cluster whose index has an answer with every fifth token wrong, and the right answer."""
+    expected = Cluster(target).generate(PROMPT, 200, "local", NOISY).tokens
+    cluster, chance = TimedCluster(target, drafter, **settings), random.Random(0)
+    remember(cluster, PROMPT + [t if chance.random() < 0.8 else t // 2 for t in expected])
+    return cluster, expected
 
 
 @pytest.mark.parametrize("path", ["split", "draft"])
@@ -79,7 +87,7 @@ def test_a_step_of_the_model_yields_many_tokens_and_the_answer_is_the_same(
     first = cluster.generate(PROMPT, 150, path, NOISY, salt="a")
     gains = {}
     for salt in "ab":
-        steps = drafter_steps(cluster)
+        steps = cluster.record_drafter()
         assert cluster.generate(PROMPT, 150, path, NOISY, salt=salt).tokens == first.tokens
         gains[salt] = [len(advance.tokens) for _, advances in steps for advance in advances]
         if salt == "a" and path == "split":
@@ -90,16 +98,66 @@ def test_a_step_of_the_model_yields_many_tokens_and_the_answer_is_the_same(
 
 def test_a_pinned_draft_length_measures_the_model_alone(target, drafter):
     cluster = TimedCluster(target, drafter, draft_tokens=3)
-    steps = drafter_steps(cluster)
+    steps = cluster.record_drafter()
     for path in "split", "split", "draft", "draft":
         cluster.generate(PROMPT, 60, path, NOISY, salt="")
     assert steps and not any(work.draft for step, _ in steps for work in step.work)
 
 
-def test_a_token_that_only_the_other_model_has_is_never_drafted(target, drafter):
+@pytest.mark.parametrize("larger", ["target", "drafter"])
+def test_a_token_that_only_one_model_has_is_never_drafted(tmp_path, larger):
+    target, drafter = (
+        find(
+            str(
+                tiny.save_model(tmp_path / role, vocab_size=tiny.VOCABULARY + 64 * (role == larger))
+            )
+        )
+        for role in ("target", "drafter")
+    )
     cluster = TimedCluster(target, drafter)
     expected = cluster.generate(PROMPT, 30, "split", NOISY).tokens
-    for worker in cluster.workers.values():
-        text = [*PROMPT, *expected[:10], 10**6]
-        SuffixProposer(worker.models.suffixes, "a", Counter()).propose(text, 0)
+    remember(cluster, [*PROMPT, expected[0], tiny.VOCABULARY + 5])
     assert cluster.generate(PROMPT, 30, "split", NOISY, salt="a").tokens == expected
+
+
+@pytest.mark.parametrize("path", ["local", "split", "draft"])
+@pytest.mark.parametrize("context", [56, 64, 72])
+def test_no_step_passes_the_draft_models_own_context(target, tmp_path, path, context):
+    short = find(str(tiny.save_model(tmp_path, blur=0.006, max_position_embeddings=context)))
+    cluster, expected = with_similar_answer(target, short)
+    assert cluster.generate(PROMPT, 80, path, NOISY, salt="a").tokens == expected[:80]
+
+
+@pytest.mark.parametrize("seconds", [0.08, 0.1])
+def test_the_time_spent_drafting_counts_against_a_tbt_target(target, drafter, seconds):
+    cluster, _ = with_similar_answer(target, drafter, tbt_target=seconds)
+    answer = cluster.generate(PROMPT, 200, "split", NOISY, salt="a")
+    assert answer.accepted > 80
+    assert sum(b - a > 1.05 * seconds for a, b in pairwise(answer.arrivals[1:])) <= 2
+
+
+@pytest.mark.parametrize("path", ["split", "draft"])
+def test_a_models_acceptance_leaves_out_the_indexs_help(target, drafter, monkeypatch, path):
+    weigh = Cascade.weigh  # This model always prefers a token that the answer never has.
+    monkeypatch.setattr(
+        Cascade,
+        "weigh",
+        lambda own, at, choices: weigh(own, at, [(unused, 0.51), (choices[0][0], 0.49)]),
+    )
+    cluster, expected = with_similar_answer(target, drafter)
+    unused = min({*range(256)} - {*expected})
+    steps = cluster.record_drafter()
+    cluster.generate(PROMPT, 200, path, NOISY, salt="a")
+    assert sum(advance.accepted for _, advances in steps for advance in advances) > 20
+    assert cluster.tested("model") > 20 and cluster.tested("model", "accepted") == 0
+
+
+def test_branches_are_freed_without_the_garbage_collector(target, drafter):
+    cluster = TimedCluster(target, drafter)
+    gc.collect()
+    gc.disable()
+    try:
+        cluster.generate(PROMPT, 60, "draft", NOISY)
+        assert not any(type(each) is Branch for each in gc.get_objects())
+    finally:
+        gc.enable()

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import tiny
-from cluster import Cluster
+from cluster import Cluster, TimedCluster
 from twinpool.bridge.messages.attempts import Sampling
 from twinpool.checkpoint.files import find
 from twinpool.engine import loader
@@ -165,6 +165,21 @@ def test_a_draft_models_steps_are_launched_ahead_and_give_the_same_drafts(small,
     assert drafter.steps_ahead >= 2 * len(verified)
     engines = [engine for worker in cluster.workers.values() for engine in worker.models.engines]
     assert len(launched) == sum(engine.backend.progress for engine in engines)
+
+
+@pytest.mark.parametrize("path", ["split", "draft"])
+def test_the_suffix_index_drafts_for_the_draft_model(small, on_cuda, monkeypatch, path):
+    monkeypatch.setattr("twinpool.engine.speculation.model_proposer.REACH", 99)  # Always ask it.
+    request = [1, 2, 3], 24, path, Sampling(1, seed=2)
+    expected = (
+        Cluster(small, precision="float32").generate(*request[:2], "local", request[3]).tokens
+    )
+    on_cuda()
+    cluster = TimedCluster(small, small, precision="float32")
+    assert cluster.generate(*request, salt="").tokens == expected
+    steps = cluster.record_drafter()
+    assert cluster.generate(*request, salt="").tokens == expected
+    assert any(advance.accepted for _, advances in steps for advance in advances)
 
 
 @pytest.mark.parametrize(

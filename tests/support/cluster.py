@@ -187,10 +187,23 @@ class Cluster:
     def blocks_in_use(self):
         return sum(worker.kv_blocks_in_use for worker in self.workers.values())
 
-    def tested(self, proposer):
+    def record_drafter(self):
+        """A list that gets the draft model's steps from now on, each with its advances."""
+        steps = []
+        for worker in self.workers.values():
+            if engine := worker.models.drafter:
+
+                def commit(step, *rest, commit=engine.commit):
+                    steps.append((step, advances := commit(step, *rest)))
+                    return advances
+
+                engine.commit = commit
+        return steps
+
+    def tested(self, proposer, outcome="tested"):
         labels = {"proposer": proposer, "version": "0"}
         return self.metrics.registry.get_sample_value(
-            "twinpool_proposer_tokens_tested_total", labels
+            f"twinpool_proposer_tokens_{outcome}_total", labels
         )
 
     def submit(self, prompt, count, path, sampling=GREEDY, **settings):
