@@ -44,7 +44,9 @@ class Calibration:
     """Turns a proposer's probability for a token into the rate at which such tokens have held."""
 
     def __init__(self) -> None:
-        self._bins = [Average((a + b) / 2, 200, count=8) for a, b in pairwise(_BIN_EDGES)]
+        # In new prose, long shots hold less often than they claim. So they begin lower.
+        middles = [(low + high) / 2 for low, high in pairwise(_BIN_EDGES)]
+        self._bins = [Average(p * min(1, 0.5 + 0.6 * p), 200, count=8) for p in middles]
 
     def chance(self, probability: float) -> float:
         return self._bin(probability).value
