@@ -56,7 +56,7 @@ class Engine:
         self.scheduler = Scheduler(pools, limits, [cache.copy for cache in backend.caches])
         self.slo = slo
         self.executors: list[Executor] = []  # The first that takes a sequence runs its steps.
-        self._committed_at = 0.0
+        self.committed_at = 0.0  # By a step, or for a draft model by its verifier.
         # The back end has begun their next step, for this length and last token: drafts get undone.
         self._ahead: dict[Sequence, tuple[int, int]] = {}
         self._outputs = OutputProcessor(config)
@@ -166,7 +166,7 @@ class Engine:
         return [advance for step, logits in finished for advance in self.commit(step, logits, now)]
 
     def commit(self, step: Step, logits: Outputs, now: float) -> list[Advance]:
-        self._committed_at = now
+        self.committed_at = now
         advances: list[Advance] = []
         row = 0
         for work, part in zip(step.work, step.slices, strict=True):
@@ -288,7 +288,7 @@ class Engine:
         proposals = {sequence: _proposal(sequence, now) for sequence in group}
         is_alone = sum(sequence.is_active for sequence in self.scheduler.running) == 1
         share = 0.5 if self.scheduler.prompts() else inf if is_alone else 1.0
-        return self.slo.drafts(proposals, now - self._committed_at, share)
+        return self.slo.drafts(proposals, now - self.committed_at, share)
 
     def _chunk_beside(self, drafts: dict[Sequence, list[int]]) -> int:
         most, prompts = self.scheduler.limits.chunk, self.scheduler.prompts()

@@ -9,7 +9,7 @@ from .backends.base import Outputs, Sampled
 from .logits_processors import process_logits, stop_tokens
 from .sampling import BadLogits, Sampler, params_at, softmax_top
 from .scheduler import Work
-from .sequence import Sequence
+from .sequence import Kind, Sequence
 from .speculation.proposer import Choices
 
 
@@ -72,7 +72,8 @@ class OutputProcessor:
             else:
                 scores, params = process_logits(row, sequence, stops), params_at(sampling, position)
                 choices = softmax_top(self._sampler.rank(scores, params))
-            if not work.runs_ahead:  # Or the back end has gone on from its own pick.
+            # A target's pick stands, and so does one that the back end has gone on from.
+            if sequence.kind is Kind.DRAFT and not work.runs_ahead:
                 choices = sequence.proposer.weigh(position, choices)
             token = choices[0][0]
             advance.choices.append(choices)

@@ -241,4 +241,4 @@ class Aligner:
         """Returns what was predicted in its place."""
 
     def draft(self, lead: Sequence[int], most: int, least: float) -> list[tuple[int, float]]:
-        """What would follow `lead`: up to `most`, while their joint probability is `least`."""
+        """What would follow `lead`: up to `most`, with a joint probability of at least `least`."""

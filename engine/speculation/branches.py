@@ -37,7 +37,7 @@ class Branch:
     root: int  # Where its draft begins. Draft tokens before that assume an outcome.
     drafts: list[Choices] = field(default_factory=list)
     sent: bool = False
-    overruled: dict[int, int] = field(default_factory=dict)  # As a `Draft` has it.
+    overruled: dict[int, int] = field(default_factory=dict)  # The model's own picks, by position.
 
     @property
     def draft_tokens(self) -> list[int]:
@@ -80,7 +80,7 @@ class Branch:
         worth = min(self._survivals(confidence), default=1) * confidence.overall.value ** (more + 1)
         return worth < prices.rows[drafted] + prices.step
 
-    def chain(self, prices: Prices, confidence: Confidence) -> Proposal:
+    def proposal(self, prices: Prices, confidence: Confidence) -> Proposal:
         """The draft tokens up to its root, and those after it that are worth verifying."""
         rows = chain(prices.rows, repeat(prices.rows[-1]))  # A cascade's step can pass the last.
         pairs = zip(self._survivals(confidence), rows, strict=False)

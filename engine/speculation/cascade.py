@@ -8,7 +8,8 @@ from .branches import Branch
 from .proposer import Choices, Proposal, Proposer
 from .protocol import DraftRequest
 
-# A verifier prices a draft as if each token took a step. A cascade's runs this many times as far.
+# A verifier prices a draft as if each token took a step. A cascade's may be this many times as
+# long, and is taken to be worth this many times as much.
 REACH = 2
 _INDEX_WEIGHT = 1.25  # Against the model's 1, as fitted to the default models.
 _SUREST = 0.999
@@ -24,11 +25,14 @@ class Cascade(Proposer):
 
     def propose(self, tokens: list[int], now: float) -> Proposal:
         branch = self._branch
-        known = self._suffixes.after(tokens[: branch.committed], branch.draft_tokens)
-        pairs = zip(known.tokens, known.chances, strict=True)
-        self._predicted = dict(enumerate(pairs, len(tokens)))
         wanted = REACH * len(self._request.prices.rows) - branch.drafted - 1
         count = 0 if branch.sent else max(0, wanted)  # One that was sent is only catching up.
+        # One more, for the pick that follows them.
+        known = self._suffixes.continuation(
+            tokens[: branch.committed], branch.draft_tokens, count + 1
+        )
+        pairs = zip(known.tokens, known.chances, strict=True)
+        self._predicted = dict(enumerate(pairs, len(tokens)))
         return Proposal(known.tokens[:count], known.chances[:count])
 
     def weigh(self, position: int, choices: Choices) -> Choices:

@@ -95,7 +95,7 @@ class Drafter:
             if len(request.committed) > tree.trunk.committed:
                 if tree.verifying_since is not None:
                     self._verdict_seconds.add(now - tree.verifying_since)
-                tree.verifying_since = None
+                tree.verifying_since, self.engine.committed_at = None, now
                 self._follow(tree)
             if request.verifying is not None:
                 self._look_ahead(tree, request.verifying)
@@ -229,9 +229,9 @@ class Drafter:
             branch.sent = True
             if request.prices.rows:
                 seconds = engine.slo.roofline.seconds(StepLoad(len(self._trees)))
-                chain = branch.chain(request.prices, self._confidence)
-                tree.lapsed = not chain.tokens
-                drafted = branch.committed, chain.tokens, chain.chances
+                proposal = branch.proposal(request.prices, self._confidence)
+                tree.lapsed = not proposal.tokens
+                drafted = branch.committed, proposal.tokens, proposal.chances
                 overruled = dict(branch.overruled)
                 draft = Draft(request.attempt.id, *drafted, seconds, engine.version, overruled)
                 self._send(request.verifier, draft, now)

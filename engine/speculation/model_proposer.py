@@ -98,7 +98,7 @@ class ModelProposer(Proposer):
         budget = self._budget()
         wanted = budget.prices.rows[: self.attempt.limit - len(tokens) - 1]
         record.unasked += not wanted
-        # The index has a draft at once. If that is as good, the model's is not worth any time.
+        # The index has a draft at once. If a cascade's would be no better, it is not asked for.
         is_known = bool(wanted) and self.suffixes.propose(tokens, now).worth > REACH * budget.worth
         if is_known and not self._drafts_ahead:
             wanted = []

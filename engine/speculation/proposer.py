@@ -85,12 +85,12 @@ class Proposer:
         """The same, with the help of another proposer's draft."""
         return lead
 
-    def after(self, tokens: list[int], lead: list[int]) -> Proposal:
+    def continuation(self, tokens: list[int], lead: list[int], most: int) -> Proposal:
         """What may follow the committed `tokens` and then `lead`, which may yet be undone."""
         return Proposal()
 
     def weigh(self, position: int, choices: Choices) -> Choices:
-        """Only a draft model's picks may be changed here, and never a target's."""
+        """Its say in a draft model's pick."""
         return choices
 
     def awaited(self, tokens: list[int], now: float) -> bool:

@@ -39,28 +39,23 @@ class SuffixProposer(Proposer):
         return self.extend(tokens, Proposal())
 
     def extend(self, tokens: list[int], lead: Proposal) -> Proposal:
-        self._proposed, self._led = self.after(tokens, []), 0
+        self._proposed, self._led = self._own_draft(tokens), 0
         if lead.tokens:
-            rest = self.after(tokens, lead.tokens)
+            rest = self.continuation(tokens, lead.tokens, _LONGEST_DRAFT - len(lead.tokens))
             led = Proposal(lead.tokens + rest.tokens, lead.chances + rest.chances)
             if led.worth >= self._proposed.worth:
                 self._proposed, self._led = led, len(lead.tokens)
         return self._proposed
 
-    def after(self, tokens: list[int], lead: list[int]) -> Proposal:
-        aligner = self._catch_up(tokens)
-        if not lead and self._alone:
-            return self._alone
+    def continuation(self, tokens: list[int], lead: list[int], most: int) -> Proposal:
         proposal, survival = Proposal(), 1.0
-        for token, probability in aligner.draft(lead, _LONGEST_DRAFT - len(lead), _LEAST_WORTH):
+        for token, probability in self._catch_up(tokens).draft(lead, most, _LEAST_WORTH):
             chance = self._calibration.chance(probability)
             survival *= chance
             if survival < self._index.least_worth or token >= self._index.vocabulary:
                 break
             proposal.tokens.append(token)
             proposal.chances.append(chance)
-        if not lead:
-            self._alone = proposal
         return proposal
 
     def verifying(self, tokens: list[int], draft: list[int], now: float) -> None:
@@ -69,6 +64,11 @@ class SuffixProposer(Proposer):
     def ended(self, tokens: list[int], now: float) -> None:
         if self._aligner:
             self._catch_up(tokens)
+
+    def _own_draft(self, tokens: list[int]) -> Proposal:
+        self._catch_up(tokens)
+        self._alone = self._alone or self.continuation(tokens, [], _LONGEST_DRAFT)
+        return self._alone
 
     def _catch_up(self, tokens: list[int]) -> cpu.Aligner:
         """Each token of the answer tests a prediction before the index has it."""

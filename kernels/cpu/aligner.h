@@ -23,7 +23,7 @@ class Aligner {
     // Adds the sequence's next token to the ring. Returns what was predicted in its place.
     std::optional<Prediction> append(int token);
 
-    // What would follow `lead`: up to `most` tokens, while their joint probability is `least`.
+    // What would follow `lead`: up to `most` tokens, with a joint probability of at least `least`.
     std::vector<Prediction> draft(std::span<const int> lead, int most, float least) const;
 
   private:
@@ -59,7 +59,7 @@ class Aligner {
 
     TokenRing& ring_;
     uint64_t salt_;
-    TokenRing::Serial last_;
+    std::optional<TokenRing::Serial> last_;
     Beam beam_;
     std::unordered_map<int, Substitution> substitutions_;  // By the token that was replaced.
 };

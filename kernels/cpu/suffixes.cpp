@@ -11,8 +11,8 @@ TokenRing::TokenRing(uint32_t capacity)
       entries_(capacity),
       latest_(kNgrams.size() * capacity) {}
 
-TokenRing::Serial TokenRing::add(uint64_t salt, std::optional<Serial> last,
-                                 std::span<const int> tokens) {
+std::optional<TokenRing::Serial> TokenRing::add(uint64_t salt, std::optional<Serial> last,
+                                                std::span<const int> tokens) {
     std::vector<int> text;
     Serial serial = last.value_or(0);
     for (bool more = last && holds(serial); more && std::ssize(text) < kNgrams[0];
@@ -39,7 +39,7 @@ TokenRing::Serial TokenRing::add(uint64_t salt, std::optional<Serial> last,
         last = next_++;
         text.push_back(token);
     }
-    return last.value_or(0);
+    return last;
 }
 
 std::vector<TokenRing::Match> TokenRing::matches(uint64_t salt,

@@ -28,7 +28,8 @@ class TokenRing {
 
     // Appends to the sequence whose last token is `last`, or begins one. Returns its new last.
     // A beginning takes little room for what the ring has already, such as a chat's earlier turns.
-    Serial add(uint64_t salt, std::optional<Serial> last, std::span<const int> tokens);
+    std::optional<Serial> add(uint64_t salt, std::optional<Serial> last,
+                              std::span<const int> tokens);
 
     // The latest places that follow the context's last 8 tokens, or else its last 3, or its last.
     std::vector<Match> matches(uint64_t salt, std::span<const int> context) const;

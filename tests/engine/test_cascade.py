@@ -136,6 +136,20 @@ def test_the_time_spent_drafting_counts_against_a_tbt_target(target, drafter, se
     assert sum(b - a > 1.05 * seconds for a, b in pairwise(answer.arrivals[1:])) <= 2
 
 
+def test_the_time_before_a_verdict_does_not_count_as_the_draft_models(target, drafter):
+    cluster, _ = with_similar_answer(target, drafter, tbt_target=0.1)
+    waits = []
+    for engine in filter(None, (worker.models.drafter for worker in cluster.workers.values())):
+
+        def drafts(proposals, waited, share, drafts=engine.slo.drafts):
+            waits.append(waited)
+            return drafts(proposals, waited, share)
+
+        engine.slo.drafts = drafts
+    cluster.generate(PROMPT, 200, "split", NOISY, salt="a")
+    assert len(waits) > 20 and max(waits) < 0.01
+
+
 @pytest.mark.parametrize("path", ["split", "draft"])
 def test_a_models_acceptance_leaves_out_the_indexs_help(target, drafter, monkeypatch, path):
     weigh = Cascade.weigh  # This model always prefers a token that the answer never has.
