@@ -44,6 +44,11 @@ MODULES = """
 """.split()  # noqa: SIM905
 UNSEEN = MODULES[2::5]
 SEEN = [module for module in MODULES if module not in UNSEEN]
+# For one question each. With UNSEEN, their answers are still too few for a round of training.
+MORE_UNSEEN = """
+    abc atexit binascii bz2 contextvars dis doctest fileinput ftplib getopt gettext linecache mmap
+    multiprocessing pickle selectors shelve smtplib tokenize unittest
+""".split()  # noqa: SIM905
 FORMS = (
     "What does {module}.{name} do in Python?",
     "Show me how to use {module}.{name}, with an example.",
@@ -165,7 +170,7 @@ def speeds(title: str, rounds: int, texts: list[str], **servers: tuple[httpx.Cli
 def main(minutes: float = 30, rounds: int = 7, chats: Path | None = None) -> None:
     general = chats.read_text().splitlines() if chats else QUESTIONS
     unseen = list(islice(questions(UNSEEN), 8 * rounds))
-    one_each = [next(questions([module], seed)) for seed, module in enumerate(UNSEEN)]
+    one_each = [next(questions([module], seed)) for seed, module in enumerate(UNSEEN + MORE_UNSEEN)]
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TWINPOOL_CACHE"] = cache
         options = "--max-context", 1024
