@@ -173,7 +173,7 @@ class SloPolicy:
         ]
         candidates.sort(key=lambda candidate: -candidate[0])
         load, tokens = plain_load(proposals), float(len(proposals))
-        for sequence in proposals:  # A draft model may be catching up in this step.
+        for sequence in proposals:  # A draft model may end its catching up in this step.
             load = load.with_rows(max(0, sequence.pending - 1), len(sequence.tokens))
         plain = self.roofline.seconds(load)
         spare = self.bound(load, _DRAFT_STRETCH) - plain

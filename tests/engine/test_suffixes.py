@@ -77,6 +77,16 @@ def test_a_sure_draft_is_as_long_as_pays_within_its_share(chance, share, lengths
     assert lengths[0] <= len(drafts[own]) <= lengths[1]
 
 
+def test_the_rows_that_a_draft_model_catches_up_on_leave_less_for_its_draft():
+    slo = SloPolicy(CostModel(Roofline(0.1, 0.1 / 16, 1e-9, 1e-9), 1), Tuning(tbt_target=0.2))
+
+    def length(pending):
+        own = Sequence("", [1] * pending, 999, Sampling())
+        return len(slo.drafts({own: Proposal([1] * 60, [0.999] * 60)}, 0, 1)[own])
+
+    assert length(1) > length(12) > length(24) > length(40) == 0
+
+
 def test_a_chat_in_another_micro_batch_keeps_drafts_short(target):
     cluster = TimedCluster(target, "ngram", micro_batches=2)
     cluster.generate(PROMPT, 200, "local", NOISY, salt="")
